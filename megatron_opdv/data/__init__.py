@@ -1,0 +1,1 @@
+"""Rows, their images and views, and the prompts built from them."""

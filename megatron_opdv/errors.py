@@ -1,0 +1,17 @@
+"""Errors that commands show as one message, with no traceback."""
+
+
+class UserError(Exception):
+    """A mistake that the user can cure. The message names the file, row or flag, and the cure."""
+
+    exit_status = 2
+
+
+class RowError(UserError):
+    """One data row cannot be used; the message starts with its file and line."""
+
+
+class RunError(UserError):
+    """The run cannot go on, though its input was right: a lost server, a full disk, a drifted sampler."""
+
+    exit_status = 1

@@ -1,0 +1,48 @@
+"""The one interface between the trainer, or an evaluation, and whatever draws responses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from megatron_opdv.data.types import Prompt
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+type Weights = Iterable[tuple[str, Tensor]]  # whole tensors under their Hugging Face checkpoint names
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Every sampling setting. There is no top-k, top-p or penalty."""
+
+    n: int
+    max_tokens: int
+    temperature: float = 1.0  # 0 is greedy
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Prompt
+    seed: int  # below 2**63
+    row: int
+    step: int = 0
+
+
+@dataclass(frozen=True)
+class Response:
+    token_ids: tuple[int, ...]  # never empty; ends with the end token unless truncated
+    logprobs: tuple[float, ...] | None = None  # over the whole vocabulary, before any ban or temperature
+    truncated: bool = False
+
+
+class Engine(Protocol):
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Response]]:
+        """Return `sampling.n` responses for each request, in order."""
+
+    def update_weights(self, weights: Weights, version: int) -> None:
+        """Sample from these weights from now on. They can be read once; `version` is the steps taken."""
+
+    def close(self) -> None: ...
