@@ -29,6 +29,9 @@ class Request:
     seed: int  # below 2**63
     row: int
     step: int = 0
+    features: Tensor | None = (
+        None  # [levels, visual tokens, hidden], where the trainer has encoded the images
+    )
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,143 @@
+"""Turns a view into token ids and pixels with the model's own chat template and processor."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from megatron_opdv.data.types import IMAGE_MARK, ImageLimits, Prompt, View
+from megatron_opdv.errors import UserError
+
+
+def add_image_arguments(parser: Any) -> None:
+    parser.add_argument("--max-pixels", type=int, help="most pixels of an image (default: the model's own)")
+    parser.add_argument("--min-pixels", type=int, help="fewest pixels of an image (Qwen models)")
+    parser.add_argument("--no-image-splitting", action="store_true", help="one tile an image (SmolVLM)")
+
+
+def image_limits(args: argparse.Namespace) -> ImageLimits:
+    return ImageLimits(args.max_pixels, args.min_pixels, not args.no_image_splitting)
+
+
+def chat_messages(view: View) -> list[dict[str, Any]]:
+    """One user turn, with an image item where the text has a mark."""
+    return _messages(view.text)
+
+
+def _messages(text: str) -> list[dict[str, Any]]:
+    content: list[dict[str, str]] = []
+    for index, piece in enumerate(text.split(IMAGE_MARK)):
+        if index:
+            content.append({"type": "image"})
+        if piece:
+            content.append({"type": "text", "text": piece})
+    return [{"role": "user", "content": content}]
+
+
+class PromptBuilder:
+    def __init__(self, folder: Path, limits: ImageLimits | None = None) -> None:
+        from transformers import AutoProcessor
+
+        try:
+            self.processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+            self.tokenizer = self.processor.tokenizer
+        except Exception as error:  # Missing or damaged files raise many types.
+            raise UserError(f"--hf-model: cannot load the processor in {folder}: {error}") from None
+        if not self.processor.chat_template:
+            raise UserError(f"--hf-model: {folder} has no chat template. Use an instruction-tuned model.")
+        self._tiled = hasattr(self.processor.image_processor, "max_image_size")
+        limits = limits or ImageLimits()
+        self.processor_kwargs = self._tile_limits(limits) if self._tiled else self._area_limits(limits)
+        self.template_kwargs = (
+            {"enable_thinking": False} if "enable_thinking" in str(self.processor.chat_template) else {}
+        )
+        self._image_lengths: dict[tuple[int, int], int] = {}
+
+    def build(self, view: View) -> Prompt:
+        images = [list(view.images)] if view.images else None
+        try:
+            inputs = self.processor(
+                text=[self._render(view.text)],
+                images=images,
+                return_tensors="pt",
+                add_special_tokens=False,
+                **(self.processor_kwargs if images else {}),
+            )
+        except ValueError as error:
+            raise UserError(f"the model's processor refuses it: {error}") from None
+        pixels = {name: inputs[name] for name in ("pixel_values", "image_grid_thw") if name in inputs}
+        return Prompt(view, inputs["input_ids"][0], pixels)
+
+    def length(self, view: View) -> int:
+        return self.count_tokens(view.text, [image.size for image in view.images])
+
+    def count_tokens(self, text: str, sizes: Sequence[tuple[int, int]]) -> int:
+        """The prompt's length from its images' widths and heights alone."""
+        return len(self.encode(self._render(text))) + sum(self._image_length(size) - 1 for size in sizes)
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(list(ids), skip_special_tokens=True)
+
+    def _render(self, text: str) -> str:
+        for name in ("image_token", "video_token"):
+            token = getattr(self.processor, name, IMAGE_MARK)
+            if token != IMAGE_MARK and token in text:
+                raise UserError(
+                    f"its text holds the model's placeholder {token}. Write {IMAGE_MARK} instead."
+                )
+        return self.processor.apply_chat_template(
+            _messages(text), add_generation_prompt=True, tokenize=False, **self.template_kwargs
+        )
+
+    def _image_length(self, size: tuple[int, int]) -> int:
+        if size not in self._image_lengths:
+            images = self.processor.image_processor
+            settings = {"size": dict(images.size), **self.processor_kwargs}
+            try:
+                patches = images.get_number_of_image_patches(size[1], size[0], settings)
+            except ValueError as error:
+                raise UserError(f"the model's processor refuses it: {error}") from None
+            if self._tiled:
+                grid = {"rows": [[patches[1]]], "cols": [[patches[2]]]}
+                length = len(self.encode(self.processor.replace_image_token(grid, 0)))
+            else:
+                length = patches // images.merge_size**2
+            self._image_lengths[size] = length
+        return self._image_lengths[size]
+
+    def _area_limits(self, limits: ImageLimits) -> dict[str, Any]:
+        if not limits.splitting:
+            raise UserError("--no-image-splitting has no effect on this model. Use --max-pixels instead.")
+        if limits.max_pixels is None and limits.min_pixels is None:
+            return {}
+        images = self.processor.image_processor
+        token = (images.patch_size * images.merge_size) ** 2
+        most = images.size["longest_edge"] if limits.max_pixels is None else limits.max_pixels
+        fewest = min(most, images.size["shortest_edge"]) if limits.min_pixels is None else limits.min_pixels
+        if most < token or not 0 < fewest <= most:
+            raise UserError(f"--max-pixels must be at least {token}, and --min-pixels between 1 and {most}.")
+        return {"size": {"shortest_edge": fewest, "longest_edge": most}}
+
+    def _tile_limits(self, limits: ImageLimits) -> dict[str, Any]:
+        if limits.min_pixels is not None:
+            raise UserError("--min-pixels has no effect on SmolVLM, which enlarges every image. Remove it.")
+        settings: dict[str, Any] = {} if limits.splitting else {"do_image_splitting": False}
+        if limits.max_pixels is None:
+            return settings
+        images = self.processor.image_processor
+        tile = images.max_image_size["longest_edge"]
+        token = tile // math.isqrt(self.processor.image_seq_len)
+        if limits.max_pixels < token**2:
+            raise UserError(f"--max-pixels must be at least {token**2} for this model.")
+        side = min(math.isqrt(limits.max_pixels), images.size["longest_edge"])
+        if side < tile:
+            tile = side // token * token
+            settings["max_image_size"] = {"longest_edge": tile}
+            self.processor.image_seq_len = (tile // token) ** 2
+        return settings | {"size": {"longest_edge": side // tile * tile}}

@@ -1,0 +1,138 @@
+"""Finds a Hugging Face model and reads what it says of itself, loading no weights and running none of its code."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from megatron_opdv.errors import UserError
+
+FAMILIES = {"idefics3": "smolvlm", "smolvlm": "smolvlm", "qwen3_vl": "qwen3_vl", "qwen3_5": "qwen3_5"}
+_ASSETS = ["*.json", "*.txt", "*.jinja", "*.model", "LICENSE*"]
+_PLACEHOLDERS = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
+
+
+@dataclass(frozen=True)
+class HfModel:
+    name: str  # as the user gave it
+    folder: Path
+    config: Any  # transformers' own
+
+    @property
+    def family(self) -> str:
+        return FAMILIES[self.config.model_type]
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.text_config.vocab_size
+
+    @property
+    def tied(self) -> bool:
+        return bool(self.config.tie_word_embeddings)
+
+    @cached_property
+    def end_ids(self) -> tuple[int, ...]:
+        """The tokens that end a response; the first is the chat template's own."""
+        from transformers import AutoTokenizer
+
+        path = self.folder / "generation_config.json"
+        listed = _read_json(path).get("eos_token_id") if path.exists() else None
+        ids = [AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False).eos_token_id]
+        ids += listed if isinstance(listed, list) else [listed]
+        return tuple(dict.fromkeys(i for i in ids if i is not None))
+
+    @property
+    def banned_ids(self) -> tuple[int, ...]:
+        """Image placeholders, which a sampler must never draw."""
+        return tuple(i for name in _PLACEHOLDERS if (i := getattr(self.config, name, None)) is not None)
+
+    @cached_property
+    def tensor_files(self) -> dict[str, Path]:
+        """The safetensors file that holds each tensor. Downloads them where the model has a hub name."""
+        from safetensors import SafetensorError, safe_open
+
+        if not Path(self.name).is_dir():
+            _download(self.name, ["model*.safetensors"])
+        index = self.folder / "model.safetensors.index.json"
+        names = (
+            set(_read_json(index).get("weight_map", {}).values()) if index.exists() else {"model.safetensors"}
+        )
+        found = {}
+        for path in (self.folder / Path(name).name for name in sorted(names)):
+            try:
+                with safe_open(path, "pt") as file:
+                    found |= dict.fromkeys(file.keys(), path)
+            except (OSError, SafetensorError) as error:
+                raise UserError(
+                    f"--hf-model: cannot read {path} ({error}). Weights must be whole safetensors files; "
+                    "download the model again, or save it with transformers."
+                ) from None
+        return found
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Tells models apart by their config and the first row of every tensor."""
+        import torch
+        from safetensors import safe_open
+
+        digest = hashlib.sha256(json.dumps(_read_json(self.folder / "config.json"), sort_keys=True).encode())
+        for name, path in sorted(self.tensor_files.items()):
+            with safe_open(path, "pt") as file:
+                part = file.get_slice(name)
+                row = part[:1] if part.get_shape() else file.get_tensor(name)
+                digest.update(name.encode() + row.reshape(-1).view(torch.uint8).numpy().tobytes())
+        return digest.hexdigest()
+
+
+def find_model(name: str | Path) -> HfModel:
+    """Resolve a folder or a hub name, and refuse an architecture that we cannot train."""
+    name = str(name)
+    folder = Path(name) if Path(name).is_dir() else _download(name, _ASSETS)
+    if not (folder / "config.json").is_file():
+        raise UserError(f"--hf-model: {folder} has no config.json. Name a Hugging Face model's folder.")
+    kind = _read_json(folder / "config.json").get("model_type")
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        raise UserError(
+            f"--hf-model: {name} has the architecture {kind!r}, which is not supported. "
+            "Use a SmolVLM, or a dense Qwen3-VL or Qwen3.5 model."
+        )
+    from transformers import AutoConfig
+
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # Its validation raises many types.
+        raise UserError(f"--hf-model: transformers refuses {folder / 'config.json'}: {error}") from None
+    if getattr(config, "quantization_config", None):
+        raise UserError(f"--hf-model: {name} is quantized. Use the model's bf16 weights.")
+    return HfModel(name, folder, config)
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    if name.startswith((".", "/", "~")) or name.count("/") != 1 or Path(name).exists():
+        raise UserError(
+            f"--hf-model: {name} is not a folder. Give a model's folder, or a hub name as owner/model."
+        )
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:  # The hub client raises its own, httpx's and the system's.
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        raise UserError(
+            f"--hf-model: {name} is not a folder, and the hub did not give it ({reason}). "
+            "Check the name, log in with `hf auth login` if it is private, or download it to a folder."
+        ) from None
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"--hf-model: cannot read {path} ({error}). Download the model again.") from None
+    if not isinstance(content, dict):
+        raise UserError(f"--hf-model: {path} holds no JSON object. Download the model again.")
+    return content

@@ -1,0 +1,34 @@
+import random
+
+import pytest
+from PIL import Image
+
+from megatron_opdv.data.prompts import PromptBuilder
+from megatron_opdv.data.types import ImageLimits, View
+from megatron_opdv.errors import UserError
+
+
+@pytest.mark.parametrize("max_pixels", [None, 600, 1100, 3000])
+def test_counted_length_is_the_built_length_and_the_pixel_limit_holds(tiny_model, family, max_pixels):
+    prompts = PromptBuilder(tiny_model(family), ImageLimits(max_pixels))
+    draw = random.Random(0)
+    for count in (0, 1, 1, 1, 1, 2, 3):
+        images = tuple(Image.new("RGB", (draw.randint(30, 150), draw.randint(30, 150))) for _ in range(count))
+        view = View("a <image>" * count + " what?", images)
+        prompt = prompts.build(view)
+        assert prompts.length(view) == len(prompt.token_ids)
+        if count and max_pixels:
+            frames = 1 if family == "smolvlm" else 2
+            assert prompt.pixels["pixel_values"].numel() / 3 / frames <= count * max_pixels
+
+
+def test_thinking_is_off_and_text_is_not_trimmed(tiny_model):
+    prompts = PromptBuilder(tiny_model("qwen3_5"))
+    text = prompts.tokenizer.decode(prompts.build(View("  why? \n")).token_ids)
+    assert "\n  why? \n<|im_end|>" in text
+    assert text.endswith("<think></think>")
+
+
+def test_a_placeholder_in_the_text_is_refused(tiny_model):
+    with pytest.raises(UserError, match="placeholder"):
+        PromptBuilder(tiny_model("qwen3_vl")).build(View("see <|image_pad|>"))

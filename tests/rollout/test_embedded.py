@@ -1,0 +1,50 @@
+import math
+from collections import Counter
+
+import pytest
+from PIL import Image
+
+from megatron_opdv.data.prompts import PromptBuilder
+from megatron_opdv.data.types import View
+from megatron_opdv.hub import find_model
+from megatron_opdv.rollout.embedded import EmbeddedEngine, model_inputs
+from megatron_opdv.rollout.protocol import Request, Sampling
+
+PICTURE = View("<image>What is this?", (Image.radial_gradient("L").resize((50, 37)).convert("RGB"),))
+
+
+def start(folder):
+    model = find_model(folder)
+    return model, EmbeddedEngine(model), PromptBuilder(folder)
+
+
+def test_logprobs_are_those_of_a_whole_forward_pass(tiny_model, family):
+    model, engine, prompts = start(tiny_model(family))
+    engine._end_ids |= set(range(40))  # so that responses end at different lengths
+    requests = [Request(prompts.build(view), seed=5, row=0) for view in (PICTURE, View("No image."))]
+    groups = engine.generate(requests, Sampling(n=6, max_tokens=9))
+    assert {response.truncated for group in groups for response in group} == {True, False}
+    for request, group in zip(requests, groups, strict=True):
+        for response in group:
+            ids = response.token_ids
+            logits = engine.model(**model_inputs(engine.model, request.prompt, ids[:-1])).logits[
+                0, -len(ids) :
+            ]
+            expected = logits.log_softmax(-1)[range(len(ids)), ids]
+            assert response.logprobs == pytest.approx(expected.tolist(), abs=2e-5)
+            assert response.truncated == (ids[-1] not in engine._end_ids)
+            assert len(ids) == 9 or not response.truncated
+            assert not set(ids) & set(model.banned_ids)
+    assert engine.generate(requests[1:], Sampling(n=6, max_tokens=9)) == groups[1:]
+
+
+def test_draws_follow_the_softmax_without_placeholders(tiny_model):
+    model, engine, prompts = start(tiny_model("qwen3_vl"))
+    prompt = prompts.build(PICTURE)
+    chances = engine.model(**model_inputs(engine.model, prompt)).logits[0, -1].softmax(-1)
+    chances[list(model.banned_ids)] = 0
+    chances /= chances.sum()
+    (group,) = engine.generate([Request(prompt, seed=1, row=0)], Sampling(n=20_000, max_tokens=1))
+    counts = Counter(response.token_ids[0] for response in group)
+    for token, chance in enumerate(chances.tolist()):
+        assert abs(counts[token] - 20_000 * chance) <= 5 * math.sqrt(20_000 * chance)
