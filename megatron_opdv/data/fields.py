@@ -1,0 +1,238 @@
+"""From one record, under the names and shapes that users' files have, to a Row."""
+
+import base64
+import json
+import math
+import os
+import re
+import reprlib
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from megatron_opdv.data.boxes import to_pixels
+from megatron_opdv.data.chat import read_chat
+from megatron_opdv.data.images import image_size
+from megatron_opdv.data.types import IMAGE_MARK, Box, ImageSource, Row
+from megatron_opdv.errors import RowError
+
+MAX_IMAGES = 256
+# Each field's names; the first that a record fills is used.
+NAMES = {
+    "problem": ("problem", "messages", "conversations", "prompt", "question"),
+    "images": ("images", "image", "image_path"),
+    "teacher_images": ("teacher_images", "teacher_image", "bbox_images"),
+    "negative_images": ("negative_images", "negative_image"),
+    "bbox": ("bbox", "box"),
+    "answer": ("answer", "ground_truth", "solution"),
+}
+_NESTED_ANSWERS = {"reward_model": "ground_truth", "extra_info": "answer"}
+_BOX_COLUMNS = {
+    ("x1", "y1", "x2", "y2"): "xyxy",
+    ("xmin", "ymin", "xmax", "ymax"): "xyxy",
+    ("x_min", "y_min", "x_max", "y_max"): "xyxy",
+    ("x", "y", "w", "h"): "xywh",
+    ("x", "y", "width", "height"): "xywh",
+}
+KNOWN_NAMES = frozenset(_NESTED_ANSWERS).union(*NAMES.values(), *_BOX_COLUMNS)
+
+
+@lru_cache(maxsize=256)
+def plain_name(name: str) -> str:
+    """A column's name without its letter case and spacing: " Teacher Images" is teacher_images."""
+    return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().lower())
+
+
+def make_row(record: object, index: int, where: str, folder: Path, box_format: str) -> Row:
+    """Relative image paths start at `folder`."""
+    try:
+        fields = _known_fields(record)
+        problem, inline_images, reply = _problem(fields, record)
+        images = _images(inline_images or _first(fields, "images"), folder)
+        crops = _stand_ins(fields, "teacher_images", len(images), folder)
+        return Row(
+            index=index,
+            where=where,
+            problem=_marked(problem, len(images)),
+            images=images,
+            bbox=_bbox(fields, images, bool(crops), box_format, where),
+            teacher_images=crops,
+            negative_images=_stand_ins(fields, "negative_images", len(images), folder),
+            answer=_answer(fields, reply),
+        )
+    except ValueError as error:
+        raise RowError(f"{where}: {error}") from None
+    except RecursionError:
+        raise RowError(f"{where}: a field is nested too deeply; flatten it") from None
+
+
+def _known_fields(record: object) -> dict[str, Any]:
+    if not isinstance(record, dict):
+        raise ValueError(f"a row is an object with `problem` and `images`, not {reprlib.repr(record)}")
+    fields: dict[str, Any] = {}
+    for key, value in record.items():
+        name = plain_name(key)
+        if name in KNOWN_NAMES and not _is_blank(value) and fields.setdefault(name, value) != value:
+            raise ValueError(f"`{name}` is given twice; keep one")
+    return fields
+
+
+def _is_blank(value: object) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
+
+
+def _first(fields: dict[str, Any], field: str) -> Any:
+    return next((fields[name] for name in NAMES[field] if name in fields), None)
+
+
+def _problem(fields: dict[str, Any], record: Any) -> tuple[str, list[Any], str | None]:
+    value = _first(fields, "problem")
+    if value is None:
+        found = reprlib.Repr(maxlist=12).repr(list(record))
+        raise ValueError(f"there is no question; put it in `problem` or `messages` (the row has {found})")
+    if isinstance(value, str) and "problem" not in fields and re.match(r"\s*\[\s*\{\s*\"", value):
+        value = _from_json(value)  # a chat that a spreadsheet or a parquet writer turned into text
+    if isinstance(value, list):
+        return read_chat(value)
+    if not isinstance(value, str):
+        raise ValueError(f"the question must be text or a list of messages, not {reprlib.repr(value)}")
+    return value, [], None
+
+
+def _from_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"{reprlib.repr(text)} is not valid JSON ({error}); correct it") from None
+
+
+def _marked(problem: str, images: int) -> str:
+    marks = _whole(problem).count(IMAGE_MARK)
+    if marks == 0:
+        return f"{IMAGE_MARK}\n" * images + problem
+    if marks != images:
+        raise ValueError(
+            f"the question has {marks} {IMAGE_MARK} mark(s), but `images` has {images}; give one for each"
+        )
+    return problem
+
+
+def _whole(text: str) -> str:
+    if not text.isascii() and re.search("[\ud800-\udfff]", text):
+        raise ValueError("the text holds half of a character (a lone \\ud800-\\udfff escape); remove it")
+    return text
+
+
+def _stand_ins(fields: dict[str, Any], field: str, images: int, folder: Path) -> tuple[ImageSource, ...]:
+    sources = _images(_first(fields, field), folder)
+    if sources and (images == 0 or (len(sources) not in (1, images) and images != 1)):
+        raise ValueError(f"`{field}` has {len(sources)}, but `images` has {images}; give one for each")
+    return sources
+
+
+def _images(value: Any, folder: Path) -> tuple[ImageSource, ...]:
+    if isinstance(value, str) and re.fullmatch(r"\s*\[.*\]\s*", value, re.DOTALL):
+        # A list in a spreadsheet's cell, as JSON or as Python prints it.
+        quoted = [single or double for single, double in re.findall(r"'([^']*)'|\"([^\"]*)\"", value)]
+        try:
+            value = json.loads(value)
+        except ValueError:
+            value = quoted or value
+    values = [] if value is None else value if isinstance(value, list) else [value]
+    if len(values) > MAX_IMAGES:
+        raise ValueError(f"the row has {len(values)} images; the limit is {MAX_IMAGES}")
+    return tuple(_source(item, folder) for item in values if item is not None)
+
+
+def _source(value: Any, folder: Path) -> ImageSource:
+    if isinstance(value, bytes):
+        return value
+    if isinstance(value, dict):
+        for key in ("bytes", "image", "path", "image_url", "url"):
+            if value.get(key):
+                return _source(value[key], folder)
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise ValueError(f"an image is a path, a data: URL or bytes, not {reprlib.repr(value)}")
+    text = _whole(value.strip())
+    if text.startswith("data:"):
+        try:
+            return base64.b64decode(text.partition(",")[2])
+        except ValueError:
+            raise ValueError("an image's data: URL is not valid base64; write it again") from None
+    if text.startswith("file://"):
+        text = unquote(text.removeprefix("file://"))
+    elif re.match(r"\w+://", text):
+        raise ValueError(f"image {text[:200]!r} is a URL, and is not fetched; download it and give its path")
+    if "\\" in text and not os.path.lexists(folder / text):
+        text = text.replace("\\", "/")
+    return Path.home() / text[2:] if text.startswith("~/") else folder / text
+
+
+def _bbox(
+    fields: dict[str, Any], images: tuple[ImageSource, ...], has_crops: bool, box_format: str, where: str
+) -> Box | None:
+    value = _first(fields, "bbox")
+    parts = fields if value is None else value
+    if isinstance(parts, dict):
+        value = None if parts is fields else value
+        for names, layout in _BOX_COLUMNS.items():
+            if all(name in parts for name in names):
+                # The names settle the layout; the flag still gives the units.
+                value, box_format = [parts[name] for name in names], layout + box_format[4:]
+                break
+    if value is None:
+        return None
+    if not images:
+        raise ValueError("the row has a box but no image; put its path in `images`")
+    try:
+        return to_pixels(_four_numbers(value), box_format, lambda: image_size(images[0], where), where)
+    except (ValueError, RowError):
+        if has_crops:  # they win over the box, so its faults do no harm
+            return None
+        raise
+
+
+def _four_numbers(value: Any) -> Box:
+    parts = value
+    if isinstance(value, list) and all(isinstance(item, list) for item in value):
+        parts = [number for item in value for number in item]  # [[x1, y1, x2, y2]], or two corners
+    elif isinstance(value, str):
+        text = re.sub(r"[\[\]()]", " ", value).strip()
+        parts = re.split(r"\s*[;,]\s*|\s+", text)
+        if len(parts) != 4:  # commas may be decimal ones
+            parts = re.split(r"\s*;\s*|,?\s+", text)
+    try:
+        if isinstance(parts, list):
+            x1, y1, x2, y2 = map(_number, parts)
+            return x1, y1, x2, y2
+    except (ValueError, TypeError, OverflowError):
+        pass
+    raise ValueError(f"bbox must be one box of four plain numbers, not {reprlib.repr(value)}")
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, str) and not re.fullmatch(
+        r"\s*-?[1-9]\d{0,2},\d{3}\s*", value
+    ):  # 1,234 is ambiguous
+        value = value.replace(",", ".")
+    number = float(value)
+    if isinstance(value, bool) or not abs(number) < 1e12:
+        raise ValueError
+    return number
+
+
+def _answer(fields: dict[str, Any], reply: str | None) -> str | None:
+    nested = [fields[a].get(b) for a, b in _NESTED_ANSWERS.items() if isinstance(fields.get(a), dict)]
+    value = next((item for item in (_first(fields, "answer"), *nested, reply) if not _is_blank(item)), None)
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, list | dict | bytes):
+        raise ValueError(f"`answer` must be one text or number, not {reprlib.repr(value)}")
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return None if _is_blank(value) else _whole(str(value))

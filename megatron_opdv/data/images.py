@@ -1,0 +1,139 @@
+"""Image files as a viewer shows them: upright, in sRGB, with transparency over white."""
+
+import io
+import re
+import stat
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
+
+import numpy as np
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+
+from megatron_opdv.data.types import ImageSource
+from megatron_opdv.errors import RowError
+
+MAX_PIXELS = 250_000_000  # an 8K frame has 33 million, a phone's largest photograph 200 million
+# Pillow knows more formats, but reads some of them (EPS) by running another program on the file.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF")
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+# Our limit replaces Pillow's lower one, and its message replaces Pillow's warning.
+if Image.MAX_IMAGE_PIXELS is not None:
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+def load_image(source: ImageSource, where: str = "") -> Image.Image:
+    """Decode to upright RGB. A failure is a RowError whose message starts with `where`."""
+    with _opened(source, where) as file:
+        turn = _UPRIGHT.get(_orientation(file))
+        image = _to_rgb(file)
+    image.info = {}  # or a processor would turn it a second time
+    return image if turn is None else image.transpose(turn)
+
+
+def image_size(source: ImageSource, where: str = "") -> tuple[int, int]:
+    """The upright width and height, from the header alone."""
+    with _opened(source, where) as file:
+        return (file.height, file.width) if _orientation(file) >= 5 else file.size
+
+
+@contextmanager
+def _opened(source: ImageSource, where: str) -> Iterator[Image.Image]:
+    Image.init()
+    try:
+        with _stream(source) as stream:
+            file = Image.open(stream, formats=[name for name in _FORMATS if name in Image.OPEN])
+            if file.width * file.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield file
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's decoders raise many kinds on damaged files
+        name = "an embedded image" if isinstance(source, bytes) else f"image {str(source)[:500]!r}"
+        raise RowError(f"{where}{': ' if where else ''}{name} {_explain(error, source)}") from error
+
+
+def _stream(source: ImageSource) -> BinaryIO:
+    if isinstance(source, bytes):
+        return io.BytesIO(source)
+    if not stat.S_ISREG(source.stat().st_mode):  # opening a pipe would hang
+        raise IsADirectoryError
+    return source.open("rb")
+
+
+def _explain(error: Exception, source: ImageSource) -> str:
+    match error:
+        case FileNotFoundError() if re.search(r"(^|/)[A-Za-z]:/", str(source)):
+            return "is a path on a Windows drive; make it relative to the data file's folder"
+        case FileNotFoundError() | NotADirectoryError():
+            return "does not exist; paths are relative to the data file's folder, and letter case matters"
+        case IsADirectoryError():
+            return "is a folder or a device; give the path of an image file"
+        case Image.DecompressionBombError():
+            return f"has more than {MAX_PIXELS:,} pixels; scale it down"
+        case UnidentifiedImageError():
+            return f"is empty, damaged or not one of {', '.join(_FORMATS)}; convert or replace it"
+        case OSError(strerror=str(reason)):
+            return f"cannot be read ({reason}); check its path and permissions"
+    return f"is damaged or cut short ({error}); replace it"
+
+
+def _orientation(file: Image.Image) -> int:
+    if file.format == "TIFF":  # Pillow turns these itself
+        return 1
+    try:
+        # The base method, because PNG's own decodes every pixel in search of a late EXIF block.
+        value = Image.Image.getexif(file).get(ExifTags.Base.Orientation)
+    except Exception:  # viewers ignore broken EXIF too
+        return 1
+    return value if isinstance(value, int) and value in _UPRIGHT else 1
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    profile = image.info.get("icc_profile")
+    if image.mode.startswith(("I", "F")):
+        image = _eight_bits(image)
+    alpha = None
+    if image.has_transparency_data:
+        grey = image.mode in ("1", "L", "LA")
+        image = image.convert("LA" if grey else "RGBA")
+        alpha = image.getchannel("A")
+        image = image.convert("L" if grey else "RGB")
+    image = _to_srgb(image, profile) if profile else image.convert("RGB")
+    if alpha is None:
+        return image
+    return Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    """Scale deep greys, which Pillow's own conversion would clip to white."""
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    scale = (255 if values.max() <= 1 else 1) if image.mode == "F" else 1 / 257
+    grey = Image.fromarray((values * scale).round().clip(0, 255).astype(np.uint8))
+    if "transparency" in image.info:
+        grey.putalpha(Image.fromarray(values != image.info["transparency"]))
+    return grey
+
+
+def _to_srgb(image: Image.Image, profile: bytes) -> Image.Image:
+    if image.mode not in ("L", "RGB", "CMYK"):
+        image = image.convert("RGB")
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if not (source.profile.profile_description or "").startswith("sRGB"):
+            transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), image.mode, "RGB")
+            return transform.apply(image)
+    except (OSError, ImageCms.PyCMSError):
+        pass  # viewers ignore a profile that is broken or made for another colour model
+    return image.convert("RGB")

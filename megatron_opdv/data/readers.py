@@ -1,0 +1,81 @@
+"""Open a data file of any supported format as a lazy sequence of rows."""
+
+import hashlib
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+from megatron_opdv.data.boxes import BOX_FORMATS
+from megatron_opdv.data.fields import make_row
+from megatron_opdv.data.formats import Records
+from megatron_opdv.data.formats.json import open_json
+from megatron_opdv.data.formats.text import TextFile
+from megatron_opdv.data.types import Row
+from megatron_opdv.errors import RowError, UserError
+
+__all__ = ["BOX_FORMATS", "Rows", "open_rows"]
+
+_HASH_BLOCK, _HASH_BLOCKS = 2**20, 1024
+
+
+class Rows:
+    """The rows of one file, each parsed when it is asked for. Threads may share it."""
+
+    def __init__(self, path: Path, records: Records, box_format: str) -> None:
+        self.path = path
+        self._records, self._box_format = records, box_format
+        self._folder = path.absolute().parent
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __getitem__(self, index: int) -> Row:
+        """Raises RowError if this row is bad; the other rows stay readable."""
+        index = range(len(self))[index]
+        where = f"{self.path}, {self._records.place(index)}"
+        try:
+            record = self._records.read(index)
+        except ValueError as error:
+            raise RowError(f"{where}: {error}") from None
+        return make_row(record, index, where, self._folder, self._box_format)
+
+    def __iter__(self) -> Iterator[Row]:
+        return (self[index] for index in range(len(self)))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the file's content; above 1 GiB, of its size and 1,024 evenly spread blocks."""
+        size = self.path.stat().st_size
+        digest = hashlib.sha256(str(size).encode())
+        stride = max(_HASH_BLOCK, -(-size // _HASH_BLOCKS))
+        with self.path.open("rb") as file:
+            for end in range(size, 0, -stride):  # from the end, where parquet describes all its content
+                file.seek(max(end - _HASH_BLOCK, 0))
+                digest.update(file.read(min(end, _HASH_BLOCK)))
+        return digest.hexdigest()
+
+
+def open_rows(path: Path, box_format: str = "xyxy") -> Rows:
+    """Index a data file. Its format is told from its content, whatever its name."""
+    path = Path(path)
+    if box_format not in BOX_FORMATS:
+        raise UserError(f"--box-format {box_format} is unknown; choose one of {', '.join(BOX_FORMATS)}")
+    try:
+        records = _open_records(path)
+    except OSError as error:
+        raise UserError(f"data file {path} cannot be read: {error.strerror or error}") from None
+    if not len(records):
+        raise UserError(f"data file {path} has no rows")
+    return Rows(path, records, box_format)
+
+
+def _open_records(path: Path) -> Records:
+    if path.is_dir():
+        suffixes = (".jsonl", ".json", ".parquet", ".csv", ".tsv")
+        example = min((file for file in path.iterdir() if file.suffix in suffixes), default=None)
+        raise UserError(f"{path} is a folder; give a data file, such as {example or path / 'train.jsonl'}")
+    if not path.exists():
+        raise UserError(f"data file {path} does not exist")
+    if not path.is_file():
+        raise UserError(f"{path} is a pipe or a device; rows are read in any order, so save them to a file")
+    return open_json(TextFile(path))

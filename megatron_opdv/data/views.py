@@ -1,0 +1,193 @@
+"""What the student and the two teachers are shown of one row."""
+
+import math
+import random
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from PIL import Image, ImageFilter
+
+from megatron_opdv.data.boxes import crop_box, usable_size
+from megatron_opdv.data.images import MAX_PIXELS, load_image
+from megatron_opdv.data.types import IMAGE_MARK, ImageSource, Row, View
+from megatron_opdv.errors import RowError, UserError
+
+ZOOM = 2
+MASK_AREA = 1 / 3
+BLUR_SIGMA = 15
+PRUNE_FRACTION = 0.3
+PIXELATE_SCALE = 0.1
+HINT = "\n\nA reference answer is given here:\n{}\n\nStudy it, then answer the question in your own way.\n"
+NO_ZOOM = "there is nothing to zoom in on; give `bbox` or `teacher_images`, or pass --positive-view original"
+NO_ANSWER = "this method needs an answer; give `answer`, or use a method that needs none, such as opd-v"
+
+
+class Sample:
+    """A row whose images are decoded when first needed, once each. Views share them: never draw on one."""
+
+    def __init__(self, row: Row) -> None:
+        self.row = row
+        self._decoded: dict[ImageSource, Image.Image] = {}
+
+    def load(self, source: ImageSource) -> Image.Image:
+        if source not in self._decoded:
+            self._decoded[source] = load_image(source, self.row.where)
+        return self._decoded[source]
+
+    @property
+    def images(self) -> tuple[Image.Image, ...]:
+        return tuple(map(self.load, self.row.images))
+
+
+type PositiveView = Callable[[Sample], View]
+type NegativeView = Callable[[View, random.Random], View]
+
+POSITIVE_VIEWS: dict[str, PositiveView] = {}
+NEGATIVE_VIEWS: dict[str, NegativeView] = {}
+
+
+def register_positive_view(name: str) -> Callable[[PositiveView], PositiveView]:
+    """Make `function(sample) -> View` a choice of --positive-view."""
+    return lambda function: _register(POSITIVE_VIEWS, name, function)
+
+
+def register_negative_view(name: str) -> Callable[[NegativeView], NegativeView]:
+    """Make `function(positive, rng) -> View` a choice of --negative-view."""
+    return lambda function: _register(NEGATIVE_VIEWS, name, function)
+
+
+def original_view(sample: Sample) -> View:
+    """The student's view."""
+    return _usable(View(sample.row.problem, sample.images))
+
+
+def positive_view(name: str, sample: Sample) -> View:
+    """The Positive Teacher's view."""
+    function = _find(POSITIVE_VIEWS, "--positive-view", name)
+    return _usable(function(sample)) if sample.row.images else original_view(sample)
+
+
+def negative_view(name: str, sample: Sample, positive: View, seed: int, step: int) -> View:
+    """The Negative Teacher's view: the same on every rank and after a resume, and new at each step."""
+    function = _find(NEGATIVE_VIEWS, "--negative-view", name)
+    row = sample.row
+    if not row.images:
+        return positive
+    if row.negative_images:
+        return _usable(_swap(sample, map(sample.load, row.negative_images)))
+    return _usable(function(positive, random.Random(f"{seed}/{step}/{row.index}")))
+
+
+def hint_view(sample: Sample) -> View:
+    """The student's view with the answer after the question: the teacher of opsd."""
+    if sample.row.answer is None:
+        raise RowError(f"{sample.row.where}: {NO_ANSWER}")
+    view = original_view(sample)
+    return replace(view, text=view.text + HINT.format(sample.row.answer.replace(IMAGE_MARK, "[image]")))
+
+
+def pixelated(view: View) -> View:
+    """A tenth of the detail along each side, at the same size and so with the same tokens."""
+
+    def coarsen(image: Image.Image) -> Image.Image:
+        width, height = (max(1, round(side * PIXELATE_SCALE)) for side in image.size)
+        small = image.resize((width, height), Image.Resampling.BILINEAR)
+        return small.resize(image.size, Image.Resampling.NEAREST)
+
+    return replace(view, images=tuple(map(coarsen, view.images)))
+
+
+def _register[F](registry: dict[str, F], name: str, function: F) -> F:
+    registry[name] = function
+    return function
+
+
+def _find[F](registry: dict[str, F], flag: str, name: str) -> F:
+    if name not in registry:
+        raise UserError(f"{flag} {name} is unknown; choose one of {', '.join(registry)}")
+    return registry[name]
+
+
+def _swap(sample: Sample, replacements: Iterable[Image.Image]) -> View:
+    """Replace the images one for one, or else the first image by all the replacements."""
+    row, images = sample.row, tuple(replacements)
+    if len(images) == len(row.images):
+        return View(row.problem, images)
+    text = row.problem.replace(IMAGE_MARK, IMAGE_MARK * len(images), 1)
+    return View(text, (*images, *map(sample.load, row.images[1:])))
+
+
+def _usable(view: View) -> View:
+    """Centre on white any image that a processor would refuse as too small or too thin."""
+    if (marks := view.text.count(IMAGE_MARK)) != len(view.images):
+        raise UserError(
+            f"a view has {marks} {IMAGE_MARK} marks for {len(view.images)} images; make them agree"
+        )
+
+    def pad(image: Image.Image) -> Image.Image:
+        width, height = usable_size(image.size)
+        if (width, height) == image.size:
+            return image
+        canvas = Image.new("RGB", (width, height), "white")
+        canvas.paste(image, ((width - image.width) // 2, (height - image.height) // 2))
+        return canvas
+
+    return replace(view, images=tuple(map(pad, view.images)))
+
+
+register_positive_view("original")(original_view)
+
+
+@register_positive_view("zoom")
+def _zoom(sample: Sample) -> View:
+    row = sample.row
+    if row.teacher_images:
+        return _swap(sample, map(sample.load, row.teacher_images))
+    if row.bbox is None:
+        raise RowError(f"{row.where}: {NO_ZOOM}")
+    image = sample.load(row.images[0])
+    crop = image.crop(crop_box(row.bbox, image.size, row.where))
+    if crop.width * crop.height * ZOOM**2 <= MAX_PIXELS:
+        crop = crop.resize((crop.width * ZOOM, crop.height * ZOOM), Image.Resampling.LANCZOS)
+    return _swap(sample, [crop])
+
+
+@register_positive_view("repeat")
+def _repeat(sample: Sample) -> View:
+    text = sample.row.problem.replace(IMAGE_MARK, IMAGE_MARK * 2)
+    return View(text, tuple(image for image in sample.images for _ in range(2)))
+
+
+@register_negative_view("mask")
+def _mask(positive: View, rng: random.Random) -> View:
+    def cover(image: Image.Image) -> Image.Image:
+        area = image.width * image.height * MASK_AREA
+        # Where the drawn aspect does not fit a thin image, the aspect yields and the area stays.
+        wanted = max(math.sqrt(area * rng.uniform(0.5, 2.0)), area / image.height)
+        width = min(max(round(wanted), 1), image.width)
+        height = min(max(round(area / width), 1), image.height)
+        left, top = rng.randint(0, image.width - width), rng.randint(0, image.height - height)
+        covered = image.copy()
+        covered.paste((0, 0, 0), (left, top, left + width, top + height))
+        return covered
+
+    return replace(positive, images=tuple(map(cover, positive.images)))
+
+
+@register_negative_view("blur")
+def _blur(positive: View, rng: random.Random) -> View:
+    blur = ImageFilter.GaussianBlur(BLUR_SIGMA)
+    return replace(positive, images=tuple(image.filter(blur) for image in positive.images))
+
+
+@register_negative_view("prune")
+def _prune(positive: View, rng: random.Random) -> View:
+    return replace(positive, drop_fraction=PRUNE_FRACTION, drop_seed=rng.getrandbits(31))
+
+
+@register_negative_view("none")
+def _none(positive: View, rng: random.Random) -> View:
+    text = positive.text
+    while IMAGE_MARK in text:  # taking one out can join the halves of another
+        text = text.replace(IMAGE_MARK, "")
+    return View(text)
