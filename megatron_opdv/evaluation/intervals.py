@@ -1,0 +1,53 @@
+"""95% confidence intervals for accuracies, and for the difference of two on the same questions."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import NormalDist
+
+Z = NormalDist().inv_cdf(0.975)
+
+
+def wilson(right: float, total: float) -> tuple[float, float]:
+    """Wilson's score interval, from 0 to 1."""
+    if not 0 <= right <= total:
+        raise ValueError(f"{right} right of {total}")
+    if total == 0:
+        return 0.0, 1.0
+    centre = (right + Z * Z / 2) / (total + Z * Z)
+    half = Z * math.sqrt(right * (total - right) / total + Z * Z / 4) / (total + Z * Z)
+    return 0.0 if right == 0 else centre - half, 1.0 if right == total else centre + half
+
+
+@dataclass(frozen=True)
+class Paired:
+    difference: float  # second minus first
+    low: float
+    high: float
+    p_value: float  # two-sided
+    gained: int  # questions on which the second did better
+    lost: int
+
+
+def paired(first: Sequence[float], second: Sequence[float]) -> Paired:
+    """Compare two models' scores (True or False, or from 0 to 1) on the same questions.
+
+    The interval is Agresti and Min's. The p-value is the exact sign test's, which for right-or-wrong scores
+    is McNemar's.
+    """
+    changes = [float(b) - float(a) for a, b in zip(first, second, strict=True)]
+    if not changes:
+        raise ValueError("no questions to compare")
+    gained, lost = sum(c > 0 for c in changes), sum(c < 0 for c in changes)
+    # Half a question is added to each of the four outcomes, so that few changes do not look certain.
+    count = len(changes) + 2
+    centre = sum(changes) / count
+    half = Z * math.sqrt(((sum(c * c for c in changes) + 1) / count - centre * centre) / count)
+    ways, tail = 1, 0
+    for k in range(min(gained, lost) + 1):
+        tail += ways
+        ways = ways * (gained + lost - k) // (k + 1)
+    p_value = min(1.0, 2 * tail / 2 ** (gained + lost))
+    return Paired(
+        sum(changes) / len(changes), max(-1.0, centre - half), min(1.0, centre + half), p_value, gained, lost
+    )

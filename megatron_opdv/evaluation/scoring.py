@@ -1,0 +1,136 @@
+"""Whether a response is right: the one rule behind `accuracy`, GRPO's reward and `opdv eval`."""
+
+import re
+from decimal import Decimal
+from itertools import pairwise
+from string import ascii_uppercase
+
+from megatron_opdv.evaluation.choices import extract_choice
+from megatron_opdv.evaluation.text import answer_text, plain
+
+_LABEL = re.compile(r"(?:^|(?<=[\s?:;,。]))(?:[(\[]([A-Z])[)\]][.:]?|([A-Z])(?:[):、]|\.(?![A-Z]\.)))")
+_NUMBER = r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
+_TOKEN = re.compile(rf"{_NUMBER}|[一-鿿]|(?:(?![一-鿿])[^\W\d_])+(?:'t)?|[+#<>=]")
+_STATED = re.compile(r"(?i)(?:\banswer\**(?: is\b:?|:)|答案(?:是:?|为:?|:))[\s*]*([^\n]*)")
+_SPELLED = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
+_NUMERALS = {
+    **{
+        word: str(n)
+        for n, word in enumerate((_SPELLED + "sixteen seventeen eighteen nineteen twenty").split())
+    },
+    **{word: str(n) for n, word in enumerate("零一二三四五六七八九十")},
+    "两": "2",
+}
+_ARTICLES = {"a", "an", "the"}
+_DOUBT = {"not", "no", "never", "or", "cannot", "can't", "isn't", "don't", "than", "不", "没", "非", "或"}
+# Words that frame an answer and could not be another one.
+_FILLER = (
+    "a an the it its s this that there they is are was were be of in on at to has have says reads shows "
+    "shown written appears seems looks like i see can think answer final image picture photo text word color "
+    "colour colored 是 为 的 了 有 在 这 那 它 个 图 片 中 上 面 写 着 答 案 显 示 颜"
+)
+_FRAMING = set(_FILLER.split())
+
+
+def list_options(problem: str) -> dict[str, str]:
+    """The options that a problem lists as "A. red", "(A) red" and the like; empty when it lists none."""
+    text = plain(problem)
+    runs: list[list[re.Match[str]]] = []
+    labels = list(_LABEL.finditer(text))
+    # Options on lines of their own go first: their texts may hold "plan B." or "J. Smith".
+    for candidates in ([m for m in labels if m.start() == 0 or text[m.start() - 1] == "\n"], labels):
+        for label in candidates:
+            letter = label[1] or label[2]
+            if letter == "A":
+                runs.append([label])
+            elif runs and ascii_uppercase.index(letter) == len(runs[-1]):
+                runs[-1].append(label)
+        for run in reversed(runs):
+            ends = [label.start() for label in run[1:]] + [len(text)]
+            texts = [text[m.end() : end].strip().partition("\n")[0] for m, end in zip(run, ends, strict=True)]
+            if len(run) > 1 and all(texts):
+                return {key: value.strip(" ,;") for key, value in zip(ascii_uppercase, texts, strict=False)}
+        runs = []
+    return {}
+
+
+def is_correct(response: str, answer: str, problem: str) -> bool:
+    """Multiple choice when the problem lists options; else the response must give the answer and no other."""
+    options = list_options(problem)
+    if options and (key := extract_choice(answer, options)):
+        return extract_choice(response, options) == key
+    if exact_match(response, answer):
+        return True
+    text = answer_text(response)
+    if stated := _STATED.findall(text):
+        text = stated[-1]
+    said, wanted, asked = _tokens(text), _essence(answer), _tokens(problem.replace("<image>", " "))
+    if not wanted:
+        return False
+    if wanted in (["yes"], ["no"]):
+        return said[:1] == wanted and not {"yes", "no"} - set(wanted) & set(said)
+    if len(wanted) == 1 and _is_number(wanted[0]):
+        return _gives_number(said, wanted[0], asked)
+    for start in range(len(said) - len(wanted) + 1):
+        if said[start : start + len(wanted)] == wanted:
+            rest = set(said[:start] + said[start + len(wanted) :])
+            return rest <= _FRAMING | set(wanted) | set(asked) - _DOUBT - _alternatives(asked)
+    return False
+
+
+def exact_match(response: str, answer: str) -> bool:
+    """Whether the response is the answer alone, but for case, spacing, punctuation and a leading article."""
+    wanted = _essence(answer)
+    return (
+        _essence(response) == wanted if wanted else bool(answer.strip()) and plain(response) == plain(answer)
+    )
+
+
+def _tokens(text: str) -> list[str]:
+    tokens = _TOKEN.findall(plain(text).casefold())
+    return [_canonical(token) if _is_number(token) else token for token in tokens]
+
+
+def _is_number(token: str) -> bool:
+    return token[-1].isdecimal()
+
+
+def _canonical(number: str) -> str:
+    """1,000.50 is 1000.5. Leading zeros stay: they matter on a plate or a door."""
+    number = number.replace(",", "")
+    return f"{Decimal(number):f}".rstrip("0").rstrip(".") if "." in number else number
+
+
+def _essence(text: str) -> list[str]:
+    tokens = _tokens(text)
+    if len(tokens) > 1 and tokens[0] in _ARTICLES and tokens[1].isalpha():
+        tokens = tokens[1:]
+    return [_NUMERALS.get(tokens[0], tokens[0])] if len(tokens) == 1 else tokens
+
+
+def _gives_number(said: list[str], wanted: str, asked: list[str]) -> bool:
+    # Beside digits, "one" is a pronoun and 一 a part of many words.
+    vague = (
+        {"one", "一"} if any(_is_number(t) or t in _NUMERALS.keys() - {"one", "一"} for t in said) else set()
+    )
+    said = [token if token in vague else _NUMERALS.get(token, token) for token in said]
+    # A number is the question's, not a candidate, where it follows the same word: "row 2".
+    echoes = set(pairwise(asked))
+    numbers = {
+        token
+        for previous, token in pairwise(["", *said])
+        if _is_number(token)
+        and not (
+            (previous, token) in echoes and previous not in _FRAMING | _DOUBT and not _is_number(previous)
+        )
+    }
+    if numbers != {wanted} or wanted not in said:
+        return False
+    place = said.index(wanted)
+    return not _DOUBT & {*said[max(0, place - 3) : place], *said[place + 1 : place + 2]}
+
+
+def _alternatives(asked: list[str]) -> set[str]:
+    """The words around "or" in a question are its candidates: "Is it red or blue?"."""
+    places = [i for i, token in enumerate(asked) if token in ("or", "或", "还")]
+    return {token for i in places for token in asked[max(0, i - 1) : i + 4]}

@@ -1,0 +1,29 @@
+"""The part of a response that holds its answer, without markup."""
+
+import re
+import unicodedata
+
+_LATEX_WRAPPER = re.compile(r"\\(?:text|math)[a-z]*\s*\{([^{}]*)\}")
+_MARKED = re.compile(
+    r"<answer>((?:(?!<answer>).)*?)(?:</answer>|\Z)"
+    r"|\\(?:boxed|fbox)\s*\{((?:[^{}]|\{[^{}]*\})*)\}"
+    r"|<\|begin_of_box\|>([^<]*)<\|end_of_box\|>",
+    re.IGNORECASE | re.DOTALL,
+)
+_SPECIAL_TOKEN = re.compile(r"<\|\w+\|>|<end_of_utterance>|</s>")
+
+
+def plain(text: str) -> str:
+    """One form for full-width letters, quotes and white space; line breaks stay."""
+    text = unicodedata.normalize("NFKC", text).translate(str.maketrans("’‘“”【】−", "''\"\"[]-"))
+    return "\n".join(" ".join(line.split()) for line in text.splitlines() if line.strip())
+
+
+def answer_text(response: str) -> str:
+    """The last tagged or boxed answer, else all that follows the thinking. Unfinished thinking is empty."""
+    text = plain(response).rpartition("</think>")[2].partition("<think>")[0]
+    text = _LATEX_WRAPPER.sub(r"\1", text)
+    for _ in range(2):  # a box may stand inside a tag
+        marked = [inner for groups in _MARKED.findall(text) if (inner := "".join(groups).strip())]
+        text = marked[-1] if marked else text
+    return _SPECIAL_TOKEN.sub("", text).strip()

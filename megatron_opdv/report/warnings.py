@@ -1,0 +1,63 @@
+"""Signs that a run is going wrong, read from its metrics."""
+
+import math
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+WINDOW = 5  # steps; one odd batch is no sign
+
+
+def find_warnings(metrics: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    """Kind -> message. Reads only the first and last few steps, so it can be called after every step."""
+    start, recent = metrics[:WINDOW], metrics[-WINDOW:]
+    found = {}
+
+    trust = _mean(recent, "trust_fraction", at_least=3)
+    if trust is not None and trust < 0.05:
+        found["empty_trust_region"] = (
+            f"Only {trust:.1%} of response tokens are in the trust region (about half is healthy), so the "
+            "model learns next to nothing. Look at the views with `opdv data check FILE --dump-views DIR`, "
+            "and measure their signal with `opdv diagnose`."
+        )
+
+    first, last = _mean(start, "entropy"), _mean(recent, "entropy", at_least=3)
+    if len(metrics) >= 2 * WINDOW and first and last is not None and last < 0.2 * first:
+        found["entropy_collapse"] = (
+            f"Entropy fell from {first:.2g} to {last:.2g}: the responses to a prompt are becoming all alike. "
+            "On one-word answers that can be learning; otherwise lower --lr or --teacher-ema-rate."
+        )
+
+    truncated = _mean(recent, "truncated_fraction", at_least=3)
+    if truncated is not None and truncated > 0.2:
+        found["truncated_responses"] = (
+            f"{truncated:.0%} of responses are cut off at the length limit. Raise --max-response-length, "
+            "or, if they repeat themselves, lower --lr."
+        )
+
+    gap = _mean(recent, "rollout_logprob_gap")
+    if gap is not None and gap > 0.1:
+        found["sampler_drift"] = (
+            f"The sampler's log-probabilities differ from the trainer's by {gap:.2g} a token, more than "
+            "rounding explains: responses do not come from the model being trained. Check that the server "
+            "takes every weight push, and was started by `opdv serve` with the same model and image limits."
+        )
+
+    skipped = sum(step.get("skipped") is True for step in recent)
+    if skipped >= 2:
+        found["skipped_steps"] = (
+            f"{skipped} of {len(recent)} steps in a row were skipped for a gradient that was not finite. "
+            "Lower --lr, and resume from an earlier checkpoint."
+        )
+    return found
+
+
+def number(value: Any) -> float | None:
+    """A metric's value, or None where it is absent, null or not finite."""
+    finite = isinstance(value, int | float) and abs(value) < 1e300 and math.isfinite(value)
+    return float(value) if finite else None
+
+
+def _mean(steps: Sequence[Mapping[str, Any]], key: str, at_least: int = 1) -> float | None:
+    values = [value for step in steps if (value := number(step.get(key))) is not None]
+    return fmean(values) if len(values) >= at_least else None

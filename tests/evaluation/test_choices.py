@@ -1,0 +1,192 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from megatron_opdv.evaluation import extract_choice
+
+COLOURS = {"A": "red", "B": "blue", "C": "green", "D": "dark blue"}
+CHINESE = {"A": "红色", "B": "蓝色", "C": "绿色", "D": "深蓝色", "E": "图像中没有该物体"}
+
+# "response => choice", where "-" is None and "|" a line break.
+ENGLISH_CASES = r"""
+D => D
+ b.  => B
+(B) => B
+[C] => C
+**C** => C
+B) blue => B
+b) blue => B
+C. green => C
+A. red => A
+A red => A
+A: red => A
+Answer: D => D
+ANSWER: d => D
+Answer:D => D
+Answer - C => C
+Answer|C => C
+**Answer:** B => B
+**Answer**: (B) blue => B
+{"answer": "C", "why": "A is too warm"} => C
+The answer is A. => A
+The answer is A because it is warm. => A
+The answer is a green one. => C
+Answer: A blue car => B
+A blue car is parked there. => B
+A car is parked there. => -
+The best answer is: C => C
+The correct option is **(D)**. => D
+The answer to the question is therefore B. => B
+Based on the image, the car is green, so the answer is option C. => C
+Considering all of it, I choose B. => B
+I think it's B. => B
+I would say C => C
+Option C => C
+B is correct. => B
+B is the best answer, although A is close. => B
+\boxed{B} => B
+$\boxed{\text{C}}$ => C
+At first A, but \boxed{\textbf{(D)}} => D
+\boxed{green} => C
+<answer>C</answer> => C
+<answer> \boxed{A} </answer> => A
+<answer>B => B
+<|begin_of_box|>D<|end_of_box|> => D
+B<|im_end|> => B
+<think>The answer is A. No.</think>B => B
+<think>The answer is A, or perhaps => -
+green => C
+Dark blue. => D
+The car is dark blue. => D
+The car is blue. => B
+It is not red; it is green. => C
+The car is green rather than blue. => C
+It is red or blue. => -
+The car is red and the bus is blue. => -
+The bus is red, and the car beside it is darker. So the car is green. => C
+It is a hundred. => -
+It is blue-green. => -
+Option A is wrong. Option B is incorrect. Option C fits. => C
+A is wrong, B is right. => B
+It's not A, it's B. => B
+Not A, B. => B
+It is not A, B or C, so D. => D
+The answer is not A. => -
+The answer is not A but C. => C
+The answer is B, not A. => B
+The answer is B, A is wrong. => B
+The answer is B. A is too warm. => B
+The answer is B. A closer look shows it. => B
+The answer is A. Wait, I misread. The answer is C. => C
+The answer is C. If it were warm, the answer would be A. => C
+One might think the answer is A, but the answer is D. => D
+Is it A? No. It is C. => C
+(A) red does not fit. (B) blue is too light. Final answer: D => D
+Let's check each answer:|A. red - no|B. blue - no|C. green - it fits|Therefore, C. => C
+A. red: incorrect|B. blue: correct|C. green: incorrect => B
+A. red|B. blue|C. green|D. dark blue => -
+A. red B. blue C. green D. dark blue => -
+A. red|B. blue|C. green|D. dark blue|**B** => B
+B|Option A would be warmer. => B
+B. blue. Option A would be warmer. => B
+(A) is close and (C) is close.|**C** => C
+C. The bus is red but the car is not. => C
+A or B => -
+A, B => -
+A B C D => -
+A|B|C|D => -
+ABCD => -
+The answer is A or B. => -
+The answer is (A) or (C). => -
+Answer: B and C => -
+Both A and B are correct. => -
+Answer: E => -
+Answer: => -
+Because => -
+Definitely cannot tell. => -
+I cannot tell whether it is red. => -
+None of the above. => -
+It stands at gate B. => -
+It is 20 °C outside. => -
+The U.S.A. flag, e.g. on a T-shirt. => -
+"""
+CHINESE_CASES = """
+答案：B => B
+答案是C。 => C
+答案为（Ｄ） => D
+【答案】A => A
+正确答案是 **B** => B
+最佳答案为：E => E
+正确的选项是C => C
+我选A => A
+故选D。 => D
+应该选择选项B => B
+B选项正确 => B
+C、绿色 => C
+A。 => A
+蓝色 => B
+这辆车是深蓝色的。 => D
+图像中没有该物体 => E
+不是红色，而是绿色。 => C
+A不对，B错误，所以是C。 => C
+排除A和B，答案是D => D
+不选A，选B => B
+选项A是红色，选项B是蓝色。综上，选B。 => B
+答案不是A => -
+答案是A或B => -
+可能是红色或者蓝色 => -
+无法确定。 => -
+它含有维生素C。 => -
+"""
+
+
+def cases(table, options):
+    rows = [line.rsplit(" => ", 1) for line in table.strip().splitlines()]
+    lines = [(text if "<|" in text else text.replace("|", "\n"), key) for text, key in rows]
+    return [pytest.param(text, options, None if key == "-" else key, id=ascii(text)) for text, key in lines]
+
+
+@pytest.mark.parametrize(
+    ("response", "options", "expected"),
+    [
+        *cases(ENGLISH_CASES, COLOURS),
+        *cases(CHINESE_CASES, CHINESE),
+        ("", COLOURS, None),
+        ("A", {}, None),
+        ("There are 12 cars.", {"A": "1", "B": "2", "C": "12"}, "C"),
+        ("It costs 2.5.", {"A": "2", "B": "5"}, None),
+        ("It is vitamin A.", {"A": "vitamin C", "B": "vitamin A"}, "B"),
+        ("A dog", {"A": "A cat", "B": "A dog"}, "B"),
+        ("I can see a dog there.", {"A": "A cat", "B": "A dog", "I": "A fox"}, "B"),
+        ("B", {"A": "B", "B": "C"}, "B"),
+        ("X", {"A": "X", "B": "Y"}, "A"),
+        ("red", {"A": "red", "B": "red"}, None),
+        ("It is red.", {"A": "red", "B": "red"}, None),
+        ("Yes, it is.", {"A": "No", "B": "Yes"}, "B"),
+        ("It is red and white.", {"A": "red", "B": "white", "C": "red and white"}, "C"),
+        ("The cup is on the left.", {"A": "The cup is on the right.", "B": "The cup is on the left."}, "B"),
+    ],
+)
+def test_reads_the_choice(response, options, expected):
+    assert extract_choice(response, options) == expected
+
+
+PIECES = st.sampled_from(
+    [*"ABCDab().,*\n 答案是", "Answer: ", "not ", " or ", "red", "\\boxed{", "}", "<answer>"]
+)
+NOISE = st.lists(PIECES, max_size=30).map("".join) | st.text()
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(NOISE, st.dictionaries(st.text(max_size=2), st.text(max_size=6), max_size=4) | st.just(COLOURS))
+def test_any_text_gives_a_key_or_none(response, options):
+    assert extract_choice(response, options) in {None, *options}
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(
+    st.lists(PIECES.filter(lambda p: p != "<answer>" and "box" not in p), max_size=30),
+    st.sampled_from("ABCD"),
+)
+def test_a_final_answer_outweighs_whatever_came_before(reasoning, key):
+    assert extract_choice("".join(reasoning) + f"\nFinal answer: {key}", COLOURS) == key
