@@ -1,0 +1,146 @@
+"""HTTP to a set of vLLM servers: even load, time limits, retries, and waiting for one that is lost."""
+
+import asyncio
+import logging
+import os
+import ssl
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+from megatron_opdv.errors import RunError, UserError
+from megatron_opdv.rollout.options import API_KEY_VARIABLE, ServerOptions
+
+log = logging.getLogger(__name__)
+
+FIRST_PAUSE, LONGEST_PAUSE = 0.25, 8.0  # seconds between tries
+
+
+class Fault(RunError):
+    """A failure that another try may cure."""
+
+
+class Unreachable(Fault):
+    """Nothing listens at the address, as while a server starts again."""
+
+
+class Refused(RunError):
+    """The server understood the request and will never serve it."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass
+class Server:
+    url: str
+    client: httpx.AsyncClient
+    timeout: float
+    key: str
+    in_flight: int = 0
+    taken: int = 0
+    shunned_until: float = 0.0
+
+    async def call(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+        """GET the path, or POST the body to it, once."""
+        where = self.url + path.partition("?")[0]
+        try:
+            async with asyncio.timeout(self.timeout):
+                reply = await self.client.request(
+                    "GET" if body is None else "POST",
+                    self.url + path,
+                    json=body,
+                    headers={"Authorization": f"Bearer {self.key}"} if self.key else None,
+                )
+        except TimeoutError:
+            raise Fault(f"{where} gave no answer in {self.timeout:g} s (--rollout-timeout)") from None
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            raise Unreachable(f"cannot connect to {self.url} ({error or 'timed out'})") from None
+        except httpx.RequestError as error:
+            raise Fault(f"{where} broke off its answer ({type(error).__name__})") from None
+
+        status = reply.status_code
+        if status in (401, 403):
+            raise Refused(f"{where} answered {status}: set {API_KEY_VARIABLE} to the server's key", status)
+        if not reply.is_success:
+            text = reply.text.replace(self.key, "***") if self.key else reply.text
+            message = f"{where} answered {status}: {' '.join(text.split())[:600]}"
+            raise Fault(message) if status >= 500 or status in (408, 429) else Refused(message, status)
+        try:
+            content = reply.json() if reply.content else {}
+        except ValueError:
+            content = None
+        if not isinstance(content, dict):
+            raise Fault(f"{where} did not answer with a JSON object")
+        return content
+
+
+class Servers:
+    """Each `run` has an event loop and connections of its own, so any thread may call it."""
+
+    def __init__(self, options: ServerOptions) -> None:
+        self.options = options
+        self._tls = ssl.create_default_context()
+        self._key = os.environ.get(API_KEY_VARIABLE, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise UserError(f"{API_KEY_VARIABLE} holds characters that an HTTP header cannot carry")
+
+    def run[T](self, work: Callable[[list[Server]], Awaitable[T]]) -> T:
+        async def session() -> T:
+            async with httpx.AsyncClient(
+                timeout=httpx.Timeout(None, connect=10),
+                limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+                verify=self._tls,
+                trust_env=False,  # a cluster's web proxy cannot reach its nodes
+            ) as client:
+                return await work(
+                    [Server(url, client, self.options.timeout, self._key) for url in self.options.urls]
+                )
+
+        return asyncio.run(session())
+
+    def on_each[T](self, job: Callable[[Server], Awaitable[T]]) -> list[T]:
+        """Do the job on every server at once, with retries."""
+        return self.run(lambda servers: together(self.retry([server], job) for server in servers))
+
+    async def retry[T](self, servers: Sequence[Server], job: Callable[[Server], Awaitable[T]]) -> T:
+        """Do the job on the least busy of these servers, again and again until it works or the limits end."""
+        failures, pause, lost_at = 0, FIRST_PAUSE, None
+        while True:
+            now = time.monotonic()
+            server = min(servers, key=lambda one: (max(one.shunned_until, now), one.in_flight, one.taken))
+            server.in_flight += 1
+            server.taken += 1
+            try:
+                return await job(server)
+            except Fault as fault:
+                now = time.monotonic()
+                if isinstance(fault, Unreachable):
+                    lost_at = lost_at or now
+                    if now - lost_at >= self.options.wait:
+                        raise RunError(f"{fault}; waited {self.options.wait:g} s (--rollout-wait)") from None
+                else:
+                    failures, lost_at = failures + 1, None
+                    if failures > self.options.retries:
+                        raise RunError(f"{fault}; tried {failures} times (--rollout-retries)") from None
+                if server.shunned_until < now:  # one line for all the requests that fail together
+                    log.warning("%s; trying again", fault)
+                server.shunned_until = now + 2 * LONGEST_PAUSE
+            finally:
+                server.in_flight -= 1
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, LONGEST_PAUSE)
+
+
+async def together[T](jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Run all at once. The first error cancels the rest, whereupon vLLM drops their requests."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(job) for job in jobs]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [task.result() for task in tasks]
