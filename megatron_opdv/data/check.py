@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
+from tqdm import tqdm
+
 from megatron_opdv.data.boxes import Size, crop_box
 from megatron_opdv.data.images import image_size
 from megatron_opdv.data.readers import Rows
@@ -55,14 +57,21 @@ def map_rows[T](
         except RowError as error:
             return Fault(index, str(error))
 
+    def finish() -> list[T | Fault]:
+        results = pending.popleft().result()
+        progress.update(len(results))
+        return results
+
+    progress = tqdm(total=len(rows), desc="checking", unit="row", delay=2, leave=False, disable=None)
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[list[T | Fault]]] = deque()
     try:
         for start in range(0, len(rows), batch):
             pending.append(pool.submit(list, map(apply, range(start, min(start + batch, len(rows))))))
             if len(pending) > 2 * threads:
-                yield from pending.popleft().result()
+                yield from finish()
         while pending:
-            yield from pending.popleft().result()
+            yield from finish()
     finally:
         pool.shutdown(cancel_futures=True)
+        progress.close()

@@ -92,6 +92,8 @@ def _problem(fields: dict[str, Any], record: Any) -> tuple[str, list[Any], str |
     value = _first(fields, "problem")
     if value is None:
         found = reprlib.Repr(maxlist=12).repr(list(record))
+        if any(isinstance(item, list) and item and isinstance(item[0], dict) for item in record.values()):
+            found += "; if the rows are a list inside this object, save that list alone"
         raise ValueError(f"there is no question; put it in `problem` or `messages` (the row has {found})")
     if isinstance(value, str) and "problem" not in fields and re.match(r"\s*\[\s*\{\s*\"", value):
         value = _from_json(value)  # a chat that a spreadsheet or a parquet writer turned into text
@@ -157,11 +159,11 @@ def _source(value: Any, folder: Path) -> ImageSource:
     if not isinstance(value, str) or not value.strip() or "\0" in value:
         raise ValueError(f"an image is a path, a data: URL or bytes, not {reprlib.repr(value)}")
     text = _whole(value.strip())
-    if text.startswith("data:"):
+    if text.startswith(("data:", "/9j/4", "/9j/2", "iVBORw0KGgo")):  # bare base64 of a JPEG or PNG too
         try:
-            return base64.b64decode(text.partition(",")[2])
+            return base64.b64decode(text.rpartition(",")[2])
         except ValueError:
-            raise ValueError("an image's data: URL is not valid base64; write it again") from None
+            raise ValueError("an embedded image is not valid base64; write it again") from None
     if text.startswith("file://"):
         text = unquote(text.removeprefix("file://"))
     elif re.match(r"\w+://", text):

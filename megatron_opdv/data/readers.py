@@ -1,21 +1,31 @@
 """Open a data file of any supported format as a lazy sequence of rows."""
 
 import hashlib
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
+from typing import cast
 
 from megatron_opdv.data.boxes import BOX_FORMATS
-from megatron_opdv.data.fields import make_row
+from megatron_opdv.data.fields import KNOWN_NAMES, make_row, plain_name
 from megatron_opdv.data.formats import Records
 from megatron_opdv.data.formats.json import open_json
-from megatron_opdv.data.formats.text import TextFile
+from megatron_opdv.data.formats.table import open_table
+from megatron_opdv.data.formats.text import SPACE, TextFile
 from megatron_opdv.data.types import Row
 from megatron_opdv.errors import RowError, UserError
 
 __all__ = ["BOX_FORMATS", "Rows", "open_rows"]
 
 _HASH_BLOCK, _HASH_BLOCKS = 2**20, 1024
+_OTHER_FILES: dict[bytes | tuple[bytes, ...], str] = {
+    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): 'a workbook or a zip; save it as "CSV UTF-8", or unpack it',
+    (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"): "compressed; unpack it first",
+    (b"\x89PNG", b"\xff\xd8\xff"): "an image; give the data file that lists the images",
+    (b"ARROW1", b"\xff\xff\xff\xff"): "an Arrow file; write it as parquet (`dataset.to_parquet`)",
+    b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull` to get the data",
+}
 
 
 class Rows:
@@ -41,6 +51,11 @@ class Rows:
 
     def __iter__(self) -> Iterator[Row]:
         return (self[index] for index in range(len(self)))
+
+    def ignored_fields(self, index: int) -> list[str]:
+        """The names in a good row that mean nothing to us: where a misspelt column shows."""
+        record = cast(dict[str, object], self._records.read(index))
+        return [name for name in record if name and plain_name(name) not in KNOWN_NAMES]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -78,4 +93,25 @@ def _open_records(path: Path) -> Records:
         raise UserError(f"data file {path} does not exist")
     if not path.is_file():
         raise UserError(f"{path} is a pipe or a device; rows are read in any order, so save them to a file")
-    return open_json(TextFile(path))
+    with path.open("rb") as stream:
+        magic = stream.read(64)
+    if magic.startswith(b"PAR1"):
+        from megatron_opdv.data.formats.parquet import ParquetRecords  # pyarrow takes a while to import
+
+        return ParquetRecords(path)
+    for start, cure in _OTHER_FILES.items():
+        if magic.startswith(start):
+            raise UserError(f"{path} is {cure}")
+    file = TextFile(path)
+    head = file.head.lstrip(SPACE)
+    if not head or re.match(r"(\[\s*)?\{|\[\s*\]", head):
+        return open_json(file)
+    if (table := open_table(file)) is not None:
+        return table
+    if head.startswith("[") or re.search(r'^\s*\{"', head, re.MULTILINE):  # JSON whose first row is bad
+        return open_json(file)
+    first = head.splitlines()[0][:80].encode("latin-1").decode(errors="replace")
+    raise UserError(
+        f"{path}, line 1: this is neither JSON, parquet, nor a table whose header has a `problem` column; "
+        f"it starts with {first!r}"
+    )

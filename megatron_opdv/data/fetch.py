@@ -1,0 +1,76 @@
+"""Vision-OPD-6K, the paper's training set: download it and unpack its images."""
+
+import re
+import shutil
+from pathlib import Path
+
+from megatron_opdv.data.archives import unpack
+from megatron_opdv.errors import RunError, UserError
+
+DATASET = "yuanqianhao/Vision-OPD-6K"
+_ROWS = "train.jsonl"
+# Each folder holds an archive of its own name, whole or in numbered parts, that unpacks in place.
+# A third, original_images, is not used in training.
+_FOLDERS = ("images", "teacher_images")
+
+
+def fetch(folder: Path, source: str = DATASET, *, keep_archives: bool = False) -> Path:
+    """Make the data set ready in `folder` and give its data file. Safe to run again after a break.
+
+    `source` is a hub name, or a folder with a copy of the repository, whose archives are never deleted.
+    """
+    local = Path(source).is_dir()
+    copy = Path(source) if local else folder
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not local and not (folder / _ROWS).exists():
+            _download(source, folder, _ROWS)
+        if not (copy / _ROWS).is_file():
+            raise UserError(f"--source: {source} has no {_ROWS}; give {DATASET} or a copy of it")
+        if not (folder / _ROWS).exists():
+            shutil.copyfile(copy / _ROWS, folder / f"{_ROWS}.part")
+            (folder / f"{_ROWS}.part").replace(folder / _ROWS)
+        elif (folder / _ROWS).read_bytes() != (copy / _ROWS).read_bytes():
+            raise UserError(f"{folder} already has another {_ROWS}; choose a new folder")
+        for name in _FOLDERS:
+            done = folder / name / ".unpacked"
+            if done.exists():
+                continue
+            if not local:
+                _download(source, folder, f"{name}/{name}.tar.gz*")
+            parts = _parts(copy / name, name)
+            unpack(parts, folder / name)
+            done.touch()
+            if not local and not keep_archives:
+                for part in parts:
+                    part.unlink()
+    except OSError as error:
+        raise RunError(f"cannot prepare {folder}: {error}. Run the command again to go on.") from None
+    return folder / _ROWS
+
+
+def _parts(folder: Path, name: str) -> list[Path]:
+    parts = sorted(p for p in folder.glob(f"{name}.tar.gz*") if re.search(r"\.gz(\.?\d+)?$", p.name))
+    if not parts:
+        raise UserError(f"{folder} has no {name}.tar.gz; download the data set again")
+    numbers = [int(found[0]) for part in parts if (found := re.search(r"\d+$", part.name))]
+    if missing := sorted(set(range(len(numbers))) - set(numbers)):
+        raise UserError(f"{folder} lacks part {missing[0]:02} of {name}.tar.gz; download it")
+    return parts[-len(numbers) :]  # the numbered parts alone, where a joined copy lies beside them
+
+
+def _download(name: str, folder: Path, pattern: str) -> None:
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+        raise UserError(f"--source: {name} is neither a folder nor a hub name such as {DATASET}")
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot_download(name, repo_type="dataset", local_dir=folder, allow_patterns=pattern)
+        if not any(folder.glob(pattern)):  # offline, the client passes off any full folder as the download
+            raise FileNotFoundError(f"no {pattern} arrived")
+    except Exception as error:  # the hub client raises its own, httpx's and the system's
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        raise UserError(
+            f"the hub did not give {name} ({reason}). Run the command again to go on, "
+            "or download the data set elsewhere and pass its folder as --source."
+        ) from None
