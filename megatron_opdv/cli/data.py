@@ -1,6 +1,7 @@
 """`opdv data`: make, fetch or check a data set."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 def main(argv: Sequence[str]) -> None:
     args = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' names, on a terminal that knows only ASCII
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         args.run(args)
     except OSError as error:
@@ -114,7 +117,7 @@ def _check(args: argparse.Namespace) -> None:
             f"{bad:,} of {len(rows):,} rows in {rows.path} are bad; "
             "correct them, or train with --on-bad-row skip"
         )
-    print(f"{rows.path}: all {len(rows):,} rows are good")
+    print(f"{rows.path}: {len(rows):,} good, 0 bad")
 
 
 def _builder(args: argparse.Namespace) -> PromptBuilder | None:

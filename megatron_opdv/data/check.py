@@ -23,13 +23,20 @@ class Fault:
     message: str  # starts with the file and line
 
 
-def check_rows(rows: Rows, *, needs_zoom: bool, needs_answer: bool) -> list[Fault]:
-    """The cheap check: fields, image headers and boxes, with no pixel decoded. One fault a bad row."""
+def check_rows(
+    rows: Rows, *, needs_zoom: bool, needs_answer: bool, indices: range | None = None
+) -> list[Fault]:
+    """The cheap check: fields, image headers and boxes, with no pixel decoded. One fault a bad row.
+
+    Ranks can share the work through `indices`.
+    """
 
     def check(row: Row) -> None:
         check_row(row, needs_zoom=needs_zoom, needs_answer=needs_answer)
 
-    return [result for result in map_rows(check, rows, _THREADS, batch=32) if result is not None]
+    return [
+        result for result in map_rows(check, rows, _THREADS, batch=32, indices=indices) if result is not None
+    ]
 
 
 def check_row(row: Row, *, needs_zoom: bool, needs_answer: bool) -> list[Size]:
@@ -47,7 +54,7 @@ def check_row(row: Row, *, needs_zoom: bool, needs_answer: bool) -> list[Size]:
 
 
 def map_rows[T](
-    function: Callable[[Row], T], rows: Rows, threads: int, batch: int = 1
+    function: Callable[[Row], T], rows: Rows, threads: int, batch: int = 1, indices: range | None = None
 ) -> Iterator[T | Fault]:
     """Apply `function` to each row in threads, in order, with only a few batches in flight."""
 
@@ -62,12 +69,13 @@ def map_rows[T](
         progress.update(len(results))
         return results
 
-    progress = tqdm(total=len(rows), desc="checking", unit="row", delay=2, leave=False, disable=None)
+    indices = range(len(rows)) if indices is None else indices
+    progress = tqdm(total=len(indices), desc="checking", unit="row", delay=2, leave=False, disable=None)
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[list[T | Fault]]] = deque()
     try:
-        for start in range(0, len(rows), batch):
-            pending.append(pool.submit(list, map(apply, range(start, min(start + batch, len(rows))))))
+        for start in range(0, len(indices), batch):
+            pending.append(pool.submit(list, map(apply, indices[start : start + batch])))
             if len(pending) > 2 * threads:
                 yield from finish()
         while pending:

@@ -20,25 +20,25 @@ def fetch(folder: Path, source: str = DATASET, *, keep_archives: bool = False) -
     `source` is a hub name, or a folder with a copy of the repository, whose archives are never deleted.
     """
     local = Path(source).is_dir()
-    copy = Path(source) if local else folder
+    origin = Path(source) if local else folder / "downloads"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if not local and not (folder / _ROWS).exists():
-            _download(source, folder, _ROWS)
-        if not (copy / _ROWS).is_file():
+        if not local and not (origin / _ROWS).exists():
+            _download(source, origin, _ROWS)
+        if not (origin / _ROWS).is_file():
             raise UserError(f"--source: {source} has no {_ROWS}; give {DATASET} or a copy of it")
         if not (folder / _ROWS).exists():
-            shutil.copyfile(copy / _ROWS, folder / f"{_ROWS}.part")
+            shutil.copyfile(origin / _ROWS, folder / f"{_ROWS}.part")
             (folder / f"{_ROWS}.part").replace(folder / _ROWS)
-        elif (folder / _ROWS).read_bytes() != (copy / _ROWS).read_bytes():
+        elif (folder / _ROWS).read_bytes() != (origin / _ROWS).read_bytes():
             raise UserError(f"{folder} already has another {_ROWS}; choose a new folder")
         for name in _FOLDERS:
             done = folder / name / ".unpacked"
             if done.exists():
                 continue
             if not local:
-                _download(source, folder, f"{name}/{name}.tar.gz*")
-            parts = _parts(copy / name, name)
+                _download(source, origin, f"{name}/{name}.tar.gz*")
+            parts = _parts(origin / name, name)
             unpack(parts, folder / name)
             done.touch()
             if not local and not keep_archives:

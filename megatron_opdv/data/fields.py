@@ -35,7 +35,8 @@ _BOX_COLUMNS = {
     ("x", "y", "w", "h"): "xywh",
     ("x", "y", "width", "height"): "xywh",
 }
-KNOWN_NAMES = frozenset(_NESTED_ANSWERS).union(*NAMES.values(), *_BOX_COLUMNS)
+BOX_NAMES = frozenset(NAMES["bbox"]).union(*_BOX_COLUMNS)
+KNOWN_NAMES = BOX_NAMES.union(_NESTED_ANSWERS, *NAMES.values())
 
 
 @lru_cache(maxsize=256)
@@ -94,7 +95,7 @@ def _problem(fields: dict[str, Any], record: Any) -> tuple[str, list[Any], str |
         found = reprlib.Repr(maxlist=12).repr(list(record))
         if any(isinstance(item, list) and item and isinstance(item[0], dict) for item in record.values()):
             found += "; if the rows are a list inside this object, save that list alone"
-        raise ValueError(f"there is no question; put it in `problem` or `messages` (the row has {found})")
+        raise ValueError(f"the question is missing or empty; put it in `problem` (the row has {found})")
     if isinstance(value, str) and "problem" not in fields and re.match(r"\s*\[\s*\{\s*\"", value):
         value = _from_json(value)  # a chat that a spreadsheet or a parquet writer turned into text
     if isinstance(value, list):
@@ -180,11 +181,10 @@ def _bbox(
     parts = fields if value is None else value
     if isinstance(parts, dict):
         value = None if parts is fields else value
-        for names, layout in _BOX_COLUMNS.items():
-            if all(name in parts for name in names):
-                # The names settle the layout; the flag still gives the units.
-                value, box_format = [parts[name] for name in names], layout + box_format[4:]
-                break
+        names = max(_BOX_COLUMNS, key=lambda names: len(parts.keys() & names))
+        if len(parts.keys() & names) >= 3:  # two may be the image's own width and height
+            # The names settle the layout; the flag still gives the units.
+            value, box_format = [parts.get(name) for name in names], _BOX_COLUMNS[names] + box_format[4:]
     if value is None:
         return None
     if not images:
@@ -212,14 +212,14 @@ def _four_numbers(value: Any) -> Box:
             return x1, y1, x2, y2
     except (ValueError, TypeError, OverflowError):
         pass
-    raise ValueError(f"bbox must be one box of four plain numbers, not {reprlib.repr(value)}")
+    raise ValueError(f"bbox must be one box of four numbers like 1480.5, not {reprlib.repr(value)}")
 
 
 def _number(value: Any) -> float:
-    if isinstance(value, str) and not re.fullmatch(
-        r"\s*-?[1-9]\d{0,2},\d{3}\s*", value
-    ):  # 1,234 is ambiguous
-        value = value.replace(",", ".")
+    if isinstance(value, str):
+        if re.fullmatch(r"\s*-?[1-9]\d{0,2},\d{3}\s*", value):  # 1,480 is a thousand to some, one to others
+            raise ValueError
+        value = re.sub("[\xa0\u202f]", "", value).replace(",", ".")
     number = float(value)
     if isinstance(value, bool) or not abs(number) < 1e12:
         raise ValueError

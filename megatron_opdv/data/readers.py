@@ -108,7 +108,7 @@ def _open_records(path: Path) -> Records:
         return open_json(file)
     if (table := open_table(file)) is not None:
         return table
-    if head.startswith("[") or re.search(r'^\s*\{"', head, re.MULTILINE):  # JSON whose first row is bad
+    if head.startswith("[") or re.search(r'^[ \t]*\{"', head, re.MULTILINE):  # JSON whose first row is bad
         return open_json(file)
     first = head.splitlines()[0][:80].encode("latin-1").decode(errors="replace")
     raise UserError(

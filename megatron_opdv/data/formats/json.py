@@ -28,9 +28,7 @@ def _parse(text: str) -> object:
     try:
         record = _DECODER.decode(text.rstrip(SPACE + ","))
     except json.JSONDecodeError as error:
-        raise ValueError(
-            f"{_invalid(error)} at column {error.colno}); write one JSON object a line"
-        ) from None
+        raise ValueError(f"{_invalid(error)}; write one JSON object a line") from None
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
     if text.count("[") + text.count("{") > MAX_DEPTH and _too_deep(record):
@@ -39,7 +37,8 @@ def _parse(text: str) -> object:
 
 
 def _invalid(error: json.JSONDecodeError) -> str:
-    return f"not valid JSON ({error.msg.removesuffix(' at')}"
+    rest = error.doc[error.pos : error.pos + 30].strip()
+    return f"not valid JSON ({error.msg.removesuffix(' at')} at {repr(rest) if rest else 'the end'})"
 
 
 def _too_deep(record: object) -> bool:
@@ -81,7 +80,7 @@ def _values(file: TextFile) -> Iterator[Span]:
             # An error at the buffer's end may only mean that the rest has not been read yet.
             if ended or (error.pos < len(buffer) - 16 and not error.msg.startswith("Unterminated")):
                 advance(error.pos)
-                raise UserError(f"{file.path}, line {line}: {_invalid(error)}); correct it") from None
+                raise UserError(f"{file.path}, line {line}: {_invalid(error)}; correct it") from None
         except (RecursionError, ValueError) as error:
             reason = _TOO_DEEP if isinstance(error, RecursionError) else error
             raise UserError(f"{file.path}, line {line}: {reason}") from None

@@ -68,7 +68,7 @@ class ParquetRecords:
         if table.get_total_buffer_size() > MAX_ROW_BYTES and row.nbytes > MAX_ROW_BYTES:
             raise ValueError(f"the row is over {MAX_ROW_BYTES // 2**20} MiB; keep its images in files")
         try:
-            return row.to_pylist(maps_as_pydicts="lossy")[0] | self._unread
+            return row.to_pylist()[0] | self._unread
         except (pa.ArrowException, OverflowError) as error:
             raise ValueError(f"a value cannot be read ({error}); store text and numbers only") from None
 

@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Iterable, Iterator
 from functools import partial
 
-from megatron_opdv.data.fields import KNOWN_NAMES, NAMES, plain_name
+from megatron_opdv.data.fields import BOX_NAMES, KNOWN_NAMES, NAMES, plain_name
 from megatron_opdv.data.formats import MAX_ROW_BYTES
 from megatron_opdv.data.formats.text import SPACE, Span, TextFile, TextRecords
 from megatron_opdv.errors import UserError
@@ -89,4 +89,14 @@ def _parse(text: str, delimiter: str, names: list[str]) -> dict[str, str]:
             f"{reprlib.repr(text.strip())} has {len(cells)} cell(s), but the header has {len(names)}; "
             f"remove the line if it is no row, or {_QUOTES}"
         )
-    return {name: cell.replace("\r\n", "\n").strip(" \xa0") for name, cell in zip(names, cells, strict=False)}
+    record = {
+        name: cell.replace("\r\n", "\n").strip(" \xa0") for name, cell in zip(names, cells, strict=False)
+    }
+    if delimiter == ";":  # the separator of the countries that write a thousand as 1.000
+        for name in BOX_NAMES.intersection(record):
+            if re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", record[name]):
+                raise ValueError(
+                    f"`{name}` is {record[name]}, where the point may mark thousands; "
+                    "write boxes with no thousands mark and at most two decimals"
+                )
+    return record

@@ -1,0 +1,34 @@
+"""Small files for the data tests."""
+
+import io
+import json
+
+import numpy as np
+from hypothesis import HealthCheck, settings
+from PIL import Image
+
+
+def seeded(examples):
+    return settings(
+        max_examples=examples,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+
+
+def noise(width, height, seed=0):
+    """No pixel is black or white, so masks and padding can be told from it."""
+    return Image.fromarray(np.random.default_rng(seed).integers(30, 226, (height, width, 3), dtype=np.uint8))
+
+
+def encoded(image, format="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+def write_jsonl(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
