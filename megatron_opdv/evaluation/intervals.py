@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import NormalDist
+from statistics import NormalDist, fmean, pvariance
 
 Z = NormalDist().inv_cdf(0.975)
 
@@ -51,3 +51,25 @@ def paired(first: Sequence[float], second: Sequence[float]) -> Paired:
     return Paired(
         sum(changes) / len(changes), max(-1.0, centre - half), min(1.0, centre + half), p_value, gained, lost
     )
+
+
+def score_interval(scores: Sequence[float], rows: int) -> tuple[float, float]:
+    """For the mean of questions' scores, where `rows` asked each question once or in several option orders.
+
+    Orders of one question are not independent, so Wilson's interval is taken at the effective sample size.
+    """
+    mean, variance = fmean(scores), pvariance(scores)
+    size = min(rows, len(scores) * mean * (1 - mean) / variance) if variance else len(scores)
+    return wilson(mean * size, size)
+
+
+def average(families: Sequence[Sequence[tuple[float, float, float]]]) -> tuple[float, float, float]:
+    """The plain mean of several (value, low, high), with its interval.
+
+    The members of a family may share questions, so their errors add. Between families, the squares add.
+    """
+    count = sum(map(len, families))
+    mean = sum(value for family in families for value, _, _ in family) / count
+    below = math.hypot(*(sum(value - low for value, low, _ in family) for family in families))
+    above = math.hypot(*(sum(high - value for value, _, high in family) for family in families))
+    return mean, mean - below / count, mean + above / count

@@ -1,6 +1,7 @@
 """Whether a response is right: the one rule behind `accuracy`, GRPO's reward and `opdv eval`."""
 
 import re
+from collections.abc import Mapping
 from decimal import Decimal
 from itertools import pairwise
 from string import ascii_uppercase
@@ -56,26 +57,33 @@ def list_options(problem: str) -> dict[str, str]:
 
 def is_correct(response: str, answer: str, problem: str) -> bool:
     """Multiple choice when the problem lists options; else the response must give the answer and no other."""
-    options = list_options(problem)
+    return grade(response, answer, problem, list_options(problem)) is True
+
+
+def grade(response: str, answer: str, problem: str, options: Mapping[str, str]) -> bool | None:
+    """Right, wrong, or None where the rule cannot read one answer from the response."""
     if options and (key := extract_choice(answer, options)):
-        return extract_choice(response, options) == key
+        choice = extract_choice(response, options)
+        return None if choice is None else choice == key
     if exact_match(response, answer):
         return True
     text = answer_text(response)
     if stated := _STATED.findall(text):
         text = stated[-1]
     said, wanted, asked = _tokens(text), _essence(answer), _tokens(problem.replace("<image>", " "))
-    if not wanted:
-        return False
+    if not said or not wanted:
+        return None
     if wanted in (["yes"], ["no"]):
-        return said[:1] == wanted and not {"yes", "no"} - set(wanted) & set(said)
+        return said[:1] == wanted if {"yes", "no"} & set(said) == {said[0]} else None
     if len(wanted) == 1 and _is_number(wanted[0]):
-        return _gives_number(said, wanted[0], asked)
+        number = _number_given(said, asked)
+        return None if number is None else number == wanted[0]
+    echo = _FRAMING | (set(asked) - _DOUBT - _alternatives(asked))
     for start in range(len(said) - len(wanted) + 1):
         if said[start : start + len(wanted)] == wanted:
-            rest = set(said[:start] + said[start + len(wanted) :])
-            return rest <= _FRAMING | set(wanted) | set(asked) - _DOUBT - _alternatives(asked)
-    return False
+            return set(said) - set(wanted) <= echo or None
+    news = [token for token in said if token not in echo]
+    return False if len(news) <= len(wanted) + 1 and not _DOUBT & set(news) else None
 
 
 def exact_match(response: str, answer: str) -> bool:
@@ -108,7 +116,7 @@ def _essence(text: str) -> list[str]:
     return [_NUMERALS.get(tokens[0], tokens[0])] if len(tokens) == 1 else tokens
 
 
-def _gives_number(said: list[str], wanted: str, asked: list[str]) -> bool:
+def _number_given(said: list[str], asked: list[str]) -> str | None:
     # Beside digits, "one" is a pronoun and 一 a part of many words.
     vague = (
         {"one", "一"} if any(_is_number(t) or t in _NUMERALS.keys() - {"one", "一"} for t in said) else set()
@@ -124,10 +132,10 @@ def _gives_number(said: list[str], wanted: str, asked: list[str]) -> bool:
             (previous, token) in echoes and previous not in _FRAMING | _DOUBT and not _is_number(previous)
         )
     }
-    if numbers != {wanted} or wanted not in said:
-        return False
-    place = said.index(wanted)
-    return not _DOUBT & {*said[max(0, place - 3) : place], *said[place + 1 : place + 2]}
+    if len(numbers) != 1:
+        return None
+    place = said.index(numbers.pop())
+    return None if _DOUBT & {*said[max(0, place - 3) : place], *said[place + 1 : place + 2]} else said[place]
 
 
 def _alternatives(asked: list[str]) -> set[str]:

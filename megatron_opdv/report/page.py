@@ -92,7 +92,7 @@ def _write(template: str, output: Path, /, **values: Any) -> None:
 
 
 def _headlines(run: Run) -> list[tuple[str, str, str]]:
-    """Label, value and small print. A step is noisy, so training figures are means over the first and last few."""
+    """Label, value and small print. Training figures are means over the first and the last few steps."""
     lines = []
     for key in ("eval/accuracy", "accuracy", "loss", "trust_fraction"):
         title, _, show = CURVES[key]

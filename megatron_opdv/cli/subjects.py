@@ -1,0 +1,125 @@
+"""What `opdv eval` and `opdv diagnose` share: the model under test, which may be a run folder."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from megatron_opdv.data.prompts import add_image_arguments, image_limits
+from megatron_opdv.data.types import ImageLimits
+from megatron_opdv.errors import RowError, RunError, UserError
+from megatron_opdv.hub import HfModel, find_model
+
+if TYPE_CHECKING:
+    import torch
+
+    from megatron_opdv.rollout.embedded import EmbeddedEngine
+
+LATEST = "latest_checkpointed_iteration.txt"
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def add_subject_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--weights", choices=("student", "teacher"), help="of a run folder (default: student)"
+    )
+    parser.add_argument(
+        "--max-response-length", type=count, default=1024, metavar="TOKENS", help="default: 1024"
+    )
+    parser.add_argument("--box-format", default="xyxy", help="as in training (default: xyxy)")
+    parser.add_argument("--on-bad-row", choices=("error", "skip"), default="error", help="default: error")
+    add_image_arguments(parser)
+
+
+def skipper(args: argparse.Namespace) -> Callable[[RowError], None] | None:
+    return (lambda error: print(f"skipped: {error}", file=sys.stderr)) if args.on_bad_row == "skip" else None
+
+
+def is_run(name: str) -> bool:
+    if (Path(name) / "metrics.jsonl").is_file() and not (Path(name) / LATEST).is_file():
+        raise UserError(
+            f"--hf-model: the run {name} has saved no checkpoint yet. Wait for its --save-interval."
+        )
+    return (Path(name) / LATEST).is_file()
+
+
+def run_settings(name: str) -> dict[str, Any]:
+    """Empty for what is not a run."""
+    from megatron_opdv.report.runs import read_config
+
+    return (
+        read_config(Path(name))["settings"] if is_run(name) and (Path(name) / "config.json").exists() else {}
+    )
+
+
+def limits_of(args: argparse.Namespace, settings: dict[str, Any]) -> ImageLimits:
+    """The image flags if any is given, else those that the run was trained with."""
+    if (given := image_limits(args)) != ImageLimits():
+        return given
+    return ImageLimits(
+        settings.get("max_pixels"), settings.get("min_pixels"), not settings.get("no_image_splitting")
+    )
+
+
+@contextmanager
+def open_model(name: str, args: argparse.Namespace) -> Iterator[HfModel]:
+    """A run folder is exported for as long as it is needed, under --output: /tmp is often too small."""
+    if not is_run(name):
+        yield find_model(name)
+        return
+    from megatron_opdv.training.export import export
+
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=args.output) as folder:
+        export(Path(name), Path(folder) / "hf", weights=args.weights or "student")
+        yield find_model(Path(folder) / "hf")
+
+
+def longest_prompt(model: HfModel, args: argparse.Namespace) -> int:
+    context = model.config.text_config.max_position_embeddings
+    if args.max_response_length >= context:
+        raise UserError(f"--max-response-length must be below {context}, the model's context.")
+    return context - args.max_response_length
+
+
+def embedded_place() -> tuple[str, torch.dtype]:
+    """A GPU gets bfloat16: in float32, torch's attention on shared key heads forms the whole matrix."""
+    import torch
+
+    return ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+
+
+def embedded_engine(model: HfModel) -> EmbeddedEngine:
+    from megatron_opdv.rollout.embedded import EmbeddedEngine
+
+    return EmbeddedEngine(model, *embedded_place())
+
+
+def make_output(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(
+            f"--output: cannot write in {folder}: {error.strerror}. Choose another folder."
+        ) from None
+
+
+def write_json(path: Path, content: Any) -> None:
+    partial = path.with_suffix(".partial")
+    try:
+        path.parent.mkdir(exist_ok=True)
+        partial.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8", "replace")
+        partial.replace(path)
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,109 @@
+"""Has an engine answer the questions that a journal lacks."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from itertools import batched
+
+from tqdm import tqdm
+
+from megatron_opdv.data.prompts import PromptBuilder
+from megatron_opdv.data.types import Prompt, Row, View
+from megatron_opdv.data.views import Sample, original_view
+from megatron_opdv.errors import RowError, UserError
+from megatron_opdv.evaluation.journal import Journal
+from megatron_opdv.evaluation.questions import QuestionSet
+from megatron_opdv.rollout.protocol import Engine, Request, Sampling
+
+
+def build_prompt(builder: PromptBuilder, view: View, where: str, longest: int) -> Prompt:
+    """A prompt that the model cannot take is the row's fault, and is never cut."""
+    try:
+        if (length := builder.length(view)) > longest:
+            raise UserError(
+                f"its prompt has {length} tokens, and {longest} fit. "
+                "Lower --max-pixels or --max-response-length."
+            )
+        return builder.build(view)
+    except UserError as error:
+        raise RowError(f"{where}: {error}") from None
+
+
+def answer_all(
+    questions: QuestionSet,
+    journal: Journal,
+    builder: PromptBuilder,
+    engine: Callable[[Prompt], Engine],
+    *,
+    max_tokens: int,
+    longest_prompt: int,
+    batch_size: int = 1,
+    keep_pixels: bool = True,
+    skip: Callable[[RowError], None] | None = None,
+) -> None:
+    """Answer greedily. `engine` is first called, with a prompt, only when there is something to answer."""
+    todo = {question.row: question for question in questions.questions if question.row not in journal.records}
+    if not todo:
+        return
+
+    def prepare(row: Row) -> Request:
+        prompt = build_prompt(builder, original_view(Sample(row)), row.where, longest_prompt)
+        # A server gets the image itself, and the processor's float pixels of one 4K image take 400 MB.
+        return Request(prompt if keep_pixels else replace(prompt, pixels={}), seed=0, row=row.index)
+
+    total = len(questions.questions)
+    pool = ThreadPoolExecutor(min(batch_size, 8, os.cpu_count() or 1))
+    batches = (
+        [pool.submit(prepare, row) for row in rows]
+        for rows in batched(questions.read(list(todo.values())), batch_size)
+    )
+    try:
+        with tqdm(
+            desc=questions.title, total=total, initial=total - len(todo), unit="row", disable=None
+        ) as progress:
+            for batch in _one_ahead(batches):
+                requests = _ready(batch, skip)
+                replies = (
+                    engine(requests[0].prompt).generate(requests, Sampling(1, max_tokens, 0.0))
+                    if requests
+                    else []
+                )
+                for request, (response,) in zip(requests, replies, strict=True):
+                    question = todo[request.row]
+                    journal.add(
+                        {
+                            "row": question.row,
+                            "problem": question.problem,
+                            "answer": question.answer,
+                            "response": builder.decode(response.token_ids),
+                            "response_ids": response.token_ids,
+                            "truncated": response.truncated,
+                        }
+                    )
+                progress.update(len(batch))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _one_ahead[T](items: Iterator[T]) -> Iterator[T]:
+    """So that the next batch's images are decoded while the engine works on this one."""
+    current = next(items, None)
+    while current is not None:
+        following = next(items, None)
+        yield current
+        current = following
+
+
+def _ready(batch: Sequence[Future[Request]], skip: Callable[[RowError], None] | None) -> list[Request]:
+    requests = []
+    for future in batch:
+        try:
+            requests.append(future.result())
+        except RowError as error:
+            if skip is None:
+                raise RowError(
+                    f"{error} (--on-bad-row skip goes on, and counts such a row as wrong)"
+                ) from None
+            skip(error)
+    return requests

@@ -1,0 +1,168 @@
+"""Whether the views carry signal: margins, attention ratios and accuracy on the student's responses."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from megatron_opdv.evaluation.journal import FORMAT_VERSION
+from megatron_opdv.evaluation.results import markdown
+
+ROLES = {"negative": "Negative Teacher", "student": "Student", "positive": "Positive Teacher"}
+RESAMPLES = 2000
+FEWEST_ROWS = 5  # below this, resampling says nothing
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    row: int
+    response_ids: Sequence[int]
+    text: str
+    correct: bool | None
+    margin: float  # mean over its tokens
+    weight: float  # mean of the margins' positive parts
+    trust_fraction: float
+    teacher_gain: float  # log-probability of the response under the Positive Teacher, minus under the student
+    ratios: Mapping[str, float]  # by role
+
+
+class _Resampler:
+    """Means with 95% intervals. Whole rows are resampled, as a row's responses are far from independent."""
+
+    def __init__(self, rows: Sequence[int]) -> None:
+        _, self._row = np.unique(rows, return_inverse=True)
+        count = self._row.max() + 1
+        draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES)
+        self._times = np.vstack([np.ones(count), draws])  # the first is the sample itself
+
+    def means(self, values: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+        totals = self._times @ np.bincount(self._row, np.where(chosen, values, 0))
+        with np.errstate(invalid="ignore"):
+            means = totals / (self._times @ np.bincount(self._row, chosen))
+        if len(set(self._row[chosen])) < FEWEST_ROWS:
+            means[1:] = np.nan
+        return means
+
+
+def _estimate(means: np.ndarray) -> dict[str, float | None] | None:
+    if np.isnan(means[0]):
+        return None
+    drawn = means[1:][~np.isnan(means[1:])]
+    low, high = np.quantile(drawn, [0.025, 0.975]).tolist() if len(drawn) else (None, None)
+    return {"value": float(means[0]), "low": low, "high": high}
+
+
+def diagnose(trajectories: Sequence[Trajectory], bins: int = 5) -> dict[str, Any]:
+    """What diagnosis.json holds."""
+    resampler = _Resampler([t.row for t in trajectories])
+    margin, weight, trust, gain = (
+        np.array([getattr(t, name) for t in trajectories])
+        for name in ("margin", "weight", "trust_fraction", "teacher_gain")
+    )
+    ratios = {role: np.array([t.ratios[role] for t in trajectories]) for role in ROLES}
+    gap = ratios["positive"] - ratios["negative"]
+    right, wrong = (np.array([t.correct is verdict for t in trajectories]) for verdict in (True, False))
+    everything = np.ones(len(trajectories), bool)
+
+    def mean(values: np.ndarray, chosen: np.ndarray = everything) -> Any:
+        return _estimate(resampler.means(values, chosen))
+
+    def right_minus_wrong(values: np.ndarray) -> Any:
+        return _estimate(resampler.means(values, right) - resampler.means(values, wrong))
+
+    # About equally many responses in each interval; equal margins stay together.
+    interval = np.searchsorted(np.quantile(margin, np.arange(1, bins) / bins), margin)
+    intervals = [
+        {
+            "from": float(margin[inside].min()),
+            "to": float(margin[inside].max()),
+            "responses": int(inside.sum()),
+            "accuracy": mean(right, inside & (right | wrong)),
+            "ratio_gap": mean(gap, inside),
+        }
+        for inside in (interval == index for index in np.unique(interval))
+    ]
+    found = {
+        "format_version": FORMAT_VERSION,
+        "rows": len({t.row for t in trajectories}),
+        "ratios": {role: mean(values) for role, values in ratios.items()},
+        "ratio_gap": mean(gap),
+        "accuracy": mean(right, right | wrong),
+        "margin": mean(margin),
+        "weight": mean(weight),
+        "trust_fraction": mean(trust),
+        "margin_right_minus_wrong": right_minus_wrong(margin),
+        "teacher_gain_right_minus_wrong": right_minus_wrong(gain),
+        "intervals": intervals,
+    }
+    return found | {"findings": _findings(found), "trajectories": [asdict(t) for t in trajectories]}
+
+
+def show(estimate: Mapping[str, Any] | None, style: str = ".3f") -> str:
+    if estimate is None:
+        return "–"
+    interval = (
+        "" if estimate["low"] is None else f" ({estimate['low']:{style}} to {estimate['high']:{style}})"
+    )
+    return f"{estimate['value']:{style}}{interval}"
+
+
+def _findings(found: Mapping[str, Any]) -> list[str]:
+    if found["trust_fraction"]["value"] < 0.05 or found["weight"]["value"] < 1e-3:
+        return [
+            "No signal: hardly any token is likelier under the Positive Teacher than under the Negative, "
+            "so OPD-V "
+            "would learn next to nothing. Look at the views with `opdv data check FILE --dump-views DIR`."
+        ]
+    findings = [f"{found['trust_fraction']['value']:.0%} of a response's tokens are in the trust region."]
+    claims = {
+        "teacher_gain_right_minus_wrong": (
+            "The Positive Teacher favours right responses more than the student does",
+            "The Positive Teacher favours WRONG responses more than the student does; check the crops",
+            "It is not shown that the Positive Teacher favours right responses more than the student does",
+        ),
+        "margin_right_minus_wrong": (
+            "Right responses have higher margins than wrong ones, so they weigh more",
+            "WRONG responses have higher margins than right ones; try another --negative-view",
+            "It is not shown that right responses have higher margins than wrong ones",
+        ),
+    }
+    for key, (above, below, unclear) in claims.items():
+        if (estimate := found[key]) and estimate["low"] is not None:
+            claim = above if estimate["low"] > 0 else below if estimate["high"] < 0 else unclear
+            findings.append(f"{claim}: {show(estimate, '+.2f')} nats.")
+    if len(findings) == 1:
+        findings.append(
+            f"To tell whether margins favour right responses takes {FEWEST_ROWS} rows with a right "
+            "response and "
+            f"{FEWEST_ROWS} with a wrong one. Give rows an `answer`, or raise --limit."
+        )
+    values = {ROLES[role]: estimate["value"] for role, estimate in found["ratios"].items()}
+    order = sorted(values, key=values.__getitem__)
+    same = (
+        "as in the paper"
+        if order == list(ROLES.values()) and len(set(values.values())) == 3
+        else "unlike the paper's"
+    )
+    return [*findings, f"Attention ratios rise in the order {', '.join(order)}, {same}."]
+
+
+def format_diagnosis(found: Mapping[str, Any]) -> str:
+    overall = [
+        [f"{found['rows']} rows, {len(found['trajectories'])} responses", "mean (95% interval)"],
+        *([f"attention ratio, {ROLES[role]}", show(estimate)] for role, estimate in found["ratios"].items()),
+        ["ratio gap, Positive minus Negative", show(found["ratio_gap"], "+.3f")],
+        ["margin", show(found["margin"], "+.3f")],
+        ["accuracy", show(found["accuracy"], ".0%")],
+    ]
+    intervals = [["mean margin", "responses", "accuracy", "ratio gap"]] + [
+        [
+            f"{i['from']:+.3f} to {i['to']:+.3f}",
+            str(i["responses"]),
+            show(i["accuracy"], ".0%"),
+            show(i["ratio_gap"], "+.3f"),
+        ]
+        for i in found["intervals"]
+    ]
+    return "\n\n".join([markdown(overall), markdown(intervals), "\n".join(found["findings"])])

@@ -1,0 +1,89 @@
+"""A set of questions to score a model on, and how a user's data file becomes one."""
+
+import hashlib
+import json
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from megatron_opdv.data.readers import open_rows
+from megatron_opdv.data.types import Row
+from megatron_opdv.errors import RowError, UserError
+from megatron_opdv.evaluation.scoring import list_options
+
+
+@dataclass(frozen=True)
+class Question:
+    row: int
+    problem: str
+    answer: str
+    options: Mapping[str, str]  # empty for an open question
+    group: int  # rows that ask one question with its options in different orders share it
+    categories: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class QuestionSet:
+    name: str  # safe as a file name
+    title: str
+    family: str  # sets of one family may share questions
+    questions: Sequence[Question]
+    fingerprint: str  # of all the rows, whatever the limit
+    read: Callable[[Sequence[Question]], Iterator[Row]]  # these questions' rows with their images, in order
+    bad_rows: int = 0
+
+    def limited(self, count: int | None) -> "QuestionSet":
+        """A fixed random sample, as files are sorted by category. A larger count holds every smaller one."""
+        groups = sorted({question.group for question in self.questions})
+        random.Random(0).shuffle(groups)
+        kept = set(groups[:count])
+        return replace(self, questions=[question for question in self.questions if question.group in kept])
+
+
+def digest(parts: Iterable[Any]) -> str:
+    state = hashlib.sha256()
+    for part in parts:
+        state.update(json.dumps(part, sort_keys=True).encode())
+    return state.hexdigest()
+
+
+def file_name(text: str) -> str:
+    return "".join(c if c.isalnum() or c in "-_." else "_" for c in text).strip("._")[-60:] or "unnamed"
+
+
+def open_data_file(
+    path: Path, box_format: str = "xyxy", skip: Callable[[RowError], None] | None = None
+) -> QuestionSet:
+    """Any file that training reads. Every row needs an answer; a bad one is raised, or handed to `skip`."""
+    rows = open_rows(path, box_format)
+    questions, sizes = [], []
+    for index in range(len(rows)):
+        try:
+            row = rows[index]
+            if row.answer is None:
+                raise RowError(f"{row.where}: there is no `answer` to score against; add one")
+        except RowError as error:
+            if skip is None:
+                raise
+            skip(error)
+            continue
+        questions.append(Question(index, row.problem, row.answer, list_options(row.problem), group=index))
+        # The images' sizes show that they were replaced under the same names.
+        with suppress(OSError):
+            sizes += [image.stat().st_size for image in row.images if isinstance(image, Path)]
+    if not questions:
+        raise UserError(
+            f"no row of {path} can be scored; run `opdv data check {path}`, and give every row an `answer`"
+        )
+    return QuestionSet(
+        name=file_name(path.stem),
+        title=path.name,
+        family="files",
+        questions=questions,
+        fingerprint=digest([rows.fingerprint, sizes]),
+        read=lambda wanted: (rows[question.row] for question in wanted),
+        bad_rows=len(rows) - len(questions),
+    )

@@ -1,0 +1,157 @@
+"""From verdicts to scores, comparisons and the printed table."""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from statistics import fmean
+from typing import Any
+
+from megatron_opdv.evaluation.intervals import average, paired, score_interval
+from megatron_opdv.evaluation.journal import FORMAT_VERSION
+from megatron_opdv.evaluation.questions import Question, QuestionSet
+from megatron_opdv.evaluation.scoring import exact_match
+
+
+@dataclass(frozen=True)
+class Graded:
+    """One model on one set. A row with no record was skipped; like an unread one, it counts as wrong."""
+
+    records: Mapping[int, Mapping[str, Any]]
+    verdicts: Mapping[int, bool | None]
+    judged: int = 0  # right by the judge alone
+
+    def scores(self, questions: Iterable[Question]) -> list[float]:
+        """One for each question: the mean over its option orders."""
+        groups = defaultdict(list)
+        for question in questions:
+            groups[question.group].append(float(self.verdicts.get(question.row) is True))
+        return [fmean(orders) for orders in groups.values()]
+
+    def unread(self, questions: Iterable[Question]) -> list[Mapping[str, Any]]:
+        return [self.records[q.row] for q in questions if self.verdicts.get(q.row, False) is None]
+
+
+def summarise(sets: Sequence[QuestionSet], models: Mapping[str, Sequence[Graded]]) -> dict[str, Any]:
+    """What results.json holds. Each model after the first is compared with the first."""
+    summary: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "titles": {s.name: s.title for s in sets},
+        "models": {},
+    }
+    first, baseline = next(iter(models.items()))
+    for label, graded in models.items():
+        scores = {s.name: _score_set(s, one) for s, one in zip(sets, graded, strict=True)}
+        summary["models"][label] = {"scores": scores, "average": _average(sets, scores, "accuracy")}
+        if label != first:
+            changes = {
+                s.name: asdict(paired(before.scores(s.questions), after.scores(s.questions)))
+                for s, before, after in zip(sets, baseline, graded, strict=True)
+            }
+            summary["models"][label]["paired"] = {
+                "against": first,
+                "scores": changes,
+                "average": _average(sets, changes, "difference"),
+            }
+    return summary
+
+
+def _accuracy(questions: Sequence[Question], graded: Graded) -> dict[str, Any]:
+    scores = graded.scores(questions)
+    low, high = score_interval(scores, len(questions))
+    return {"accuracy": fmean(scores), "low": low, "high": high, "rows": len(questions)}
+
+
+def _score_set(questions: QuestionSet, graded: Graded) -> dict[str, Any]:
+    asked = questions.questions
+    answered = [(q, graded.records[q.row]) for q in asked if q.row in graded.records]
+    categories = sorted({category for q in asked for category in q.categories if category})
+    return _accuracy(asked, graded) | {
+        "right": sum(graded.verdicts.get(q.row) is True for q in asked),
+        "exact": sum(exact_match(record["response"], q.answer) for q, record in answered),
+        "judged": graded.judged,
+        "unread": len(graded.unread(asked)),
+        "truncated": sum(record["truncated"] for _, record in answered),
+        "skipped": len(asked) - len(answered) + questions.bad_rows,
+        "categories": {c: _accuracy([q for q in asked if c in q.categories], graded) for c in categories},
+    }
+
+
+def _average(
+    sets: Sequence[QuestionSet], scores: Mapping[str, Mapping[str, Any]], key: str
+) -> dict[str, float]:
+    families = defaultdict(list)
+    for questions in sets:
+        score = scores[questions.name]
+        families[questions.family].append((score[key], score["low"], score["high"]))
+    return dict(zip((key, "low", "high"), average(list(families.values())), strict=True))
+
+
+def format_results(summary: Mapping[str, Any]) -> str:
+    """Markdown tables: the categories, then the scores."""
+    titles, models = summary["titles"], summary["models"]
+    first = next(iter(models.values()))["scores"]
+    by_category = [
+        [f"{titles[name]}: {category}", str(part["rows"])]
+        + [
+            f"{100 * model['scores'][name]['categories'][category]['accuracy']:.2f}"
+            for model in models.values()
+        ]
+        for name, score in first.items()
+        for category, part in score["categories"].items()
+    ]
+    table = [
+        ["accuracy, %", *titles.values(), "Average"],
+        ["rows", *(str(s["rows"]) for s in first.values()), ""],
+    ]
+    counts = {
+        "exact": "the bare answer",
+        "judged": "right by the judge",
+        "unread": "unread",
+        "truncated": "truncated",
+        "skipped": "skipped",
+    }
+    for label, model in models.items():
+        table += _with_intervals(label, model, "accuracy", "")
+        for key, text in counts.items():
+            if key == "unread" or any(score[key] for score in model["scores"].values()):
+                table.append([f"  {text}", *(str(score[key]) for score in model["scores"].values()), ""])
+        if change := model.get("paired"):
+            table += _with_intervals(f"  minus {change['against']}", change, "difference", "+")
+            table.append(
+                ["  gained / lost", *(f"{c['gained']} / {c['lost']}" for c in change["scores"].values()), ""]
+            )
+            table.append(["  p", *(f"{c['p_value']:.2g}" for c in change["scores"].values()), ""])
+    tables = [[["category", "rows", *models], *by_category]] if by_category else []
+    tables.append(table if len(titles) > 1 else [row[:-1] for row in table])
+    return "\n\n".join(map(markdown, tables))
+
+
+def _with_intervals(label: str, part: Mapping[str, Any], key: str, sign: str) -> list[list[str]]:
+    cells = [*part["scores"].values(), part["average"]]
+    return [
+        [label, *(f"{100 * cell[key]:{sign}.2f}" for cell in cells)],
+        [
+            "  95% interval",
+            *(f"{100 * cell['low']:{sign}.1f}, {100 * cell['high']:{sign}.1f}" for cell in cells),
+        ],
+    ]
+
+
+def markdown(rows: Sequence[Sequence[str]]) -> str:
+    """A table that lines up in a terminal too. The first row is its head."""
+
+    def width(text: str) -> int:
+        return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+
+    rows = [
+        ["".join(c if c.isprintable() else "?" for c in cell).replace("|", "\\|") for cell in row]
+        for row in rows
+    ]
+    widths = [max(3, *map(width, column)) for column in zip(*rows, strict=True)]
+    rule = ["-" * widths[0], *("-" * (size - 1) + ":" for size in widths[1:])]
+    lines = []
+    for row in (rows[0], rule, *rows[1:]):
+        pads = [" " * (size - width(cell)) for cell, size in zip(row, widths, strict=True)]
+        lines.append("| " + " | ".join([row[0] + pads[0], *map(str.__add__, pads[1:], row[1:])]) + " |")
+    return "\n".join(lines)

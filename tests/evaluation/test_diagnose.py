@@ -1,0 +1,181 @@
+import json
+import random
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from megatron_opdv.cli import main
+from megatron_opdv.data.prompts import PromptBuilder, chat_messages
+from megatron_opdv.data.types import View
+from megatron_opdv.evaluation.attention import ROWS, read_responses, softmax_layers
+from megatron_opdv.evaluation.diagnosis import Trajectory, diagnose
+
+
+def noise(width, height, seed=0):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
+
+
+def load(folder, attention="sdpa"):
+    return AutoModelForImageTextToText.from_pretrained(folder, attn_implementation=attention).eval()
+
+
+@torch.no_grad()
+def eager(folder, view, response, chosen=slice(None)):
+    """The ratio and the log-probabilities from one plain pass that keeps every attention matrix."""
+    model, processor = load(folder, "eager"), AutoProcessor.from_pretrained(folder)
+    text = processor.apply_chat_template(
+        chat_messages(view), add_generation_prompt=True, enable_thinking=False
+    )
+    inputs = dict(
+        processor(text=[text], images=[list(view.images)] if view.images else None, return_tensors="pt")
+    )
+    start, ids = inputs["input_ids"].shape[1], torch.tensor([response])
+    for name, more in {"input_ids": ids, "attention_mask": ids * 0 + 1, "mm_token_type_ids": ids * 0}.items():
+        if name in inputs:
+            inputs[name] = torch.cat([inputs[name], more], 1)
+    output = model(**inputs, output_attentions=True)
+    paid = torch.cat([layer for layer in output.attentions if layer is not None][chosen])[:, :, start:]
+    visual = inputs["input_ids"][0] == model.config.image_token_id
+    logprobs = output.logits[0, start - 1 : -1].log_softmax(-1)[range(len(response)), response]
+    return (paid[..., visual].sum() / paid[..., ~visual].sum()).item(), logprobs
+
+
+def test_ratio_and_logprobs_agree_with_eager_attention(tiny_model, family):
+    folder = tiny_model(family)
+    model, builder = load(folder), PromptBuilder(folder)
+    long = builder.encode("It is hard to say, really. " * 4)
+    responses = [long, builder.encode("7"), builder.encode("A cat."), long]
+    assert len(long) > ROWS
+    layers = softmax_layers(model.config)
+    for view in (View("See <image> and <image>.", (noise(64, 40), noise(24, 48))), View("No image.")):
+        readings = read_responses(model, builder.build(view), responses, layers)
+        for response, reading in zip(responses, readings, strict=True):
+            ratio, logprobs = eager(folder, view, response)
+            assert reading.ratio == pytest.approx(ratio, rel=1e-5) and (ratio > 0) == bool(view.images)
+            torch.testing.assert_close(reading.logprobs, logprobs, atol=2e-5, rtol=0)
+    view = View("<image>What?", (noise(48, 48),))
+    (last,) = read_responses(model, builder.build(view), [long], layers[-1:])
+    assert last.ratio == pytest.approx(eager(folder, view, long, slice(-1, None))[0], rel=1e-5)
+
+
+class Largest(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        self.elements = max([self.elements, *(t.numel() for t in tree_leaves(result) if torch.is_tensor(t))])
+        return result
+
+
+def test_no_tensor_comes_near_the_square_of_an_8000_token_prompt(tiny_model, family):
+    builder, model = PromptBuilder(tiny_model(family)), load(tiny_model(family))
+    prompt = builder.build(View("<image>" + "x" * 8000, (noise(32, 32),)))
+    with Largest() as largest:
+        read_responses(model, prompt, [builder.encode("y" * 141)], softmax_layers(model.config))
+    assert len(prompt.token_ids) > 8000 and 8000 < largest.elements < 8000**2 / 20
+
+
+def trajectory(row, correct, margin, gain=0.0):
+    ratios = {"negative": 0.1, "student": 0.2, "positive": 0.3 + margin / 10}
+    return Trajectory(row, (), "", correct, margin, max(margin, 0), float(margin > 0), gain, ratios)
+
+
+def test_figures_by_hand():
+    found = diagnose(
+        [trajectory(i // 2, i in (2, 4, 5), m) for i, m in enumerate([-1, 0, 1, 2, 3, 7])], bins=2
+    )
+    assert (found["margin"]["value"], found["accuracy"]["value"]) == (2, 0.5)
+    assert found["margin_right_minus_wrong"]["value"] == pytest.approx(11 / 3 - 1 / 3)
+    table = [
+        (i["from"], i["to"], i["responses"], i["accuracy"]["value"], i["ratio_gap"]["value"])
+        for i in found["intervals"]
+    ]
+    assert table == [pytest.approx((-1, 1, 3, 1 / 3, 0.2)), pytest.approx((2, 7, 3, 2 / 3, 0.6))]
+    assert found["margin"]["low"] is None  # three rows are too few
+
+
+def test_copies_of_a_response_do_not_narrow_the_interval():
+    rng = random.Random(0)
+    rows = [trajectory(row, None, rng.gauss(1, 1)) for row in range(100)]
+    error = np.std([t.margin for t in rows]) / 10
+    for found in (diagnose(rows), diagnose(rows * 8)):
+        assert found["margin"]["high"] - found["margin"]["low"] == pytest.approx(2 * 1.96 * error, rel=0.1)
+        assert found["accuracy"] is None
+
+
+@pytest.mark.parametrize(("sign", "words"), [(1, "favours right"), (-1, "favours WRONG"), (0, "not shown")])
+def test_the_finding_follows_the_teacher(sign, words):
+    rows = [
+        trajectory(row, right, 1.0, sign * right + row % 2) for row in range(20) for right in (True, False)
+    ]
+    assert words in diagnose(rows)["findings"][1] and ("not shown" in diagnose(rows)["findings"][1]) == (
+        sign == 0
+    )
+
+
+@pytest.fixture
+def run(tmp_path):
+    noise(64, 64).save(tmp_path / "a.png")
+    noise(30, 30, seed=1).save(tmp_path / "crop.png")
+    noise(30, 30, seed=2).save(tmp_path / "bad.png")
+
+    def run(folder, *flags, status=0, **fields):
+        row = {"images": ["a.png"], "problem": "<image>What?", "teacher_images": ["crop.png"], "answer": "7"}
+        (tmp_path / "d.jsonl").write_text(json.dumps(row | fields))
+        places = ["--hf-model", folder, "--data-path", tmp_path / "d.jsonl", "--output", tmp_path / "out"]
+        sizes = ["--rollouts-per-prompt", "2", "--max-response-length", "4"]
+        assert main(["diagnose", *map(str, places), *sizes, *flags]) == status
+        return None if status else json.loads((tmp_path / "out/diagnosis.json").read_text())
+
+    return run
+
+
+def test_the_command_reports_what_eager_attention_gives_for_the_three_views(
+    run, tiny_model, family, tmp_path
+):
+    folder = tiny_model(family)
+    found = run(folder, negative_images=["bad.png"])
+    assert len(found["trajectories"]) == 2 and (tmp_path / "out/diagnosis.html").exists()
+    for each in found["trajectories"]:
+        logprobs = {}
+        for role, name in {"student": "a", "positive": "crop", "negative": "bad"}.items():
+            view = View("<image>What?", (Image.open(tmp_path / f"{name}.png"),))
+            ratio, logprobs[role] = eager(folder, view, each["response_ids"])
+            assert each["ratios"][role] == pytest.approx(ratio, rel=1e-5)
+        assert each["margin"] == pytest.approx(
+            (logprobs["positive"] - logprobs["negative"]).mean().item(), abs=2e-5
+        )
+        assert each["teacher_gain"] == pytest.approx(
+            (logprobs["positive"] - logprobs["student"]).sum().item(), abs=1e-4
+        )
+
+
+def test_equal_views_are_no_signal_and_flags_take_effect(run, tiny_model):
+    folder = tiny_model("qwen3_vl")
+    same = run(folder, negative_images=["crop.png"])
+    assert same["margin"]["value"] == 0 and same["findings"][0].startswith("No signal")
+    small = run(folder, "--teacher-max-pixels", "256", "--negative-view", "none")
+    assert (
+        small["ratios"]["student"] == same["ratios"]["student"] and small["ratios"]["negative"]["value"] == 0
+    )
+    assert small["ratios"]["positive"]["value"] < same["ratios"]["positive"]["value"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "fields", "message"),
+    [
+        (["--layers", "0"], {}, "layer 0 has no softmax attention"),
+        (["--negative-view", "fog"], {}, "--negative-view fog is unknown"),
+        (["--teacher-max-pixels", "1"], {}, "--teacher-max-pixels must be"),
+        ([], {"teacher_images": []}, "line 1: there is nothing to zoom in on"),
+        (["--on-bad-row", "skip"], {"images": ["absent.png"]}, "every row was skipped"),
+    ],
+)
+def test_mistakes(run, tiny_model, capsys, flags, fields, message):
+    run(tiny_model("qwen3_5"), *flags, status=2, **fields)
+    assert message in capsys.readouterr().err

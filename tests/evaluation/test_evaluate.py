@@ -1,0 +1,258 @@
+"""`opdv eval`, with scripted responses for the arithmetic, and with real small models."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from megatron_opdv.cli import main
+from megatron_opdv.data.images import load_image
+from megatron_opdv.data.prompts import PromptBuilder
+from megatron_opdv.evaluation.journal import open_journal
+from megatron_opdv.evaluation.judge import read_verdict
+from megatron_opdv.hub import find_model
+from megatron_opdv.rollout.protocol import Response
+from tests.evaluation.benchmark_files import png, write_all
+
+# The answers are ADBB; C, 6, truck, B, 12; ABCD three times, twice; ABCDE twice.
+SCRIPT = {
+    "vstar": ["Rubber.", "Answer: D", "A or B", "(A)"],
+    "zoombench": ["**C**", "There are six.", "A lorry.", "B", "11 or 12"],
+    "hrbench-4k": [*"ABCD", *"AAAA", "star", "It is a star.", "moon", "moon"],
+    "hrbench-8k": [*"ABCD", *"ABCD", *"BCDA"],
+    "mme-realworld": ["A", "B", "C", "A", "A"],
+    "mme-realworld-cn": ["答案：A", "蓝色", "无法确定", "选D", "（E）"],
+}
+
+
+class Scripted:
+    """Stands in for the engine. A KeyboardInterrupt among the responses is raised."""
+
+    def __init__(self, folder):
+        self.builder, self.responses, self.prompts = PromptBuilder(folder), [], []
+
+    def generate(self, requests, sampling):
+        assert (sampling.n, sampling.temperature) == (1, 0)
+        self.prompts += [request.prompt for request in requests]
+        text = self.responses.pop(0)
+        if text is KeyboardInterrupt:
+            raise text
+        return [[Response(tuple(self.builder.encode(text)), truncated=text == "11 or 12")]]
+
+    def close(self):
+        pass
+
+
+@pytest.fixture
+def engine(tiny_model, monkeypatch):
+    scripted = Scripted(tiny_model("qwen3_vl"))
+    monkeypatch.setattr("megatron_opdv.cli.subjects.embedded_engine", lambda *_: scripted)
+    return scripted
+
+
+@pytest.fixture
+def copies(tmp_path):
+    return {name: f"{name}={folder}" for name, folder in write_all(tmp_path).items()}
+
+
+@pytest.fixture
+def evaluate(tiny_model, tmp_path):
+    def run(*flags, models=None, status=0):
+        models = models or [tiny_model("qwen3_vl")]
+        assert (
+            main(list(map(str, ["eval", "--hf-model", *models, "--output", tmp_path / "out", *flags])))
+            == status
+        )
+        return (
+            None
+            if status
+            else list(json.loads((tmp_path / "out/results.json").read_text())["models"].values())
+        )
+
+    return run
+
+
+def data_file(folder, answers, name="test.jsonl"):
+    folder.mkdir(exist_ok=True)
+    for index in range(len(answers)):
+        (folder / f"{index}.png").write_bytes(png(80 * index))
+    rows = [
+        {"images": [f"{i}.png"], "problem": "<image>Which digit?", "answer": a} for i, a in enumerate(answers)
+    ]
+    (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return folder / name
+
+
+def test_the_six_columns_equal_totals_worked_out_by_hand(evaluate, engine, copies, capsys, tmp_path):
+    engine.responses = [text for texts in SCRIPT.values() for text in texts]
+    (model,) = evaluate("--benchmark", *copies.values())
+    scores = model["scores"]
+    counts = [(s["right"], s["rows"], s["unread"], s["truncated"]) for s in scores.values()]
+    assert counts == [(2, 4, 1, 0), (3, 5, 1, 1), (7, 12, 0, 0), (8, 12, 0, 0), (3, 5, 0, 0), (4, 5, 1, 0)]
+    categories = {
+        name: {c: part["accuracy"] for c, part in s["categories"].items()} for name, s in scores.items()
+    }
+    assert categories["vstar"] == {"direct_attributes": 2 / 3, "relative_position": 0}
+    assert categories["hrbench-4k"] == {"single": 5 / 8, "cross": 2 / 4}
+    assert categories["mme-realworld"]["Perception"] == 3 / 4
+    assert categories["mme-realworld"]["Perception/Monitoring"] == 1
+    assert scores["hrbench-8k"]["low"] == pytest.approx(0.2077, abs=1e-4)  # as 2 of 3, not as 8 of 12
+
+    printed = capsys.readouterr().out
+    lines = [[cell.strip() for cell in line.split("|")[2:-1]] for line in printed.splitlines()]
+    assert ["V*", "ZoomBench", "HR-4K", "HR-8K", "MME-RW", "MME-RW-CN", "Average"] in lines
+    assert ["50.00", "60.00", "58.33", "66.67", "60.00", "80.00", "62.50"] in lines
+    assert "vstar, row 2: 'A or B'" in printed
+    unread = json.loads((tmp_path / "out" / model["folder"] / "unread.json").read_text())["unread"]
+    assert [entry["response"] for entry in unread] == ["A or B", "11 or 12", "无法确定"]
+
+
+def test_two_models_are_compared_question_by_question(evaluate, engine, copies, tiny_model, capsys):
+    engine.responses = [*"ADAA", *"BDBB"]
+    models = [tiny_model("qwen3_vl"), tiny_model("qwen3_vl", tied=True)]
+    _, second = evaluate("--benchmark", copies["vstar"], models=models)
+    change = second["paired"]["scores"]["vstar"]
+    assert (change["difference"], change["gained"], change["lost"], change["p_value"]) == (0.25, 2, 1, 1)
+    assert "+25.00" in capsys.readouterr().out
+
+
+def test_resumes_after_an_interrupt_and_a_torn_line(evaluate, engine, copies, tmp_path):
+    engine.responses = ["A", "D", KeyboardInterrupt]
+    evaluate("--benchmark", copies["vstar"], status=130)
+    (path,) = (tmp_path / "out").glob("*/vstar-*.jsonl")
+    path.write_bytes(path.read_bytes()[:-9])
+    engine.responses = ["D", "B", "A"]
+    (model,) = evaluate("--benchmark", copies["vstar"])
+    assert [json.loads(line)["response"] for line in path.read_text().splitlines()] == ["A", "D", "B", "A"]
+    assert evaluate("--benchmark", copies["vstar"]) == [model] and model["scores"]["vstar"]["right"] == 3
+
+    with open_journal(path):
+        evaluate("--benchmark", copies["vstar"], status=2)
+    for damage in (b"[]\n", b'{"format_version": 2}\n', b'{"row": 0, "response": null}\n'):
+        path.write_bytes(damage)
+        evaluate("--benchmark", copies["vstar"], status=2)
+        assert path.read_bytes() == damage
+
+
+def test_responses_are_not_reused_under_other_settings_or_data(evaluate, engine, tmp_path):
+    path = data_file(tmp_path / "data", ["1"])
+    engine.responses = list("12121")
+    right = [
+        evaluate("--data-path", path, *flags)[0]["scores"]["test"]["right"]
+        for flags in (
+            [],
+            ["--max-pixels", "256"],
+            ["--max-response-length", "9"],
+            ["--min-pixels", "4096"],
+            [],
+        )
+    ]
+    assert right == [1, 0, 1, 0, 1] and engine.responses == ["1"]
+    assert len(engine.prompts[1].token_ids) < len(engine.prompts[0].token_ids)
+    evaluate("--data-path", data_file(tmp_path / "data", ["2"]))
+    assert not engine.responses
+
+
+def test_a_bad_row_is_named_or_skipped(evaluate, engine, tmp_path, capsys):
+    path = data_file(tmp_path / "data", ["1", None, "3", "4"])
+    (path.parent / "2.png").write_bytes(b"no image")
+    evaluate("--data-path", path, status=2)
+    assert "line 2: there is no `answer`" in capsys.readouterr().err and not engine.prompts
+    engine.responses = ["1", "4"]
+    score = evaluate("--data-path", path, "--on-bad-row", "skip")[0]["scores"]["test"]
+    assert (score["right"], score["rows"], score["skipped"]) == (2, 3, 2)
+    assert "line 3" in capsys.readouterr().err
+    evaluate("--data-path", data_file(tmp_path / "long", ["1"]), "--max-response-length", "65530", status=2)
+    assert "line 1: its prompt has" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--benchmark", "mmmu"], "Choose from vstar"),
+        (["--benchmark", "vstar=a", "vstar=b"], "twice"),
+        (["--judge-model", "m"], "go together"),
+        (["--weights", "teacher"], "no effect"),
+        (["--data-path", "absent.jsonl"], "does not exist"),
+    ],
+)
+def test_mistakes_in_flags(evaluate, capsys, flags, message):
+    evaluate(*flags, status=2)
+    assert message in capsys.readouterr().err
+
+
+def test_real_responses_are_transformers_greedy_ones(evaluate, tiny_model, family, tmp_path):
+    folder, path = tiny_model(family), data_file(tmp_path / "data", ["1", "2"])
+    evaluate("--data-path", path, "--max-response-length", "5", models=[folder])
+    (journal,) = (tmp_path / "out").glob("*/test-*.jsonl")
+    model, processor = (
+        AutoModelForImageTextToText.from_pretrained(folder),
+        AutoProcessor.from_pretrained(folder),
+    )
+    records = [json.loads(line) for line in journal.read_text().splitlines()]
+    assert len(records) == 2
+    placeholders = list(find_model(folder).banned_ids)
+    for record in records:
+        image = load_image(path.parent / f"{record['row']}.png")
+        turn = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Which digit?"}]}]
+        text = processor.apply_chat_template(turn, add_generation_prompt=True, enable_thinking=False)
+        inputs = processor(text=[text], images=[[image]], return_tensors="pt")
+        with torch.no_grad():
+            expected = model.generate(
+                **inputs, max_new_tokens=5, do_sample=False, suppress_tokens=placeholders
+            )
+        assert record["response_ids"] == expected[0, inputs["input_ids"].shape[1] :].tolist()
+
+
+@pytest.fixture
+def judge(monkeypatch):
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            response = json.loads(body["messages"][-1]["content"])["response"]
+            server.asked.append(response)
+            allowed = self.path == "/v1/chat/completions" and self.headers["Authorization"] == "Bearer key"
+            self.send_response(401 if not allowed else server.failures.pop(response, 200))
+            self.end_headers()
+            verdict = {"two": "Yes", "A lorry.": "**Yes.**"}.get(response, "Hard to say.")
+            self.wfile.write(json.dumps({"choices": [{"message": {"content": verdict}}]}).encode())
+
+        def log_message(self, *_):
+            pass
+
+    monkeypatch.setenv("JUDGE_API_KEY", "key")
+    monkeypatch.setattr("megatron_opdv.evaluation.judge.PAUSES", (0,))
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.asked, server.failures = [], {}
+        server.flags = ["--judge-url", f"http://127.0.0.1:{server.server_port}/v1/", "--judge-model", "m"]
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def test_the_judge_sees_only_open_answers_that_the_rule_refused_and_each_once(
+    evaluate, engine, copies, judge
+):
+    engine.responses, judge.failures = ["A or C", *SCRIPT["zoombench"][1:]], {"A lorry.": 503}
+    for _ in range(2):
+        score = evaluate("--benchmark", copies["zoombench"], *judge.flags)[0]["scores"]["zoombench"]
+        assert (score["right"], score["judged"], score["unread"]) == (3, 1, 2)
+    assert sorted(judge.asked) == ["11 or 12", "A lorry.", "A lorry.", "two", "two"]
+
+
+def test_a_judge_that_fails_stops_the_run_and_scores_nothing(
+    evaluate, engine, copies, judge, monkeypatch, capsys
+):
+    engine.responses, judge.failures = list(SCRIPT["zoombench"]), {"A lorry.": 400}
+    evaluate("--benchmark", copies["zoombench"], *judge.flags, status=1)
+    monkeypatch.delenv("JUDGE_API_KEY")
+    evaluate("--benchmark", copies["vstar"], *judge.flags, status=2)
+    assert "answered 401" in capsys.readouterr().err and len(engine.prompts) == 5
+
+
+def test_verdicts():
+    replies = ["Yes", "no.", "<think>No?</think> Yes", "The answer is no", "Yes and no", "I have no idea", ""]
+    assert list(map(read_verdict, replies)) == [True, False, True, False, None, None, None]
