@@ -27,13 +27,14 @@ _DECLARED_BEFORE = _pattern(
     r"(?:correct|best|right|final|closest|my|likely|appropriate|accurate) (?:option|choice|one|match|letter))"
     rf"(?:(?: (?:to|for|here|based|from|among|that)\b[^.\n:]{{0,50}}?)? {_SURELY}"
     rf"(?:is|(?:would|should|must|will) be)\b|'s|(?={_DECOR}*[:=\n-]))[\s*:=\"-]*{_SURELY}"
-    r"|\b(?:choose|select|pick|go with|going with|chose|answer(?:ed)?)\b:?"
+    r"|\b(?:choose|select|pick|go with|going with|chose|answer(?:ed)?(?! option| choice))\b:?"
     r"|(?<!错误)(?<!错误的)(?<!不正确的)(?:答案|(?:正确|最佳|合适|符合)的?选项)\]?[\s*]*"
     r"(?:应该|应当|应|就)?(?:是|为|选择|选)?[\s*]*:?|(?:选择|选|答)(?:的?是)?:?)" + _LEAD
 )
 _DECLARED_AFTER = _pattern(
     rf"{_DECOR}*(?:(?:is|are|seems|would be|must be) {_SURELY}(?:the )?"
-    r"(?:correct|right(?! [a-z])|right (?:answer|one|option|choice)|best|answer)\b|[:-] ?correct\b"
+    r"(?:correct|right(?! [a-z])|right (?:answer|one|option|choice)|best|answer|mo(?:re|st) likely"
+    r"|only (?:one|option|choice) (?:that|which) (?:fits|matches))\b|[:-] ?correct\b"
     r"|(?:选项|项)?(?:才?是|为)?(?:正确|对的|最佳|答案|最?符合))"
 )
 _REJECTED_BEFORE = _pattern(
@@ -49,14 +50,20 @@ _REJECTED_AFTER = _pattern(
     r"|(?:is|are|does|do|ca)(?:n't|nnot| not)|can be (?:ruled out|eliminated)"
     r"|(?:选项|项)?[都均也]?是?(?:不对|错|不正确|不符|不是|不可能|可以?排除))"
 )
-_SUPPOSED = _pattern(
-    r"(?:\b(?:if|unless|whether|might|tempt\w+)\b|如果|假如|是否)(?:(?!\bbut\b|\bso\b)[^.;。\n])*\Z"
+_CLAUSE = r"(?:(?!\bbut\b|\bso\b)[^.;:。\n])*\Z"
+_SUPPOSED = _pattern(r"(?:\b(?:if(?! you| we)|unless|whether)\b|如果|假如|是否)" + _CLAUSE)
+_HEDGED = _pattern(
+    rf"\b(?:might|may|tempt\w+|mistakenly|some|many people|at first|initially|first thought)\b{_CLAUSE}"
+    rf"|(?:\b(?:while|although)|虽然){_LEAD}"
 )
+_POINTED_AT = _pattern(r"\b(?:matches|corresponds to|(?:which|that|it)(?: is|'s))" + _LEAD)
 _JOINED = _pattern(
     rf"{_DECOR}*(?:(?:,? ?(?:or|and|nor)(?: maybe| possibly| perhaps)?|[,/&、和与]|或者?|还是)"
     rf"{_DECOR}*(?:{_NOUN}{_DECOR}*)?)?"
 )
-_CONCLUSION = _pattern(r"\b(?:so|therefore|thus|hence|in conclusion|leaves|leaving)\b|因此|所以|综上|故")
+_CONCLUSION = _pattern(
+    r"\b(?:so|therefore|thus|hence|in conclusion|leaves|leaving|actually)\b|因此|所以|综上|故"
+)
 _UNSURE = _pattern(
     r"(?:can(?:not|'t)|unable to|impossible to|hard to) (?:be )?(?:tell|determine|say|answer|see)|not sure"
     r"|(?:don't|do not) know|none of|无法|不确定|不知道"
@@ -64,12 +71,14 @@ _UNSURE = _pattern(
 # "A is" and "A or" hold a letter, "A car" an article.
 _AFTER_LETTER = _pattern(
     r" (?:is|are|was|or|and|nor|but|because|since|as|seems|looks|would|does|can|which|with|based|given|for|in"
-    r"|here|fits|matches|says|must|should|then|isn't|doesn't|cannot|(?-i:[B-H]))\b(?!-)"
+    r"|here|fits|matches|says|must|should|then|isn't|doesn't|cannot|explanation|reason|the|this|it"
+    r"|(?-i:[B-H]))\b(?!-)"
 )
 # "is B" holds a letter, "gate B" and "维生素C" the name of a thing.
 _BEFORE_LETTER = _pattern(
     r"(?:\b(?:is|be|it's|or|and|nor|but|so|thus|hence|therefore|while|say|think|with|to|leaves|leaving|both"
-    r"|either|probably|likely|maybe|definitely|between|(?-i:[A-H]))|[是为和与或者故而以此]|[^\w ]|\A) ?\Z"
+    r"|either|probably|likely|maybe|definitely|between|actually|matches|supports|suggests|indicates|prefer"
+    r"|(?-i:[A-H]))|[是为和与或者故而以此]|[^\w ]|\A) ?\Z"
 )
 
 
@@ -95,6 +104,7 @@ def extract_choice(response: str, options: Mapping[str, str]) -> str | None:
 
     declared: _Mention | None = None
     named: list[_Mention] = []
+    hedged: list[_Mention] = []  # these count only where nothing else is named
     rejected: set[str] = set()
     for mention in _mentions(text, texts):
         before = text[max(0, mention.start - _CONTEXT) : mention.start]
@@ -105,6 +115,8 @@ def extract_choice(response: str, options: Mapping[str, str]) -> str | None:
                 declared = None
         elif _SUPPOSED.search(before) or after.lstrip("*) ").startswith("?"):
             continue
+        elif mention.by_letter and _HEDGED.search(before):
+            hedged.append(mention)
         elif _DECLARED_BEFORE.search(before) or _DECLARED_AFTER.match(after):
             declared = mention  # the last one counts: models correct themselves
         else:
@@ -113,7 +125,7 @@ def extract_choice(response: str, options: Mapping[str, str]) -> str | None:
         return _only(declared.keys)
     if declared:
         named = sorted([declared, *named], key=lambda mention: mention.start)
-    return _from_named(text, [mention for mention in named if mention.keys - rejected], rejected)
+    return _from_named(text, [mention for mention in named or hedged if mention.keys - rejected], rejected)
 
 
 def _only(keys: set[str]) -> str | None:
@@ -150,6 +162,9 @@ def _from_named(text: str, named: list[_Mention], rejected: set[str]) -> str | N
             return key if not letters or any(key in m.keys for m in letters) or letters[0].start > 3 else None
     if key := _only({key for mention in letters or named for key in mention.keys} - rejected):
         return key
+    pointed = [m for m in letters if _POINTED_AT.search(text[max(0, m.start - _CONTEXT) : m.start])]
+    if pointed == [last] and not text[last.end :].strip(" .*)]"):
+        return _only(last.keys)
     heads = [mention for mention in letters if _starts_line(text, mention)]
     alone = [
         m for m in heads if re.fullmatch(r"\w[ .。*_`)\]]*", text[m.start : m.end + 9].partition("\n")[0])

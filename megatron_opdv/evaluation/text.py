@@ -10,6 +10,7 @@ _MARKED = re.compile(
     r"|<\|begin_of_box\|>([^<]*)<\|end_of_box\|>",
     re.IGNORECASE | re.DOTALL,
 )
+_EITHER_BOX = re.compile(r"\}[$ ]*(?:or|and|,|或)[$ ]*\\boxed\{")  # two boxes side by side are no one answer
 _SPECIAL_TOKEN = re.compile(r"<\|\w+\|>|<end_of_utterance>|</s>")
 
 
@@ -23,6 +24,7 @@ def answer_text(response: str) -> str:
     """The last tagged or boxed answer, else all that follows the thinking. Unfinished thinking is empty."""
     text = plain(response).rpartition("</think>")[2].partition("<think>")[0]
     text = _LATEX_WRAPPER.sub(r"\1", text)
+    text = _EITHER_BOX.sub(" or ", text)
     for _ in range(2):  # a box may stand inside a tag
         marked = [inner for groups in _MARKED.findall(text) if (inner := "".join(groups).strip())]
         text = marked[-1] if marked else text
