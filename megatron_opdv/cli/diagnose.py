@@ -132,6 +132,10 @@ def _prompts(
     sample = views.Sample(row)
     positive = views.positive_view(args.positive_view, sample)
     negative = views.negative_view(args.negative_view, sample, positive, args.seed, step=1)
+    if positive.drop_fraction or negative.drop_fraction:
+        raise UserError(
+            "`opdv diagnose` cannot drop visual tokens, as prune does. Pass --negative-view mask."
+        )
     return {
         "student": build_prompt(student, views.original_view(sample), row.where, longest),
         "positive": build_prompt(teacher, positive, row.where, longest),

@@ -170,6 +170,7 @@ def test_equal_views_are_no_signal_and_flags_take_effect(run, tiny_model):
     ("flags", "fields", "message"),
     [
         (["--layers", "0"], {}, "layer 0 has no softmax attention"),
+        (["--negative-view", "prune"], {}, "cannot drop visual tokens"),
         (["--negative-view", "fog"], {}, "--negative-view fog is unknown"),
         (["--teacher-max-pixels", "1"], {}, "--teacher-max-pixels must be"),
         ([], {"teacher_images": []}, "line 1: there is nothing to zoom in on"),
