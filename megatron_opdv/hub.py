@@ -1,4 +1,4 @@
-"""Finds a Hugging Face model and reads what it says of itself, loading no weights and running none of its code."""
+"""Finds a Hugging Face model and reads what it says of itself. None of the model's own code is run."""
 
 from __future__ import annotations
 

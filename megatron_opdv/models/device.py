@@ -1,0 +1,77 @@
+"""Chooses the device. Without CUDA, this is all that Megatron-Core needs to run on the CPU."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@cache
+def prepare() -> torch.device:
+    """Return this process's device, with Megatron-Core ready to use it."""
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+        torch.cuda.set_device(device)
+        return device
+    import megatron.core.distributed
+    import megatron.core.pipeline_parallel.schedules  # noqa: F401
+    from megatron.core.optimizer import clip_grads
+    from megatron.core.tensor_parallel import random
+
+    cuda = _overlay(
+        torch.cuda,
+        current_device=lambda: "cpu",
+        current_stream=torch.cpu.current_stream,
+        synchronize=lambda: None,
+        is_current_stream_capturing=lambda: False,
+    )
+    # Only Megatron's modules see this torch, so no other operation pays for it.
+    stand_in = _overlay(torch, cuda=cuda, tensor=_on_cpu(torch.tensor), zeros=_on_cpu(torch.zeros))
+    for name, module in list(sys.modules.items()):
+        if name.startswith("megatron.core") and vars(module).get("torch") is torch:
+            vars(module)["torch"] = stand_in
+    # No layer of ours draws random numbers, so there is no generator state to keep.
+    random.initialize_rng_tracker(inference_rng_tracker=True)
+    random._get_cuda_rng_state = random._set_cuda_rng_state = lambda *_, **__: None
+    clip_grads.l2_norm_impl = _l2_norm
+    return torch.device("cpu")
+
+
+@contextmanager
+def cuda_type_names(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """Megatron's optimizers sort parameters by the name of their CUDA type."""
+    on_cpu = [parameter for parameter in parameters if not parameter.is_cuda]
+    for parameter in on_cpu:
+        vars(parameter)["type"] = parameter.type().replace("torch.", "torch.cuda.").__str__
+    try:
+        yield
+    finally:
+        for parameter in on_cpu:
+            del vars(parameter)["type"]
+
+
+def _overlay(module: ModuleType, **overrides: Any) -> ModuleType:
+    overlay = ModuleType(module.__name__)
+    vars(overlay).update(vars(module), __getattr__=lambda name: getattr(module, name), **overrides)
+    return overlay
+
+
+def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def make(*args: Any, device: Any = None, **kwargs: Any) -> Tensor:
+        return factory(*args, device="cpu" if device == "cuda" else device, **kwargs)
+
+    return make
+
+
+def _l2_norm(_chunk: int, _flag: Tensor, lists: list[list[Tensor]], *_: Any) -> tuple[Tensor, None]:
+    # The CPU's float32 norm of a whole embedding table is wrong in the fourth digit.
+    pieces = [piece for tensor in lists[0] for piece in tensor.reshape(-1).split(1 << 18)]
+    return torch.stack([piece @ piece for piece in pieces]).double().sum().sqrt().float()[None], None
