@@ -5,6 +5,7 @@ class UserError(Exception):
     """A mistake that the user can cure. The message names the file, row or flag, and the cure."""
 
     exit_status = 2
+    agreed = False  # whether every process of the run raises it, so that they can still save together
 
 
 class RowError(UserError):

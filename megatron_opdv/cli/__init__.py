@@ -4,6 +4,7 @@ import argparse
 import importlib
 import os
 import sys
+import time
 from collections.abc import Sequence
 
 from megatron_opdv import __version__
@@ -38,9 +39,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return importlib.import_module(f"{__name__}.{module}").main(arguments[1:]) or 0
     except UserError as error:
-        # Every rank raises the same error; one copy is enough.
-        if os.environ.get("LOCAL_RANK", "0") == "0":
-            print(f"error: {error}", file=sys.stderr)
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(
+                30
+            )  # if the first rank has the same error, torchrun ends this one before it repeats it
+        print(f"error: {error}", file=sys.stderr)
         return error.exit_status
     except KeyboardInterrupt:
         return 130

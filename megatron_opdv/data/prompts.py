@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,16 @@ class PromptBuilder:
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def answer_ids(self, text: str, answer: str, end_ids: Sequence[int]) -> list[int]:
+        """The answer as the chat template writes the assistant's turn, up to its end token."""
+        turn = {"role": "assistant", "content": [{"type": "text", "text": answer}]}
+        whole = self.processor.apply_chat_template(
+            [*_messages(text), turn], tokenize=False, **self.template_kwargs
+        )
+        prompt = self._render(text)
+        ids = self.encode(whole[len(prompt) :] if whole.startswith(prompt) else answer)
+        return [*takewhile(lambda token: token not in end_ids, ids), end_ids[0]]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(ids), skip_special_tokens=True)

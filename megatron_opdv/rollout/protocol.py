@@ -29,6 +29,7 @@ class Request:
     seed: int  # below 2**63
     row: int
     step: int = 0
+    slot: int = 0  # its place among the prompts of its step
     features: Tensor | None = (
         None  # [levels, visual tokens, hidden], where the trainer has encoded the images
     )

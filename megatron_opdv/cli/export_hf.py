@@ -1,0 +1,25 @@
+"""`opdv export`."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="opdv export", description="Convert a checkpoint to a Hugging Face folder."
+    )
+    parser.add_argument("--load", required=True, type=Path, help="a run folder, or one of its iter_ folders")
+    parser.add_argument("--output", required=True, type=Path, help="a new folder")
+    parser.add_argument("--weights", choices=["student", "teacher"], default="student")
+    parser.add_argument(
+        "--dtype",
+        choices=["auto", "source", "float32", "bfloat16"],
+        default="auto",
+        help="auto is float32 after float32 training, and else each tensor's type in the source",
+    )
+    args = parser.parse_args(argv)
+    from megatron_opdv.training.export import export
+
+    export(args.load, args.output, args.weights, args.dtype)
+    print(f"Wrote {args.output}.")

@@ -1,0 +1,22 @@
+"""`opdv import`."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from megatron_opdv.cli.quiet import quiet_megatron
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="opdv import",
+        description="Convert a Hugging Face model to a Megatron checkpoint. Training does not need this.",
+    )
+    parser.add_argument("--hf-model", required=True, help="a hub name or folder")
+    parser.add_argument("--save", required=True, type=Path, help="a new folder")
+    args = parser.parse_args(argv)
+    quiet_megatron()
+    from megatron_opdv.training.import_hf import import_model
+
+    import_model(args.hf_model, args.save)
+    print(f"Wrote {args.save}. Train from it with --load.")

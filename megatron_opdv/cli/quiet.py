@@ -1,0 +1,19 @@
+"""Megatron warns at every import that it found no GPU, Transformer Engine or Apex. The run's log says what it uses."""
+
+import logging
+import os
+import warnings
+
+
+def quiet_megatron() -> None:
+    warnings.filterwarnings("ignore", module=r"megatron\..*")
+    warnings.filterwarnings(
+        "ignore", message=r".*(_reduce_scatter_base|_all_gather_base|_tensor` is deprecated).*"
+    )
+    os.environ.setdefault(
+        "CUDA_DEVICE_MAX_CONNECTIONS", "1"
+    )  # Megatron's overlap of collectives relies on it
+    logging.getLogger("torch.utils.cpp_extension").addFilter(
+        lambda record: "No CUDA runtime" not in record.getMessage()
+    )
+    logging.getLogger("megatron").setLevel(logging.WARNING)

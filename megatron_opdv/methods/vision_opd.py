@@ -1,0 +1,13 @@
+"""Vision-OPD: the Positive Teacher alone, on every token."""
+
+from megatron_opdv.data.types import View
+from megatron_opdv.data.views import Sample, positive_view
+from megatron_opdv.methods.base import Method, register_method
+
+
+@register_method("vision-opd")
+class VisionOpd(Method):
+    uses = Method.uses | {"positive_view"}
+
+    def teacher_views(self, sample: Sample, step: int) -> list[View]:
+        return [positive_view(self.settings.positive_view, sample)]

@@ -1,0 +1,101 @@
+"""Saved rollouts as an engine: they decide each step's rows, and are given back in place of new responses."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from megatron_opdv.errors import UserError
+from megatron_opdv.formats import check_version
+from megatron_opdv.rollout.protocol import Request, Response, Sampling, Weights
+
+
+class ReplayEngine:
+    """Checks every line at the start, but keeps only where it is."""
+
+    def __init__(self, path: Path, rows: int, vocab_size: int, end_ids: Sequence[int]) -> None:
+        self._rows, self._vocab_size, self._end_ids = rows, vocab_size, set(end_ids)
+        folder = path / "rollouts" if (path / "rollouts").is_dir() else path
+        # step -> (row, group) -> the file and offset of each response
+        self._places: dict[int, dict[tuple[int, int], list[tuple[Path, int]]]] = defaultdict(
+            lambda: defaultdict(list)
+        )
+        self.longest = 0
+        for file in sorted(folder.glob("*.jsonl")) if folder.is_dir() else [path]:
+            try:
+                self._index(file)
+            except OSError as error:
+                raise UserError(f"--replay-rollouts: cannot read {file}: {error.strerror}") from None
+        if not self._places:
+            raise UserError(
+                f"--replay-rollouts: {path} holds no rollouts. Name a file, or a run's rollouts/."
+            )
+        self.steps = sorted(self._places)
+        self.most_rows = max(map(len, self._places.values()))
+        self.most_responses = max(len(lines) for groups in self._places.values() for lines in groups.values())
+
+    def rows(self, step: int) -> list[int]:
+        return [row for row, _ in self._places[step]]
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Response]]:
+        groups = (list(self._places[request.step].values())[request.slot] for request in requests)
+        return [[self._read(*place) for place in group] for group in groups]
+
+    def update_weights(self, weights: Weights, version: int) -> None:
+        raise NotImplementedError("saved rollouts do not depend on weights")
+
+    def close(self) -> None:
+        pass
+
+    def _index(self, file: Path) -> None:
+        with file.open("rb") as lines:
+            for number, line in enumerate(iter(lines.readline, b""), start=1):
+                if line.strip():
+                    record = self._checked(line, f"{file}, line {number}")
+                    group = record["row"], record.get("group", 0)
+                    self._places[record["step"]][group].append((file, lines.tell() - len(line)))
+                    self.longest = max(self.longest, len(record["response_ids"]))
+
+    def _checked(self, line: bytes, where: str) -> dict[str, Any]:
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise UserError(
+                f"{where}: not JSON ({error}). Rollouts are UTF-8, one response a line."
+            ) from None
+        if not isinstance(record, dict):
+            raise UserError(f"{where}: not an object with `step`, `row` and `response_ids`.")
+        check_version(record, where)
+        ids = record.get("response_ids")
+        for right, cure in [
+            (_within(record.get("step"), 1, 2**31), "`step` must be a whole number from 1"),
+            (
+                _within(record.get("row"), 0, self._rows),
+                f"`row` must be a row of --data-path, 0 to {self._rows - 1}",
+            ),
+            (_within(record.get("group", 0), 0, 2**31), "`group` must be a whole number"),
+            (
+                isinstance(ids, list) and ids and all(_within(token, 0, self._vocab_size) for token in ids),
+                f"`response_ids` must list one or more of this model's ids, 0 to {self._vocab_size - 1}",
+            ),
+        ]:
+            if not right:
+                raise UserError(f"{where}: {cure}.")
+        return record
+
+    def _read(self, file: Path, offset: int) -> Response:
+        with file.open("rb") as lines:
+            lines.seek(offset)
+            record = json.loads(lines.readline())
+        ids, logprobs = record["response_ids"], record.get("logprobs")
+        usable = isinstance(logprobs, list) and [type(each) for each in logprobs] == [float] * len(ids)
+        return Response(
+            tuple(ids), tuple(logprobs) if usable else None, truncated=ids[-1] not in self._end_ids
+        )
+
+
+def _within(value: Any, low: int, high: int) -> bool:
+    return type(value) is int and low <= value < high

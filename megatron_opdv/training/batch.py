@@ -1,0 +1,45 @@
+"""What flows through a step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from megatron_opdv.data.types import Prompt, Row
+from megatron_opdv.rollout.protocol import Response
+
+
+@dataclass(eq=False)
+class Group:
+    """One prompt, the teacher's views of it, and its responses: the unit of all work."""
+
+    slot: int  # its place among the prompts of its step
+    row: Row
+    prompt: Prompt
+    views: list[Prompt]  # equal views are one object
+    responses: list[Response] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
+
+    @property
+    def lengths(self) -> list[int]:
+        return [len(response.token_ids) for response in self.responses]
+
+
+@dataclass(frozen=True)
+class Batch:
+    step: int
+    groups: list[Group]  # this data-parallel replica's
+    responses: int  # of all replicas
+    tokens: int  # of all replicas' responses
+    stale: bool  # drawn before the last update
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the student learns from, for each response token of a group. Only the last stage has it."""
+
+    weights: Tensor  # on the host, before the step's mean
+    margins: Tensor | None  # on the host
+    teacher_hidden: Tensor | None
+    teacher_lse: Tensor | None

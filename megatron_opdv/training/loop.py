@@ -1,0 +1,196 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+
+from torch import Tensor
+
+from megatron_opdv.config import Settings
+from megatron_opdv.errors import RunError, UserError
+from megatron_opdv.loss import describe_path
+from megatron_opdv.models.self_check import check_kernels
+from megatron_opdv.training import tensor_store
+from megatron_opdv.training.checkpoints import Checkpoint
+from megatron_opdv.training.clock import Clock
+from megatron_opdv.training.loader import Loader
+from megatron_opdv.training.memory import describe
+from megatron_opdv.training.metrics import Record, summarize
+from megatron_opdv.training.passes import Passes
+from megatron_opdv.training.plan import Plan, plan_run
+from megatron_opdv.training.progress import progress_bar
+from megatron_opdv.training.recorder import Recorder
+from megatron_opdv.training.rollouts import Rollouts
+from megatron_opdv.training.sampler import Sampler
+from megatron_opdv.training.stops import Stops
+from megatron_opdv.training.student import Student
+from megatron_opdv.training.teacher import Teacher
+from megatron_opdv.training.validation import validate
+from megatron_opdv.training.vision import FeatureCache, Vision
+from megatron_opdv.training.world import World
+
+log = logging.getLogger(__name__)
+
+MOST_SKIPPED_IN_A_ROW = 3
+
+
+def train(settings: Settings, cache: FeatureCache | None = None) -> None:
+    """Runs of one model in one process may share a `cache`."""
+    with ExitStack() as stack:
+        plan, world = plan_run(settings, stack)
+        log.info("%s", describe(plan))
+        if plan.start and plan.start.step >= plan.settings.train_iters:
+            log.info("Nothing to do: %s has all %d steps.", plan.start.path, plan.settings.train_iters)
+            (settings.save / "finished").touch()
+            return
+        stops = Stops(plan.settings, world)
+        stack.enter_context(stops.catching_signals())
+        Trainer(plan, world, stack, cache).run(stops)
+
+
+class Trainer:
+    def __init__(self, plan: Plan, world: World, stack: ExitStack, cache: FeatureCache | None = None) -> None:
+        self.plan, self.settings, self.world = plan, plan.settings, world
+        self.done = plan.start.step if plan.start else 0
+        self._unsaved = False  # whether the weights are those of step `done`, and no checkpoint has them
+        self._skipped_in_a_row = 0
+        with world.together():
+            self._recorder = (
+                stack.enter_context(closing(Recorder(plan, self.done))) if world.rank == 0 else None
+            )
+            check_kernels(plan.family, self.settings.layout, world.device)
+        log.info("Loss on %s: %s", world.device.type, describe_path(world.device))
+        self.clock = Clock()
+        room = self.settings.feature_cache_mb
+        self.vision = Vision((cache or FeatureCache(room)) if room else None, self.clock)
+        self.student = Student(self.settings, plan.source, plan.family, world)
+        self.teacher = Teacher(self.settings, self.student) if plan.method.has_teacher else None
+        self.passes = Passes(plan.method, self.student, self.teacher, self.vision, world)
+        self.loader = stack.enter_context(closing(Loader(plan, world)))
+        if plan.start:
+            self._load(plan.start)
+        self.sampler = None
+        if plan.needs_sampler:
+            self.sampler = stack.enter_context(closing(Sampler(plan, self.student, self.vision, world)))
+            if plan.start or self.settings.servers:
+                self.sampler.update_weights()
+        self.rollouts = Rollouts(plan, self.loader, self.sampler, self.clock, world)
+
+    def run(self, stops: Stops) -> None:
+        last = self.settings.train_iters
+        try:
+            if self.plan.held_out and self.done == 0:
+                self._validate(0)
+            for step in progress_bar(range(self.done + 1, last + 1), "training", self.world.rank):
+                self.step(step)
+                reason = stops.reason(step)
+                if reason or step == last or step % self.settings.save_interval == 0:
+                    self.save()
+                if reason and step < last:
+                    log.info("Stopped by %s after step %d. The same command resumes.", reason, step)
+                    return
+        except UserError as error:
+            if error.agreed and self._unsaved:
+                self.save()
+            raise
+        self._write(lambda _: (self.settings.save / "finished").touch())
+        if self.rollouts.failure:
+            log.warning("the last weights did not reach the servers: %s", self.rollouts.failure)
+        log.info("Done. Export with: opdv export --load %s --output DIR", self.settings.save)
+
+    def step(self, step: int) -> None:
+        self.clock.restart()
+        batch = self.rollouts.generate(step)
+        with self.clock("teacher"):
+            targets = self.passes.targets(batch)
+        with self.clock("student"):
+            self.passes.gradient(batch, targets)
+        records, metrics = summarize(batch, targets, self.passes.sums, self.world)
+        self._write(lambda recorder: recorder.write_rollouts(batch, records))
+        self._refuse_drift(metrics)
+        self._unsaved = False
+        with self.clock("optimizer"):
+            lr, norm = self.student.lr, self.student.update() if batch.responses else 0.0
+            updated = batch.responses > 0 and math.isfinite(norm)
+            if updated and self.teacher:
+                self.teacher.follow()
+        self._count_skipped(step, norm)
+        self.rollouts.update_weights(updated)
+        self._record(metrics | {"grad_norm": norm, "lr": lr, "skipped": not updated})
+
+    def save(self) -> None:
+        self._unsaved = False  # a save that fails is not tried again
+        self._write(Recorder.flush)
+        state = self._state()
+        writes = self.student.sharded_over is not None or self.world.replica == 0
+        blocks = tensor_store.state_blocks(self.student.shards, state if writes else {}, self.world)
+        manifest = {
+            "step": self.done,
+            "updates": self.student.updates,
+            "kinds": [*state],
+            "identity": self.plan.identity,
+        }
+        tensor_store.save(self.settings.save, blocks, manifest, self.settings.keep_checkpoints, self.world)
+        log.info("Saved step %d.", self.done)
+
+    def _state(self) -> dict[str, list[Tensor]]:
+        return self.student.state() | ({"teacher": self.teacher.average} if self.teacher else {})
+
+    def _load(self, checkpoint: Checkpoint) -> None:
+        log.info("Resuming from %s.", checkpoint.path)
+        state = {kind: tensors for kind, tensors in self._state().items() if kind in checkpoint.kinds}
+        tensor_store.load(checkpoint.path, tensor_store.state_blocks(self.student.shards, state))
+        self.student.publish()
+        self.student.set_updates(checkpoint.updates)
+        if self.teacher:
+            self.teacher.publish() if "teacher" in state else self.teacher.copy_student()
+
+    def _refuse_drift(self, metrics: Record) -> None:
+        gap = metrics["rollout_logprob_gap"]
+        with self.world.together():
+            if not self.plan.replay and gap is not None and gap > self.settings.max_logprob_gap:
+                raise RunError(
+                    f"the sampler has drifted from the student: at step {metrics['step']}, rollout_logprob_gap is "
+                    f"{gap:.3g}, above --max-logprob-gap {self.settings.max_logprob_gap}. That step was not applied. "
+                    "Check that the servers get each push, and run in the trainer's precision."
+                )
+
+    def _count_skipped(self, step: int, norm: float) -> None:
+        self._skipped_in_a_row = 0 if math.isfinite(norm) else self._skipped_in_a_row + 1
+        if self._skipped_in_a_row:
+            log.warning("step %d is skipped: its gradient is not finite", step)
+        if self._skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
+            self.rollouts.failure = RunError(
+                f"the gradient was not finite in {MOST_SKIPPED_IN_A_ROW} steps in a row, up to step {step}. "
+                "Lower --lr, and go back to an earlier checkpoint if there is one."
+            )
+            self.rollouts.failure.agreed = True
+
+    def _record(self, metrics: Record) -> None:
+        step, settings = metrics["step"], self.settings
+        metrics |= {f"time/{phase}": seconds for phase, seconds in self.clock.seconds.items()}
+        metrics |= {
+            "time/step": time.perf_counter() - self.clock.started,
+            "bad_rows": len(self.loader.faults),
+        }
+        due = step == settings.train_iters or (settings.eval_interval and step % settings.eval_interval == 0)
+        if self.plan.held_out and due and not self.rollouts.failure:
+            self.rollouts.keeping_failure(lambda: metrics.update({"eval/accuracy": self._validate(step)}))
+        self._write(lambda recorder: recorder.write_faults(self.loader.faults))
+        self._write(lambda recorder: recorder.write_metrics(metrics))
+        self.done, self._unsaved = step, True
+
+    def _validate(self, step: int) -> float:
+        assert self.sampler
+        records = validate(self.plan, self.loader, self.sampler, self.world)
+        self._write(lambda recorder: recorder.write_validation(step, records))
+        return sum(record["correct"] for record in records) / max(1, len(records))
+
+    def _write(self, write: Callable[[Recorder], None]) -> None:
+        with self.world.together():
+            if self._recorder:
+                write(self._recorder)

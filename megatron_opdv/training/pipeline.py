@@ -1,0 +1,42 @@
+"""Runs packs through a model with Megatron's pipeline schedule."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor, nn
+
+from megatron_opdv.training.packing import Pack
+from megatron_opdv.training.vision import Vision
+
+
+def run_packs(
+    model: nn.Module, vision: Vision, packs: list[Pack], finish: Callable[[Pack, Tensor], Tensor | None]
+) -> None:
+    """On the last stage, `finish` gets the hidden states that predict each response token.
+
+    With gradients enabled it returns the pack's share of the loss, and gradients are reduced at the end.
+    """
+    bare: Any = getattr(model, "module", model)
+
+    def forward(queue: Iterator[Pack], model: nn.Module) -> tuple[Tensor, Callable[[Tensor], Any]]:
+        pack = next(queue)
+        visual = vision.features(bare, [job.prompt for job in pack.jobs]) if bare.pre_process else None
+        if visual is not None and pack.visual_kept is not None:
+            visual = visual[:, pack.visual_kept]
+        output = model(pack.token_ids, pack.positions, pack.segments, pack.visual_rows, visual)
+        # A token count of 0 tells Megatron to leave the gradients unscaled.
+        return output, lambda hidden: (finish(pack, hidden.index_select(0, pack.rows)), 0, None)
+
+    get_forward_backward_func()(
+        forward_step_func=forward,
+        data_iterator=iter(packs),
+        model=model,
+        num_microbatches=len(packs),
+        seq_length=0,  # lengths vary, so stages tell each other
+        micro_batch_size=1,
+        forward_only=not torch.is_grad_enabled(),
+    )

@@ -1,0 +1,62 @@
+"""What the user sees of a run: a bar on a terminal, and a line for each step everywhere."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections import deque
+from collections.abc import Collection
+from statistics import fmean
+from typing import Any
+
+from tqdm import tqdm
+
+log = logging.getLogger(__name__)
+
+_SHOWN = {
+    "loss": "loss",
+    "grad_norm": "grad",
+    "trust_fraction": "trust",
+    "response_length": "length",
+    "accuracy": "accuracy",
+    "eval/accuracy": "held-out",
+}
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        stream = sys.stderr if warning else sys.stdout
+        tqdm.write("warning: " * warning + record.getMessage(), file=stream)
+        stream.flush()
+
+
+def start_logging(rank: int) -> None:
+    logger = logging.getLogger("megatron_opdv")
+    logger.handlers, logger.propagate = [_AboveTheBar()], False
+    logger.setLevel(logging.ERROR if rank else logging.INFO)
+
+
+def progress_bar(items: Collection[int], name: str, rank: int) -> tqdm:
+    return tqdm(items, name, leave=False, disable=bool(rank) or None)
+
+
+class StepLog:
+    def __init__(self, last_step: int) -> None:
+        self._last_step = last_step
+        self._seconds: deque[float] = deque(maxlen=8)
+
+    def show(self, metrics: dict[str, Any]) -> None:
+        self._seconds.append(metrics["time/step"])
+        left = tqdm.format_interval(fmean(self._seconds) * (self._last_step - metrics["step"]))
+        figures = "  ".join(
+            f"{name} {metrics[key]:.3g}" for key, name in _SHOWN.items() if metrics.get(key) is not None
+        )
+        log.info(
+            "step %d/%d  %s  %.1f s  %s left",
+            metrics["step"],
+            self._last_step,
+            figures,
+            metrics["time/step"],
+            left,
+        )

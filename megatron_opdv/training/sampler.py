@@ -1,0 +1,99 @@
+"""Runs a rollout engine on each replica's first rank, and keeps its weights those of the student."""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from threading import Thread
+
+import torch
+
+from megatron_opdv.errors import RunError
+from megatron_opdv.models.weights import gather_tensors
+from megatron_opdv.rollout.embedded import EmbeddedEngine
+from megatron_opdv.rollout.options import StaleWeights
+from megatron_opdv.rollout.protocol import Engine, Request, Response, Sampling
+from megatron_opdv.training.plan import Plan
+from megatron_opdv.training.student import Student
+from megatron_opdv.training.vision import Vision
+from megatron_opdv.training.world import World
+
+log = logging.getLogger(__name__)
+
+type Drawn = list[list[Response]]
+
+_MOST_PUSHES = 3  # for one batch, to servers that keep starting again
+
+
+class Sampler:
+    """Every rank makes every call."""
+
+    def __init__(self, plan: Plan, student: Student, vision: Vision, world: World) -> None:
+        self._student, self._vision, self._world = student, vision, world
+        self._servers, self._embedded = plan.servers, plan.settings.servers is None
+        self._engine: Engine | None = plan.servers
+        if self._embedded and world.leads_replica:
+            dtype = torch.bfloat16 if plan.settings.layout.bf16 else torch.float32
+            self._engine = EmbeddedEngine(plan.source, world.device, dtype)
+
+    def draw(self, requests: Sequence[Request], sampling: Sampling) -> Drawn:
+        """The responses to this replica's requests, on all its ranks."""
+        for _ in range(_MOST_PUSHES):
+            try:
+                return self.finish(self.start(requests, sampling))
+            except StaleWeights as error:
+                log.warning("%s: pushing them again", error)
+                self.update_weights()
+        return self.finish(self.start(requests, sampling))
+
+    def start(self, requests: Sequence[Request], sampling: Sampling) -> Callable[[], Drawn]:
+        """Begin to draw; servers then work in the background until `finish`."""
+        engine = self._engine
+        if self._embedded:
+            return lambda: [self._draw_here(request, sampling) for request in requests]
+        future: Future[Drawn] = Future()
+
+        def work() -> None:
+            try:
+                future.set_result(engine.generate(requests, sampling) if engine else [])
+            except BaseException as error:
+                future.set_exception(error)
+
+        Thread(target=work, daemon=True).start()  # a daemon, so that a hung server cannot hold up the exit
+        return future.result
+
+    def finish(self, started: Callable[[], Drawn]) -> Drawn:
+        with self._world.together():
+            drawn = started()
+        led = self._world.exchange((self._world.replica, drawn) if self._world.leads_replica else None)
+        return dict(filter(None, led))[self._world.replica]
+
+    def update_weights(self) -> None:
+        frozen = self._world.exchange(bool(self._servers and self._servers.needs_frozen))[0]
+        with self._world.together():
+            if self._embedded or self._world.replica == 0:
+                weights = gather_tensors(self._student.model, frozen)
+                try:
+                    if self._engine:
+                        self._engine.update_weights(weights, self._student.updates)
+                except (RunError, OSError):
+                    deque(weights, maxlen=0)  # the other ranks are waiting in its collectives
+                    raise
+                deque(weights, maxlen=0)
+
+    def close(self) -> None:
+        if self._engine:
+            self._engine.close()
+
+    @torch.no_grad()
+    def _draw_here(self, request: Request, sampling: Sampling) -> list[Response]:
+        """The student's encoder serves the embedded engine too, so that a frozen one sees an image once."""
+        features = (
+            self._vision.features(self._student.model, [request.prompt]) if self._world.first_stage else None
+        )
+        return (
+            self._engine.generate([replace(request, features=features)], sampling)[0] if self._engine else []
+        )

@@ -1,0 +1,60 @@
+"""The float32 weights that the optimizer holds, which the teacher and the checkpoints follow shard for shard."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_opdv.models.vlm import VisionLanguageModel
+from megatron_opdv.models.weight_map import Rule
+
+
+@dataclass(frozen=True)
+class Shard:
+    """This rank's stretch of a trained parameter, flattened: all of it, or with a distributed optimizer a part."""
+
+    rule: Rule
+    parameter: Tensor
+    start: int
+    master: Tensor  # the optimizer's own tensor; empty where other ranks hold it all
+
+    def of(self, parameter: Tensor) -> Tensor:
+        return parameter.detach().view(-1)[self.start : self.start + self.master.numel()]
+
+
+def find_shards(model: VisionLanguageModel, optimizer: Any) -> list[Shard]:
+    trained = [(rule, parameter) for rule, parameter in model.mapped_parameters() if parameter.requires_grad]
+    if not optimizer.config.use_distributed_optimizer:
+        return [Shard(rule, each, 0, getattr(each, "main_param", each)) for rule, each in trained]
+    parameters = chain(*optimizer.model_fp32_groups, *optimizer.model_float16_groups)
+    masters = dict(
+        zip(
+            parameters,
+            chain(*optimizer.shard_fp32_groups, *optimizer.shard_fp32_from_float16_groups),
+            strict=True,
+        )
+    )
+    return [
+        Shard(rule, each, optimizer._get_model_param_range_map(each)["param"].start, masters[each])
+        if each in masters
+        else Shard(rule, each, 0, each.new_empty(0, dtype=torch.float32))
+        for rule, each in trained
+    ]
+
+
+@torch.no_grad()
+def publish(shard: Shard, values: Tensor, parameter: Tensor, replicas: dist.ProcessGroup | None) -> None:
+    """Set a parameter from a shard's float32 values; with `replicas`, from those of all its ranks."""
+    own = shard.of(parameter)
+    if own.data_ptr() != values.data_ptr():
+        own.copy_(values.view(-1))
+    if replicas is not None:
+        # Stretches are uneven and often empty, so sum them into zeros; that is exact.
+        flat = parameter.detach().view(-1)
+        flat[: shard.start] = flat[shard.start + len(own) :] = 0
+        dist.all_reduce(flat, group=replicas)

@@ -1,0 +1,136 @@
+"""The model that learns: Megatron's DDP, optimizer and learning-rate schedule around it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+from torch import Tensor
+
+from megatron_opdv.config import Settings
+from megatron_opdv.hub import HfModel
+from megatron_opdv.models.device import cuda_type_names
+from megatron_opdv.models.family import Family
+from megatron_opdv.models.vlm import VisionLanguageModel
+from megatron_opdv.models.weights import load_weights, own_blocks, read_blocks
+from megatron_opdv.training.shards import find_shards, publish
+from megatron_opdv.training.world import World
+
+
+class Student:
+    def __init__(self, settings: Settings, source: HfModel, family: Family, world: World) -> None:
+        self._settings = settings
+        self.model = VisionLanguageModel(family, settings.layout).to(world.device)
+        load_weights(self.model, source)
+        if self.model.pre_process and settings.vision_encoder == "shared":
+            self.model.encoder.requires_grad_(False).eval()
+        self.model.config.finalize_model_grads_func = finalize_model_grads
+        self.ddp = _wrap(self.model, settings, world)
+        with cuda_type_names(self.model.parameters()):
+            (self._optimizer,) = get_megatron_optimizer(
+                _optimizer_config(settings), [self.ddp]
+            ).chained_optimizers
+        self._adam = self._optimizer.optimizer
+        self._optimizer.init_state_fn(self._adam, self._optimizer.config)
+        self._schedule = _schedule(self._optimizer, settings)
+        self.shards = find_shards(self.model, self._optimizer)
+        self.sharded_over = (
+            world.data if settings.layout.use_distributed_optimizer and world.replicas > 1 else None
+        )
+        if settings.layout.bf16:  # the source may be more exact than the parameters
+            for shard in self.shards:
+                read_blocks(source, own_blocks(shard.rule, shard.master.detach().view(-1), shard.start))
+        self.set_updates(0)
+
+    @property
+    def lr(self) -> float:
+        return float(self._schedule.get_lr({}))
+
+    def state(self) -> dict[str, list[Tensor]]:
+        """Float32 tensors that a checkpoint holds, one for each shard."""
+        moments = {
+            name: [
+                self._adam.state[shard.master][name] if shard.master.numel() else shard.master
+                for shard in self.shards
+            ]
+            for name in ("exp_avg", "exp_avg_sq")
+        }
+        return {"student": [shard.master for shard in self.shards], **moments}
+
+    def publish(self) -> None:
+        """Set the parameters from the master weights, after those were loaded."""
+        for shard in self.shards:
+            publish(shard, shard.master, shard.parameter, self.sharded_over)
+
+    def set_updates(self, updates: int) -> None:
+        """Put the schedule and Adam's bias correction where this many updates leave them."""
+        self.updates = self._schedule.num_steps = updates
+        self._schedule.step(0)
+        for group in self._adam.param_groups:
+            if not isinstance(self._adam, torch.optim.Adam | torch.optim.AdamW):
+                group["step"] = updates  # where Transformer Engine and Apex keep it
+                continue
+            group["fused"] = True
+            for master in group["params"]:
+                self._adam.state[master]["step"] = torch.tensor(float(updates), device=master.device)
+
+    def zero_gradients(self) -> None:
+        self.ddp.zero_grad_buffer()
+        self._optimizer.zero_grad()
+
+    @torch.no_grad()
+    def update(self) -> float:
+        """Clip the gradient and step, unless it is not finite. Return its norm, which all ranks agree on."""
+        self._optimizer.prepare_grads()
+        norm = float(self._optimizer.clip_grad_norm(self._settings.clip_grad))
+        if math.isfinite(norm):
+            self._optimizer.step_with_ready_grads()
+            self._schedule.step(1)
+            self.updates += 1
+        return norm
+
+
+def _wrap(model: VisionLanguageModel, settings: Settings, world: World) -> Any:
+    sharded = settings.layout.use_distributed_optimizer
+    config = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=sharded)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    layout = (
+        DistributedOptimizer.compute_full_param_layout(trained, None, world.replicas, config)
+        if sharded
+        else None
+    )
+    return DistributedDataParallel(model.config, config, model, full_param_layout=layout)
+
+
+def _optimizer_config(settings: Settings) -> OptimizerConfig:
+    names = "lr", "min_lr", "weight_decay", "adam_beta1", "adam_beta2", "adam_eps", "clip_grad"
+    return OptimizerConfig(
+        bf16=settings.layout.bf16,
+        params_dtype=torch.bfloat16 if settings.layout.bf16 else torch.float32,
+        use_distributed_optimizer=settings.layout.use_distributed_optimizer,
+        **{name: getattr(settings, name) for name in names},
+    )
+
+
+def _schedule(optimizer: Any, settings: Settings) -> OptimizerParamScheduler:
+    return OptimizerParamScheduler(
+        optimizer,
+        init_lr=settings.lr_warmup_init,
+        max_lr=settings.lr,
+        min_lr=settings.lr if settings.lr_decay_style == "constant" else settings.min_lr,
+        lr_warmup_steps=settings.lr_warmup_iters,
+        lr_decay_steps=max(settings.lr_decay_iters or settings.train_iters, settings.lr_warmup_iters + 1),
+        lr_decay_style=settings.lr_decay_style,
+        start_wd=settings.weight_decay,
+        end_wd=settings.weight_decay,
+        wd_incr_steps=settings.train_iters,
+        wd_incr_style="constant",
+    )

@@ -1,0 +1,91 @@
+"""The processes of a run: where this one stands among them, and how they agree on an error."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+
+from megatron_opdv.errors import RunError, UserError
+from megatron_opdv.models.device import prepare
+from megatron_opdv.models.layout import Layout
+
+
+def join_processes(timeout: timedelta) -> torch.device:
+    """Join the processes that torchrun started, or be the only one."""
+    local = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if torch.cuda.is_available() and local > torch.cuda.device_count():
+        raise UserError(
+            f"{local} processes share {torch.cuda.device_count()} GPU(s). Lower --nproc-per-node."
+        )
+    device = prepare()
+    if not dist.is_initialized():
+        alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        launched = "RANK" in os.environ and "MASTER_ADDR" in os.environ
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo", timeout=timeout, **({} if launched else alone)
+        )
+    return device
+
+
+class World:
+    def __init__(self, layout: Layout, timeout: timedelta) -> None:
+        self.device = join_processes(timeout)
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        # Small Python objects travel apart from the GPUs' collectives.
+        self._control = dist.new_group(backend="gloo", timeout=timeout)
+        parallel_state.destroy_model_parallel()
+        parallel_state.initialize_model_parallel(
+            tensor_model_parallel_size=layout.tensor_model_parallel_size,
+            pipeline_model_parallel_size=layout.pipeline_model_parallel_size,
+            distributed_timeout_minutes=int(timeout.total_seconds() / 60),
+        )
+        if self.device.type == "cuda":
+            tensor_parallel.model_parallel_cuda_manual_seed(
+                1
+            )  # Megatron wants a state; no layer draws from it
+        self.tensor = parallel_state.get_tensor_model_parallel_group()
+        self.data = parallel_state.get_data_parallel_group()
+        self.replica, self.replicas = self.data.rank(), self.data.size()
+        self.first_stage = parallel_state.is_pipeline_first_stage()
+        self.last_stage = parallel_state.is_pipeline_last_stage()
+        self.leads_replica = self.first_stage and self.tensor.rank() == 0
+
+    def exchange[T](self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self._control)
+        return values
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block raises a UserError or an OSError on any rank, raise it on all, marked as `agreed`."""
+        failure: UserError | None = None
+        try:
+            yield
+        except UserError as error:
+            failure = error
+        except OSError as error:
+            failure = explain(error)
+        for error in self.exchange(failure):
+            if error is not None:
+                error.agreed = True
+                raise error
+
+
+def explain(error: OSError) -> RunError:
+    where = f" at {error.filename}" if error.filename else ""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return RunError(
+            f"the disk is full{where} ({error.strerror}). The last whole checkpoint is kept: make room, "
+            "or lower --keep-checkpoints, and run the same command again."
+        )
+    return RunError(f"{error.strerror or error}{where}. Cure that, and run the same command again.")
