@@ -30,7 +30,7 @@ def main(argv: Sequence[str]) -> None:
         "--max-model-len", type=int, help="tokens of prompt and response (default: 9216, if the model allows)"
     )
     parser.add_argument(
-        "--vllm", help="the vllm program or its environment (default: $OPDV_VLLM, PATH, ./.venv-vllm)"
+        "--vllm", help="the vllm program or its environment (default: $OPDV_VLLM, PATH, ./.venv-vllm*)"
     )
     parser.add_argument("--dry-run", action="store_true", help="print the command and stop")
     args, extra = parser.parse_known_args(argv)
@@ -78,7 +78,7 @@ def main(argv: Sequence[str]) -> None:
 
 def find_vllm(named: str | None) -> Path:
     named = named or os.environ.get("OPDV_VLLM")
-    for place in [os.path.expanduser(named)] if named else ["vllm", ".venv-vllm"]:  # noqa: PTH111
+    for place in [os.path.expanduser(named)] if named else ["vllm", ".venv-vllm-cuda", ".venv-vllm"]:  # noqa: PTH111
         if found := shutil.which(place) or shutil.which(Path(place, "bin", "vllm")):
             return Path(found).absolute()
     raise UserError(
@@ -87,6 +87,6 @@ def find_vllm(named: str | None) -> Path:
             if named
             else "vLLM was not found. "
         )
-        + "It pins its own torch, so install it apart (python -m venv .venv-vllm && "
-        ".venv-vllm/bin/pip install vllm num2words) and name that folder with --vllm or OPDV_VLLM."
+        + "It pins its own torch, so it needs its own environment: run `bash tools/setup_vllm.sh` in the "
+        "checkout, or install vllm and num2words in one and name its folder with --vllm or OPDV_VLLM."
     )

@@ -122,7 +122,7 @@ def read_reply(
         if truncated and len(ids) < sampling.max_tokens:
             raise Fault(
                 f"{url} cut a response at {len(ids)} of {sampling.max_tokens} tokens. Start it with "
-                f"--generation-config vllm and a --max-model-len of {len(our_prompt) + sampling.max_tokens} or more"
+                f"--generation-config vllm and --max-model-len {len(our_prompt) + sampling.max_tokens}"
             )
         responses.append(Response(ids, logprobs, truncated))
     return responses * (sampling.n // wanted)
@@ -132,8 +132,8 @@ def _mismatch(ours: list[int], theirs: list[int], model: HfModel, prompts: Promp
     counts = [ids.count(model.config.image_token_id) for ids in (ours, theirs)]
     if counts[0] != counts[1]:
         return (
-            f"it makes {counts[1]} image tokens and we make {counts[0]}, so it resizes the image differently. "
-            "Start it without --mm-processor-kwargs, from the same model files; the trainer sends its limits."
+            f"it makes {counts[1]} image tokens and we make {counts[0]}, so it resizes images differently. "
+            "Start it without --mm-processor-kwargs, from the same model files; we send our limits."
         )
     pairs = enumerate(zip(ours, theirs, strict=False))
     place = next((index for index, (a, b) in pairs if a != b), min(len(ours), len(theirs)))

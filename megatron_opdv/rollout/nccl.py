@@ -149,13 +149,14 @@ class NcclGroup:
         self._meet(lambda: self._communicator.broadcast(tensors), "/update_weights", bodies, options.timeout)
 
     def _meet(self, ours: Callable[[], None], path: str, bodies: list[dict[str, Any]], limit: float) -> None:
-        """Run our side of a collective while the servers run theirs. It may never return, hence the daemon."""
+        """Run our side of a collective while the servers run theirs. It may never return."""
         outcome: Future[None] = Future()
         outcome.set_running_or_notify_cancel()
 
         def work() -> None:
             try:
-                outcome.set_result(ours())
+                ours()
+                outcome.set_result(None)
             except Exception as error:
                 outcome.set_exception(error)
 

@@ -25,8 +25,8 @@ async def inspect(server: Server, model: HfModel, pushing: bool) -> Facts:
         raise Fault(f"{server.url} lists no model, so it is no vLLM server")
     if not _holds(cards, model):
         raise UserError(
-            f"{server.url} holds {cards[0].get('root') or cards[0].get('id')}, not {model.name}. Start it with "
-            f"`opdv serve --hf-model {model.name}`, or give that name to vLLM's --served-model-name."
+            f"{server.url} holds {cards[0].get('root') or cards[0].get('id')}, not {model.name}. Start it "
+            f"with `opdv serve --hf-model {model.name}`, or give that name to vLLM's --served-model-name."
         )
     length = cards[0].get("max_model_len")
     try:

@@ -46,13 +46,14 @@ async def finish(server: Server, stamp: str) -> None:
 def with_tied_head(weights: Weights) -> Iterator[tuple[str, Tensor]]:
     """vLLM reloads a tied head as a layer of its own, and may keep a packed copy of it. So send it too."""
     for name, tensor in weights:
-        yield name, tensor
-        if name.endswith(".embed_tokens.weight"):
+        if name != "lm_head.weight":
+            yield name, tensor
+        if name.startswith("model.") and name.endswith(".embed_tokens.weight"):
             yield "lm_head.weight", tensor
 
 
 def buckets(weights: Weights, limit: float) -> Iterator[Bucket]:
-    """Runs of at most `limit` bytes; a larger tensor goes alone. Each is emptied when the next is asked for."""
+    """Runs of at most `limit` bytes; a larger tensor goes alone. Each is emptied before the next."""
     bucket: Bucket = []
     size = 0
     for name, tensor in weights:

@@ -42,14 +42,14 @@ class VllmEngine:
         self.needs_frozen = False  # whether the next push must hold the frozen tensors too
         self._options, self._model, self._prompts = options, model, prompts
         self._servers = Servers(options)
-        self._push_dir = (options.push_dir or push_dir).resolve() if push_dir else None  # type: ignore[union-attr]
+        self._push_dir = (options.push_dir or push_dir or Path()).resolve()
         self._pushing = push_dir is not None and options.push != "off"
         self._nccl = options.push == "nccl"
         self._group: NcclGroup | None = None
         self._stamp: str | None = None  # of our latest push
 
     def check(self, prompt: Prompt, max_length: int | None = None) -> None:
-        """Raise UserError unless every server fits. `max_length` is the most tokens of prompt and response."""
+        """Raise UserError unless every server fits. `max_length` counts prompt and response tokens."""
         request, sampling = Request(prompt, seed=0, row=0), Sampling(n=1, max_tokens=1)
         body = chat.request_body(request, sampling, self._model, self._prompts)
 
@@ -57,17 +57,17 @@ class VllmEngine:
             facts = await preflight.inspect(server, self._model, self._pushing)
             if max_length and facts.max_length and facts.max_length < max_length:
                 raise UserError(
-                    f"{server.url} takes {facts.max_length} tokens. Start it with --max-model-len {max_length}, "
-                    "or lower the limits on prompt and response."
+                    f"{server.url} takes {facts.max_length} tokens. Start it with "
+                    f"--max-model-len {max_length}, or lower the limits on prompt and response."
                 )
             if self._nccl and not facts.has_nccl:
                 raise UserError(
-                    f"--weight-push nccl: {server.url} has no NCCL transfer engine. Start it with `opdv serve` "
-                    "on a GPU, or use --weight-push disk."
+                    f"--weight-push nccl: {server.url} has no NCCL transfer engine. Start it with "
+                    "`opdv serve` on a GPU, or use --weight-push disk."
                 )
             if facts.stamp != push.UNTOUCHED and not self._pushing and self._options.push != "off":
                 raise UserError(
-                    f"{server.url} holds weights that a training run pushed, not those of {self._model.name}. "
+                    f"{server.url} holds weights that a training run pushed, not {self._model.name}'s. "
                     "Start it again, or say `--weight-push off` to use it as it is."
                 )
             reply = await server.call("/v1/chat/completions", body)
@@ -98,9 +98,8 @@ class VllmEngine:
                 return await self._servers.retry(servers, ask)
 
         async def draw_all(servers: list[Server]) -> list[list[Response]]:
-            first = requests[0].row % len(
-                servers
-            )  # so that engines with few requests start on different servers
+            # Engines with few requests each must not all start on one server.
+            first = requests[0].row % len(servers)
             servers = servers[first:] + servers[:first]
             room = asyncio.Semaphore(self._options.concurrency * len(servers))
             return await together(draw(request, servers, room) for request in requests)
@@ -108,7 +107,7 @@ class VllmEngine:
         return self._servers.run(draw_all) if requests else []
 
     def update_weights(self, weights: Weights, version: int) -> None:
-        if not self._pushing or self._push_dir is None:
+        if not self._pushing:
             for _ in weights:  # other ranks wait in the collectives behind it
                 pass
             return

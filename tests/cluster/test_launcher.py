@@ -1,0 +1,134 @@
+"""The real recipes under real Slurm, with stand-ins for the servers and the trainer."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    """In a checkout that is not where the job is submitted."""
+    checkout = tmp_path / "my checkout"
+    shutil.copytree(ROOT / "slurm", checkout / "slurm")
+    (checkout / ".venv/bin").mkdir(parents=True)
+    for name in ("opdv", "torchrun", "vllm"):
+        program = checkout / ".venv/bin" / name
+        program.write_text(f"#!{sys.executable}\n" + Path(__file__).with_name("stand_in.py").read_text())
+        program.chmod(0o755)
+    return checkout / "slurm/opdv_qwen3vl_8b.sh"
+
+
+def calls(folder, role):
+    path = folder / "calls.jsonl"
+    lines = path.read_text().splitlines() if path.exists() else []
+    return [call for call in map(json.loads, lines) if call["role"] == role]
+
+
+def value(call, flag):
+    return call["words"][call["words"].index(flag) + 1]
+
+
+def alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+def assert_nothing_is_left(folder):
+    started = [pid for call in calls(folder, "serve") + calls(folder, "train") for pid in call["pids"]]
+    assert started
+    assert not list(filter(alive, started))
+
+
+def test_sbatch_alone_fetches_splits_and_cleans_up(slurm, recipe, tmp_path):
+    slurm.submit(recipe, cwd=tmp_path)
+    assert slurm.finish() == "COMPLETED"
+    (fetch,), (train,) = calls(tmp_path, "data"), calls(tmp_path, "train")
+    assert value(train, "--data-path") == value(fetch, "fetch") + "/train.jsonl"
+    assert (train["gpus"], value(train, "--nproc-per-node")) == ("0,1,2,3,4,5", "6")
+    servers = calls(tmp_path, "serve")
+    assert sorted((call["gpus"], value(call, "--host")) for call in servers) == [
+        ("6", "127.0.0.1"),
+        ("7", "127.0.0.1"),
+    ]
+    assert {value(call, "--hf-model") for call in [*servers, train]} == {"Qwen/Qwen3-VL-8B-Instruct"}
+    assert "finished: runs/opdv_qwen3vl_8b" in slurm.output.read_text()
+    assert_nothing_is_left(tmp_path)
+
+
+def test_two_nodes_and_overrides(slurm, recipe, tmp_path):
+    flags = ["--hf-model=my model", "--save", "a $run; *", "--data-path", recipe, "--lr", "1e-5"]
+    slurm.submit("--nodes=2", recipe, *flags, cwd=tmp_path, ROLLOUT_GPUS=4, ROLLOUT_TP=2)
+    assert slurm.finish() == "COMPLETED"
+    servers, trainers = calls(tmp_path, "serve"), calls(tmp_path, "train")
+    assert sorted(f"{call['node']} {call['gpus']}" for call in servers) == [
+        "n1 4,5",
+        "n1 6,7",
+        "n2 4,5",
+        "n2 6,7",
+    ]
+    assert sorted(value(call, "--node-rank") for call in trainers) == ["0", "1"]
+    for train in trainers:
+        assert {f"http://127.0.0.1:{value(call, '--port')}" for call in servers} < {*train["words"]}
+        assert (value(train, "--hf-model"), train["words"][-2:]) == ("my model", ["--lr", "1e-5"])
+    assert (tmp_path / "a $run; *" / "finished").exists()
+
+
+@pytest.mark.parametrize("trainer", ["obey", "hang"])
+def test_a_dead_server_returns_and_the_time_limit_requeues(slurm, recipe, tmp_path, trainer):
+    slurm.submit(recipe, cwd=tmp_path, DATA_PATH=recipe, ACT_TRAIN=trainer, STOP_SECONDS=4)
+    slurm.until(lambda: calls(tmp_path, "train"))
+    server, worker = calls(tmp_path, "serve")[0]["pids"]
+    os.kill(server, signal.SIGKILL)
+    slurm.until(lambda: len(calls(tmp_path, "serve")) == 3)
+    assert not alive(worker)
+    slurm.warn_of_time_limit()
+    assert slurm.finish() == "COMPLETED"
+    assert slurm.field("Restarts") == "1"
+    assert ("no step ended" in slurm.output.read_text()) == (trainer == "hang")
+    assert (tmp_path / "runs/opdv_qwen3vl_8b/finished").exists()
+    assert_nothing_is_left(tmp_path)
+
+
+@pytest.mark.parametrize("how", ["scancel", "stop file"])
+def test_a_job_that_is_stopped_stays_stopped(slurm, recipe, tmp_path, how):
+    job = slurm.submit(recipe, cwd=tmp_path, DATA_PATH=recipe, ACT_TRAIN="obey", SAVE=tmp_path)
+    slurm.until(lambda: calls(tmp_path, "train"))
+    slurm.run(*(["scancel", job] if how == "scancel" else ["touch", tmp_path / "stop"]))
+    assert slurm.finish() == ("CANCELLED" if how == "scancel" else "COMPLETED")
+    assert slurm.field("Restarts") == "0"
+    assert_nothing_is_left(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ({"ACT_SERVE": "fail"}, "scripted failure of serve"),
+        ({"ACT_TRAIN": "fail"}, "failed with status 1"),
+        ({"ROLLOUT_GPUS": 8}, "8 GPUs do not split"),
+        ({"ROLLOUT_TP": 3}, "must divide"),
+        ({"TP": "two"}, "TP must be a whole number"),
+        ({"DATA_PATH": "nothing.jsonl"}, "nothing.jsonl does not exist"),
+    ],
+)
+def test_a_failure_ends_the_job_and_says_why(slurm, recipe, tmp_path, setting, message):
+    slurm.submit(recipe, cwd=tmp_path, **({"DATA_PATH": recipe} | setting))
+    assert slurm.finish() == "FAILED"
+    assert message in slurm.output.read_text()
+    assert not [pid for call in calls(tmp_path, "serve") for pid in call["pids"] if alive(pid)]
+
+
+@pytest.mark.skipif(not shutil.which("shellcheck"), reason="needs shellcheck")
+def test_shellcheck():
+    scripts = [*ROOT.glob("slurm/*.sh"), *ROOT.glob("tools/setup_vllm*.sh")]
+    done = subprocess.run(["shellcheck", "-x", *scripts], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout

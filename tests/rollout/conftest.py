@@ -1,0 +1,28 @@
+from functools import cache
+
+import pytest
+
+from megatron_opdv.data.prompts import PromptBuilder
+from megatron_opdv.hub import find_model
+from tests.rollout.fake_server import FakeServer
+
+
+@pytest.fixture
+def fake_server(tiny_model, monkeypatch):
+    """fake_server() starts one more, for a tied Qwen3.5 model."""
+    monkeypatch.setattr("megatron_opdv.rollout.servers.FIRST_PAUSE", 0.01)
+    started = []
+
+    def start():
+        started.append(FakeServer(*_model_and_prompts(tiny_model("qwen3_5", tied=True))))
+        return started[-1]
+
+    yield start
+    for server in started:
+        server.closing.set()
+        server.stop()
+
+
+@cache
+def _model_and_prompts(folder):
+    return find_model(folder), PromptBuilder(folder)

@@ -1,0 +1,259 @@
+"""The engine against servers that misbehave."""
+
+import weakref
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from megatron_opdv.data.prompts import PromptBuilder
+from megatron_opdv.data.types import ImageLimits
+from megatron_opdv.errors import RunError, UserError
+from megatron_opdv.hub import find_model
+from megatron_opdv.rollout.options import ServerOptions, StaleWeights
+from megatron_opdv.rollout.protocol import Request, Response, Sampling
+from megatron_opdv.rollout.push import buckets
+from megatron_opdv.rollout.vllm import VllmEngine
+from tests.rollout.fake_server import CHAT
+from tests.rollout.samples import question
+
+WEIGHTS = {"model.embed_tokens.weight": torch.rand(4, 3), "model.norm.weight": torch.rand(5, 2).T}
+
+
+def connect(*servers, folder=None, **options):
+    urls = tuple(server.url for server in servers)
+    return VllmEngine(ServerOptions(urls, **options), servers[0].model, servers[0].prompts, push_dir=folder)
+
+
+def check(engine, server, **more):
+    engine.check(server.prompts.build(question()), **more)
+
+
+def assert_draws(engine, server, count=1):
+    prompt = server.prompts.build(question())
+    drawn = engine.generate([Request(prompt, seed=row, row=row) for row in range(count)], Sampling(2, 4))
+    assert drawn == [[Response((row, server.model.end_ids[0]), (-5.0, -5.0))] * 2 for row in range(count)]
+
+
+def first(**changes):
+    return lambda reply: reply["choices"][0].update(changes)
+
+
+ONE = {"content": [{"logprob": -1.0}]}
+FAULTS = {
+    "500": (500, "answered 500"),
+    "429": (429, "answered 429"),
+    "cut off": ("cut", "broke off"),
+    "too few responses": (lambda reply: reply["choices"].pop(), "1 responses instead of 2"),
+    "no ids": (first(token_ids=None), "without token ids"),
+    "empty": (first(token_ids=[], logprobs={"content": []}), "0 tokens"),
+    "too few logprobs": (first(logprobs=ONE), "2 tokens, 1 log-prob"),
+    "aborted": (first(finish_reason="abort"), "abort"),
+    "early limit": (first(token_ids=[3], logprobs=ONE, finish_reason="length"), "--max-model-len"),
+    "unknown id": (first(token_ids=[10**6], logprobs=ONE), "outside the vocabulary"),
+    "nan": (first(logprobs={"content": [{"logprob": float("nan")}] * 2}), "not finite"),
+}
+
+
+@pytest.mark.parametrize(("fault", "message"), FAULTS.values(), ids=FAULTS)
+def test_a_passing_fault_is_retried_and_a_lasting_one_named(fake_server, fault, message):
+    server = fake_server()
+    engine = connect(server, retries=2)
+    server.faults[CHAT] = [fault] * 2
+    assert_draws(engine, server)
+    server.faults[CHAT] = [fault] * 3
+    with pytest.raises(RunError, match=f"{server.url}.*{message}.*tried 3 times"):
+        assert_draws(engine, server)
+
+
+def test_a_hang_ends(fake_server):
+    server = fake_server()
+    server.faults[CHAT] = ["hang"]
+    assert_draws(connect(server, timeout=2), server)
+    server.faults[CHAT] = ["hang"]
+    with pytest.raises(RunError, match="--rollout-timeout"):
+        assert_draws(connect(server, timeout=0.2, retries=0), server)
+
+
+def test_a_refusal_is_not_retried_and_cancels_the_rest(fake_server):
+    server = fake_server()
+    server.faults[CHAT] = ["hang", 400]
+    with pytest.raises(RunError, match="400"):
+        assert_draws(connect(server), server, count=2)
+    assert len(server.bodies(CHAT)) == 2
+
+
+def test_load_is_even_and_bounded(fake_server):
+    servers = [fake_server() for _ in range(3)]
+    for server in servers:
+        server.delay = 0.2
+    assert_draws(connect(*servers), servers[0], count=6)
+    assert [len(server.bodies(CHAT)) for server in servers] == [2, 2, 2]
+    assert_draws(connect(servers[0], concurrency=2), servers[0], count=6)
+    assert servers[0].most_busy == 2
+
+
+def test_a_lost_server_leaves_its_requests_to_the_others_but_fails_the_push(fake_server, tmp_path):
+    good, lost = fake_server(), fake_server()
+    engine = connect(good, lost, folder=tmp_path, wait=0.2)
+    engine.update_weights(WEIGHTS.items(), 0)
+    lost.stop()
+    assert_draws(engine, good, count=4)
+    with pytest.raises(RunError, match=f"cannot connect to {lost.url}.*--rollout-wait"):
+        engine.update_weights(WEIGHTS.items(), 1)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("who", ["the pusher", "another rank"])
+@pytest.mark.parametrize("unseen", [False, True])
+def test_a_restart_in_mid_request_is_noticed(fake_server, tmp_path, who, unseen):
+    server = fake_server()
+    pusher = connect(server, folder=tmp_path)
+    engine = pusher if who == "the pusher" else connect(server, folder=tmp_path)
+    pusher.update_weights(WEIGHTS.items(), 7)
+    server.faults[CHAT] = [(lambda _: setattr(server, "stamp", "default")) if unseen else "restart"]
+    with pytest.raises(StaleWeights, match=server.url):
+        assert_draws(engine, server)
+    pusher.update_weights(WEIGHTS.items(), 7)
+    assert_draws(engine, server)
+
+
+@pytest.mark.parametrize("path", ["/collective_rpc", "/reset_prefix_cache", "/reset_encoder_cache"])
+def test_a_push_survives_a_restart_and_half_a_push_is_never_sampled(fake_server, tmp_path, path):
+    server = fake_server()
+    engine, other = connect(server, folder=tmp_path, retries=1), connect(server, folder=tmp_path)
+    server.faults[path] = ["restart"]
+    engine.update_weights(WEIGHTS.items(), 0)
+    assert len(server.bodies("/collective_rpc")) == 2
+    assert_draws(other, server)
+    server.faults[path] = [500, 500]
+    with pytest.raises(RunError, match=path):
+        engine.update_weights(WEIGHTS.items(), 1)
+    with pytest.raises(StaleWeights):
+        assert_draws(other, server)
+
+
+def test_a_prefix_cache_that_stays_fails_the_push(fake_server, tmp_path):
+    server = fake_server()
+    server.faults["/reset_prefix_cache"] = [lambda reply: reply.update(success=False)]
+    with pytest.raises(RunError, match="prefix cache"):
+        connect(server, folder=tmp_path, retries=0).update_weights(WEIGHTS.items(), 0)
+
+
+def test_files_hold_the_weights_and_the_tied_head(fake_server, tmp_path):
+    server = fake_server()
+    connect(server, folder=tmp_path, bucket_mb=100 / 2**20).update_weights(WEIGHTS.items(), 0)
+    assert [len(file) for file in server.files] == [2, 1]
+    expected = WEIGHTS | {"lm_head.weight": WEIGHTS["model.embed_tokens.weight"]}
+    torch.testing.assert_close(server.files[0] | server.files[1], expected, rtol=0, atol=0)
+
+
+def test_a_folder_that_cannot_be_written_is_named(fake_server, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(RunError, match="--weight-push-dir"):
+        connect(fake_server(), folder=tmp_path / "file").update_weights(WEIGHTS.items(), 0)
+
+
+@settings(max_examples=50, derandomize=True, deadline=None)
+@given(st.lists(st.integers(1, 40), max_size=20), st.integers(1, 60))
+def test_buckets_keep_order_and_never_hold_much(sizes, limit):
+    storages, seen = [], []
+
+    def weights():
+        for index, size in enumerate(sizes):
+            held = sum(storage().nbytes() for storage in storages if storage() is not None)
+            assert held <= max(limit, *sizes)
+            tensor = torch.zeros(size, dtype=torch.uint8)
+            storages.append(weakref.ref(tensor.untyped_storage()))
+            yield index, tensor
+
+    for bucket in buckets(weights(), limit):
+        seen += [index for index, _ in bucket]
+    assert seen == list(range(len(sizes)))
+
+
+def test_two_runs_cannot_share_a_server(fake_server, tmp_path):
+    server = fake_server()
+    earlier, later = connect(server, folder=tmp_path), connect(server, folder=tmp_path)
+    check(earlier, server)
+    assert not earlier.needs_frozen
+    earlier.update_weights(WEIGHTS.items(), 0)
+    check(later, server)
+    assert later.needs_frozen
+    later.update_weights(WEIGHTS.items(), 0)
+    assert not later.needs_frozen
+    with pytest.raises(RunError, match="another run"):
+        assert_draws(earlier, server)
+    with pytest.raises(UserError, match="weights that a training run pushed"):
+        check(connect(server), server)
+    check(connect(server, push="off"), server)
+
+
+def test_the_key_is_sent_and_never_shown(fake_server, monkeypatch, caplog):
+    monkeypatch.setenv("VLLM_API_KEY", "hunter2\n")
+    server = fake_server()
+    server.faults[CHAT] = [500, 400]
+    with pytest.raises(RunError, match="scripted") as caught:
+        assert_draws(connect(server), server)
+    assert server.keys == {"Bearer hunter2"}
+    assert "scripted" in caplog.text
+    assert "hunter2" not in caplog.text + str(caught.value)
+
+
+def setting(**changes):
+    return lambda reply: reply["vllm_config"]["model_config"].update(changes)
+
+
+@pytest.mark.parametrize(
+    ("path", "fault", "cure"),
+    [
+        ("/v1/models", 401, "VLLM_API_KEY"),
+        ("/v1/models", lambda reply: reply["data"][0].update(root="a/b"), "holds a/b, not"),
+        ("/v1/models", lambda reply: reply["data"][0].update(max_model_len=99), "--max-model-len 100"),
+        ("/weight_info", 404, "VLLM_SERVER_DEV_MODE=1"),
+        ("/server_info", setting(logprobs_mode="processed_logprobs"), "--logprobs-mode raw_logprobs"),
+        ("/server_info", setting(quantization="fp8"), "--quantization"),
+        ("/server_info", lambda reply: reply["vllm_env"].update(VLLM_RELOAD_MODE="direct"), "=layerwise"),
+        (CHAT, lambda reply: reply["prompt_token_ids"].insert(0, 5), "from token 0.*chat template"),
+    ],
+)
+def test_an_unfit_server_is_refused_with_the_cure(fake_server, tmp_path, path, fault, cure):
+    server = fake_server()
+    server.faults[path] = [fault]
+    with pytest.raises(UserError, match=cure) as caught:
+        check(connect(server, folder=tmp_path), server, max_length=100)
+    assert caught.value.exit_status == 2
+
+
+def test_the_cause_of_another_prompt_is_named(fake_server):
+    server = fake_server()
+    engine, prompt = connect(server), server.prompts.build(question())
+    server.prompts = PromptBuilder(server.model.folder, ImageLimits(max_pixels=1024))
+    with pytest.raises(UserError, match=r"makes 12 image tokens and we make 54.*resizes"):
+        engine.check(prompt)
+    server.prompts = PromptBuilder(server.model.folder)
+    server.prompts.template_kwargs = {}
+    with pytest.raises(RunError, match=r"row 9.*thinking template"):
+        engine.generate([Request(prompt, 0, row=9)], Sampling(1, 2))
+
+
+def test_the_same_shape_with_other_weights_is_another_model(fake_server, tiny_model):
+    server = fake_server()
+    engine = connect(server)
+    server.model = find_model(tiny_model("qwen3_5"))
+    with pytest.raises(UserError, match="holds"):
+        check(engine, server)
+
+
+def test_a_wrong_address_fails_at_once_and_missing_extras_do_not(fake_server, tmp_path):
+    server = fake_server()
+    server.faults["/server_info"] = [500]
+    check(connect(server, folder=tmp_path, retries=0), server)
+    server.faults["/weight_info"] = [404]
+    check(connect(server), server)
+    with pytest.raises(UserError, match="no NCCL transfer engine"):
+        check(connect(server, folder=tmp_path, push="nccl"), server)
+    server.stop()
+    with pytest.raises(UserError, match="cannot connect"):
+        check(connect(server), server)

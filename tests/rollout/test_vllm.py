@@ -1,0 +1,120 @@
+"""The engine and the trainer against real vLLM, with transformers as the reference."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+from transformers import AutoModelForImageTextToText
+
+from megatron_opdv.data.prompts import PromptBuilder
+from megatron_opdv.data.types import ImageLimits, View
+from megatron_opdv.hub import find_model
+from megatron_opdv.rollout.options import ServerOptions
+from megatron_opdv.rollout.protocol import Request, Sampling
+from megatron_opdv.rollout.vllm import VllmEngine
+from tests.rollout.real_server import RealServer, needs_vllm, write_model
+from tests.rollout.samples import noise
+
+pytestmark = needs_vllm
+MODELS = [
+    pytest.param(("qwen3_vl", True), id="qwen3_vl-tied"),
+    pytest.param(("qwen3_vl", False), id="qwen3_vl", marks=pytest.mark.slow),
+    pytest.param(("smolvlm", True), id="smolvlm-tied", marks=pytest.mark.slow),
+    pytest.param(("qwen3_5", True), id="qwen3_5-tied", marks=pytest.mark.slow),
+]
+# Longer than a block of the prefix cache, so that a cache that is not reset shows.
+VIEW = View("Look: <image>\n" + "What is it? " * 30, (noise(211, 150),))
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def served(request, tmp_path_factory):
+    family, tied = request.param
+    bf16 = family == "qwen3_5"  # vLLM's Gated DeltaNet kernel for the CPU takes nothing else
+    if bf16 and not torch.cpu.get_capabilities().get("avx512_bf16"):
+        pytest.skip("needs a CPU with bf16")
+    folder = write_model(tmp_path_factory.mktemp("model"), family, tied)
+    # Defaults that would make every response the same, and a server that obeys them.
+    path = folder / "generation_config.json"
+    hidden = {"do_sample": True, "top_k": 1, "top_p": 0.01, "min_p": 0.99, "repetition_penalty": 2.0}
+    path.write_text(json.dumps(json.loads(path.read_text()) | hidden))
+    flags = ["--generation-config", "auto", "--dtype", "bfloat16" if bf16 else "float32"]
+    with RealServer(folder, tmp_path_factory.mktemp("log") / "server.log", *flags) as server:
+        yield SimpleNamespace(server=server, model=find_model(folder), rounding=0.05 if bf16 else 1e-4)
+
+
+class Sampler:
+    """An engine, and the transformers model whose weights it is given."""
+
+    def __init__(self, url, model, folder, limits=None):
+        self.model, self.prompts = model, PromptBuilder(model.folder, limits)
+        self.reference = AutoModelForImageTextToText.from_pretrained(model.folder, dtype=torch.float32)
+        self.reference.requires_grad_(False)
+        options = ServerOptions((url,), bucket_mb=0.2)
+        self.engine = VllmEngine(options, model, self.prompts, push_dir=folder)
+        self.engine.check(self.prompts.build(VIEW))
+        self.engine.update_weights(self.reference.named_parameters(), 0)
+
+    def draw(self, sampling, view=VIEW, seed=1):
+        return self.engine.generate([Request(self.prompts.build(view), seed, row=0)], sampling)[0]
+
+    def logprobs(self, response, view=VIEW):
+        prompt = self.prompts.build(view)
+        ids = torch.cat([prompt.token_ids, torch.tensor(response.token_ids)])[None]
+        kinds = {"mm_token_type_ids": (ids == self.model.config.image_token_id).int()}
+        logits = self.reference(
+            ids, **prompt.pixels, **({} if self.model.family == "smolvlm" else kinds)
+        ).logits
+        return logits[0, len(prompt.token_ids) - 1 : -1].log_softmax(-1)
+
+    def gap(self, view=VIEW):
+        gaps = [
+            self.logprobs(one, view)[range(len(one.token_ids)), one.token_ids] - torch.tensor(one.logprobs)
+            for one in self.draw(Sampling(3, 8, temperature=1.5), view)
+        ]
+        return torch.cat(gaps).abs().mean()
+
+
+@pytest.fixture
+def sampler(served, tmp_path):
+    return Sampler(served.server.url, served.model, tmp_path)
+
+
+@pytest.mark.parametrize("part", ["embed_tokens", "vis", "layers."])
+def test_a_push_of_any_part_reaches_the_sampler(served, sampler, part):
+    assert sampler.gap() < served.rounding  # and fills the prefix and encoder caches
+    changed = [(name, weight) for name, weight in sampler.reference.named_parameters() if part in name]
+    generator = torch.Generator().manual_seed(0)
+    for _, weight in changed:
+        weight.add_(torch.randn(weight.shape, generator=generator), alpha=weight.abs().mean().item())
+    assert sampler.gap() > 2 * served.rounding
+    sampler.engine.update_weights(iter(changed), 1)
+    assert sampler.gap() < served.rounding
+
+
+def test_limits_and_every_kind_of_prompt(served, tmp_path):
+    limits = ImageLimits(max_pixels=1024, splitting=served.model.family != "smolvlm")
+    sampler = Sampler(served.server.url, served.model, tmp_path, limits)
+    two = View(" <image><image>\n\n是什么? \n", (noise(300, 40), noise(9, 12)))
+    for view in (VIEW, two, View("No image.")):
+        assert sampler.gap(view) < served.rounding
+
+
+def test_sampling_is_ours_alone(served, sampler):
+    responses = sampler.draw(Sampling(32, 60, temperature=2.0), seed=2**63 - 1)
+    assert len({response.token_ids[0] for response in responses}) > 16
+    assert not {token for response in responses for token in response.token_ids} & {*served.model.banned_ids}
+    assert {response.truncated for response in responses} == {True, False}
+    for response in responses:
+        ends = [place for place, token in enumerate(response.token_ids) if token in served.model.end_ids]
+        assert ends == ([] if response.truncated else [len(response.token_ids) - 1])
+        assert not response.truncated or len(response.token_ids) == 60
+
+
+def test_greedy_is_greedy_and_seeds_repeat(served, sampler):
+    one, other = sampler.draw(Sampling(2, 24, temperature=0.0))
+    assert one == other
+    best = sampler.logprobs(one).index_fill(1, torch.tensor(served.model.banned_ids), -torch.inf).amax(1)
+    assert (best - torch.tensor(one.logprobs)).abs().mean() < served.rounding
+    ids = [[one.token_ids for one in sampler.draw(Sampling(4, 1), seed=seed)] for seed in (5, 5, 99)]
+    assert ids[0] == ids[1] != ids[2]
