@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from megatron_opdv.cli.quiet import quiet_megatron
+from megatron_opdv.quiet import quiet_megatron
 
 
 def main(argv: Sequence[str]) -> None:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from megatron_opdv.cli.quiet import quiet_megatron
+from megatron_opdv.quiet import quiet_megatron
 from megatron_opdv.training.failures import ending_together, follow_launcher
 
 
