@@ -61,6 +61,17 @@ for ((index = 0; index < servers; index++)); do
     for node in "${!addresses[@]}"; do urls+=("http://${addresses[node]}:$(port "$node" "$index")"); done
 done
 
+flags=("$@")
+if ((servers)); then
+    flags=(--rollout-url "${urls[@]}" "$@")
+    if ((OVERLAP)); then flags+=(--overlap-rollouts); fi
+fi
+
+# A wrong flag or row should not wait for the servers to load.
+if ((SLURM_NODEID == 0)); then
+    opdv train "${flags[@]}" --dry-run --world-size $((${#addresses[@]} * TRAINER_GPUS))
+fi
+
 for url in "${urls[@]}"; do
     until curl --silent --fail --noproxy '*' --max-time 5 --output /dev/null "$url/health"; do
         (($? != 127)) || fail "curl is needed to wait for the servers"
@@ -71,14 +82,9 @@ for url in "${urls[@]}"; do
 done
 touch "$scratch/healthy"
 
-rollouts=()
-if ((servers)); then
-    say "servers are up: ${urls[*]}"
-    rollouts=(--rollout-url "${urls[@]}")
-    if ((OVERLAP)); then rollouts+=(--overlap-rollouts); fi
-fi
+say "starting the trainer; servers: ${urls[*]:-none}"
 CUDA_VISIBLE_DEVICES=$(joined "${gpus[@]:0:TRAINER_GPUS}") \
     torchrun --nnodes "${#addresses[@]}" --node-rank "$SLURM_NODEID" --nproc-per-node "$TRAINER_GPUS" \
-    --master-addr "${addresses[0]}" --master-port "$PORT" -m -- megatron_opdv "${rollouts[@]}" "$@" &
+    --master-addr "${addresses[0]}" --master-port "$PORT" -m -- megatron_opdv "${flags[@]}" &
 children+=($!)
 wait $!

@@ -30,7 +30,7 @@ class Unreachable(Fault):
 class Refused(RunError):
     """The server understood the request and will never serve it."""
 
-    def __init__(self, message: str, status: int) -> None:
+    def __init__(self, message: str, status: int = 0) -> None:  # the default lets it be unpickled
         super().__init__(message)
         self.status = status
 

@@ -1,4 +1,4 @@
-"""Plays `opdv serve`, `opdv data fetch` and `torchrun` for the launcher's tests, and notes each call."""
+"""Plays `opdv` and `torchrun` for the launcher's tests, and notes each call."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 words = sys.argv[1:]
-role = words[0] if words[0] in ("serve", "data") else "train"
+role = {"serve": "serve", "data": "data", "train": "check"}.get(words[0], "train")
 act = os.environ.get(f"ACT_{role.upper()}")
 pids = [os.getpid()]
 if role == "serve":

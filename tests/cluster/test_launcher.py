@@ -10,7 +10,15 @@ from pathlib import Path
 
 import pytest
 
+from megatron_opdv.arguments import parse_settings
+
 ROOT = Path(__file__).parents[2]
+RECIPES = {
+    "opdv_qwen3vl_4b": "Qwen/Qwen3-VL-4B-Instruct",
+    "opdv_qwen3vl_8b": "Qwen/Qwen3-VL-8B-Instruct",
+    "opdv_qwen35_4b": "Qwen/Qwen3.5-4B",
+    "opdv_qwen35_9b": "Qwen/Qwen3.5-9B",
+}
 
 
 @pytest.fixture
@@ -49,8 +57,9 @@ def assert_nothing_is_left(folder):
     assert not list(filter(alive, started))
 
 
-def test_sbatch_alone_fetches_splits_and_cleans_up(slurm, recipe, tmp_path):
-    slurm.submit(recipe, cwd=tmp_path)
+@pytest.mark.parametrize(("name", "model"), RECIPES.items())
+def test_sbatch_alone_fetches_splits_and_cleans_up(slurm, recipe, tmp_path, name, model):
+    slurm.submit(recipe.with_name(f"{name}.sh"), cwd=tmp_path)
     assert slurm.finish() == "COMPLETED"
     (fetch,), (train,) = calls(tmp_path, "data"), calls(tmp_path, "train")
     assert value(train, "--data-path") == value(fetch, "fetch") + "/train.jsonl"
@@ -60,8 +69,11 @@ def test_sbatch_alone_fetches_splits_and_cleans_up(slurm, recipe, tmp_path):
         ("6", "127.0.0.1"),
         ("7", "127.0.0.1"),
     ]
-    assert {value(call, "--hf-model") for call in [*servers, train]} == {"Qwen/Qwen3-VL-8B-Instruct"}
-    assert "finished: runs/opdv_qwen3vl_8b" in slurm.output.read_text()
+    assert {value(call, "--hf-model") for call in [*servers, train]} == {model}
+    assert f"finished: runs/{name}" in slurm.output.read_text()
+    settings = parse_settings(train["words"][train["words"].index("megatron_opdv") + 1 :])
+    assert settings.overlap_rollouts and settings.layout.bf16
+    assert settings.global_batch_size * settings.layout.tensor_model_parallel_size % 6 == 0
     assert_nothing_is_left(tmp_path)
 
 
@@ -79,7 +91,7 @@ def test_two_nodes_and_overrides(slurm, recipe, tmp_path):
     assert sorted(value(call, "--node-rank") for call in trainers) == ["0", "1"]
     for train in trainers:
         assert {f"http://127.0.0.1:{value(call, '--port')}" for call in servers} < {*train["words"]}
-        assert (value(train, "--hf-model"), train["words"][-2:]) == ("my model", ["--lr", "1e-5"])
+        assert (value(train, "--hf-model"), value(train, "--lr")) == ("my model", "1e-5")
     assert (tmp_path / "a $run; *" / "finished").exists()
 
 
@@ -113,6 +125,7 @@ def test_a_job_that_is_stopped_stays_stopped(slurm, recipe, tmp_path, how):
     ("setting", "message"),
     [
         ({"ACT_SERVE": "fail"}, "scripted failure of serve"),
+        ({"ACT_CHECK": "fail"}, "scripted failure of check"),
         ({"ACT_TRAIN": "fail"}, "failed with status 1"),
         ({"ROLLOUT_GPUS": 8}, "8 GPUs do not split"),
         ({"ROLLOUT_TP": 3}, "must divide"),

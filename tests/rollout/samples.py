@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import numpy as np
 from PIL import Image
@@ -23,3 +25,35 @@ def write_rows(folder, count=8):
         lines.append(json.dumps(row) + "\n")
     (folder / "train.jsonl").write_text("".join(lines))
     return folder / "train.jsonl"
+
+
+SMALL = ["--global-batch-size", "2", "--rollouts-per-prompt", "4", "--max-response-length", "8"]
+SMALL += ["--lr", "1e-2", "--lr-warmup-iters", "0", "--train-iters", "4"]
+
+
+def start_training(model, url, folder, *flags, processes=1):
+    """A short run with large updates into folder/run."""
+    command = [sys.executable, "-m"]
+    if processes > 1:
+        command += ["torch.distributed.run", "--standalone", f"--nproc-per-node={processes}", "-m", "--"]
+    command += ["megatron_opdv", "--hf-model", model, "--data-path", write_rows(folder / "data")]
+    command += ["--save", folder / "run", "--rollout-url", url, *SMALL, *flags]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def finish(process):
+    """The exit status and the output."""
+    try:
+        output, _ = process.communicate(timeout=1200)
+    finally:
+        process.kill()
+    return process.returncode, output
+
+
+def train(*words, **more):
+    return finish(start_training(*words, **more))
+
+
+def metrics(folder, key):
+    path = folder / "run/metrics.jsonl"
+    return [json.loads(line)[key] for line in path.read_text().splitlines()] if path.exists() else []

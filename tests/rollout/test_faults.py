@@ -1,5 +1,6 @@
 """The engine against servers that misbehave."""
 
+import pickle
 import weakref
 
 import pytest
@@ -79,8 +80,9 @@ def test_a_hang_ends(fake_server):
 def test_a_refusal_is_not_retried_and_cancels_the_rest(fake_server):
     server = fake_server()
     server.faults[CHAT] = ["hang", 400]
-    with pytest.raises(RunError, match="400"):
+    with pytest.raises(RunError, match="400") as caught:
         assert_draws(connect(server), server, count=2)
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)  # as it travels to other ranks
     assert len(server.bodies(CHAT)) == 2
 
 

@@ -1,6 +1,7 @@
 """The engine and the trainer against real vLLM, with transformers as the reference."""
 
 import json
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +15,7 @@ from megatron_opdv.rollout.options import ServerOptions
 from megatron_opdv.rollout.protocol import Request, Sampling
 from megatron_opdv.rollout.vllm import VllmEngine
 from tests.rollout.real_server import RealServer, needs_vllm, write_model
-from tests.rollout.samples import noise
+from tests.rollout.samples import finish, metrics, noise, start_training, train
 
 pytestmark = needs_vllm
 MODELS = [
@@ -118,3 +119,45 @@ def test_greedy_is_greedy_and_seeds_repeat(served, sampler):
     assert (best - torch.tensor(one.logprobs)).abs().mean() < served.rounding
     ids = [[one.token_ids for one in sampler.draw(Sampling(4, 1), seed=seed)] for seed in (5, 5, 99)]
     assert ids[0] == ids[1] != ids[2]
+
+
+def test_training_keeps_the_gap_at_rounding_level(served, tmp_path):
+    status, output = train(served.model.folder, served.server.url, tmp_path, "--vision-encoder", "trained")
+    assert status == 0, output
+    assert min(metrics(tmp_path, "grad_norm")) > 0
+    assert max(metrics(tmp_path, "rollout_logprob_gap")) < served.rounding
+
+
+def test_without_the_push_the_guard_fires(served, sampler, tmp_path):
+    flags = ["--weight-push", "off", "--train-iters", "12"]
+    status, output = train(served.model.folder, served.server.url, tmp_path, *flags)
+    assert status == 1 and "the sampler has drifted" in output, output
+    assert metrics(tmp_path, "rollout_logprob_gap")[0] < served.rounding
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("served", [("qwen3_vl", True)], indirect=True, ids=["qwen3_vl-tied"])
+def test_a_server_killed_in_mid_run_and_started_again(served, tmp_path):
+    process = start_training(
+        served.model.folder, served.server.url, tmp_path, "--train-iters", "12", processes=2
+    )
+    while len(metrics(tmp_path, "step")) < 2 and process.poll() is None:
+        time.sleep(0.1)
+    served.server.kill()
+    assert len(metrics(tmp_path, "step")) < 12
+    served.server.start()
+    status, output = finish(process)
+    assert status == 0 and "trying again" in output, output
+    assert metrics(tmp_path, "step") == list(range(1, 13))
+    assert max(metrics(tmp_path, "rollout_logprob_gap")) < served.rounding
+
+
+@pytest.mark.slow
+def test_real_smolvlm(tmp_path):
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    flags = ["--no-image-splitting", "--lr", "1e-4", "--train-iters", "3"]
+    with RealServer(name, tmp_path / "server.log", "--max-model-len", "1024") as server:
+        status, output = train(name, server.url, tmp_path, *flags)
+    assert status == 0, output
+    assert min(metrics(tmp_path, "grad_norm")) > 0
+    assert max(metrics(tmp_path, "rollout_logprob_gap")) < 1e-4
