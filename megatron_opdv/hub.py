@@ -9,6 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from megatron_opdv.errors import UserError
 
 FAMILIES = {"idefics3": "smolvlm", "smolvlm": "smolvlm", "qwen3_vl": "qwen3_vl", "qwen3_5": "qwen3_5"}
@@ -111,6 +113,13 @@ def find_model(name: str | Path) -> HfModel:
     return HfModel(name, folder, config)
 
 
+class _LateBar(tqdm):
+    """Shows only when there is something to download."""
+
+    def __init__(self, *args: Any, name: str | None = None, **options: Any) -> None:
+        super().__init__(*args, **options | {"delay": 3, "leave": False})
+
+
 def _download(name: str, patterns: list[str]) -> Path:
     if name.startswith((".", "/", "~")) or name.count("/") != 1 or Path(name).exists():
         raise UserError(
@@ -119,7 +128,7 @@ def _download(name: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=_LateBar))
     except Exception as error:  # The hub client raises its own, httpx's and the system's.
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise UserError(

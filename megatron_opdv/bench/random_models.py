@@ -60,6 +60,7 @@ def write_random_model(
     size = size or Size()
     config, processor = _smolvlm(size) if family == "smolvlm" else _qwen(family, size)
     config.tie_word_embeddings = config.text_config.tie_word_embeddings = tied
+    hf.logging.disable_progress_bar()
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
         model = hf.AutoModelForImageTextToText.from_config(config)

@@ -35,6 +35,8 @@ def prepare() -> torch.device:
     )
     # Only Megatron's modules see this torch, so no other operation pays for it.
     stand_in = _overlay(torch, cuda=cuda, tensor=_on_cpu(torch.tensor), zeros=_on_cpu(torch.zeros))
+    if torch.backends.cpu.get_cpu_capability() == "AVX512" and os.environ.get("OPDV_ONEDNN") != "0":
+        vars(stand_in)["matmul"] = _onednn_matmul
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core") and vars(module).get("torch") is torch:
             vars(module)["torch"] = stand_in
@@ -69,6 +71,14 @@ def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return factory(*args, device="cpu" if device == "cuda" else device, **kwargs)
 
     return make
+
+
+def _onednn_matmul(x: Tensor, y: Tensor, **options: Any) -> Tensor:
+    """A large float32 layer's forward product. PyTorch's own leaves AVX-512 unused on AMD's processors."""
+    large = y.dim() == 2 and x.numel() * y.shape[1] >= 1 << 25 and y.T.is_contiguous()
+    if large and x.dtype == torch.float32 and not options and not torch.is_grad_enabled():
+        return torch.ops.mkldnn._linear_pointwise(x, y.T, None, "none", [], "")
+    return torch.matmul(x, y, **options)
 
 
 def _l2_norm(_chunk: int, _flag: Tensor, lists: list[list[Tensor]], *_: Any) -> tuple[Tensor, None]:

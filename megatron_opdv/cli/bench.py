@@ -1,0 +1,30 @@
+"""`opdv bench`: each benchmark is a module of `megatron_opdv.bench` with `main(argv)`."""
+
+import argparse
+import importlib
+import logging
+from collections.abc import Sequence
+
+from megatron_opdv.quiet import quiet_megatron
+
+BENCHMARKS = {
+    "step": "a training step, beside a plain transformers implementation",
+    "memory": "a step's memory, up to ten times the paper's sizes",
+    "loss": "the loss, beside other implementations and the bare matrix products",
+    "data": "reading and checking rows, up to 600,000",
+    "overlap": "a step with and without overlapped rollouts",
+    "methods": "the methods and ablations on the demo task, with real weights",
+}
+
+
+def main(argv: Sequence[str]) -> int | None:
+    parser = argparse.ArgumentParser(
+        prog="opdv bench",
+        epilog="benchmarks:\n" + "\n".join(f"  {name:10}{text}" for name, text in BENCHMARKS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("benchmark", choices=BENCHMARKS)
+    name = parser.parse_args(argv[:1]).benchmark
+    quiet_megatron()
+    logging.getLogger("megatron_opdv").setLevel(logging.ERROR)
+    return importlib.import_module(f"megatron_opdv.bench.{name}").main(argv[1:])
