@@ -150,18 +150,19 @@ def _measure(
     builder: PromptBuilder,
     args: argparse.Namespace,
 ) -> Iterator[Trajectory]:
-    from megatron_opdv.evaluation.attention import read_responses
+    from megatron_opdv.evaluation.attention import encode_images, read_responses
     from megatron_opdv.evaluation.diagnosis import Trajectory
     from megatron_opdv.evaluation.scoring import is_correct
     from megatron_opdv.rollout.protocol import Request, Sampling
 
-    request = Request(
-        prompts["student"], random.Random(f"{args.seed}/{row.index}").getrandbits(62), row.index
-    )
+    features = {"student": encode_images(engine.model, prompts["student"])}
+    seed = random.Random(f"{args.seed}/{row.index}").getrandbits(62)
+    request = Request(prompts["student"], seed, row.index, features=features["student"])
     (responses,) = engine.generate([request], Sampling(args.rollouts_per_prompt, args.max_response_length))
     ids = [response.token_ids for response in responses]
     readings = {
-        role: read_responses(engine.model, prompt, ids, args.layers) for role, prompt in prompts.items()
+        role: read_responses(engine.model, prompt, ids, args.layers, features.get(role))
+        for role, prompt in prompts.items()
     }
     for index, response in enumerate(ids):
         student, positive, negative = (

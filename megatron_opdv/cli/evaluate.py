@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any
 from megatron_opdv.cli import subjects
 from megatron_opdv.errors import UserError
 from megatron_opdv.evaluation.benchmarks import BENCHMARKS, open_benchmark
-from megatron_opdv.evaluation.journal import FORMAT_VERSION, open_journal
+from megatron_opdv.evaluation.journal import open_journal
 from megatron_opdv.evaluation.questions import QuestionSet, digest, file_name, open_data_file
 from megatron_opdv.evaluation.results import Graded, format_results, summarise
 from megatron_opdv.evaluation.scoring import grade
+from megatron_opdv.formats import FORMAT_VERSION
 from megatron_opdv.hub import HfModel, find_model
 from megatron_opdv.rollout.options import add_server_arguments, server_options
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from megatron_opdv.data.prompts import add_image_arguments, image_limits
 from megatron_opdv.data.types import ImageLimits
 from megatron_opdv.errors import RowError, RunError, UserError
+from megatron_opdv.formats import write_whole
 from megatron_opdv.hub import HfModel, find_model
 
 if TYPE_CHECKING:
@@ -46,21 +47,27 @@ def skipper(args: argparse.Namespace) -> Callable[[RowError], None] | None:
     return (lambda error: print(f"skipped: {error}", file=sys.stderr)) if args.on_bad_row == "skip" else None
 
 
+def _run_folder(name: str) -> Path:
+    path = Path(name).resolve()
+    return path.parent if path.name.startswith("iter_") and path.is_dir() else path
+
+
 def is_run(name: str) -> bool:
-    if (Path(name) / "metrics.jsonl").is_file() and not (Path(name) / LATEST).is_file():
+    """Whether it is a run folder, or one of its checkpoints."""
+    folder = _run_folder(name)
+    if (folder / "metrics.jsonl").is_file() and not (folder / LATEST).is_file():
         raise UserError(
             f"--hf-model: the run {name} has saved no checkpoint yet. Wait for its --save-interval."
         )
-    return (Path(name) / LATEST).is_file()
+    return (folder / LATEST).is_file()
 
 
 def run_settings(name: str) -> dict[str, Any]:
     """Empty for what is not a run."""
     from megatron_opdv.report.runs import read_config
 
-    return (
-        read_config(Path(name))["settings"] if is_run(name) and (Path(name) / "config.json").exists() else {}
-    )
+    folder = _run_folder(name)
+    return read_config(folder)["settings"] if is_run(name) and (folder / "config.json").exists() else {}
 
 
 def limits_of(args: argparse.Namespace, settings: dict[str, Any]) -> ImageLimits:
@@ -116,10 +123,8 @@ def make_output(folder: Path) -> None:
 
 
 def write_json(path: Path, content: Any) -> None:
-    partial = path.with_suffix(".partial")
+    text = json.dumps(content, indent=2, ensure_ascii=False).encode(errors="replace").decode()
     try:
-        path.parent.mkdir(exist_ok=True)
-        partial.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8", "replace")
-        partial.replace(path)
+        write_whole(path, text + "\n")
     except OSError as error:
         raise RunError(f"cannot write {path}: {error.strerror}") from None

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AttentionInterface
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from megatron_opdv.data.types import Prompt
 from megatron_opdv.errors import UserError
@@ -42,11 +43,30 @@ def softmax_layers(config: Any, chosen: Collection[int] | None = None) -> list[i
 
 
 @torch.no_grad()
+def encode_images(model: Any, prompt: Prompt) -> Tensor:
+    """A request's `features`, so that sampling and reading share one pass of the vision encoder."""
+    output = model.model.get_image_features(
+        **{k: v.to(model.device) for k, v in prompt.pixels.items()}, return_dict=True
+    )
+    levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+    return torch.stack([torch.cat(tuple(images)) for images in levels])
+
+
+@torch.no_grad()
 def read_responses(
-    model: Any, prompt: Prompt, responses: Sequence[Sequence[int]], layers: Collection[int]
+    model: Any,
+    prompt: Prompt,
+    responses: Sequence[Sequence[int]],
+    layers: Collection[int],
+    features: Tensor | None = None,
 ) -> list[Reading]:
     """Each response's log-probabilities and Modality-Balance Attention Ratio after this prompt."""
     inputs = model_inputs(model, prompt)
+    if features is not None:
+        del inputs["pixel_values"]
+        image = BaseModelOutputWithPooling(pooler_output=(features[0],))
+        image.deepstack_features = [(level,) for level in features[1:]]
+        inputs["mm_encoder_outputs"] = {"image": image}
     prefill = model.model(**inputs, use_cache=True)
     last, cache = prefill.last_hidden_state[0, -1:].clone(), prefill.cache
     del prefill

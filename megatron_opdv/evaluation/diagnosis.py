@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from megatron_opdv.evaluation.journal import FORMAT_VERSION
 from megatron_opdv.evaluation.results import markdown
+from megatron_opdv.formats import FORMAT_VERSION
 
 ROLES = {"negative": "Negative Teacher", "student": "Student", "positive": "Positive Teacher"}
 RESAMPLES = 2000
@@ -136,16 +136,13 @@ def _findings(found: Mapping[str, Any]) -> list[str]:
         findings.append(
             f"To tell whether margins favour right responses takes {FEWEST_ROWS} rows with a right "
             "response and "
-            f"{FEWEST_ROWS} with a wrong one. Give rows an `answer`, or raise --limit."
+            f"{FEWEST_ROWS} with a wrong one. Give rows an answer, or raise --limit."
         )
     values = {ROLES[role]: estimate["value"] for role, estimate in found["ratios"].items()}
     order = sorted(values, key=values.__getitem__)
-    same = (
-        "as in the paper"
-        if order == list(ROLES.values()) and len(set(values.values())) == 3
-        else "unlike the paper's"
-    )
-    return [*findings, f"Attention ratios rise in the order {', '.join(order)}, {same}."]
+    same = order == list(ROLES.values()) and len(set(values.values())) == 3
+    remark = "as in the paper" if same else "unlike the paper's; more visual tokens draw more attention"
+    return [*findings, f"Attention ratios rise in the order {', '.join(order)}, {remark}."]
 
 
 def format_diagnosis(found: Mapping[str, Any]) -> str:

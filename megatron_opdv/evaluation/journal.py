@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from megatron_opdv.errors import RunError, UserError
-
-FORMAT_VERSION = 1
+from megatron_opdv.formats import FORMAT_VERSION, check_version
 
 
 class Journal:
@@ -24,10 +23,8 @@ class Journal:
             record = None
             with suppress(ValueError, RecursionError):
                 record = json.loads(line)
-            if isinstance(record, dict) and record.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
-                raise UserError(
-                    f"{path} was written by a newer release. Upgrade, or choose another --output."
-                )
+            if isinstance(record, dict):
+                check_version(record, path)
             kinds = {"row": int, **fields}.items()
             if not (
                 isinstance(record, dict) and all(isinstance(record.get(key), kind) for key, kind in kinds)

@@ -8,9 +8,9 @@ from statistics import fmean
 from typing import Any
 
 from megatron_opdv.evaluation.intervals import average, paired, score_interval
-from megatron_opdv.evaluation.journal import FORMAT_VERSION
 from megatron_opdv.evaluation.questions import Question, QuestionSet
 from megatron_opdv.evaluation.scoring import exact_match
+from megatron_opdv.formats import FORMAT_VERSION
 
 
 @dataclass(frozen=True)

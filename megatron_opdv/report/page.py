@@ -21,7 +21,7 @@ CURVES: dict[str, tuple[str, str, Callable[[float], str]]] = {
     "eval/accuracy": ("Held-out accuracy", "on the validation rows", percent),
     "accuracy": ("Training accuracy", "of the step's own responses", percent),
     "loss": ("Loss", "mean of the step", figure),
-    "trust_fraction": ("Trust fraction", "tokens with a margin above zero", percent),
+    "trust_fraction": ("Trust fraction", "tokens that carry weight", percent),
     "entropy": ("Entropy", "of the student, in nats", figure),
     "response_length": ("Response length", "in tokens", figure),
 }

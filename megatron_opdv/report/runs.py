@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from megatron_opdv.errors import UserError
+from megatron_opdv.formats import check_version
 from megatron_opdv.report.warnings import number
-
-FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -50,14 +49,6 @@ def read_config(folder: Path) -> dict[str, Any]:
         raise UserError(f"{folder} is not a run folder, but perhaps a model's. Give a run's --save.")
     check_version(config, path)
     return config | {key: {} for key in ("settings", "versions") if not isinstance(config.get(key), dict)}
-
-
-def check_version(content: dict[str, Any], path: Path) -> None:
-    if (version := content.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format_version {version!r:.20}, and this release reads {FORMAT_VERSION}. "
-            "Upgrade megatron-opdv."
-        )
 
 
 def parse_object(text: bytes) -> dict[str, Any] | None:

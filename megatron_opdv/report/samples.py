@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_opdv.report.runs import Run, check_version, parse_object
+from megatron_opdv.formats import check_version
+from megatron_opdv.report.runs import Run, parse_object
 from megatron_opdv.report.warnings import number
 
 # These bound the page's size, however long the run.

@@ -14,7 +14,8 @@ def find_warnings(metrics: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     found = {}
 
     trust = _mean(recent, "trust_fraction", at_least=3)
-    if trust is not None and trust < 0.05:
+    # A method with no margins has no trust region, though it too leaves tokens out.
+    if trust is not None and trust < 0.05 and _mean(recent, "margin_mean") is not None:
         found["empty_trust_region"] = (
             f"Only {trust:.1%} of response tokens are in the trust region (about half is healthy), so the "
             "model learns next to nothing. Look at the views with `opdv data check FILE --dump-views DIR`, "

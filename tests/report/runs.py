@@ -13,7 +13,13 @@ RESPONSES = [
 
 def healthy(step, **changes):
     line = {"step": step, "loss": 1 / step, "trust_fraction": 0.5, "entropy": 0.8, "response_length": 141.0}
-    line |= {"accuracy": 0.5, "truncated_fraction": 0.01, "rollout_logprob_gap": 0.02, "skipped": False}
+    line |= {
+        "accuracy": 0.5,
+        "margin_mean": 0.1,
+        "truncated_fraction": 0.01,
+        "rollout_logprob_gap": 0.02,
+        "skipped": False,
+    }
     return (
         line | {"time/step": 10.0, "time/rollout": 6.0, "time/student": 3.0, "time/teacher": None} | changes
     )

@@ -23,5 +23,6 @@ def test_each_fault_warns_alone_and_not_for_one_odd_step(change, kind, cure):
 
 def test_absent_and_broken_figures_warn_of_nothing():
     assert find_warnings([]) == {}
+    assert find_warnings([healthy(1, trust_fraction=0.0, margin_mean=None)] * 9) == {}  # as with grpo
     for value in (None, float("nan"), float("inf"), "0", 10**400):
         assert find_warnings([dict.fromkeys(healthy(1), value)] * 20) == {}
