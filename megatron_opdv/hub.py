@@ -57,12 +57,12 @@ class HfModel:
         """The safetensors file that holds each tensor. Downloads them where the model has a hub name."""
         from safetensors import SafetensorError, safe_open
 
-        if not Path(self.name).is_dir():
-            _download(self.name, ["model*.safetensors"])
         index = self.folder / "model.safetensors.index.json"
         names = (
             set(_read_json(index).get("weight_map", {}).values()) if index.exists() else {"model.safetensors"}
         )
+        if not Path(self.name).is_dir() and not all((self.folder / name).exists() for name in names):
+            _download(self.name, sorted(names), revision=self.folder.name)  # the commit that gave the config
         found = {}
         for path in (self.folder / Path(name).name for name in sorted(names)):
             try:
@@ -93,7 +93,7 @@ class HfModel:
 def find_model(name: str | Path) -> HfModel:
     """Resolve a folder or a hub name, and refuse an architecture that we cannot train."""
     name = str(name)
-    folder = Path(name) if Path(name).is_dir() else _download(name, _ASSETS)
+    folder = Path(name) if Path(name).is_dir() else _download(name, _ASSETS, tqdm_class=_NoBar)
     if not (folder / "config.json").is_file():
         raise UserError(f"--hf-model: {folder} has no config.json. Name a Hugging Face model's folder.")
     kind = _read_json(folder / "config.json").get("model_type")
@@ -113,14 +113,12 @@ def find_model(name: str | Path) -> HfModel:
     return HfModel(name, folder, config)
 
 
-class _LateBar(tqdm):
-    """Shows only when there is something to download."""
-
-    def __init__(self, *args: Any, name: str | None = None, **options: Any) -> None:
-        super().__init__(*args, **options | {"delay": 3, "leave": False})
+class _NoBar(tqdm):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": True})
 
 
-def _download(name: str, patterns: list[str]) -> Path:
+def _download(name: str, patterns: list[str], **options: Any) -> Path:
     if name.startswith((".", "/", "~")) or name.count("/") != 1 or Path(name).exists():
         raise UserError(
             f"--hf-model: {name} is not a folder. Give a model's folder, or a hub name as owner/model."
@@ -128,7 +126,7 @@ def _download(name: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=_LateBar))
+        return Path(snapshot_download(name, allow_patterns=patterns, **options))
     except Exception as error:  # The hub client raises its own, httpx's and the system's.
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise UserError(

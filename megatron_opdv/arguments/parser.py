@@ -40,7 +40,7 @@ _MEGATRON_FLAGS = {
 _OUR_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "hf_model": ("a Hugging Face hub name or folder", {}),
     "method": ("opd-v, vision-opd, opsd, va-opd, grpo or sft", {}),
-    "positive_view": ("zoom, repeat or original", {}),
+    "positive_view": ("zoom, repeat or original; va-opd starts from original", {}),
     "negative_view": ("mask, blur, prune or none", {}),
     "distill_top_k": ("tokens compared one by one; the rest form one tail", {"type": int}),
     "jsd_alpha": ("0 is KL(teacher, student), 1 the reverse", {"type": float}),

@@ -59,7 +59,7 @@ def parse_settings(argv: Sequence[str]) -> Settings:
             raise UserError(f"{flag(name)} {given[name]} is unknown. Choose from {', '.join(known)}.")
 
     method = METHODS[values.get("method", Settings.method)]
-    values.setdefault("lr", method.default_lr)
+    values = method.defaults | values
     values.setdefault("keep_checkpoints", 0 if "save_interval" in given else 2)
     embedded = not ({"rollout_url", "replay_rollouts"} & given.keys())
     values.setdefault(

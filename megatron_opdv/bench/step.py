@@ -45,7 +45,16 @@ _QWEN3_5 = replace(
     recurrent_head_dim=64,
 )
 _SMOLVLM = replace(
-    _QWEN3_VL, vision_hidden=96, vision_ffn=384, vision_layers=6, vision_heads=2, tile=128, max_pixels=512**2
+    _QWEN3_VL,
+    heads=4,
+    kv_heads=1,
+    head_dim=96,
+    vision_hidden=96,
+    vision_ffn=384,
+    vision_layers=6,
+    vision_heads=2,
+    tile=128,
+    max_pixels=512**2,
 )
 # Each family's model, and the image and crop that make prompts of about 3,366 and 289 tokens.
 SHAPES = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -51,7 +51,7 @@ class Method(ABC):
     has_teacher: ClassVar[bool] = True
     samples: ClassVar[bool] = True  # False trains on the row's answer
     needs_answer: ClassVar[bool] = False
-    default_lr: ClassVar[float] = Settings.lr
+    defaults: ClassVar[dict[str, Any]] = {}  # of settings, where they are not OPD-V's
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings

@@ -1,6 +1,7 @@
 """GRPO: the clipped policy gradient of a response's reward less its group's mean."""
 
 from statistics import mean
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from megatron_opdv.methods.base import REWARDS, Head, Scores, WithoutTeacher, re
 @register_method("grpo")
 class Grpo(WithoutTeacher):
     uses = frozenset({"reward"})
-    default_lr = 1e-6
+    defaults: ClassVar = {"lr": 1e-6}
 
     def token_weights(self, scores: Scores) -> list[Tensor]:
         rewards = [float(REWARDS[self.settings.reward](text, scores.row)) for text in scores.texts]

@@ -1,22 +1,37 @@
 """VA-OPD: reverse KL, weighted towards the responses and tokens that need the image's detail."""
 
+import logging
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 
+from megatron_opdv.config import Settings
 from megatron_opdv.data.types import View
-from megatron_opdv.data.views import Sample, original_view, pixelated
+from megatron_opdv.data.views import Sample, pixelated, positive_view
 from megatron_opdv.loss import HeadOutput
 from megatron_opdv.methods.base import Head, Method, Scores, register_method
+
+log = logging.getLogger(__name__)
 
 TOP_ONE_IN = 5  # this share of a response's tokens, rounded up, gets half of its weight
 
 
 @register_method("va-opd")
 class VaOpd(Method):
-    uses = Method.uses - {"jsd_alpha"}
+    uses = Method.uses - {"jsd_alpha"} | {"positive_view"}
+    defaults: ClassVar = {"positive_view": "original"}
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        if settings.positive_view == "original" and not (settings.teacher_max_pixels or settings.load):
+            log.warning(
+                "va-opd's teacher starts as the student and sees the same image, so the loss starts at zero. "
+                "Give it more to see with --positive-view zoom or --teacher-max-pixels."
+            )
 
     def teacher_views(self, sample: Sample, step: int) -> list[View]:
-        view = original_view(sample)
+        view = positive_view(self.settings.positive_view, sample)
         return [view, pixelated(view)]
 
     def token_weights(self, scores: Scores) -> list[Tensor]:

@@ -1,0 +1,160 @@
+"""Real processes in every layout, against transformers: logits, loss, each gradient, and both models' weights."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from megatron_opdv.bench import parity
+from megatron_opdv.bench.plain import PlainTrainer
+from megatron_opdv.training.export import export
+from tests.conftest import FAMILIES
+from tests.methods.plain_methods import PLAIN
+from tests.training.processes import train_each
+
+TOLERANCE = 1e-4
+TP, PP = "--tensor-model-parallel-size=2", "--pipeline-model-parallel-size=2"
+SP, SHARDED, FULL = "--sequence-parallel", "--use-distributed-optimizer", "--recompute-granularity=full"
+
+
+@dataclass(frozen=True)
+class Run:
+    processes: int
+    flags: str = ""
+    encoder: str = "shared"
+    tied: bool = False
+    family: str = ""
+    method: str = "opd-v"
+
+    def __str__(self):
+        flags = self.flags.replace("-model-parallel-size", "").replace("--", "").replace(" ", ",")
+        return f"{self.family},{self.method},x{self.processes},{self.encoder},{'tied,' * self.tied}{flags}"
+
+
+LAYOUTS = [
+    Run(1),
+    Run(1, f"{FULL} --micro-batch-size=1", "trained", tied=True),
+    Run(2, TP, "trained"),
+    Run(2, f"{TP} {SP} --recompute-activations", tied=True),
+    Run(2, f"{TP} {SP} {FULL}", "trained", tied=True),
+    Run(2, f"{PP} --decoder-first-pipeline-num-layers=3 --max-tokens-per-pack=150"),
+    Run(2, "--max-tokens-per-pack=1"),
+    Run(2, SHARDED, "trained", tied=True),
+    Run(3, f"--pipeline-model-parallel-size=3 {FULL} --micro-batch-size=1", "trained", tied=True),
+    Run(4, f"{TP} {PP} {SP} --micro-batch-size=1", "trained", tied=True),
+    Run(8, f"{TP} {PP} {SP} {SHARDED} {FULL}", "trained", tied=True),
+]
+EXACT = [replace(layout, family=family) for layout in LAYOUTS for family in FAMILIES]
+MORE = [
+    Run(2, "--loss-aggregation=token", family="qwen3_vl"),
+    Run(4, f"{PP} {SHARDED}", "trained", tied=True, family="qwen3_vl"),
+    Run(4, f"{TP} {SHARDED}", "trained", tied=True, family="qwen3_5"),
+    *(
+        Run(processes, flags, tied=True, family="qwen3_vl", method=method)
+        for method in PLAIN
+        for processes, flags in [(1, ""), (4, f"{TP} {PP}")]
+        if method != "opd-v"
+    ),
+]
+BF16 = [Run(1, "--bf16", "trained", True, family) for family in FAMILIES]
+BF16 += [Run(4, f"--bf16 {TP} {SP} {SHARDED}", "trained", True, "qwen3_5")]
+
+
+def each(runs):
+    slow = [pytest.mark.slow]
+    return pytest.mark.parametrize(
+        "run", [pytest.param(run, id=str(run), marks=slow * (run.processes > 4)) for run in runs]
+    )
+
+
+@pytest.fixture(scope="module")
+def case(tiny_model, tmp_path_factory):
+    return cache(
+        lambda family, tied: parity.awkward_case(tmp_path_factory.mktemp("case"), tiny_model(family, tied))
+    )
+
+
+@pytest.fixture(scope="module")
+def folder_of(case, tmp_path_factory):
+    """Trains all runs of one size at the first call. `still` takes one step at a learning rate of 0."""
+
+    @cache
+    def launch(processes):
+        root, commands = tmp_path_factory.mktemp(f"x{processes}"), []
+        for run in (run for run in EXACT + MORE + BF16 if run.processes == processes):
+            ours, flags = case(run.family, run.tied), [*run.flags.split(), "--vision-encoder", run.encoder]
+            command = [*ours.flags(root / str(run) / "run"), *flags, *parity.FLAGS, "--method", run.method]
+            if run.method == "sft":
+                command = [flag for flag in command if "replay" not in flag] + [
+                    "--train-iters=3",
+                    "--global-batch-size=4",
+                ]
+            commands.append(command + ["--positive-view=zoom"] * (run.method == "va-opd"))
+            if run in EXACT:
+                still = [*ours.flags(root / str(run) / "still"), *flags, "--train-iters=1", "--lr=0"]
+                commands += [[*still, "logits"], still]
+        assert train_each(processes, commands, root) == [None] * len(commands)
+        return root
+
+    return lambda run: launch(run.processes) / str(run)
+
+
+@pytest.fixture(scope="module")
+def expected(case):
+    @cache
+    def outcome(family, tied, encoder, method, per_token, dtype):
+        ours = case(family, tied)
+        options = {"train_encoder": encoder == "trained", "per_token": per_token, "dtype": dtype}
+        plain = PLAIN[method](ours.model, ours.data, **options, **parity.PLAIN_OPTIONS)
+        if method == "sft":
+            answer = plain.processor.tokenizer.encode("7<|im_end|>")
+            ours = replace(ours, steps=[{row: [answer] for row in range(4)}] * 3)
+        return parity.plain_outcome(ours, plain)
+
+    return lambda run, dtype=torch.float32: outcome(
+        run.family, run.tied, run.encoder, run.method, "aggregation" in run.flags, dtype
+    )
+
+
+@each(EXACT + MORE)
+def test_three_steps_agree_with_transformers(run, folder_of, expected, case):
+    got, wanted = parity.run_outcome(folder_of(run) / "run"), expected(run)
+    errors = parity.relative_errors(got, wanted)
+    assert {name: error for name, error in errors.items() if not error < TOLERANCE} == {}
+    assert ("teacher" in got.tensors) == (run.method not in ("sft", "grpo"))
+    start = load_file(case(run.family, run.tied).model / "model.safetensors")
+    for kind in got.tensors.keys() - {"gradient"}:  # or the weights' agreement would say nothing
+        moves = [(each - start[name]).norm() / each.norm() for name, each in wanted.tensors[kind].items()]
+        assert torch.tensor(moves).median() > 3 * TOLERANCE
+
+
+@each(EXACT)
+def test_logits_agree_with_transformers(run, folder_of, case):
+    ours = case(run.family, run.tied)
+    plain, got = PlainTrainer(ours.model, ours.data), torch.load(folder_of(run) / "still/logits.pt")
+    for index, group in ours.steps[0].items():
+        prompt = plain.inputs(plain.rows[index]["problem"], plain.images(plain.rows[index]["images"]))
+        wanted = torch.cat([plain.logits(plain.teacher, prompt, ids) for ids in group])
+        assert ((got[index] - wanted).norm(dim=1) / wanted.norm(dim=1)).max() < TOLERANCE
+
+
+@each(EXACT)
+def test_there_and_back_is_bit_exact(run, folder_of, case, tmp_path):
+    source = load_file(case(run.family, run.tied).model / "model.safetensors")
+    for weights in ("student", "teacher"):
+        export(folder_of(run) / "still", tmp_path / weights, weights)
+        torch.testing.assert_close(
+            load_file(tmp_path / weights / "model.safetensors"), source, rtol=0, atol=0
+        )
+
+
+@each(BF16)
+def test_bf16_is_as_close_to_float32_as_transformers_bf16(run, folder_of, expected):
+    def error(outcome):
+        errors = parity.relative_errors(outcome, expected(run))
+        return torch.tensor([value for name, value in errors.items() if name.startswith("gradient/")]).mean()
+
+    # Both are rounding noise, so they are alike only in size.
+    assert error(parity.run_outcome(folder_of(run) / "run")) < 1.5 * error(expected(run, torch.bfloat16))
