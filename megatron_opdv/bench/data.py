@@ -29,7 +29,7 @@ def main(argv: Sequence[str]) -> None:
     from PIL import Image
 
     print(f"open: index, then read {_READS:,} random rows. eager: a standard library reads it all.")
-    print("check: what training checks before weights load. MB: growth of the process's peak memory.")
+    print("check: what training checks before weights load. s: CPU seconds. MB: growth of peak memory.")
     titles = ("rows", "open s", "open MB", "eager s", "eager MB", "MB ratio", "check s", "check MB", "us/row")
     print(f"{'format':8}" + "".join(f"{title:>10}" for title in titles))
     with tempfile.TemporaryDirectory() as name:
@@ -94,21 +94,21 @@ def _lazy(path: Path) -> tuple[tuple[float, float], tuple[float, float]]:
     from megatron_opdv.data.check import check_rows
     from megatron_opdv.data.readers import open_rows
 
-    memory, start = _peak_mb(), time.perf_counter()
+    memory, start = _peak_mb(), time.process_time()
     rows = open_rows(path)
     for index in random.Random(0).choices(range(len(rows)), k=_READS):
         rows[index]
-    opened = time.perf_counter() - start, _peak_mb() - memory
-    start = time.perf_counter()
+    opened = time.process_time() - start, _peak_mb() - memory
+    start = time.process_time()
     if faults := check_rows(rows, needs_zoom=True, needs_answer=True):
         raise AssertionError(faults[0].message)
-    return opened, (time.perf_counter() - start, _peak_mb() - memory)
+    return opened, (time.process_time() - start, _peak_mb() - memory)
 
 
 def _eager(path: Path) -> tuple[float, float]:
     import pyarrow.parquet as pq
 
-    memory, start = _peak_mb(), time.perf_counter()
+    memory, start = _peak_mb(), time.process_time()
     with path.open(newline="") as file:
         readers: dict[str, Callable[[], object]] = {
             ".jsonl": lambda: [json.loads(line) for line in file],
@@ -117,4 +117,4 @@ def _eager(path: Path) -> tuple[float, float]:
             ".parquet": lambda: pq.ParquetFile(path).read(use_threads=False),
         }
         readers[path.suffix]()
-    return time.perf_counter() - start, _peak_mb() - memory
+    return time.process_time() - start, _peak_mb() - memory

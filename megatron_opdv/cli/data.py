@@ -3,6 +3,7 @@
 import argparse
 import io
 import os
+import runpy
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -51,6 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--box-format", choices=BOX_FORMATS, default="xyxy", help="default: xyxy, in pixels")
     add("--positive-view", default="zoom", metavar="NAME", help="zoom (default), repeat or original")
     add("--negative-view", default="mask", metavar="NAME", help="mask (default), blur, prune or none")
+    add("--plugin", type=Path, nargs="+", action="extend", default=[], help="Python files that add views")
     add("--seed", type=int, default=1234, help="the run's seed, which places the masks (default: 1234)")
     add("--step", type=int, default=1, help="the step whose masks are drawn (default: 1)")
     add("--workers", type=_positive, default=min(os.cpu_count() or 1, 16), help="default: one a core, to 16")
@@ -97,6 +99,10 @@ def _check(args: argparse.Namespace) -> None:
 
     if args.contact_sheet and args.contact_sheet.suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise UserError(f"--contact-sheet: {args.contact_sheet} must end in .png or .jpg")
+    for path in args.plugin:
+        if not path.is_file():
+            raise UserError(f"--plugin: {path} is not a file")
+        runpy.run_path(str(path))
     rows = open_rows(args.file, args.box_format)
     choice = ViewChoice(args.positive_view, args.negative_view, args.seed, args.step)
     result = survey(

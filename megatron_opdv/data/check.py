@@ -23,20 +23,13 @@ class Fault:
     message: str  # starts with the file and line
 
 
-def check_rows(
-    rows: Rows, *, needs_zoom: bool, needs_answer: bool, indices: range | None = None
-) -> list[Fault]:
-    """The cheap check: fields, image headers and boxes, with no pixel decoded. One fault a bad row.
-
-    Ranks can share the work through `indices`.
-    """
+def check_rows(rows: Rows, *, needs_zoom: bool, needs_answer: bool) -> list[Fault]:
+    """The cheap check: fields, image headers and boxes, with no pixel decoded. One fault a bad row."""
 
     def check(row: Row) -> None:
         check_row(row, needs_zoom=needs_zoom, needs_answer=needs_answer)
 
-    return [
-        result for result in map_rows(check, rows, _THREADS, batch=32, indices=indices) if result is not None
-    ]
+    return [result for result in map_rows(check, rows, _THREADS, batch=32) if result is not None]
 
 
 def check_row(row: Row, *, needs_zoom: bool, needs_answer: bool) -> list[Size]:
@@ -54,7 +47,7 @@ def check_row(row: Row, *, needs_zoom: bool, needs_answer: bool) -> list[Size]:
 
 
 def map_rows[T](
-    function: Callable[[Row], T], rows: Rows, threads: int, batch: int = 1, indices: range | None = None
+    function: Callable[[Row], T], rows: Rows, threads: int, batch: int = 1
 ) -> Iterator[T | Fault]:
     """Apply `function` to each row in threads, in order, with only a few batches in flight."""
 
@@ -69,7 +62,7 @@ def map_rows[T](
         progress.update(len(results))
         return results
 
-    indices = range(len(rows)) if indices is None else indices
+    indices = range(len(rows))
     progress = tqdm(total=len(indices), desc="checking", unit="row", delay=2, leave=False, disable=None)
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[list[T | Fault]]] = deque()

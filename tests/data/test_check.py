@@ -7,6 +7,7 @@ from PIL import Image
 
 from megatron_opdv.bench.data import main as bench
 from megatron_opdv.cli import main
+from megatron_opdv.data import views
 from megatron_opdv.data.check import check_rows
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.readers import open_rows
@@ -46,8 +47,6 @@ def test_the_cheap_check_finds_what_the_method_needs_and_decodes_nothing(data):
         faults = check_rows(rows, needs_zoom=zoom, needs_answer=answer)
         assert [fault.index for fault in faults] == [n for n in range(1200) if n % 10 in bad]
         assert all(fault.message.startswith(f"{rows.path}, line {fault.index + 1}: ") for fault in faults)
-    share = check_rows(rows, needs_zoom=False, needs_answer=True, indices=range(1, 1200, 2))
-    assert share == [fault for fault in faults if fault.index % 2]
 
 
 def test_every_fault_is_listed_and_the_good_rows_are_still_dumped(data, tmp_path, capsys):
@@ -78,6 +77,26 @@ def test_dumped_views_are_those_of_the_first_step(data, tmp_path):
     }
 
 
+def test_a_plugin_adds_a_view(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(views, "NEGATIVE_VIEWS", {})
+    (tmp_path / "mine.py").write_text(
+        "from dataclasses import replace\n"
+        "from megatron_opdv.data.views import register_negative_view\n"
+        "@register_negative_view('small')\n"
+        "def small(positive, rng):\n"
+        "    return replace(positive, images=tuple(image.reduce(4) for image in positive.images))\n"
+    )
+    flags = ("--plugin", tmp_path / "mine.py", "--negative-view", "small", "--dump-views", tmp_path)
+    assert check(data({}), *flags) == 0
+    assert Image.open(tmp_path / "0/negative.png").size == (20, 15)
+
+
+def test_the_demo_is_clean_data(tmp_path, capsys):
+    assert main(["data", "demo", str(tmp_path), "--seed", "3"]) == 0
+    assert check(tmp_path / "test.jsonl") == 0
+    assert "note:" not in capsys.readouterr().out
+
+
 def test_the_contact_sheet_shows_the_views(data, tmp_path):
     image = Image.new("RGB", (120, 120), (0, 0, 255))
     image.paste((255, 0, 0), (0, 0, 60, 60))
@@ -106,6 +125,7 @@ def test_notes_point_at_what_is_legal_but_suspicious(data, tmp_path, capsys):
     ("flags", "cause"),
     [
         (["--negative-view", "msk"], "choose one of mask, blur"),
+        (["--plugin", "gone.py"], "gone.py is not a file"),
         (["--max-pixels", "99"], "without --hf-model"),
         (["--contact-sheet", "sheet"], "must end in .png"),
         (["--dump-views", "a.png"], "cannot write"),
