@@ -16,4 +16,4 @@ def quiet_megatron() -> None:
     logging.getLogger("torch.utils.cpp_extension").addFilter(
         lambda record: "No CUDA runtime" not in record.getMessage()
     )
-    logging.getLogger("megatron").setLevel(logging.WARNING)
+    logging.basicConfig(format="%(name)s: %(message)s")  # or Megatron would show every library's notes

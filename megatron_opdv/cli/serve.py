@@ -53,7 +53,8 @@ def main(argv: Sequence[str]) -> None:
         defaults |= CPU_DEFAULTS
         command += ["--dtype", "float32", "--enforce-eager", "--skip-mm-profiling"]
     else:
-        command += ["--weight-transfer-config", '{"backend": "nccl"}']
+        # A push needs room for NCCL and for the largest layer.
+        command += ["--weight-transfer-config", '{"backend": "nccl"}', "--gpu-memory-utilization", "0.85"]
     command += [word for word in extra if word != "--"]  # last, so that they win
 
     variables = {name: os.environ.get(name, value) for name, value in defaults.items()} | ENVIRONMENT

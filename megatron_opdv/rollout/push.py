@@ -31,8 +31,8 @@ async def read_stamp(server: Server) -> str:
 
 async def begin(server: Server) -> None:
     await server.call("/update_weight_version", {"new_version": LOADING})
-    # A request that we gave up on may still be running, and must not meet half a model.
-    await server.call("/abort_requests", {})
+    # This ends any request that we gave up on, and lets the reload borrow the KV cache's memory.
+    await server.call("/pause?mode=abort", {})
 
 
 async def finish(server: Server, stamp: str) -> None:
@@ -40,6 +40,7 @@ async def finish(server: Server, stamp: str) -> None:
         raise Fault(f"{server.url} could not reset its prefix cache")
     await server.call("/reset_mm_cache", {})
     await server.call("/reset_encoder_cache", {})
+    await server.call("/resume", {})
     await server.call("/update_weight_version", {"new_version": stamp})
 
 

@@ -19,20 +19,22 @@ log = logging.getLogger(__name__)
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 8.0  # seconds between tries
 
 
-class Fault(RunError):
+class CallError(RunError):
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Fault(CallError):
     """A failure that another try may cure."""
 
 
 class Unreachable(Fault):
-    """Nothing listens at the address, as while a server starts again."""
+    """The server is down, as while it starts again."""
 
 
-class Refused(RunError):
+class Refused(CallError):
     """The server understood the request and will never serve it."""
-
-    def __init__(self, message: str, status: int = 0) -> None:  # the default lets it be unpickled
-        super().__init__(message)
-        self.status = status
 
 
 @dataclass
@@ -69,7 +71,8 @@ class Server:
         if not reply.is_success:
             text = reply.text.replace(self.key, "***") if self.key else reply.text
             message = f"{where} answered {status}: {' '.join(text.split())[:600]}"
-            raise Fault(message) if status >= 500 or status in (408, 429) else Refused(message, status)
+            passing = status >= 500 or status in (408, 429)
+            raise Fault(message, status) if passing else Refused(message, status)
         try:
             content = reply.json() if reply.content else {}
         except ValueError:
@@ -77,6 +80,14 @@ class Server:
         if not isinstance(content, dict):
             raise Fault(f"{where} did not answer with a JSON object")
         return content
+
+    async def require_health(self) -> None:
+        """A server whose engine has died answers errors for a while before it exits. That is no new try."""
+        try:
+            await self.call("/health")
+        except CallError as error:
+            if isinstance(error, Unreachable) or error.status == 503:
+                raise Unreachable(str(error)) from None
 
 
 class Servers:
@@ -116,6 +127,8 @@ class Servers:
             server.in_flight += 1
             server.taken += 1
             try:
+                if failures:
+                    await server.require_health()
                 return await job(server)
             except Fault as fault:
                 now = time.monotonic()

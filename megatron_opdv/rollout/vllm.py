@@ -70,8 +70,11 @@ class VllmEngine:
                     f"{server.url} holds weights that a training run pushed, not {self._model.name}'s. "
                     "Start it again, or say `--weight-push off` to use it as it is."
                 )
-            reply = await server.call("/v1/chat/completions", body)
-            chat.read_reply(reply, server.url, request, sampling, self._model, self._prompts)
+            if facts.stamp != push.LOADING:  # after a push that broke off, only another push wakes it
+                reply = await server.call("/v1/chat/completions", body)
+                chat.read_reply(reply, server.url, request, sampling, self._model, self._prompts)
+            elif not self._pushing:
+                raise UserError(f"{server.url} holds half of a weight push. Start it again.")
             return facts
 
         try:

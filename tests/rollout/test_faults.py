@@ -68,6 +68,13 @@ def test_a_passing_fault_is_retried_and_a_lasting_one_named(fake_server, fault, 
         assert_draws(engine, server)
 
 
+def test_a_dying_server_uses_up_no_retries(fake_server):
+    server = fake_server()
+    server.faults[CHAT], server.faults["/health"] = [500], [503] * 3
+    assert_draws(connect(server, retries=1), server)
+    assert len(server.bodies("/health")) == 4
+
+
 def test_a_hang_ends(fake_server):
     server = fake_server()
     server.faults[CHAT] = ["hang"]
@@ -134,6 +141,9 @@ def test_a_push_survives_a_restart_and_half_a_push_is_never_sampled(fake_server,
         engine.update_weights(WEIGHTS.items(), 1)
     with pytest.raises(StaleWeights):
         assert_draws(other, server)
+    asked = len(server.bodies(CHAT))
+    check(other, server)
+    assert other.needs_frozen and len(server.bodies(CHAT)) == asked
 
 
 def test_a_prefix_cache_that_stays_fails_the_push(fake_server, tmp_path):

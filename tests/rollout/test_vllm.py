@@ -10,6 +10,7 @@ from transformers import AutoModelForImageTextToText
 
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import ImageLimits, View
+from megatron_opdv.errors import RunError
 from megatron_opdv.hub import find_model
 from megatron_opdv.rollout.options import ServerOptions
 from megatron_opdv.rollout.protocol import Request, Sampling
@@ -91,6 +92,12 @@ def test_a_push_of_any_part_reaches_the_sampler(served, sampler, part):
     assert sampler.gap() > 2 * served.rounding
     sampler.engine.update_weights(iter(changed), 1)
     assert sampler.gap() < served.rounding
+
+
+def test_a_push_that_broke_off_is_cured_by_the_next_run(served, sampler, tmp_path):
+    with pytest.raises(RunError, match="collective_rpc answered 500"):
+        sampler.engine.update_weights([("model.no_such_layer.weight", torch.zeros(1))], 1)
+    assert Sampler(served.server.url, served.model, tmp_path).gap() < served.rounding
 
 
 def test_limits_and_every_kind_of_prompt(served, tmp_path):

@@ -1,9 +1,15 @@
 """Starts the trainer as users do. Importing takes seconds, so one launch can run several commands in turn."""
 
 import json
+import multiprocessing
+import os
+import resource
 import subprocess
 import sys
+import tempfile
+import time
 from pathlib import Path
+from unittest import mock
 
 ROOT = Path(__file__).parents[2]
 
@@ -38,3 +44,44 @@ def train_each(processes, commands, folder):
 
 def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def _command(arguments, log, limit_bytes):
+    from megatron_opdv.cli import main
+
+    with Path(log).open("w") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    if limit_bytes:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit_bytes, limit_bytes))
+    sys.exit(main(arguments))
+
+
+class Forked:
+    """`opdv ARGUMENTS` in a real process, forked from one that has done the imports."""
+
+    def __init__(self, *arguments, limit_bytes=None):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["tests.training.preloaded"])
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self.process = context.Process(
+            target=_command, args=([*map(str, arguments)], self._log.name, limit_bytes)
+        )
+        with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT)):
+            self.process.start()
+
+    @property
+    def output(self):
+        return Path(self._log.name).read_text()
+
+    def ends(self, status=0):
+        self.process.join(600)
+        self.process.kill()
+        assert self.process.exitcode == status, self.output
+        assert "Traceback" not in self.output, self.output
+        return self.output
+
+    def wait_for(self, condition):
+        while not condition():
+            assert self.process.is_alive(), self.output
+            time.sleep(0.002)

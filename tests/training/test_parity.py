@@ -11,7 +11,7 @@ from megatron_opdv.bench import parity
 from megatron_opdv.bench.plain import PlainTrainer
 from megatron_opdv.training.export import export
 from tests.conftest import FAMILIES
-from tests.methods.plain_methods import PLAIN
+from tests.training.plain_methods import PLAIN
 from tests.training.processes import train_each
 
 TOLERANCE = 1e-4

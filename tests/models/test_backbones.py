@@ -1,0 +1,135 @@
+"""The paper's four backbones, built without weights, and the real SmolVLM.
+
+The Qwen configs were not downloaded. Their figures are those that torchtitan, slime and Megatron-Bridge record,
+and they give the parameter counts that are published for the checkpoints.
+"""
+
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers as hf
+from megatron.core import parallel_state
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_submodules
+from PIL import Image
+
+from megatron_opdv.bench.cases import write_case
+from megatron_opdv.bench.plain import PlainTrainer
+from megatron_opdv.hub import find_model
+from megatron_opdv.models.layout import Layout
+from megatron_opdv.models.registry import family_of
+from megatron_opdv.models.vlm import VisionLanguageModel
+from megatron_opdv.models.weight_map import local_name
+from megatron_opdv.training.world import World
+from tests.training.processes import train_each
+
+SMALL_EYE = {
+    "depth": 24,
+    "hidden_size": 1024,
+    "intermediate_size": 4096,
+    "deepstack_visual_indexes": [5, 11, 17],
+}
+LARGE_EYE = {
+    "depth": 27,
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "deepstack_visual_indexes": [8, 16, 24],
+}
+QWEN3 = {
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 151936,
+}
+QWEN35 = {
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "vocab_size": 248320,
+}
+BACKBONES = {
+    "Qwen3-VL-4B": (hf.Qwen3VLConfig, QWEN3, 2560, 9728, SMALL_EYE, True, 4_437_815_808),
+    "Qwen3-VL-8B": (hf.Qwen3VLConfig, QWEN3, 4096, 12288, LARGE_EYE, False, 8_767_123_696),
+    "Qwen3.5-4B": (hf.Qwen3_5Config, QWEN35, 2560, 9216, SMALL_EYE, True, 4_539_265_536),
+    "Qwen3.5-9B": (hf.Qwen3_5Config, QWEN35, 4096, 12288, LARGE_EYE, False, 9_409_813_744),
+}
+
+
+def true_config(name):
+    kind, text, hidden, ffn, vision, tied, _ = BACKBONES[name]
+    return kind(
+        text_config=text | {"hidden_size": hidden, "intermediate_size": ffn},
+        vision_config=vision | {"out_hidden_size": hidden},
+        tie_word_embeddings=tied,
+    )
+
+
+@pytest.fixture(scope="module")
+def _one_process():
+    World(Layout(), timedelta(minutes=5))
+    yield
+    parallel_state.destroy_model_parallel()
+    dist.destroy_process_group()
+
+
+@pytest.mark.usefixtures("_one_process")
+@pytest.mark.parametrize("name", BACKBONES)
+def test_every_tensor_maps_both_ways(name):
+    config = true_config(name)
+    family = family_of(config)
+    with torch.device("meta"):
+        theirs = dict(hf.AutoModelForImageTextToText.from_config(config).named_parameters())
+        ours = VisionLanguageModel(family, Layout())
+    assert sum(each.numel() for each in ours.parameters()) == BACKBONES[name][-1]
+    assert sum(each.numel() for each in theirs.values()) == BACKBONES[name][-1]
+    rules = [
+        rule
+        for rule, parameter in ours.mapped_parameters()
+        if parameter.view(len(parameter), -1).shape == rule.local_matrix(1)
+    ]
+    assert len(rules) == len(list(ours.parameters()))
+    assert {part.name: part.shape for rule in rules for part in rule.parts} == {
+        key: each.shape for key, each in theirs.items()
+    }
+
+    for ranks in (1, 4):
+        areas = dict.fromkeys(theirs, 0)
+        for rule in map(family.rules(ranks).get, (rule.name for rule in rules)):
+            shard = torch.empty(rule.local_matrix(ranks), device="meta").view(-1)
+            for rank in range(1 if rule.dim is None else ranks):
+                for block in rule.blocks(shard, rank, ranks):
+                    areas[block.part.name] += block.data.numel()
+        assert areas == {key: each.numel() for key, each in theirs.items()}
+
+    # Megatron's own table says what each local name is with Transformer Engine's layers.
+    renames = get_gpt_layer_local_submodules(normalization="RMSNorm").sharded_state_dict_keys_map
+    names = [rule.name for rule in rules]
+    for local in names:
+        fused = local
+        for old, new in renames.items():
+            fused = fused.replace(old, new)
+        if local.replace("input_layernorm", "self_attention.in_proj") in names:
+            fused = fused.replace("linear_qkv", "in_proj")
+        assert local_name(fused) == local
+        assert (fused != local) == ("input_layernorm" in local or "pre_mlp" in local)
+
+
+def test_the_real_smolvlm_has_transformers_logits(tmp_path):
+    model = find_model("HuggingFaceTB/SmolVLM-256M-Instruct")
+    assert model.tensor_files
+    responses = [[330, 2, 1549, 30, 49279], [216, 39]]
+    case = write_case(
+        tmp_path, model.folder, [("<image>What is this?", [(300, 200)], [(9, 9)])], [{0: responses}]
+    )
+    command = [*case.flags(tmp_path / "run"), "--method=grpo", "--no-image-splitting", "logits"]
+    assert train_each(1, [command], tmp_path) == [None]
+    plain = PlainTrainer(case.model, case.data)
+    prompt = plain.inputs(
+        "<image>What is this?", [Image.open(tmp_path / "0_images_0.png")], do_image_splitting=False
+    )
+    wanted = torch.cat([plain.logits(plain.teacher, prompt, ids) for ids in responses])
+    got = torch.load(tmp_path / "run/logits.pt")[0]
+    assert ((got - wanted).norm(dim=1) / wanted.norm(dim=1)).max() < 1e-4
