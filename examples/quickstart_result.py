@@ -24,7 +24,8 @@ result = {
 }
 (run / "result.json").write_text(json.dumps(result, indent=1) + "\n")
 print(
-    f"Held-out accuracy on the full image: {result['accuracy_before']:.0%} before, {result['accuracy_after']:.0%} "
-    f"after, on {len(pairs)} rows; {result['gained_by_format']} gained by answer format alone.\n"
+    f"Held-out accuracy on the full image: {result['accuracy_before']:.0%} before, "
+    f"{result['accuracy_after']:.0%} after, on {len(pairs)} rows; "
+    f"{result['gained_by_format']} gained by answer format alone.\n"
     f"The model is in {run / 'hf'}, and the report in {run / 'report.html'}."
 )

@@ -63,7 +63,7 @@ class HfModel:
         )
         if not Path(self.name).is_dir() and not all((self.folder / name).exists() for name in names):
             _download(self.name, sorted(names), revision=self.folder.name)  # the commit that gave the config
-        found = {}
+        found: dict[str, Path] = {}
         for path in (self.folder / Path(name).name for name in sorted(names)):
             try:
                 with safe_open(path, "pt") as file:

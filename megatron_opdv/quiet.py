@@ -1,4 +1,4 @@
-"""Megatron warns at every import that it found no GPU, Transformer Engine or Apex. The run's log says what it uses."""
+"""Silences Megatron's notes on a missing GPU, Transformer Engine or Apex. The run's log says what it uses."""
 
 import logging
 import os
@@ -10,9 +10,8 @@ def quiet_megatron() -> None:
     warnings.filterwarnings(
         "ignore", message=r".*(_reduce_scatter_base|_all_gather_base|_tensor` is deprecated).*"
     )
-    os.environ.setdefault(
-        "CUDA_DEVICE_MAX_CONNECTIONS", "1"
-    )  # Megatron's overlap of collectives relies on it
+    # Megatron's overlap of collectives relies on this.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     logging.getLogger("torch.utils.cpp_extension").addFilter(
         lambda record: "No CUDA runtime" not in record.getMessage()
     )

@@ -32,9 +32,7 @@ def print_table(families: list[str]) -> None:
         {row: random_responses([RESPONSE_LENGTH] * RESPONSES * times, 0)}
         for row, (_, times) in enumerate(sizes)
     ]
-    print(
-        "| family | prompt tokens | responses | peak MB | against the first |\n| --- | --- | --- | --- | --- |"
-    )
+    print("| family | prompt tokens | responses | peak MB | against the first |\n" + "| --- " * 5 + "|")
     for family in families:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)

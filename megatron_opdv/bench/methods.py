@@ -1,4 +1,4 @@
-"""`opdv bench methods`: a small copy of the paper's two tables, on the demo task with SmolVLM-256M's weights."""
+"""`opdv bench methods`: the paper's two tables in small, on the demo task with SmolVLM-256M's weights."""
 
 from __future__ import annotations
 
@@ -16,20 +16,11 @@ from megatron_opdv.training.vision import FeatureCache
 
 # The quickstart's recipe.
 RECIPE = """--hf-model HuggingFaceTB/SmolVLM-256M-Instruct --max-pixels 262144 --max-response-length 8
---train-iters 16 --global-batch-size 4 --lr 4e-5 --lr-warmup-iters 0 --lr-decay-style linear --save-interval 999"""
-RUNS = {
-    "opd-v": "",
-    "vision-opd": "--method vision-opd",
-    "opsd": "--method opsd",
-    "va-opd": "--method va-opd",
-    "grpo": "--method grpo",
-    "sft": "--method sft",
-    "original+mask": "--positive-view original",
-    "repeat+mask": "--positive-view repeat",
-    "zoom+blur": "--negative-view blur",
-    "zoom+prune": "--negative-view prune",
-    "zoom+none": "--negative-view none",
-}
+--train-iters 16 --global-batch-size 3 --lr 4e-5 --lr-warmup-iters 0 --lr-decay-style linear
+--save-interval 999"""
+# Each line is a name and the trainer's flags; slurm/tables.sh reads them too.
+_LINES = Path(__file__).with_name("tables.txt").read_text().splitlines()
+RUNS = {name: flags for name, *flags in map(str.split, _LINES)}
 
 
 def main(argv: Sequence[str]) -> None:
@@ -55,7 +46,7 @@ def main(argv: Sequence[str]) -> None:
                 f"--save={run}",
             ]
             train(
-                parse_settings([*RECIPE.split(), *RUNS[name].split(), *files, f"--seed={seed}", *extra]),
+                parse_settings([*RECIPE.split(), *RUNS[name], *files, f"--seed={seed}", *extra]),
                 cache,
             )
             for checkpoint in run.glob("iter_*"):

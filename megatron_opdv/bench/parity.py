@@ -22,7 +22,8 @@ from megatron_opdv.bench.random_models import write_random_model
 # Steps large enough to show in the weights, a clip that bites, and an epsilon that keeps Adam from
 # turning the rounding noise of a zero gradient into a full step.
 _LR, _EPS, _DECAY, _CLIP = 3e-3, 1e-4, 0.1, 0.02
-FLAGS = f"--lr {_LR} --adam-eps {_EPS} --weight-decay {_DECAY} --clip-grad {_CLIP} --lr-warmup-iters 0 --save-interval 1".split()
+FLAGS = f"--lr {_LR} --adam-eps {_EPS} --weight-decay {_DECAY} --clip-grad {_CLIP}".split()
+FLAGS += ["--lr-warmup-iters=0", "--save-interval=1"]
 PLAIN_OPTIONS = {"lr": _LR, "eps": _EPS, "weight_decay": _DECAY, "clip": _CLIP}
 
 
@@ -34,7 +35,7 @@ class Outcome:
 
 
 def awkward_case(folder: Path, model: Path) -> Case:
-    """One, two and no images; ragged and repeated responses; and steps that leave a replica no image or no row."""
+    """One, two and no images; ragged and repeated responses; steps that leave a replica no image or row."""
     rows = [
         ("<image>\nWhat is on the sign?", [(70, 45)], [(26, 22)]),
         ("Compare <image> with <image>, please.", [(33, 60), (40, 40)], [(30, 50), (20, 20)]),

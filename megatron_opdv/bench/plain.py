@@ -53,7 +53,8 @@ class PlainTrainer:
             weight.grad = torch.zeros_like(weight)
         matrices = [weight for weight in self.trained.values() if weight.dim() > 1]
         vectors = [weight for weight in self.trained.values() if weight.dim() == 1]
-        groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]  # Megatron's rule
+        # As in Megatron, vectors do not decay.
+        groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
         self.optimizer = torch.optim.AdamW(groups, fused=True, **adam)
 
     def step(self, responses: dict[int, list[list[int]]]) -> tuple[float, float]:

@@ -143,6 +143,7 @@ def _describe(result: dict[str, Any]) -> str:
     return (
         f"{result['family']}: {result['speedup']:.2f}x the plain implementation "
         f"({result['ours_s']:.2f} s against {result['plain_s']:.2f} s; float32, {result['device']})\n"
-        f"  prompts of {result['student_prompt']} and {result['teacher_prompt']} tokens, {RESPONSES} responses of "
-        f"{RESPONSE_LENGTH}, {result['trust_fraction']:.0%} trusted; our time: {shares}"
+        f"  prompts of {result['student_prompt']} and {result['teacher_prompt']} tokens, "
+        f"{RESPONSES} responses of {RESPONSE_LENGTH}, "
+        f"{result['trust_fraction']:.0%} trusted; our time: {shares}"
     )

@@ -40,9 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return importlib.import_module(f"{__name__}.{module}").main(arguments[1:]) or 0
     except UserError as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
-            time.sleep(
-                30
-            )  # if the first rank has the same error, torchrun ends this one before it repeats it
+            # If the first rank has the same error, torchrun ends this one before it repeats it.
+            time.sleep(30)
         print(f"error: {error}", file=sys.stderr)
         return error.exit_status
     except KeyboardInterrupt:

@@ -9,8 +9,8 @@ from PIL import Image, ImageDraw, ImageFont
 from megatron_opdv.errors import UserError
 
 QUESTION = "<image>What digit is inside the red box? Answer with the digit only."
-ROWS = {"train": 200, "test": 100}
-SIDE, GRID, DIGITS, FONT_SIZE, BOX, MARGIN = 512, 4, 7, 48, 72, 10
+ROWS = {"train": 48, "test": 100}
+SIDE, GRID, DIGITS, FONT_SIZE, BOX, MARGIN = 512, 4, 10, 48, 72, 10
 
 
 def write_demo(folder: Path, seed: int = 0) -> None:

@@ -1,4 +1,4 @@
-"""Shared-prefix attention: each segment attends to itself, and each response to its prompt too. No mask is built."""
+"""Shared-prefix attention with no mask: each segment attends to itself, and a response to its prompt too."""
 
 from __future__ import annotations
 

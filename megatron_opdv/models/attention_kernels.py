@@ -38,7 +38,7 @@ def attend_backward(
     keys: Spans,
     causal: bool,
 ) -> tuple[Tensor, ...]:
-    """The gradients of q, k and v. `out` and `lse` may cover more keys than these: the share is then exact."""
+    """The gradients of q, k and v. `out` and `lse` may cover more keys; these then get their share."""
     if _has_flash(q):
         seed, unused = torch.zeros(2, dtype=torch.uint64, device=q.device), q.new_empty(0)
         spans = (queries.offsets, keys.offsets, queries.longest, keys.longest)

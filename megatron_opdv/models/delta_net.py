@@ -55,7 +55,7 @@ class GatedDeltaNet(nn.Module):
 
 
 def forked_convolution(x: Tensor, weight: Tensor, segments: Segments) -> Tensor:
-    """A causal depthwise convolution of [tokens, channels], where a response follows its prompt's last tokens."""
+    """A causal depthwise convolution of [tokens, channels], where a response follows on from its prompt."""
     channels, reach = weight.shape[0], weight.shape[1] - 1
     pieces = x.split(segments.all.lengths)
     tails = [

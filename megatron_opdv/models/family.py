@@ -28,14 +28,15 @@ class Family(ABC):
 
     def __init__(self, config: Any) -> None:
         self.config, self.text, self.vision = config, config.text_config, config.vision_config
-        for setting, value, known in [
+        supported: list[tuple[str, Any, list[Any]]] = [
             ("rope_type", self.text.rope_parameters["rope_type"], ["default"]),
             ("hidden_act", self.text.hidden_act, ["silu"]),
             ("vision hidden_act", self.vision.hidden_act, ["gelu", "gelu_pytorch_tanh"]),
             ("attention_bias", self.text.attention_bias, [False]),
             ("mlp_bias", getattr(self.text, "mlp_bias", False), [False]),
             ("text model_type", self.text.model_type, ["llama", "qwen3_vl_text", "qwen3_5_text"]),
-        ]:
+        ]
+        for setting, value, known in supported:
             if value not in known:
                 raise UserError(
                     f"--hf-model: its config has {setting} {value!r}; only {known} can be trained."
@@ -47,7 +48,7 @@ class Family(ABC):
 
     @abstractmethod
     def projector(self, layout: Layout) -> nn.Module:
-        """Maps the encoder's output to [levels, visual tokens, hidden]; levels after the first are DeepStack's."""
+        """Maps the encoder's output to [levels, visual tokens, hidden]; later levels are DeepStack's."""
 
     @abstractmethod
     def vision_rules(self) -> Iterator[Rule]: ...

@@ -48,7 +48,7 @@ class Norm(nn.Module):
 
 @dataclass(frozen=True)
 class Parts:
-    """The classes that a layer is made of. Transformer Engine's column-parallel layer holds the norm before it."""
+    """A layer's classes. Transformer Engine's column-parallel layer holds the norm before it."""
 
     column: type = ColumnParallelLinear
     row: type = RowParallelLinear
@@ -71,7 +71,7 @@ class Attention(SelfAttention):
 
 
 class Layer(TransformerLayer):
-    """Adds DeepStack's features, which arrive as `context`, [levels, tokens, 1, hidden], one level a layer."""
+    """Adds DeepStack's features, which come as `context`, [levels, tokens, 1, hidden], one level a layer."""
 
     def forward(self, hidden_states: Tensor, /, *, context: Tensor | None = None, **kwargs: Any) -> Any:
         hidden_states, _ = super().forward(hidden_states, **kwargs)

@@ -36,7 +36,7 @@ class Layout:
         return self.tensor_model_parallel_size * self.pipeline_model_parallel_size
 
     def stages(self, layers: int) -> list[range]:
-        """Each pipeline stage's layers. Spare ones go to the later stages, as the first carries the encoder."""
+        """Each stage's layers. Spare ones go to the later stages, as the first carries the encoder."""
         counts: list[int | None] = [None] * self.pipeline_model_parallel_size
         counts[0] = self.decoder_first_pipeline_num_layers
         counts[-1] = self.decoder_last_pipeline_num_layers

@@ -1,4 +1,4 @@
-"""Qwen3-VL: a native-resolution encoder whose inner layers feed DeepStack, interleaved M-RoPE, and QK norm."""
+"""Qwen3-VL: a native-resolution encoder that feeds DeepStack, interleaved M-RoPE, and QK norm."""
 
 from __future__ import annotations
 
@@ -136,7 +136,7 @@ class Qwen3Vl(Family):
             )
 
     def _mergers(self) -> list[tuple[str, int]]:
-        """Each level's merger and its norm's width: DeepStack's normalise after merging, the main one before."""
+        """Each level's merger and its norm's width: only DeepStack's normalise after merging."""
         taps = self.taps()
         inner = [(f"deepstack_merger_list.{taps.index(layer)}", self.merged_width) for layer in sorted(taps)]
         return [("merger", self.vision.hidden_size), *inner]

@@ -1,4 +1,4 @@
-"""Before a GPU trains, checks its attention and recurrent kernels against the CPU's, which the tests cover."""
+"""Before a GPU trains, checks its attention and recurrent kernels against the CPU's tested ones."""
 
 from __future__ import annotations
 

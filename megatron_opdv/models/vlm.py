@@ -20,7 +20,7 @@ from megatron_opdv.models.weight_map import Rule, local_name
 
 
 class VisionLanguageModel(MegatronModule):
-    """The first stage holds the encoder, the projector and the embedding; the last holds the head's weight."""
+    """The first stage holds the encoder, the projector and the embedding; the last, the head's weight."""
 
     model_type = ModelType.encoder_or_decoder
 
@@ -48,7 +48,7 @@ class VisionLanguageModel(MegatronModule):
                 *table, init_method=None, config=config
             )
         if tied and (self.pre_process or self.post_process):
-            # Megatron's marks: keep both uses' gradients, reduce the two copies alike, and count one in the norm.
+            # Megatron's marks: keep both uses' gradients, reduce both copies alike, count one in the norm.
             alone = self.pre_process and self.post_process
             marks = {"zero_out_wgrad": alone, "shared_embedding": not alone, "shared": not self.pre_process}
             vars(self.shared_embedding_or_output_weight()).update(marks)

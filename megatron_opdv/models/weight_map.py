@@ -18,7 +18,7 @@ type Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Part:
-    """What a Hugging Face tensor gives to a parameter: `length` rows from `start`, or by default all of it."""
+    """What a Hugging Face tensor gives to a parameter: `length` rows from `start`, or all of it."""
 
     name: str
     shape: Shape
@@ -68,7 +68,7 @@ class Rule:
         return size[0], size[1]
 
     def blocks(self, flat: Tensor, rank: int, ranks: int, start: int = 0) -> Iterator[Block]:
-        """Where `flat`, the elements of this rank's parameter from `start` on, lies in Hugging Face's tensors."""
+        """Where `flat`, this rank's parameter from element `start` on, lies in Hugging Face's tensors."""
         dim, width = self.dim or 0, self.local_matrix(ranks)[1]
         for corner, box in _rectangles(flat, start, width):
             offset = 0

@@ -82,7 +82,7 @@ def checksum(path: Path) -> int:
 
 
 def commit(folder: Path, manifest: dict[str, Any], keep: int) -> None:
-    """Make the partial checkpoint the latest, and only then prune. A crash at any point leaves a whole one."""
+    """Make the partial checkpoint the latest, and only then prune, so that any crash leaves a whole one."""
     partial, step = partial_path(folder), manifest["step"]
     write_record(partial / MANIFEST, manifest)
     for path in [*partial.iterdir(), partial]:
@@ -108,5 +108,6 @@ def _damaged(path: Path, name: str) -> UserError:
     earlier = [step for step in saved_steps(path.parent) if path_of(path.parent, step).name < path.name]
     cure = "No earlier checkpoint is there; restore this one from a copy, or start a new run."
     if earlier:
-        cure = f"To use {path_of(path.parent, earlier[-1]).name}, write {earlier[-1]} into {path.parent / TRACKER}."
+        step = earlier[-1]
+        cure = f"To use {path_of(path.parent, step).name}, write {step} into {path.parent / TRACKER}."
     return UserError(f"the checkpoint {path} is damaged: {name} is missing or has changed. {cure}")

@@ -154,8 +154,9 @@ class Trainer:
         with self.world.together():
             if not self.plan.replay and gap is not None and gap > self.settings.max_logprob_gap:
                 raise RunError(
-                    f"the sampler has drifted from the student: at step {metrics['step']}, rollout_logprob_gap is "
-                    f"{gap:.3g}, above --max-logprob-gap {self.settings.max_logprob_gap}. That step was not applied. "
+                    f"the sampler has drifted from the student: at step {metrics['step']}, "
+                    f"rollout_logprob_gap is {gap:.3g}, above --max-logprob-gap "
+                    f"{self.settings.max_logprob_gap}. That step was not applied. "
                     "Check that the servers get each push, and run in the trainer's precision."
                 )
 

@@ -37,6 +37,7 @@ def keep_source(run: Path, source: HfModel, always_trained: Collection[str]) -> 
                     untrained[name] = file.get_tensor(name)
     try:
         save_file(untrained, folder / UNTRAINED)
+        shutil.copymode(folder / "config.json", folder / UNTRAINED)  # safetensors makes it private
     except SafetensorError as error:
         raise RunError(f"cannot write {folder / UNTRAINED}; is the disk full? ({error})") from None
     for path in folder.rglob("*"):

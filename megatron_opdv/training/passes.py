@@ -1,4 +1,4 @@
-"""A step's two passes: the teacher's, which makes the targets, and the student's, which makes the gradient."""
+"""A step's two passes: the teacher's makes the targets, and the student's the gradient."""
 
 from __future__ import annotations
 

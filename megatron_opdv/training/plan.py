@@ -1,4 +1,4 @@
-"""Everything that can be known and checked before any weights load: model, layout, data, folder and servers."""
+"""All that is known and checked before any weights load: model, layout, data, folder and servers."""
 
 from __future__ import annotations
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 import sys
+import time
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from statistics import fmean
 from typing import Any
 
@@ -39,6 +40,18 @@ def start_logging(rank: int) -> None:
 
 def progress_bar(items: Collection[int], name: str, rank: int) -> tqdm:
     return tqdm(items, name, leave=False, disable=bool(rank) or None)
+
+
+def with_time_left(items: Collection[int], name: str, rank: int) -> Iterator[int]:
+    """A bar on a terminal; in a log file, a line each minute."""
+    bar = progress_bar(items, name, rank)
+    started = shown = time.monotonic()
+    for done, item in enumerate(bar):
+        if bar.disable and (now := time.monotonic()) > shown + 60:
+            left = tqdm.format_interval((now - started) * (len(items) - done) / done)
+            log.info("%s: %d%% done, %s left", name, 100 * done // len(items), left)
+            shown = now
+        yield item
 
 
 class StepLog:

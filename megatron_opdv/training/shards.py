@@ -1,4 +1,4 @@
-"""The float32 weights that the optimizer holds, which the teacher and the checkpoints follow shard for shard."""
+"""The optimizer's float32 weights, which the teacher and the checkpoints follow shard for shard."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from megatron_opdv.models.weight_map import Rule
 
 @dataclass(frozen=True)
 class Shard:
-    """This rank's stretch of a trained parameter, flattened: all of it, or with a distributed optimizer a part."""
+    """This rank's stretch of a trained parameter, flattened: all of it, unless the optimizer is sharded."""
 
     rule: Rule
     parameter: Tensor

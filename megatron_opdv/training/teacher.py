@@ -12,7 +12,7 @@ from megatron_opdv.training.student import Student
 
 
 class Teacher:
-    """The average is float32, as bf16 would round its small moves away, and sharded as the optimizer's state is."""
+    """The average is float32, as bf16 would round its small moves away, and is sharded like Adam's state."""
 
     def __init__(self, settings: Settings, student: Student) -> None:
         self._rate, self._student = settings.teacher_ema_rate, student

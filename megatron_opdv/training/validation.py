@@ -11,7 +11,7 @@ from megatron_opdv.evaluation.scoring import exact_match, is_correct
 from megatron_opdv.rollout.protocol import Request, Sampling
 from megatron_opdv.training.loader import Loader
 from megatron_opdv.training.plan import Plan
-from megatron_opdv.training.progress import progress_bar
+from megatron_opdv.training.progress import with_time_left
 from megatron_opdv.training.sampler import Sampler
 from megatron_opdv.training.world import World
 
@@ -32,7 +32,7 @@ def validate(plan: Plan, loader: Loader, sampler: Sampler, world: World) -> list
             return None
 
     records = []
-    for start in progress_bar(range(0, len(indices), at_once), "validating", world.rank):
+    for start in with_time_left(range(0, len(indices), at_once), "validating", world.rank):
         own = [rows[index] for index in indices[start : start + at_once][world.replica :: world.replicas]]
         with world.together():
             built = list(loader.pool.map(request, own))

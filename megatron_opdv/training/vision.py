@@ -48,7 +48,7 @@ class Vision:
         with self._clock("vision"):
             if self._cache is None:
                 return model.projector(model.encoder([prompt.pixels for prompt in prompts]))
-            # One prompt at a time, so that a result does not depend on what the cache held, as after a resume.
+            # One prompt at a time, so that no result depends on what the cache held.
             return model.projector(
                 torch.cat([self._cache.encode(model, prompt) for prompt in prompts], dim=1)
             )

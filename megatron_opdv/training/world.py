@@ -40,7 +40,7 @@ class World:
         self.device = join_processes(timeout)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         # Small Python objects travel apart from the GPUs' collectives.
-        self._control = dist.new_group(backend="gloo", timeout=timeout)
+        self._control: Any = dist.new_group(backend="gloo", timeout=timeout)
         parallel_state.destroy_model_parallel()
         parallel_state.initialize_model_parallel(
             tensor_model_parallel_size=layout.tensor_model_parallel_size,
@@ -48,9 +48,8 @@ class World:
             distributed_timeout_minutes=int(timeout.total_seconds() / 60),
         )
         if self.device.type == "cuda":
-            tensor_parallel.model_parallel_cuda_manual_seed(
-                1
-            )  # Megatron wants a state; no layer draws from it
+            # Megatron wants a state; no layer draws from it.
+            tensor_parallel.model_parallel_cuda_manual_seed(1)
         self.tensor = parallel_state.get_tensor_model_parallel_group()
         self.data = parallel_state.get_data_parallel_group()
         self.replica, self.replicas = self.data.rank(), self.data.size()
@@ -75,10 +74,9 @@ class World:
             failure = error
         except OSError as error:
             failure = explain(error)
-        for error in self.exchange(failure):
-            if error is not None:
-                error.agreed = True
-                raise error
+        if first := next(filter(None, self.exchange(failure)), None):
+            first.agreed = True
+            raise first
 
 
 def explain(error: OSError) -> RunError:

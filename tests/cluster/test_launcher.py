@@ -145,3 +145,22 @@ def test_shellcheck():
     scripts = [*ROOT.glob("slurm/*.sh"), *ROOT.glob("tools/setup_vllm*.sh")]
     done = subprocess.run(["shellcheck", "-x", *scripts], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
+
+
+def test_the_tables_submit_each_unfinished_row_with_flags_that_the_trainer_takes(tmp_path):
+    (tmp_path / "sbatch").write_text('#!/bin/sh\necho "${ROLLOUT_GPUS:-2}" "$@" >>submitted\n')
+    (tmp_path / "sbatch").chmod(0o755)
+    (tmp_path / "runs/tables/opsd").mkdir(parents=True)
+    (tmp_path / "runs/tables/opsd/finished").touch()
+    command = [ROOT / "slurm/tables.sh", ROOT / "slurm/opdv_qwen35_4b.sh", "--data-path=rows"]
+    variables = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    assert subprocess.run(command, cwd=tmp_path, env=variables | {"RUNS": "ppo"}).returncode == 2
+    subprocess.run(command, cwd=tmp_path, env=variables, check=True)
+    jobs = set()
+    for line in (tmp_path / "submitted").read_text().splitlines():
+        servers, flags = line[0], line.partition(str(command[1]))[2].split()
+        flags += ["--rollout-url=http://127.0.0.1:1", "--overlap-rollouts"] * (servers != "0")
+        settings = parse_settings(["--hf-model=m", *flags])
+        jobs.add((settings.method, settings.positive_view, settings.negative_view, settings.save))
+    assert len({job[:3] for job in jobs}) == len({job[3] for job in jobs}) == 10
+    assert {job[0] for job in jobs} == {"opd-v", "vision-opd", "va-opd", "grpo", "sft"}

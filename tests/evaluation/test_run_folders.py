@@ -2,9 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +12,7 @@ from tests.evaluation.test_diagnose import noise
 from tests.rollout.conftest import fake_server  # noqa: F401
 from tests.rollout.fake_server import CHAT
 from tests.rollout.real_server import RealServer, needs_vllm, write_model
+from tests.training.processes import Forked
 
 
 def opdv(*arguments):
@@ -33,7 +31,7 @@ def train(model, folder):
     flags = "--train-iters 2 --global-batch-size 2 --rollouts-per-prompt 2 --max-response-length 6 --lr 3e-2"
     flags += " --lr-warmup-iters 0 --max-pixels 1024 --negative-view blur"
     places = ["--hf-model", model, "--data-path", folder / "d.jsonl", "--save", folder / "run"]
-    subprocess.run([Path(sys.executable).with_name("opdv"), "train", *places, *flags.split()], check=True)
+    Forked("train", *places, *flags.split()).ends()
     opdv("export", "--load", folder / "run", "--output", folder / "hf")
     return folder
 

@@ -1,7 +1,7 @@
 """The paper's four backbones, built without weights, and the real SmolVLM.
 
-The Qwen configs were not downloaded. Their figures are those that torchtitan, slime and Megatron-Bridge record,
-and they give the parameter counts that are published for the checkpoints.
+The Qwen configs were not downloaded. Their figures are those that torchtitan, slime and Megatron-Bridge
+record, and they give the parameter counts that are published for the checkpoints.
 """
 
 from datetime import timedelta
@@ -111,7 +111,7 @@ def test_every_tensor_maps_both_ways(name):
         fused = local
         for old, new in renames.items():
             fused = fused.replace(old, new)
-        if local.replace("input_layernorm", "self_attention.in_proj") in names:
+        if "input_layernorm" in local and local.replace("input_layernorm", "self_attention.in_proj") in names:
             fused = fused.replace("linear_qkv", "in_proj")
         assert local_name(fused) == local
         assert (fused != local) == ("input_layernorm" in local or "pre_mlp" in local)

@@ -1,11 +1,10 @@
 import json
-import subprocess
-import sys
 
 import numpy as np
 from PIL import Image
 
 from megatron_opdv.data.types import View
+from tests.training.processes import Forked
 
 
 def noise(width, height, seed=0):
@@ -33,25 +32,12 @@ SMALL += ["--lr", "1e-2", "--lr-warmup-iters", "0", "--train-iters", "4"]
 
 def start_training(model, url, folder, *flags, processes=1):
     """A short run with large updates into folder/run."""
-    command = [sys.executable, "-m"]
-    if processes > 1:
-        command += ["torch.distributed.run", "--standalone", f"--nproc-per-node={processes}", "-m", "--"]
-    command += ["megatron_opdv", "--hf-model", model, "--data-path", write_rows(folder / "data")]
-    command += ["--save", folder / "run", "--rollout-url", url, *SMALL, *flags]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-
-
-def finish(process):
-    """The exit status and the output."""
-    try:
-        output, _ = process.communicate(timeout=1200)
-    finally:
-        process.kill()
-    return process.returncode, output
+    places = "--hf-model", model, "--data-path", write_rows(folder / "data"), "--save", folder / "run"
+    return Forked(*places, "--rollout-url", url, *SMALL, *flags, ranks=processes)
 
 
 def train(*words, **more):
-    return finish(start_training(*words, **more))
+    return start_training(*words, **more).result()
 
 
 def metrics(folder, key):

@@ -1,10 +1,14 @@
 """Two data-parallel ranks against a server that misbehaves: no hang, and no step lost."""
 
+from collections import defaultdict
+
 import pytest
 
-from megatron_opdv.bench import overlap
+from megatron_opdv.bench import overlap, parity
+from megatron_opdv.bench.plain import PlainTrainer
 from tests.rollout.fake_server import CHAT
 from tests.rollout.samples import SMALL, metrics, train, write_rows
+from tests.training.processes import lines
 
 
 @pytest.mark.parametrize("mode", [[], pytest.param(["--overlap-rollouts"], marks=pytest.mark.slow)])
@@ -25,6 +29,37 @@ def test_the_run_goes_on_then_saves_and_stops_then_resumes(fake_server, tmp_path
     status, output = train(server.model.folder, server.url, tmp_path, *flags)
     assert status == 0, output
     assert metrics(tmp_path, "step") == [1, 2, 3, 4, 5, 6]
+
+
+class WithRatio(PlainTrainer):
+    """The stand-in says that each token had a log-probability of -5."""
+
+    stale, ratios = False, ()
+
+    def token_losses(self, row, group):
+        full = self.inputs(row["problem"], self.images(row["images"]))
+        for ids, losses in zip(group, super().token_losses(row, group), strict=True):
+            now = self.logits(self.student, full, ids).detach().log_softmax(-1)[range(len(ids)), ids]
+            self.ratios += tuple((now + 5).exp()[losses > 0].tolist()) * self.stale
+            yield losses * (now + 5).exp().clamp(max=2) if self.stale else losses
+
+
+def test_overlapped_rollouts_are_weighted_by_their_ratio(fake_server, tmp_path):
+    server = fake_server()
+    case = parity.awkward_case(tmp_path / "case", server.model.folder)
+    flags = ["--data-path", case.data, "--max-logprob-gap=99", "--train-iters=3", "--global-batch-size=4"]
+    status, output = train(case.model, server.url, tmp_path, *flags, *parity.FLAGS, "--overlap-rollouts")
+    assert status == 0, output
+    plain, wanted = WithRatio(case.model, case.data, **parity.PLAIN_OPTIONS), []
+    for path in sorted(tmp_path.glob("run/rollouts/*")):
+        groups = defaultdict(list)
+        for record in lines(path):
+            groups[record["row"]].append(record["response_ids"])
+        wanted.append(plain.step(groups))
+        plain.stale = True  # the first step's responses are fresh
+    assert any(abs(ratio - 1) > 0.2 for ratio in plain.ratios)
+    for key, values in zip(("loss", "grad_norm"), zip(*wanted, strict=True), strict=True):
+        assert metrics(tmp_path, key) == pytest.approx(values, rel=1e-4)
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 """The engine and the trainer against real vLLM, with transformers as the reference."""
 
 import json
-import time
 from types import SimpleNamespace
 
 import pytest
@@ -16,7 +15,7 @@ from megatron_opdv.rollout.options import ServerOptions
 from megatron_opdv.rollout.protocol import Request, Sampling
 from megatron_opdv.rollout.vllm import VllmEngine
 from tests.rollout.real_server import RealServer, needs_vllm, write_model
-from tests.rollout.samples import finish, metrics, noise, start_training, train
+from tests.rollout.samples import metrics, noise, start_training, train
 
 pytestmark = needs_vllm
 MODELS = [
@@ -148,12 +147,11 @@ def test_a_server_killed_in_mid_run_and_started_again(served, tmp_path):
     process = start_training(
         served.model.folder, served.server.url, tmp_path, "--train-iters", "12", processes=2
     )
-    while len(metrics(tmp_path, "step")) < 2 and process.poll() is None:
-        time.sleep(0.1)
+    process.wait_for(lambda: len(metrics(tmp_path, "step")) >= 2)
     served.server.kill()
     assert len(metrics(tmp_path, "step")) < 12
     served.server.start()
-    status, output = finish(process)
+    status, output = process.result()
     assert status == 0 and "trying again" in output, output
     assert metrics(tmp_path, "step") == list(range(1, 13))
     assert max(metrics(tmp_path, "rollout_logprob_gap")) < served.rounding

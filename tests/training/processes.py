@@ -1,4 +1,4 @@
-"""Starts the trainer as users do. Importing takes seconds, so one launch can run several commands in turn."""
+"""Starts the trainer in real processes. Importing is slow, so most are forked from one that has done it."""
 
 import json
 import multiprocessing
@@ -25,10 +25,6 @@ def torchrun(processes, *arguments):
     return [*launcher, *map(str, arguments)]
 
 
-def opdv(*arguments):
-    return [str(Path(sys.executable).with_name("opdv")), *map(str, arguments)]
-
-
 def run(command, status=0, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=1200, **{"cwd": ROOT} | options)
     assert done.returncode == status, done.stdout[-3000:] + done.stderr[-6000:]
@@ -38,7 +34,7 @@ def run(command, status=0, **options):
 def train_each(processes, commands, folder):
     """Run every command under one torchrun; return each one's error message, or None."""
     (folder / "commands.json").write_text(json.dumps([list(map(str, command)) for command in commands]))
-    run(torchrun(processes, "-m", "tests.training.worker", folder))
+    Forked(folder, ranks=processes, script=Path(__file__).with_name("worker.py")).ends()
     return json.loads((folder / "errors.json").read_text())
 
 
@@ -46,7 +42,9 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def _command(arguments, log, limit_bytes):
+def _command(arguments, ranks, script, log, limit_bytes):
+    from torch.distributed.run import main as launch
+
     from megatron_opdv.cli import main
 
     with Path(log).open("w") as file:
@@ -54,18 +52,21 @@ def _command(arguments, log, limit_bytes):
             os.dup2(file.fileno(), stream)
     if limit_bytes:
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit_bytes, limit_bytes))
-    sys.exit(main(arguments))
+    if not ranks:
+        sys.exit(main(arguments))
+    options = "--standalone", f"--nproc-per-node={ranks}", "--start-method=fork", "--run-path"
+    launch([*options, "--", str(script), *arguments])
 
 
 class Forked:
-    """`opdv ARGUMENTS` in a real process, forked from one that has done the imports."""
+    """`opdv ARGUMENTS`; or with `ranks`, `torchrun SCRIPT ARGUMENTS`."""
 
-    def __init__(self, *arguments, limit_bytes=None):
+    def __init__(self, *arguments, ranks=0, script=ROOT / "pretrain_opdv.py", limit_bytes=None):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["tests.training.preloaded"])
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self.process = context.Process(
-            target=_command, args=([*map(str, arguments)], self._log.name, limit_bytes)
+            target=_command, args=([*map(str, arguments)], ranks, script, self._log.name, limit_bytes)
         )
         with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT)):
             self.process.start()
@@ -74,12 +75,16 @@ class Forked:
     def output(self):
         return Path(self._log.name).read_text()
 
-    def ends(self, status=0):
-        self.process.join(600)
+    def result(self):
+        """The exit status and the output."""
+        self.process.join(1200)
         self.process.kill()
-        assert self.process.exitcode == status, self.output
-        assert "Traceback" not in self.output, self.output
-        return self.output
+        return self.process.exitcode, self.output
+
+    def ends(self, status=0):
+        got, output = self.result()
+        assert got == status and "Traceback" not in output, output
+        return output
 
     def wait_for(self, condition):
         while not condition():

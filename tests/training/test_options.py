@@ -86,7 +86,6 @@ def test_top_k_and_alpha_reach_the_loss(tiny_model, tmp_path, top_k, alpha):
 
 
 def test_weights_and_biases(flags, tmp_path):
-    pytest.importorskip("wandb")
     (tmp_path / "offline.py").write_text(
         "import os; os.environ.update(WANDB_MODE='offline', WANDB_ERROR_REPORTING='false')"
     )

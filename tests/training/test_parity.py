@@ -1,4 +1,4 @@
-"""Real processes in every layout, against transformers: logits, loss, each gradient, and both models' weights."""
+"""Real processes in every layout, against transformers: logits, loss, each gradient, all weights."""
 
 from dataclasses import dataclass, replace
 from functools import cache

@@ -1,11 +1,13 @@
 """A run that is stopped, killed or damaged loses nothing."""
 
+import functools
 import json
 import os
 import random
 import shutil
 import signal
 import time
+from contextlib import suppress
 
 import pytest
 import torch
@@ -42,9 +44,9 @@ def whole(flags, tmp_path_factory):
 
 def test_the_run_folder_has_what_is_promised(whole):
     metrics = lines(whole / "metrics.jsonl")
-    keys = """loss grad_norm lr trust_fraction margin_mean entropy response_length accuracy rollout_logprob_gap
-    tokens/student tokens/teacher memory_peak_mb time/step time/data time/rollout time/vision time/teacher
-    time/student time/optimizer time/weight_sync"""
+    keys = """loss grad_norm lr trust_fraction margin_mean entropy response_length accuracy
+    rollout_logprob_gap tokens/student tokens/teacher memory_peak_mb time/step time/data time/rollout
+    time/vision time/teacher time/student time/optimizer time/weight_sync"""
     assert [each["step"] for each in metrics] == [1, 2, 3, 4, 5, 6]
     assert all(isinstance(each[key], int | float) for each in metrics for key in keys.split())
     assert [each["lr"] for each in metrics[:3]] == pytest.approx([0, 1.5e-3, 3e-3])
@@ -79,34 +81,27 @@ def test_stopped_and_resumed_equals_never_stopped(whole, flags, tmp_path):
 
 
 def test_twenty_kills(flags, tmp_path):
-    sizes = "--train-iters=30", "--save-interval=1", "--keep-checkpoints=1"
+    sizes = "--train-iters=16", "--save-interval=1", "--keep-checkpoints=1", "--rollouts-per-prompt=2"
     calm = Forked("train", *flags(tmp_path / "calm", *sizes))
     run, draw, inside_a_save = tmp_path / "killed", random.Random(0), 0
     partial = checkpoints.partial_path(run)
-    for kill in range(20):
+
+    def written(path):
+        with suppress(FileNotFoundError):
+            return path.stat().st_mtime_ns > started
+
+    # Each kill comes a random time after one of these is written: at the start, in a save, or as it prunes.
+    for moment in [run / "config.json", partial, run / "metrics.jsonl", run / checkpoints.TRACKER] * 5:
         started = time.time_ns()
         job = Forked("train", *flags(run, *sizes))
-        moment = [partial, run / "rollouts", run / "config.json", partial / checkpoints.MANIFEST][kill % 4]
-
-        def has_come(moment=moment, started=started):
-            try:
-                return moment.stat().st_mtime_ns > started
-            except FileNotFoundError:  # the manifest's moment is short, so the tracker stands in for it
-                tracker = run / checkpoints.TRACKER
-                return (
-                    moment.name == checkpoints.MANIFEST
-                    and tracker.exists()
-                    and tracker.stat().st_mtime_ns > started
-                )
-
-        job.wait_for(has_come)
-        time.sleep(draw.uniform(0, 0.08) * (kill % 4 != 3))
+        job.wait_for(functools.partial(written, moment))
+        time.sleep(0.3 * draw.random() ** 3)
         job.process.kill()
         job.ends(-signal.SIGKILL)
-        inside_a_save += partial.exists()
+        inside_a_save += bool(written(partial))
         if latest := checkpoints.latest(run):
             latest.verify()
-    assert inside_a_save >= 3 and checkpoints.latest(run)
+    assert inside_a_save >= 3 and checkpoints.latest(run).step >= 5
     Forked("train", *flags(run, *sizes)).ends()
     calm.ends()
     assert_same_run(run, tmp_path / "calm")
@@ -161,7 +156,7 @@ def test_a_changed_run_is_named_and_left_alone(whole, flags, rows, tiny_model, t
 
 
 def test_resume_in_other_layouts(whole, flags, tmp_path):
-    """One process, then tensor-parallel, then a sharded optimizer, then a pipeline; with sampling all along."""
+    """One process, then tensor-parallel, a sharded optimizer and a pipeline; with sampling all along."""
     run = tmp_path / "run"
     Forked("train", *flags(run, SCHEDULE, "--exit-interval=2")).ends()
     layouts = [

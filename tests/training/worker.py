@@ -1,4 +1,4 @@
-"""What `train_each` starts. A command that ends in `logits` saves the first step's logits instead of training."""
+"""What `train_each` starts. A command that ends in `logits` only saves the first step's logits."""
 
 import json
 import sys
@@ -48,9 +48,10 @@ def main(folder):
     errors = []
     for command in json.loads((folder / "commands.json").read_text()):
         try:
-            save_logits(parse_settings(command[:-1])) if command[-1] == "logits" else train(
-                parse_settings(command)
-            )
+            if command[-1] == "logits":
+                save_logits(parse_settings(command[:-1]))
+            else:
+                train(parse_settings(command))
             errors.append(None)
         except UserError as error:
             errors.append(str(error))
