@@ -8,7 +8,7 @@ from tests.training.processes import ROOT, run
 
 def test_the_method_table_uses_the_quickstarts_recipe():
     def pairs(text):
-        return {pair for pair in re.findall(r"--[a-z-]+ [\w./-]+", text) if "-interval" not in pair}
+        return {pair for pair in re.findall(r"--[a-z-]+ \w[\w./-]*", text) if "-interval" not in pair}
 
     quickstart = pairs((ROOT / "examples/quickstart.sh").read_text())
     assert quickstart - pairs(RECIPE) == {"--nproc-per-node 1", "--keep-checkpoints 1"}

@@ -55,6 +55,7 @@ else
     .venv/bin/uv pip install --quiet --python .venv/bin/python --constraint constraints.txt --editable '.[dev]'
     # Without cached bytecode each process takes three times as long to import these.
     env -u PYTHONDONTWRITEBYTECODE .venv/bin/python -W ignore -c '
+from megatron_opdv.quiet import quiet_megatron; quiet_megatron()
 import megatron.training.arguments, megatron.core.optimizer, torch._dynamo, torch.utils.tensorboard, pytest
 from transformers import AutoProcessor, Idefics3ForConditionalGeneration, Idefics3Processor
 from transformers import Qwen3_5ForConditionalGeneration, Qwen3VLForConditionalGeneration, Qwen3VLProcessor'

@@ -21,7 +21,7 @@ class Size:
     kv_heads: int = 2
     head_dim: int = 16
     recurrent_key_heads: int = 2
-    recurrent_head_dim: int = 8
+    recurrent_head_dim: int = 32  # at 8, transformers in float32 strays 3e-4 from itself in float64
     vision_hidden: int = 32
     vision_ffn: int = 48
     vision_layers: int = 3
@@ -67,7 +67,7 @@ def write_random_model(
         # Default norms and biases are constants, which would hide a tensor loaded in the wrong place.
         for name, weight in model.named_parameters():
             if name.endswith(("A_log", "dt_bias")):
-                weight.uniform_(-2.5, 0.0)
+                weight.uniform_(-4.0, -1.5)  # a slow decay, so that a response still feels the image
             elif weight.dim() == 1:
                 weight.add_(torch.randn_like(weight), alpha=0.1)
             else:

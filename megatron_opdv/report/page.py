@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -70,7 +71,8 @@ def write_diagnosis(diagnosis: Mapping[str, Any], output: Path) -> None:
     _write("diagnosis", output, **diagnosis)
 
 
-def _write(template: str, output: Path, /, **values: Any) -> None:
+@cache
+def _templates() -> Environment:
     environment = Environment(
         loader=PackageLoader(__package__),
         autoescape=True,
@@ -79,7 +81,11 @@ def _write(template: str, output: Path, /, **values: Any) -> None:
         lstrip_blocks=True,
     )
     environment.filters |= {"figure": figure, "percent": percent}
-    page = environment.get_template(f"{template}.html").render(**values)
+    return environment
+
+
+def _write(template: str, output: Path, /, **values: Any) -> None:
+    page = _templates().get_template(f"{template}.html").render(**values)
     partial = Path(output).parent / f".report-{os.getpid()}.partial"
     try:
         partial.parent.mkdir(parents=True, exist_ok=True)

@@ -124,7 +124,7 @@ def test_the_real_smolvlm_has_transformers_logits(tmp_path):
     case = write_case(
         tmp_path, model.folder, [("<image>What is this?", [(300, 200)], [(9, 9)])], [{0: responses}]
     )
-    command = [*case.flags(tmp_path / "run"), "--method=grpo", "--no-image-splitting", "logits"]
+    command = [*case.flags(tmp_path / "run"), "--method=grpo", "--no-image-splitting", "save_logits"]
     assert train_each(1, [command], tmp_path) == [None]
     plain = PlainTrainer(case.model, case.data)
     prompt = plain.inputs(

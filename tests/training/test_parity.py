@@ -58,8 +58,9 @@ MORE = [
         if method != "opd-v"
     ),
 ]
-BF16 = [Run(1, "--bf16", "trained", True, family) for family in FAMILIES]
-BF16 += [Run(4, f"--bf16 {TP} {SP} {SHARDED}", "trained", True, "qwen3_5")]
+# Without margins: their rounding moves a few tokens' weights, which would drown every other error.
+BF16 = [Run(1, "--bf16", "trained", True, family, "vision-opd") for family in FAMILIES]
+BF16 += [Run(4, f"--bf16 {TP} {SP} {SHARDED}", "trained", True, "qwen3_5", "vision-opd")]
 
 
 def each(runs):
@@ -78,23 +79,19 @@ def case(tiny_model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def folder_of(case, tmp_path_factory):
-    """Trains all runs of one size at the first call. `still` takes one step at a learning rate of 0."""
+    """Trains all runs of one size at the first call."""
 
     @cache
     def launch(processes):
         root, commands = tmp_path_factory.mktemp(f"x{processes}"), []
         for run in (run for run in EXACT + MORE + BF16 if run.processes == processes):
             ours, flags = case(run.family, run.tied), [*run.flags.split(), "--vision-encoder", run.encoder]
-            command = [*ours.flags(root / str(run) / "run"), *flags, *parity.FLAGS, "--method", run.method]
+            command = [*ours.flags(root / str(run)), *flags, *parity.FLAGS, "--method", run.method]
             if run.method == "sft":
-                command = [flag for flag in command if "replay" not in flag] + [
-                    "--train-iters=3",
-                    "--global-batch-size=4",
-                ]
-            commands.append(command + ["--positive-view=zoom"] * (run.method == "va-opd"))
-            if run in EXACT:
-                still = [*ours.flags(root / str(run) / "still"), *flags, "--train-iters=1", "--lr=0"]
-                commands += [[*still, "logits"], still]
+                command = [flag for flag in command if "replay" not in flag]
+                command += ["--train-iters=3", "--global-batch-size=4"]
+            command += ["--positive-view=zoom"] * (run.method == "va-opd")
+            commands.append([*command, "everything" if run in EXACT else "three_steps"])
         assert train_each(processes, commands, root) == [None] * len(commands)
         return root
 
@@ -120,8 +117,9 @@ def expected(case):
 
 @each(EXACT + MORE)
 def test_three_steps_agree_with_transformers(run, folder_of, expected, case):
-    got, wanted = parity.run_outcome(folder_of(run) / "run"), expected(run)
+    got, wanted = parity.run_outcome(folder_of(run)), expected(run)
     errors = parity.relative_errors(got, wanted)
+    print(f"{run}: largest error {max(errors.values()):.1e}")
     assert {name: error for name, error in errors.items() if not error < TOLERANCE} == {}
     assert ("teacher" in got.tensors) == (run.method not in ("sft", "grpo"))
     start = load_file(case(run.family, run.tied).model / "model.safetensors")
@@ -133,7 +131,7 @@ def test_three_steps_agree_with_transformers(run, folder_of, expected, case):
 @each(EXACT)
 def test_logits_agree_with_transformers(run, folder_of, case):
     ours = case(run.family, run.tied)
-    plain, got = PlainTrainer(ours.model, ours.data), torch.load(folder_of(run) / "still/logits.pt")
+    plain, got = PlainTrainer(ours.model, ours.data), torch.load(folder_of(run) / "logits.pt")
     for index, group in ours.steps[0].items():
         prompt = plain.inputs(plain.rows[index]["problem"], plain.images(plain.rows[index]["images"]))
         wanted = torch.cat([plain.logits(plain.teacher, prompt, ids) for ids in group])
@@ -143,11 +141,8 @@ def test_logits_agree_with_transformers(run, folder_of, case):
 @each(EXACT)
 def test_there_and_back_is_bit_exact(run, folder_of, case, tmp_path):
     source = load_file(case(run.family, run.tied).model / "model.safetensors")
-    for weights in ("student", "teacher"):
-        export(folder_of(run) / "still", tmp_path / weights, weights)
-        torch.testing.assert_close(
-            load_file(tmp_path / weights / "model.safetensors"), source, rtol=0, atol=0
-        )
+    export(folder_of(run) / "iter_0000000", tmp_path / "hf")
+    torch.testing.assert_close(load_file(tmp_path / "hf/model.safetensors"), source, rtol=0, atol=0)
 
 
 @each(BF16)
@@ -157,4 +152,6 @@ def test_bf16_is_as_close_to_float32_as_transformers_bf16(run, folder_of, expect
         return torch.tensor([value for name, value in errors.items() if name.startswith("gradient/")]).mean()
 
     # Both are rounding noise, so they are alike only in size.
-    assert error(parity.run_outcome(folder_of(run) / "run")) < 1.5 * error(expected(run, torch.bfloat16))
+    ours, theirs = error(parity.run_outcome(folder_of(run))), error(expected(run, torch.bfloat16))
+    print(f"{run}: ours {ours:.3g}, transformers {theirs:.3g}")
+    assert ours < 1.5 * theirs

@@ -1,4 +1,4 @@
-"""What `train_each` starts. A command that ends in `logits` only saves the first step's logits."""
+"""What `train_each` starts. A command may end in the name of one of JOBS, to do that instead of training."""
 
 import json
 import sys
@@ -8,48 +8,57 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from megatron_opdv.arguments import parse_settings
 from megatron_opdv.errors import UserError
-from megatron_opdv.quiet import quiet_megatron
+from megatron_opdv.training.loop import Trainer, train
+from megatron_opdv.training.packing import Job, make_packs
+from megatron_opdv.training.pipeline import run_packs
+from megatron_opdv.training.plan import plan_run
 
 
-def save_logits(settings):
-    from megatron_opdv.training.loop import Trainer
-    from megatron_opdv.training.packing import Job, make_packs
-    from megatron_opdv.training.pipeline import run_packs
-    from megatron_opdv.training.plan import plan_run
+def save_logits(trainer):
+    plan, world, model, found = trainer.plan, trainer.world, trainer.student.model, {}
 
     def keep(pack, hidden):
         shard = hidden @ model.head_weight.T
         shards = [torch.empty_like(shard) for _ in range(world.tensor.size())]
         dist.all_gather(shards, shard, group=world.tensor)
         logits = torch.cat(shards, 1)[:, : plan.source.vocab_size].cpu()
-        for job, part in zip(
-            pack.jobs, logits.split([sum(job.group.lengths) for job in pack.jobs]), strict=True
-        ):
-            found[job.group.row.index] = part
+        parts = logits.split([sum(job.group.lengths) for job in pack.jobs])
+        found.update({job.group.row.index: part for job, part in zip(pack.jobs, parts, strict=True)})
 
-    with ExitStack() as stack:
-        plan, world = plan_run(settings, stack)
-        trainer = Trainer(plan, world, stack)
-        model, found = trainer.student.model, {}
-        jobs = [Job(group, group.prompt) for group in trainer.rollouts.generate(1).groups]
-        with torch.no_grad():
-            run_packs(model, trainer.vision, make_packs(jobs, plan.family, settings, world.device), keep)
-        whole = {row: part for each in world.exchange(found) for row, part in each.items()}
-        if world.rank == 0:
-            torch.save(whole, settings.save / "logits.pt")
+    jobs = [Job(group, group.prompt) for group in trainer.rollouts.generate(1).groups]
+    with torch.no_grad():
+        run_packs(model, trainer.vision, make_packs(jobs, plan.family, plan.settings, world.device), keep)
+    whole = {row: part for each in world.exchange(found) for row, part in each.items()}
+    if world.rank == 0:
+        torch.save(whole, plan.settings.save / "logits.pt")
+
+
+def three_steps(trainer):
+    """Saves only what is compared: saving takes longer than a step."""
+    for step in (1, 2, 3):
+        trainer.step(step)
+        if step != 2:
+            trainer.save()
+
+
+def everything(trainer):
+    save_logits(trainer)
+    trainer.save()
+    three_steps(trainer)
+
+
+JOBS = {job.__name__: job for job in (save_logits, three_steps, everything)}
 
 
 def main(folder):
-    quiet_megatron()
-    from megatron_opdv.arguments import parse_settings
-    from megatron_opdv.training.loop import train
-
     errors = []
     for command in json.loads((folder / "commands.json").read_text()):
         try:
-            if command[-1] == "logits":
-                save_logits(parse_settings(command[:-1]))
+            if command[-1] in JOBS:
+                with ExitStack() as stack:
+                    JOBS[command[-1]](Trainer(*plan_run(parse_settings(command[:-1]), stack), stack))
             else:
                 train(parse_settings(command))
             errors.append(None)
