@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from megatron_opdv.bench import parity
+from megatron_opdv.bench.cases import random_responses, write_case
 from megatron_opdv.bench.plain import PlainTrainer
 from megatron_opdv.training.export import export
 from tests.conftest import FAMILIES
@@ -27,6 +28,10 @@ class Run:
     tied: bool = False
     family: str = ""
     method: str = "opd-v"
+
+    @property
+    def case(self):
+        return self.family, self.tied, "--bf16" in self.flags
 
     def __str__(self):
         flags = self.flags.replace("-model-parallel-size", "").replace("--", "").replace(" ", ",")
@@ -72,9 +77,16 @@ def each(runs):
 
 @pytest.fixture(scope="module")
 def case(tiny_model, tmp_path_factory):
-    return cache(
-        lambda family, tied: parity.awkward_case(tmp_path_factory.mktemp("case"), tiny_model(family, tied))
-    )
+    @cache
+    def make(family, tied, wide):
+        folder, model = tmp_path_factory.mktemp("case"), tiny_model(family, tied)
+        if not wide:
+            return parity.awkward_case(folder, model)
+        # Rounding noise has a steady size only over many different tokens.
+        rows = [(f"<image>{row}?", [(24 + row % 3 * 8, 32)], [(16, 24)]) for row in range(12)]
+        return write_case(folder, model, rows, [{row: random_responses([24], row) for row in range(12)}])
+
+    return make
 
 
 @pytest.fixture(scope="module")
@@ -85,13 +97,13 @@ def folder_of(case, tmp_path_factory):
     def launch(processes):
         root, commands = tmp_path_factory.mktemp(f"x{processes}"), []
         for run in (run for run in EXACT + MORE + BF16 if run.processes == processes):
-            ours, flags = case(run.family, run.tied), [*run.flags.split(), "--vision-encoder", run.encoder]
+            ours, flags = case(*run.case), [*run.flags.split(), "--vision-encoder", run.encoder]
             command = [*ours.flags(root / str(run)), *flags, *parity.FLAGS, "--method", run.method]
             if run.method == "sft":
                 command = [flag for flag in command if "replay" not in flag]
                 command += ["--train-iters=3", "--global-batch-size=4"]
             command += ["--positive-view=zoom"] * (run.method == "va-opd")
-            commands.append([*command, "everything" if run in EXACT else "three_steps"])
+            commands.append(command + ["everything"] * (run in EXACT) + ["three_steps"] * (run in MORE))
         assert train_each(processes, commands, root) == [None] * len(commands)
         return root
 
@@ -101,8 +113,8 @@ def folder_of(case, tmp_path_factory):
 @pytest.fixture(scope="module")
 def expected(case):
     @cache
-    def outcome(family, tied, encoder, method, per_token, dtype):
-        ours = case(family, tied)
+    def outcome(key, encoder, method, per_token, dtype):
+        ours = case(*key)
         options = {"train_encoder": encoder == "trained", "per_token": per_token, "dtype": dtype}
         plain = PLAIN[method](ours.model, ours.data, **options, **parity.PLAIN_OPTIONS)
         if method == "sft":
@@ -111,7 +123,7 @@ def expected(case):
         return parity.plain_outcome(ours, plain)
 
     return lambda run, dtype=torch.float32: outcome(
-        run.family, run.tied, run.encoder, run.method, "aggregation" in run.flags, dtype
+        run.case, run.encoder, run.method, "aggregation" in run.flags, dtype
     )
 
 
@@ -122,7 +134,7 @@ def test_three_steps_agree_with_transformers(run, folder_of, expected, case):
     print(f"{run}: largest error {max(errors.values()):.1e}")
     assert {name: error for name, error in errors.items() if not error < TOLERANCE} == {}
     assert ("teacher" in got.tensors) == (run.method not in ("sft", "grpo"))
-    start = load_file(case(run.family, run.tied).model / "model.safetensors")
+    start = load_file(case(*run.case).model / "model.safetensors")
     for kind in got.tensors.keys() - {"gradient"}:  # or the weights' agreement would say nothing
         moves = [(each - start[name]).norm() / each.norm() for name, each in wanted.tensors[kind].items()]
         assert torch.tensor(moves).median() > 3 * TOLERANCE
@@ -130,7 +142,7 @@ def test_three_steps_agree_with_transformers(run, folder_of, expected, case):
 
 @each(EXACT)
 def test_logits_agree_with_transformers(run, folder_of, case):
-    ours = case(run.family, run.tied)
+    ours = case(*run.case)
     plain, got = PlainTrainer(ours.model, ours.data), torch.load(folder_of(run) / "logits.pt")
     for index, group in ours.steps[0].items():
         prompt = plain.inputs(plain.rows[index]["problem"], plain.images(plain.rows[index]["images"]))
@@ -140,7 +152,7 @@ def test_logits_agree_with_transformers(run, folder_of, case):
 
 @each(EXACT)
 def test_there_and_back_is_bit_exact(run, folder_of, case, tmp_path):
-    source = load_file(case(run.family, run.tied).model / "model.safetensors")
+    source = load_file(case(*run.case).model / "model.safetensors")
     export(folder_of(run) / "iter_0000000", tmp_path / "hf")
     torch.testing.assert_close(load_file(tmp_path / "hf/model.safetensors"), source, rtol=0, atol=0)
 
