@@ -15,7 +15,7 @@ RUN pip install "uv==${UV_RELEASE}" \
 
 # The image's torch must stay, as its extensions are built against it. Installing compiles our kernels.
 WORKDIR /opt/megatron-opdv
-COPY pyproject.toml setup.py README.md ./
+COPY pyproject.toml setup.py README.md LICENSE ./
 COPY megatron_opdv megatron_opdv
 RUN pip list --format=freeze | grep -iE '^(torch|torchvision|triton|numpy|transformer.engine|apex)==' >held.txt \
     && env -u PIP_CONSTRAINT pip install --constraint held.txt ".[fla]" \

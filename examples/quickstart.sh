@@ -13,8 +13,8 @@ opdv data demo "$out/data"
 torchrun --standalone --nproc-per-node 1 pretrain_opdv.py \
     --hf-model HuggingFaceTB/SmolVLM-256M-Instruct --max-pixels 262144 \
     --data-path "$out/data/train.jsonl" --valid-data-path "$out/data/test.jsonl" \
-    --train-iters 16 --global-batch-size 3 --max-response-length 8 --lr 4e-5 --lr-warmup-iters 0 \
-    --lr-decay-style linear --save "$out" --save-interval 8 --keep-checkpoints 1 --seed "${SEED:-1234}" "$@"
+    --train-iters 6 --global-batch-size 3 --max-response-length 8 --lr 4e-5 --lr-warmup-iters 0 \
+    --lr-decay-style linear --save "$out" --save-interval 3 --keep-checkpoints 1 --seed "${SEED:-1234}" "$@"
 if [[ ! -e $out/finished ]]; then
     exit 1 # stopped early; the trainer has said how to resume
 fi

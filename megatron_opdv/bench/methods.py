@@ -16,7 +16,7 @@ from megatron_opdv.training.vision import FeatureCache
 
 # The quickstart's recipe.
 RECIPE = """--hf-model HuggingFaceTB/SmolVLM-256M-Instruct --max-pixels 262144 --max-response-length 8
---train-iters 16 --global-batch-size 3 --lr 4e-5 --lr-warmup-iters 0 --lr-decay-style linear
+--train-iters 6 --global-batch-size 3 --lr 4e-5 --lr-warmup-iters 0 --lr-decay-style linear
 --save-interval 999"""
 # Each line is a name and the trainer's flags; slurm/tables.sh reads them too.
 _LINES = Path(__file__).with_name("tables.txt").read_text().splitlines()
