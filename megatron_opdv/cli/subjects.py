@@ -16,13 +16,12 @@ from megatron_opdv.data.types import ImageLimits
 from megatron_opdv.errors import RowError, RunError, UserError
 from megatron_opdv.formats import write_whole
 from megatron_opdv.hub import HfModel, find_model
+from megatron_opdv.training.checkpoints import TRACKER
 
 if TYPE_CHECKING:
     import torch
 
     from megatron_opdv.rollout.embedded import EmbeddedEngine
-
-LATEST = "latest_checkpointed_iteration.txt"
 
 
 def count(text: str) -> int:
@@ -55,11 +54,11 @@ def _run_folder(name: str) -> Path:
 def is_run(name: str) -> bool:
     """Whether it is a run folder, or one of its checkpoints."""
     folder = _run_folder(name)
-    if (folder / "metrics.jsonl").is_file() and not (folder / LATEST).is_file():
+    if (folder / "metrics.jsonl").is_file() and not (folder / TRACKER).is_file():
         raise UserError(
             f"--hf-model: the run {name} has saved no checkpoint yet. Wait for its --save-interval."
         )
-    return (folder / LATEST).is_file()
+    return (folder / TRACKER).is_file()
 
 
 def run_settings(name: str) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pack_sequence
 
 from megatron_opdv.models.segments import Segments, Spans
 
-CHUNK = 64
+CHUNK = 48  # the fastest of 16, 32, 48 and 64 on a CPU, at head sizes of 64 and 128
 
 
 def forked_delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, segments: Segments) -> Tensor:

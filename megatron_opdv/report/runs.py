@@ -19,11 +19,11 @@ class Run:
     versions: dict[str, Any]
     metrics: list[dict[str, Any]]  # by rising step
     damaged_lines: int
+    before_training: dict[str, Any]  # the figures of step 0, which metrics.jsonl does not have
 
     def series(self, key: str) -> list[tuple[int, float]]:
-        return [
-            (line["step"], value) for line in self.metrics if (value := number(line.get(key))) is not None
-        ]
+        lines = [self.before_training, *self.metrics]
+        return [(line["step"], value) for line in lines if (value := number(line.get(key))) is not None]
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
@@ -81,4 +81,13 @@ def _read_run(name: str, folder: Path) -> Run:
         while metrics and metrics[-1]["step"] >= line["step"]:
             metrics.pop()
         metrics.append(line)
-    return Run(name, folder, config["settings"], config["versions"], metrics, damaged)
+    return Run(
+        name, folder, config["settings"], config["versions"], metrics, damaged, _before_training(folder)
+    )
+
+
+def _before_training(folder: Path) -> dict[str, Any]:
+    path = folder / "validation/step_000000.jsonl"
+    records = [parse_object(text) or {} for text in _read(path).splitlines()] if path.is_file() else []
+    marks = [record["correct"] is True for record in records if "correct" in record]
+    return {"step": 0, "eval/accuracy": sum(marks) / len(marks) if marks else None}

@@ -56,12 +56,10 @@ class Recorder:
     def write_validation(self, step: int, records: list[Record]) -> None:
         lines = (json_line({"format_version": FORMAT_VERSION, "step": step, **record}) for record in records)
         write_whole(self._folder / f"validation/step_{step:06d}.jsonl", "".join(lines))
-        log.info(
-            "held-out rows after step %d: %d of %d right",
-            step,
-            sum(each["correct"] for each in records),
-            len(records),
-        )
+        right = sum(each["correct"] for each in records)
+        log.info("held-out rows after step %d: %d of %d right", step, right, len(records))
+        if step == 0 and records:  # later ones come with their step's metrics
+            self._chart({"step": 0, "eval/accuracy": right / len(records)})
 
     def write_faults(self, faults: dict[int, str]) -> None:
         if len(faults) > self._faults:
@@ -81,11 +79,7 @@ class Recorder:
     def write_metrics(self, metrics: Record) -> None:
         with self._metrics.open("a") as file:
             file.write(json_line(metrics))
-        numbers = {key: value for key, value in metrics.items() if value is not None and key != "step"}
-        for key, value in numbers.items():
-            self._board.add_scalar(key, value, metrics["step"])
-        if self._wandb:
-            self._wandb.log(numbers | {"step": metrics["step"]})
+        self._chart(metrics)
         self._log.show(metrics)
         self._history = [*self._history[:WINDOW], *self._history[WINDOW:][-WINDOW:], metrics]
         for kind, message in find_warnings(self._history).items():
@@ -107,6 +101,13 @@ class Recorder:
                 write_report([self._folder], self._folder / "report.html")
         except (OSError, UserError) as error:  # must not hide the reason why the run stopped
             log.warning("no report was written: %s", error)
+
+    def _chart(self, metrics: Record) -> None:
+        numbers = {key: value for key, value in metrics.items() if value is not None and key != "step"}
+        for key, value in numbers.items():
+            self._board.add_scalar(key, value, metrics["step"])
+        if self._wandb:
+            self._wandb.log(numbers | {"step": metrics["step"]})
 
     def _write_config(self) -> str:
         path, settings = self._folder / "config.json", self._plan.settings.as_json()

@@ -43,6 +43,14 @@ def test_a_long_run_stays_small_and_keeps_its_spike(tmp_path):
     assert chart.y_ticks[-1] == (0, "10") and min(y for _, y in chart.curves[0].band) == 10
 
 
+def test_held_out_accuracy_starts_before_training(tmp_path):
+    run = write_run(tmp_path / "run", [healthy(1), healthy(2) | {"eval/accuracy": 0.75}])
+    (run / "validation").mkdir()
+    (run / "validation/step_000000.jsonl").write_text('{"correct": true}\n' + '{"correct": false}\n' * 3)
+    write_report([run], tmp_path / "page.html")
+    assert "25% → 75%" in (tmp_path / "page.html").read_text()
+
+
 def test_a_run_in_progress_or_resumed(tmp_path):
     run = write_run(tmp_path / "run", [healthy(1), healthy(2), healthy(3), healthy(2, loss=5)])
     with (run / "metrics.jsonl").open("a") as file:
