@@ -16,3 +16,8 @@ class RunError(UserError):
     """The run cannot go on, though its input was right: a lost server, a full disk, a drifted sampler."""
 
     exit_status = 1
+
+
+def first_line(error: Exception) -> str:
+    """Another library's error, short enough to stand inside one of ours."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]

@@ -11,7 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from megatron_opdv.errors import UserError
+from megatron_opdv.errors import UserError, first_line
 
 FAMILIES = {"idefics3": "smolvlm", "smolvlm": "smolvlm", "qwen3_vl": "qwen3_vl", "qwen3_5": "qwen3_5"}
 _ASSETS = ["*.json", "*.txt", "*.jinja", "*.model", "LICENSE*"]
@@ -128,7 +128,7 @@ def _download(name: str, patterns: list[str], **options: Any) -> Path:
     try:
         return Path(snapshot_download(name, allow_patterns=patterns, **options))
     except Exception as error:  # The hub client raises its own, httpx's and the system's.
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        reason = first_line(error)
         raise UserError(
             f"--hf-model: {name} is not a folder, and the hub did not give it ({reason}). "
             "Check the name, log in with `hf auth login` if it is private, or download it to a folder."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import runpy
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import fields
 from importlib.util import find_spec
@@ -16,6 +15,7 @@ from megatron_opdv.arguments.parser import read_flags
 from megatron_opdv.config import Settings, flag
 from megatron_opdv.data.views import NEGATIVE_VIEWS, POSITIVE_VIEWS
 from megatron_opdv.errors import UserError
+from megatron_opdv.flag_types import run_plugins
 from megatron_opdv.methods.base import METHODS, REWARDS
 from megatron_opdv.models.layout import Layout
 from megatron_opdv.rollout.options import server_options
@@ -46,8 +46,7 @@ def parse_settings(argv: Sequence[str]) -> Settings:
         raise UserError(f"{' and '.join(missing)} must be given. See --help.")
     _check_numbers(given)
     values = _with_paths(given)
-    for path in values.get("plugin", ()):
-        _run_plugin(path)
+    run_plugins(values["plugin"])
     registries: dict[str, Collection[str]] = {
         "method": METHODS,
         "reward": REWARDS,
@@ -156,12 +155,6 @@ def _with_paths(given: dict[str, Any]) -> dict[str, Any]:
             values[field.name] = Path(values[field.name]).expanduser()
     values["plugin"] = tuple(Path(path) for path in given.get("plugin", ()))
     return values
-
-
-def _run_plugin(path: Path) -> None:
-    if not path.is_file():
-        raise UserError(f"--plugin: {path} is not a file.")
-    runpy.run_path(str(path))
 
 
 def _layout(given: dict[str, Any]) -> Layout:

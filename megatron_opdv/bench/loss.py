@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from megatron_opdv.errors import UserError
+from megatron_opdv.flag_types import positive_int
 
 OURS = {
     "floor": "bare matrix products",
@@ -21,23 +22,17 @@ PEERS = {
 }
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
-
-
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="opdv bench loss", description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")
     parser.add_argument(
         "--dtype", choices=("float32", "bfloat16", "float16"), help="GPU: bfloat16; CPU: float32"
     )
-    parser.add_argument("--tokens", type=_positive, help="half are trusted; GPU: 4096; CPU: 512")
-    parser.add_argument("--hidden-size", type=_positive, help="GPU: 2560; CPU: 1024")
-    parser.add_argument("--vocab-size", type=_positive, default=151936)
-    parser.add_argument("--top-k", type=_positive, default=100)
-    parser.add_argument("--repeats", type=_positive, help="the best is shown; GPU: 10; CPU: 2")
+    parser.add_argument("--tokens", type=positive_int, help="half are trusted; GPU: 4096; CPU: 512")
+    parser.add_argument("--hidden-size", type=positive_int, help="GPU: 2560; CPU: 1024")
+    parser.add_argument("--vocab-size", type=positive_int, default=151936)
+    parser.add_argument("--top-k", type=positive_int, default=100)
+    parser.add_argument("--repeats", type=positive_int, help="the best is shown; GPU: 10; CPU: 2")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=[*PEERS], help="default: all")
     parser.add_argument("--json", action="store_true", help="end with the figures as one line of JSON")
     return parser.parse_args(argv)

@@ -3,7 +3,6 @@
 import argparse
 import io
 import os
-import runpy
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from megatron_opdv.data.boxes import BOX_FORMATS
 from megatron_opdv.data.prompts import PromptBuilder, add_image_arguments, image_limits
 from megatron_opdv.data.types import ImageLimits
 from megatron_opdv.errors import UserError
+from megatron_opdv.flag_types import positive_int, run_plugins
 
 if TYPE_CHECKING:
     from megatron_opdv.data.readers import Rows
@@ -55,18 +55,17 @@ def _parser() -> argparse.ArgumentParser:
     add("--plugin", type=Path, nargs="+", action="extend", default=[], help="Python files that add views")
     add("--seed", type=int, default=1234, help="the run's seed, which places the masks (default: 1234)")
     add("--step", type=int, default=1, help="the step whose masks are drawn (default: 1)")
-    add("--workers", type=_positive, default=min(os.cpu_count() or 1, 16), help="default: one a core, to 16")
+    add(
+        "--workers",
+        type=positive_int,
+        default=min(os.cpu_count() or 1, 16),
+        help="default: one a core, to 16",
+    )
     add("--hf-model", help="also count this model's prompt tokens; loads no weights")
-    add("--max-prompt-length", type=_positive, help="longer prompts are bad rows (default: 8192)")
+    add("--max-prompt-length", type=positive_int, help="longer prompts are bad rows (default: 8192)")
     add_image_arguments(check)
     check.set_defaults(run=_check)
     return parser
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is not a whole number above 0")
-    return int(text)
 
 
 def _demo(args: argparse.Namespace) -> None:
@@ -99,10 +98,7 @@ def _check(args: argparse.Namespace) -> None:
 
     if args.contact_sheet and args.contact_sheet.suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise UserError(f"--contact-sheet: {args.contact_sheet} must end in .png or .jpg")
-    for path in args.plugin:
-        if not path.is_file():
-            raise UserError(f"--plugin: {path} is not a file")
-        runpy.run_path(str(path))
+    run_plugins(args.plugin)
     rows = open_rows(args.file, args.box_format)
     choice = ViewChoice(args.positive_view, args.negative_view, args.seed, args.step)
     result = survey(

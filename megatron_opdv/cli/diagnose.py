@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from megatron_opdv.cli import subjects
 from megatron_opdv.errors import RowError, RunError, UserError
+from megatron_opdv.flag_types import positive_int
 
 if TYPE_CHECKING:
     from megatron_opdv.data.prompts import PromptBuilder
@@ -32,18 +33,16 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         "--output", type=Path, default=Path("runs/diagnosis"), metavar="DIR", help="default: runs/diagnosis"
     )
     parser.add_argument(
-        "--limit", type=subjects.count, default=64, metavar="N", help="random rows (default: 64)"
+        "--limit", type=positive_int, default=64, metavar="N", help="random rows (default: 64)"
     )
-    parser.add_argument(
-        "--rollouts-per-prompt", type=subjects.count, default=8, metavar="N", help="default: 8"
-    )
+    parser.add_argument("--rollouts-per-prompt", type=positive_int, default=8, metavar="N", help="default: 8")
     parser.add_argument("--positive-view", help="as in training (default: zoom, or the run's)")
     parser.add_argument("--negative-view", help="as in training (default: mask, or the run's)")
     parser.add_argument(
         "--layers", type=int, nargs="+", metavar="N", help="from 0 (default: all with softmax attention)"
     )
     parser.add_argument(
-        "--bins", type=subjects.count, default=5, metavar="N", help="margin intervals (default: 5)"
+        "--bins", type=positive_int, default=5, metavar="N", help="margin intervals (default: 5)"
     )
     parser.add_argument("--seed", type=int, default=1234, help="default: 1234")
     subjects.add_subject_arguments(parser)

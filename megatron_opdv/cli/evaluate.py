@@ -18,6 +18,7 @@ from megatron_opdv.evaluation.journal import open_journal
 from megatron_opdv.evaluation.questions import QuestionSet, digest, file_name, open_data_file
 from megatron_opdv.evaluation.results import Graded, format_results, summarise
 from megatron_opdv.evaluation.scoring import grade
+from megatron_opdv.flag_types import positive_int
 from megatron_opdv.formats import FORMAT_VERSION
 from megatron_opdv.hub import HfModel, find_model
 from megatron_opdv.rollout.options import add_server_arguments, server_options
@@ -51,9 +52,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument(
         "--output", type=Path, default=Path("runs/eval"), metavar="DIR", help="default: runs/eval"
     )
-    parser.add_argument(
-        "--limit", type=subjects.count, metavar="N", help="a fixed sample of N questions a set"
-    )
+    parser.add_argument("--limit", type=positive_int, metavar="N", help="a fixed sample of N questions a set")
     parser.add_argument(
         "--prompts",
         choices=("authors", "paper"),

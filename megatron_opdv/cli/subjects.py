@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from megatron_opdv.data.prompts import add_image_arguments, image_limits
 from megatron_opdv.data.types import ImageLimits
 from megatron_opdv.errors import RowError, RunError, UserError
+from megatron_opdv.flag_types import positive_int
 from megatron_opdv.formats import write_whole
 from megatron_opdv.hub import HfModel, find_model
 from megatron_opdv.training.checkpoints import TRACKER
@@ -24,18 +25,12 @@ if TYPE_CHECKING:
     from megatron_opdv.rollout.embedded import EmbeddedEngine
 
 
-def count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
-
-
 def add_subject_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--weights", choices=("student", "teacher"), help="of a run folder (default: student)"
     )
     parser.add_argument(
-        "--max-response-length", type=count, default=1024, metavar="TOKENS", help="default: 1024"
+        "--max-response-length", type=positive_int, default=1024, metavar="TOKENS", help="default: 1024"
     )
     parser.add_argument("--box-format", default="xyxy", help="as in training (default: xyxy)")
     parser.add_argument("--on-bad-row", choices=("error", "skip"), default="error", help="default: error")

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from megatron_opdv.data.archives import unpack
-from megatron_opdv.errors import RunError, UserError
+from megatron_opdv.errors import RunError, UserError, first_line
 
 DATASET = "yuanqianhao/Vision-OPD-6K"
 _ROWS = "train.jsonl"
@@ -69,7 +69,7 @@ def _download(name: str, folder: Path, pattern: str) -> None:
         if not any(folder.glob(pattern)):  # offline, the client passes off any full folder as the download
             raise FileNotFoundError(f"no {pattern} arrived")
     except Exception as error:  # the hub client raises its own, httpx's and the system's
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        reason = first_line(error)
         raise UserError(
             f"the hub did not give {name} ({reason}). Run the command again to go on, "
             "or download the data set elsewhere and pass its folder as --source."

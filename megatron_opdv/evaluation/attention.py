@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AttentionInterface
-from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from megatron_opdv.data.types import Prompt
 from megatron_opdv.errors import UserError
@@ -61,12 +60,7 @@ def read_responses(
     features: Tensor | None = None,
 ) -> list[Reading]:
     """Each response's log-probabilities and Modality-Balance Attention Ratio after this prompt."""
-    inputs = model_inputs(model, prompt)
-    if features is not None:
-        del inputs["pixel_values"]
-        image = BaseModelOutputWithPooling(pooler_output=(features[0],))
-        image.deepstack_features = [(level,) for level in features[1:]]
-        inputs["mm_encoder_outputs"] = {"image": image}
+    inputs = model_inputs(model, prompt, features)
     prefill = model.model(**inputs, use_cache=True)
     last, cache = prefill.last_hidden_state[0, -1:].clone(), prefill.cache
     del prefill

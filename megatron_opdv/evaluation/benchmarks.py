@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_opdv.data.types import IMAGE_MARK, Row
-from megatron_opdv.errors import UserError
+from megatron_opdv.errors import UserError, first_line
 from megatron_opdv.evaluation.choices import extract_choice
 from megatron_opdv.evaluation.questions import Question, QuestionSet, digest
 from megatron_opdv.evaluation.scoring import list_options
@@ -175,7 +175,7 @@ def _find_files(name: str, copy: Path | None) -> list[Path]:
                 snapshot_download(benchmark.repository, repo_type="dataset", allow_patterns=[benchmark.files])
             )
         except Exception as error:  # The hub client raises its own, httpx's and the system's.
-            reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+            reason = first_line(error)
             raise UserError(
                 f"cannot download {benchmark.repository} ({reason}). Run `hf download --repo-type dataset "
                 f"{benchmark.repository} --local-dir DIR` where the hub is in reach, and pass --benchmark "

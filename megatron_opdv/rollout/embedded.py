@@ -16,17 +16,21 @@ from megatron_opdv.hub import HfModel
 from megatron_opdv.rollout.protocol import Request, Response, Sampling, Weights
 
 
-def model_inputs(model: Any, prompt: Prompt, extra_ids: Sequence[int] = ()) -> dict[str, Any]:
-    """The keyword arguments of transformers' forward pass, for a prompt followed by `extra_ids`."""
-    ids = torch.cat([prompt.token_ids, torch.tensor(extra_ids, dtype=torch.long)])
-    inputs = {"input_ids": ids[None], **prompt.pixels}
+def model_inputs(model: Any, prompt: Prompt, features: Tensor | None = None) -> dict[str, Any]:
+    """The keyword arguments of transformers' forward pass. With `features`, its vision encoder is skipped."""
+    inputs: dict[str, Any] = {"input_ids": prompt.token_ids[None], **prompt.pixels}
     if hasattr(model.model, "rope_deltas"):
         # The model keeps the last prompt's M-RoPE offset, and would apply it to a prompt with no image.
         model.model.rope_deltas = None
-        visual = ids == model.config.image_token_id
-        visual[len(prompt.token_ids) :] = False
-        inputs["mm_token_type_ids"] = visual[None].long()
-    return {name: value.to(model.device) for name, value in inputs.items()}
+        inputs["mm_token_type_ids"] = (inputs["input_ids"] == model.config.image_token_id).long()
+    if features is not None:
+        del inputs["pixel_values"]
+    inputs = {name: value.to(model.device) for name, value in inputs.items()}
+    if features is not None:
+        image = BaseModelOutputWithPooling(pooler_output=(features[0],))
+        image.deepstack_features = [(level,) for level in features[1:]]
+        inputs["mm_encoder_outputs"] = {"image": image}
+    return inputs
 
 
 class EmbeddedEngine:
@@ -55,7 +59,8 @@ class EmbeddedEngine:
         del self.model
 
     def _answer(self, request: Request, sampling: Sampling) -> list[Response]:
-        output = self.model(**self._inputs(request), use_cache=True, logits_to_keep=1)
+        inputs = model_inputs(self.model, request.prompt, request.features)
+        output = self.model(**inputs, use_cache=True, logits_to_keep=1)
         generator = torch.Generator().manual_seed(request.seed)
         ids: list[list[int]] = [[] for _ in range(sampling.n)]
         logprobs: list[list[float]] = [[] for _ in range(sampling.n)]
@@ -81,15 +86,6 @@ class EmbeddedEngine:
                 output.cache.reorder_cache(parents)
             output = self.model(input_ids=next_ids[:, None], cache=output.cache, use_cache=True)
         return [Response(tuple(ids[i]), tuple(logprobs[i]), truncated=i in row_of) for i in range(sampling.n)]
-
-    def _inputs(self, request: Request) -> dict[str, Any]:
-        inputs = model_inputs(self.model, request.prompt)
-        if request.features is not None:
-            del inputs["pixel_values"]
-            image = BaseModelOutputWithPooling(pooler_output=(request.features[0],))
-            image.deepstack_features = [(level,) for level in request.features[1:]]
-            inputs["mm_encoder_outputs"] = {"image": image}
-        return inputs
 
     def _choose(self, scores: Tensor, draws: Tensor, temperature: float) -> Tensor:
         scores = scores.index_fill(1, self._banned, -torch.inf)

@@ -41,7 +41,7 @@ class RowChecker:
             return index, length
 
         rank, size = (self._world.rank, self._world.size) if self._world else (0, 1)
-        own = indices[rank::size]
+        own = sorted(indices)[rank::size]  # parquet is slow to read out of order
         with ThreadPoolExecutor(8) as pool:
             batches = (pool.map(measure, own[start : start + 1024]) for start in range(0, len(own), 1024))
             shown = tqdm(

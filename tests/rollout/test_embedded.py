@@ -1,5 +1,6 @@
 import math
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from PIL import Image
@@ -27,9 +28,8 @@ def test_logprobs_are_those_of_a_whole_forward_pass(tiny_model, family):
     for request, group in zip(requests, groups, strict=True):
         for response in group:
             ids = response.token_ids
-            logits = engine.model(**model_inputs(engine.model, request.prompt, ids[:-1])).logits[
-                0, -len(ids) :
-            ]
+            whole = replace(request.prompt, token_ids=torch.tensor([*request.prompt.token_ids, *ids[:-1]]))
+            logits = engine.model(**model_inputs(engine.model, whole)).logits[0, -len(ids) :]
             expected = logits.log_softmax(-1)[range(len(ids)), ids]
             assert response.logprobs == pytest.approx(expected.tolist(), abs=2e-5)
             assert response.truncated == (ids[-1] not in engine._end_ids)
