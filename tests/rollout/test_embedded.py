@@ -3,6 +3,7 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
+import torch
 from PIL import Image
 
 from megatron_opdv.data.prompts import PromptBuilder
