@@ -38,7 +38,10 @@ class Norm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.bias is not None:
-            return functional.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
+            # In bf16 the CPU's kernel sums the weights' gradients in bf16, which is far from right.
+            kind = torch.float32 if x.is_cpu else x.dtype
+            weight, bias = self.weight.to(kind), self.bias.to(kind)
+            return functional.layer_norm(x.to(kind), weight.shape, weight, bias, self.eps).to(x.dtype)
         if self.zero_centred:
             return functional.rms_norm(x.float(), self.weight.shape, 1 + self.weight.float(), self.eps).to(
                 x.dtype
