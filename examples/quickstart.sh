@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 out=${OUT:-runs/quickstart}
 
-echo "This takes about 10 minutes on two recent cores, and up to 40 on old ones; each phase shows its time left."
+echo "Expect about 20 minutes on two old cores, and less on newer ones. Each phase shows its time left."
 bash tools/setup.sh
 export PATH="$PWD/.venv/bin:$PATH"
 
@@ -14,7 +14,7 @@ torchrun --standalone --nproc-per-node 1 pretrain_opdv.py \
     --hf-model HuggingFaceTB/SmolVLM-256M-Instruct --max-pixels 262144 \
     --data-path "$out/data/train.jsonl" --valid-data-path "$out/data/test.jsonl" \
     --train-iters 6 --global-batch-size 3 --max-response-length 8 --lr 4e-5 --lr-warmup-iters 0 \
-    --lr-decay-style linear --save "$out" --save-interval 3 --keep-checkpoints 1 --seed "${SEED:-1234}" "$@"
+    --lr-decay-style linear --save "$out" --seed "${SEED:-1234}" "$@"
 if [[ ! -e $out/finished ]]; then
     exit 1 # stopped early; the trainer has said how to resume
 fi

@@ -11,7 +11,7 @@ def test_the_method_table_uses_the_quickstarts_recipe():
         return {pair for pair in re.findall(r"--[a-z-]+ \w[\w./-]*", text) if "-interval" not in pair}
 
     quickstart = pairs((ROOT / "examples/quickstart.sh").read_text())
-    assert quickstart - pairs(RECIPE) == {"--nproc-per-node 1", "--keep-checkpoints 1"}
+    assert quickstart - pairs(RECIPE) == {"--nproc-per-node 1"}
     assert pairs(RECIPE) <= quickstart
 
 

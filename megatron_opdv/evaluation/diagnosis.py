@@ -141,7 +141,7 @@ def _findings(found: Mapping[str, Any]) -> list[str]:
     values = {ROLES[role]: estimate["value"] for role, estimate in found["ratios"].items()}
     order = sorted(values, key=values.__getitem__)
     same = order == list(ROLES.values()) and len(set(values.values())) == 3
-    remark = "as in the paper" if same else "unlike the paper's; more visual tokens draw more attention"
+    remark = "as in the paper" if same else "unlike the paper's"
     return [*findings, f"Attention ratios rise in the order {', '.join(order)}, {remark}."]
 
 
