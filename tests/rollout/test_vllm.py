@@ -118,6 +118,14 @@ def test_sampling_is_ours_alone(served, sampler):
         assert not response.truncated or len(response.token_ids) == 60
 
 
+def test_more_prompt_tokens_than_one_batch_takes(served, sampler):
+    if served.model.family == "qwen3_5":
+        pytest.skip("vLLM's CPU backend dies on this")
+    prompts = [sampler.prompts.build(View(f"{row} " + "What is it? " * 60)) for row in range(10)]
+    drawn = sampler.engine.generate([Request(each, 1, 0) for each in prompts], Sampling(4, 2))
+    assert [len(group) for group in drawn] == [4] * 10
+
+
 def test_greedy_is_greedy_and_seeds_repeat(served, sampler):
     one, other = sampler.draw(Sampling(2, 24, temperature=0.0))
     assert one == other
