@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import json
 import shutil
 from collections.abc import Sequence
@@ -49,6 +50,7 @@ def main(argv: Sequence[str]) -> None:
                 parse_settings([*RECIPE.split(), *RUNS[name], *files, f"--seed={seed}", *extra]),
                 cache,
             )
+            gc.collect()  # the run's models lie in reference cycles
             for checkpoint in run.glob("iter_*"):
                 shutil.rmtree(checkpoint)  # over 2 GB each
         scored = sorted(run.glob("validation/step_*.jsonl"))

@@ -24,7 +24,9 @@ def run_packs(
 
     def forward(queue: Iterator[Pack], model: nn.Module) -> tuple[Tensor, Callable[[Tensor], Any]]:
         pack = next(queue)
-        visual = vision.features(bare, [job.prompt for job in pack.jobs]) if bare.pre_process else None
+        prompts = [job.prompt for job in pack.jobs]
+        negative = [place for place, job in enumerate(pack.jobs) if job.is_negative]
+        visual = vision.features(bare, prompts, fleeting=negative) if bare.pre_process else None
         if visual is not None and pack.visual_kept is not None:
             visual = visual[:, pack.visual_kept]
         output = model(pack.token_ids, pack.positions, pack.segments, pack.visual_rows, visual)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -21,14 +21,15 @@ class FeatureCache:
         self._room = megabytes * 2**20
         self._features: OrderedDict[bytes, Tensor] = OrderedDict()
 
-    def encode(self, model: VisionLanguageModel, prompt: Prompt) -> Tensor:
+    def encode(self, model: VisionLanguageModel, prompt: Prompt, keep: bool) -> Tensor:
         key = _key(prompt)
         if key in self._features:
             self._features.move_to_end(key)
             return self._features[key].to(model.embedding.weight.device)
         features = model.encoder([prompt.pixels])
-        self._features[key] = features.cpu()
-        self._room -= features.nbytes
+        if keep:
+            self._features[key] = features.cpu()
+            self._room -= features.nbytes
         while self._room < 0:
             self._room += self._features.popitem(last=False)[1].nbytes
         return features
@@ -40,8 +41,14 @@ class Vision:
     def __init__(self, cache: FeatureCache | None, clock: Clock) -> None:
         self._cache, self._clock = cache, clock
 
-    def features(self, model: VisionLanguageModel, prompts: Sequence[Prompt]) -> Tensor | None:
-        """[levels, visual tokens of all the prompts, hidden], or None where they have no image."""
+    def features(
+        self, model: VisionLanguageModel, prompts: Sequence[Prompt], fleeting: Collection[int] = ()
+    ) -> Tensor | None:
+        """[levels, visual tokens of all the prompts, hidden], or None where they have no image.
+
+        The prompts at the `fleeting` places will not come again, and are not remembered.
+        """
+        keeps = [place not in fleeting for place, prompt in enumerate(prompts) if prompt.pixels]
         prompts = [prompt for prompt in prompts if prompt.pixels]
         if not prompts:
             return None
@@ -49,9 +56,8 @@ class Vision:
             if self._cache is None:
                 return model.projector(model.encoder([prompt.pixels for prompt in prompts]))
             # One prompt at a time, so that no result depends on what the cache held.
-            return model.projector(
-                torch.cat([self._cache.encode(model, prompt) for prompt in prompts], dim=1)
-            )
+            encoded = [self._cache.encode(model, *each) for each in zip(prompts, keeps, strict=True)]
+            return model.projector(torch.cat(encoded, dim=1))
 
 
 def _key(prompt: Prompt) -> bytes:
