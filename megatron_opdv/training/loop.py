@@ -158,6 +158,8 @@ class Trainer:
                     f"rollout_logprob_gap is {gap:.3g}, above --max-logprob-gap "
                     f"{self.settings.max_logprob_gap}. That step was not applied. "
                     "Check that the servers get each push, and run in the trainer's precision."
+                    + " With --overlap-rollouts a large step shows here too: lower --lr, or raise the limit."
+                    * self.settings.overlap_rollouts
                 )
 
     def _count_skipped(self, step: int, norm: float) -> None:

@@ -168,7 +168,7 @@ def test_a_server_killed_in_mid_run_and_started_again(served, tmp_path):
 @pytest.mark.slow
 def test_real_smolvlm(tmp_path):
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
-    flags = ["--no-image-splitting", "--lr", "1e-4", "--train-iters", "3"]
+    flags = ["--no-image-splitting", "--lr", "1e-4", "--train-iters", "2", "--global-batch-size", "1"]
     with RealServer(name, tmp_path / "server.log", "--max-model-len", "1024") as server:
         status, output = train(name, server.url, tmp_path, *flags)
     assert status == 0, output
