@@ -13,7 +13,7 @@ import torch
 
 from megatron_opdv.errors import RunError
 from megatron_opdv.models.weights import gather_tensors
-from megatron_opdv.rollout.embedded import EmbeddedEngine
+from megatron_opdv.rollout.embedded import EmbeddedEngine, batches
 from megatron_opdv.rollout.options import StaleWeights
 from megatron_opdv.rollout.protocol import Engine, Request, Response, Sampling
 from megatron_opdv.training.plan import Plan
@@ -53,7 +53,7 @@ class Sampler:
         """Begin to draw; servers then work in the background until `finish`."""
         engine = self._engine
         if self._embedded:
-            return lambda: [self._draw_here(request, sampling) for request in requests]
+            return lambda: self._draw_here(requests, sampling)
         future: Future[Drawn] = Future()
 
         def work() -> None:
@@ -89,11 +89,15 @@ class Sampler:
             self._engine.close()
 
     @torch.no_grad()
-    def _draw_here(self, request: Request, sampling: Sampling) -> list[Response]:
+    def _draw_here(self, requests: Sequence[Request], sampling: Sampling) -> Drawn:
         """The student's encoder serves the embedded engine too, so that a frozen one sees an image once."""
-        features = (
-            self._vision.features(self._student.model, [request.prompt]) if self._world.first_stage else None
-        )
-        return (
-            self._engine.generate([replace(request, features=features)], sampling)[0] if self._engine else []
-        )
+        drawn: Drawn = [[] for _ in requests]
+        for places in batches(requests, sampling) if self._world.first_stage else ():
+            batch = [
+                replace(request, features=self._vision.features(self._student.model, [request.prompt]))
+                for request in (requests[place] for place in places)
+            ]
+            if self._engine:
+                for place, responses in zip(places, self._engine.generate(batch, sampling), strict=True):
+                    drawn[place] = responses
+        return drawn

@@ -21,7 +21,7 @@ def validate(plan: Plan, loader: Loader, sampler: Sampler, world: World) -> list
     assert plan.held_out
     settings, rows, indices = plan.settings, plan.held_out.rows, sorted(plan.held_out.lengths)
     sampling = Sampling(n=1, max_tokens=settings.max_response_length, temperature=0)
-    at_once = (64 if settings.servers else 4) * world.replicas
+    at_once = (64 if settings.servers else 16) * world.replicas
 
     def request(row: Row) -> Request | None:
         try:

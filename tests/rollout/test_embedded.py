@@ -9,7 +9,7 @@ from PIL import Image
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import View
 from megatron_opdv.hub import find_model
-from megatron_opdv.rollout.embedded import EmbeddedEngine, model_inputs
+from megatron_opdv.rollout.embedded import EmbeddedEngine, batches, model_inputs
 from megatron_opdv.rollout.protocol import Request, Sampling
 
 PICTURE = View("<image>What is this?", (Image.radial_gradient("L").resize((50, 37)).convert("RGB"),))
@@ -49,3 +49,21 @@ def test_draws_follow_the_softmax_without_placeholders(tiny_model):
     counts = Counter(response.token_ids[0] for response in group)
     for token, chance in enumerate(chances.tolist()):
         assert abs(counts[token] - 20_000 * chance) <= 5 * math.sqrt(20_000 * chance)
+
+
+def test_a_response_does_not_depend_on_what_shares_its_batch(tiny_model, family):
+    _, engine, prompts = start(tiny_model(family))
+    engine._end_ids |= set(range(40))
+    (image,) = PICTURE.images
+    views = [PICTURE, View("No image."), View("<image>Who is there?", (image.rotate(20),)), View("Not one..")]
+    views += [
+        View("What <image>is that?", (image.rotate(90),)),
+        View(PICTURE.text, (image.resize((37, 50)),)),
+    ]
+    requests = [Request(prompts.build(view), seed, row=0) for seed, view in enumerate(views)]
+    sampling = Sampling(n=3, max_tokens=7)
+    assert [places[:3] for places in batches(requests, sampling)][:2] == [(0, 2, 4), (1, 3)]
+    for request, group in zip(requests, engine.generate(requests, sampling), strict=True):
+        for together, alone in zip(group, *engine.generate([request], sampling), strict=True):
+            assert (together.token_ids, together.truncated) == (alone.token_ids, alone.truncated)
+            assert together.logprobs == pytest.approx(alone.logprobs, abs=2e-5)
