@@ -78,6 +78,7 @@ class Settings:
     wandb_exp_name: str | None = None
     wandb_entity: str | None = None
     wandb_save_dir: Path | None = None
+    gpu_memory_gb: float | None = None
     dry_run: bool = False
     world_size: int | None = None
 

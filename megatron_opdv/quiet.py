@@ -7,6 +7,7 @@ import warnings
 
 def quiet_megatron() -> None:
     warnings.filterwarnings("ignore", module=r"megatron\..*")
+    warnings.filterwarnings("ignore", message="Triton is not supported on current platform")
     warnings.filterwarnings(
         "ignore", message=r".*(_reduce_scatter_base|_all_gather_base|_tensor` is deprecated).*"
     )

@@ -14,6 +14,7 @@ from megatron_opdv.config import Settings, flag
 from megatron_opdv.data.prompts import add_image_arguments
 from megatron_opdv.data.readers import BOX_FORMATS
 from megatron_opdv.errors import UserError
+from megatron_opdv.models.layout import FUSIONS
 from megatron_opdv.rollout.options import add_server_arguments
 
 # Where Megatron's help text would mislead, ours replaces it.
@@ -27,6 +28,9 @@ _MEGATRON_FLAGS = {
     "num_workers": "threads that decode images ahead of the step",
     "valid_data_path": "held-out rows with answers, scored at the start, at the end and at --eval-interval",
     "transformer_impl": "local, or transformer_engine where that is installed and there is a GPU",
+    "overlap_grad_reduce": "reduce gradients during the last pack's backward pass",
+    "overlap_param_gather": "gather the new weights of student and teacher in the background",
+    "ddp_bucket_size": "parameters that --overlap-grad-reduce reduces at once (40,000,000)",
     "bf16": "compute in bfloat16, with float32 master weights",
 } | dict.fromkeys(
     """tensor_model_parallel_size pipeline_model_parallel_size decoder_first_pipeline_num_layers
@@ -61,6 +65,18 @@ _OUR_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "max_tokens_per_pack": ("tokens in one forward pass; a longer group goes alone", {"type": int}),
     "feature_cache_mb": ("host memory for a frozen encoder's outputs (embedded engine: 2048)", {"type": int}),
     "keep_checkpoints": ("checkpoints to keep; 0 is all (without --save-interval: 2)", {"type": int}),
+    "recompute_as_needed": (
+        "for each pack, recompute only as many layers as the GPU's memory needs",
+        {"action": "store_true"},
+    ),
+    "gpu_memory_gb": ("plan for a GPU of this many GiB, not for what is free on this one", {"type": float}),
+    **{
+        f"no_{name}_fusion": (
+            "as in Megatron: on a GPU, do without this fused kernel",
+            {"action": "store_true"},
+        )
+        for name in FUSIONS
+    },
     "dry_run": ("check flags, layout and data, estimate memory, load no weights", {"action": "store_true"}),
     "world_size": ("with --dry-run: the number of processes to plan for", {"type": int}),
 }

@@ -17,7 +17,7 @@ from megatron_opdv.data.views import NEGATIVE_VIEWS, POSITIVE_VIEWS
 from megatron_opdv.errors import UserError
 from megatron_opdv.flag_types import run_plugins
 from megatron_opdv.methods.base import METHODS, REWARDS
-from megatron_opdv.models.layout import Layout
+from megatron_opdv.models.layout import FUSIONS, Layout
 from megatron_opdv.rollout.options import server_options
 
 # Every other number must be above 0.
@@ -120,6 +120,16 @@ def _idle_flags(settings: Settings) -> Iterator[tuple[set[str], bool, str]]:
     )
     ends = {"decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"}
     yield ends, layout.pipeline_model_parallel_size == 1, "without --pipeline-model-parallel-size"
+    yield (
+        {"overlap_param_gather"},
+        not layout.use_distributed_optimizer,
+        "without --use-distributed-optimizer",
+    )
+    yield (
+        {"overlap_param_gather", "ddp_bucket_size"},
+        not layout.overlap_grad_reduce,
+        "without --overlap-grad-reduce",
+    )
     granularity = layout.recompute_granularity
     yield (
         {"recompute_method", "recompute_num_layers"},
@@ -159,6 +169,14 @@ def _with_paths(given: dict[str, Any]) -> dict[str, Any]:
 
 def _layout(given: dict[str, Any]) -> Layout:
     values = _fields_of(Layout, given)
+    if given.get("recompute_as_needed"):
+        # The recipes pass it, so a user's own choice must win.
+        chosen_by_user = any(name.startswith("recompute_") and "needed" not in name for name in given)
+        values["recompute_as_needed"] = not chosen_by_user
+        if not given.get("recompute_activations"):
+            values.setdefault("recompute_granularity", "full")
+        if not chosen_by_user:
+            values["recompute_method"] = "block"
     if given.get("recompute_activations"):
         values.setdefault("recompute_granularity", "selective")
     if values.get("recompute_granularity") == "full":
@@ -172,7 +190,11 @@ def _layout(given: dict[str, Any]) -> Layout:
         raise UserError(
             f"--transformer-impl {chosen} is not available: Transformer Engine needs a GPU and its package."
         )
-    return Layout(**values)
+    # A dry run with no GPU plans for one. Only Transformer Engine has a fused RoPE.
+    possible = FUSIONS if torch.cuda.is_available() or given.get("dry_run") else ()
+    off = {"rope"} if chosen == "local" else set()
+    off |= {name for name in FUSIONS if given.get(f"no_{name}_fusion")}
+    return Layout(**values, fusions=tuple(name for name in possible if name not in off))
 
 
 def _fields_of(kind: type, values: dict[str, Any]) -> dict[str, Any]:

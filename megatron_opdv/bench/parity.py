@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import json
-import logging
-import os
-import sys
-import tempfile
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -17,7 +14,6 @@ from torch import Tensor
 
 from megatron_opdv.bench.cases import Case, random_responses, write_case
 from megatron_opdv.bench.plain import PlainTrainer
-from megatron_opdv.bench.random_models import write_random_model
 
 # Steps large enough to show in the weights, a clip that bites, and an epsilon that keeps Adam from
 # turning the rounding noise of a zero gradient into a full step.
@@ -50,6 +46,13 @@ def awkward_case(folder: Path, model: Path) -> Case:
     }
     second = {2: random_responses([3, 5], seed=3), 3: [*random_responses([8, 13], seed=4), [22, 256, 258]]}
     return write_case(folder, model, rows, [first, second, {0: random_responses([11, 5], seed=5)}])
+
+
+def wide_case(folder: Path, model: Path) -> Case:
+    """One step on many different tokens, over which rounding noise has a steady size."""
+    rows = [(f"<image>{row}?", [(24 + row % 3 * 8, 32)], [(16, 24)]) for row in range(11)]
+    rows.append(("<image>And this larger one?", [(64, 64)], [(64, 56)]))
+    return write_case(folder, model, rows, [{row: random_responses([24], row) for row in range(12)}])
 
 
 def plain_outcome(case: Case, plain: PlainTrainer) -> Outcome:
@@ -105,28 +108,7 @@ def relative_errors(got: Outcome, wanted: Outcome) -> dict[str, float]:
     return errors
 
 
-def compare_step(family: str) -> dict[str, float]:
-    """The largest relative error of each kind, in float32 on this machine's device."""
-    from megatron_opdv.arguments import parse_settings
-    from megatron_opdv.training.loop import train
-
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        case = awkward_case(folder / "data", write_random_model(folder / "model", family, tied=True))
-        train(parse_settings([*case.flags(folder / "run"), *FLAGS, "--vision-encoder", "trained"]))
-        plain = PlainTrainer(case.model, case.data, train_encoder=True, **PLAIN_OPTIONS)  # type: ignore[arg-type]
-        errors = relative_errors(run_outcome(folder / "run"), plain_outcome(case, plain))
-    kinds = dict.fromkeys(name.split("/")[0] for name in errors)
-    return {
-        kind: float(torch.tensor([errors[name] for name in errors if name.startswith(f"{kind}/")]).max())
-        for kind in kinds
-    }
-
-
-if __name__ == "__main__":
-    from megatron_opdv.quiet import quiet_megatron
-
-    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # Transformer Engine would otherwise round float32 products
-    quiet_megatron()
-    logging.disable(logging.WARNING)
-    print(json.dumps(compare_step(sys.argv[1])))
+def gradient_error(got: Outcome, wanted: Outcome) -> float:
+    """The mean relative error of the parameters' gradients."""
+    errors = relative_errors(got, wanted)
+    return fmean(error for name, error in errors.items() if name.startswith("gradient/"))

@@ -26,6 +26,7 @@ class PlainTrainer:
     """Rows must give `teacher_images` and `negative_images`."""
 
     top_k, alpha, ema_rate = 100, 0.5, 0.05
+    by_margin = True  # False weighs every token alike, as Vision-OPD does
 
     def __init__(
         self,
@@ -85,9 +86,8 @@ class PlainTrainer:
                 self.logits(self.teacher, view, ids).log_softmax(-1) for view in (positive, negative)
             )
             margins = (liked - masked)[range(len(ids)), ids]
-            yield margins.clamp(min=0) * self.divergence(
-                self.logits(self.student, full, ids).log_softmax(-1), liked
-            )
+            weights = margins.clamp(min=0) if self.by_margin else 1
+            yield weights * self.divergence(self.logits(self.student, full, ids).log_softmax(-1), liked)
 
     def divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
         top = student.topk(self.top_k).indices

@@ -22,6 +22,7 @@ from megatron_opdv.bench.meters import seconds
 from megatron_opdv.bench.plain import PlainTrainer
 from megatron_opdv.bench.random_models import Size, write_random_model
 from megatron_opdv.errors import UserError
+from megatron_opdv.training.clock import PHASES
 from megatron_opdv.training.loop import Trainer
 from megatron_opdv.training.plan import plan_run
 
@@ -74,7 +75,8 @@ def main(argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
     if args.repeats < 1:
         raise UserError("--repeats must be 1 or more.")
-    os.environ["OPDV_ONEDNN"] = "0"  # both sides must use the same matrix products
+    # Both sides must use the same matrix products: no oneDNN in our layers or loss, and no TF32.
+    os.environ.update(OPDV_ONEDNN="0", NVIDIA_TF32_OVERRIDE="0")
     for family in args.family:
         result = measure(family, args.vision_encoder, args.repeats, args.profile)
         print(json.dumps(result) if args.json else _describe(result), flush=True)
@@ -134,7 +136,7 @@ def measure(family: str, encoder: str, repeats: int, profile: bool) -> dict[str,
         "student_prompt": last["tokens/student"] - fed,
         "teacher_prompt": last["tokens/teacher"] // 2 - fed,
         "trust_fraction": last["trust_fraction"],
-        "shares": {phase: last[f"time/{phase}"] / last["time/step"] for phase in ours.clock.seconds},
+        "shares": {phase: last[f"time/{phase}"] / last["time/step"] for phase in PHASES},
     }
 
 

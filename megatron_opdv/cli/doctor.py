@@ -2,11 +2,13 @@
 
 import argparse
 import sys
+import time
 from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 
 from megatron_opdv.errors import UserError
+from megatron_opdv.flag_types import positive_int
 
 
 def main(argv: Sequence[str]) -> int:
@@ -15,21 +17,28 @@ def main(argv: Sequence[str]) -> int:
     depth.add_argument(
         "--gpu",
         action="store_true",
-        help="also test the kernels, compare each family's step with transformers, and run benchmarks",
+        help="also test the kernels, compare steps with transformers, and measure a full-size step",
     )
-    depth.add_argument("--full", action="store_true", help="the same, on the CPU if there is no GPU")
+    depth.add_argument(
+        "--full", action="store_true", help="the same, or a small rehearsal if there is no GPU"
+    )
     parser.add_argument("--loss-only", action="store_true", help="leave out the training steps")
-    parser.add_argument("--output", type=Path, metavar="FILE", help="also write the tables to this file")
+    parser.add_argument("--minutes", type=positive_int, help="stop by then (default: 9 on a GPU, else 30)")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="also write the table to this file")
     args = parser.parse_args(argv)
     full = args.gpu or args.full
-    if args.loss_only and not full:
-        raise UserError("--loss-only has no effect without --gpu or --full")
+    started = time.monotonic()
+    if (args.loss_only or args.minutes) and not full:
+        raise UserError(
+            f"{'--loss-only' if args.loss_only else '--minutes'} has no effect without --gpu or --full"
+        )
 
     import torch
 
-    from megatron_opdv.bench import checkup, loss
+    from megatron_opdv.doctor import checkup, rows
+    from megatron_opdv.gpu import has_gpu
 
-    if args.gpu and not torch.cuda.is_available():
+    if args.gpu and not has_gpu():
         raise UserError("--gpu: torch sees no GPU. Check `nvidia-smi`, or use --full to run on the CPU")
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     lines: list[str] = []
@@ -43,16 +52,14 @@ def main(argv: Sequence[str]) -> int:
                 raise UserError(f"--output {args.output}: {error.strerror}") from error
         print(line, flush=True)
 
-    show("| check | result | detail |\n| --- | --- | --- |")
+    show("| check | result | detail | at, s |\n| --- | --- | --- | ---: |")
     failed = False
-    models = checkup.model_checks() if full and not args.loss_only else []
-    for row in chain(checkup.machine(), checkup.loss_checks(device, full), models):
-        failed |= row.verdict == checkup.FAILED
-        show("| " + " | ".join(" ".join(cell.split()).replace("|", r"\|") for cell in row) + " |")
-    if full:
-        row = checkup.guarded("loss benchmark", lambda: (checkup.OK, loss.table(loss.run(loss.parse([])))))
-        failed |= row.verdict == checkup.FAILED
-        show("\n" + (row.detail if row.verdict == checkup.OK else ": ".join(row)))
+    minutes = (args.minutes or (9 if device.type == "cuda" else 30)) - (time.monotonic() - started + 10) / 60
+    checks = checkup.proof(args.loss_only, minutes) if full else checkup.loss_checks(device, False)
+    for row in chain(checkup.machine(), checks):
+        failed |= row.verdict == rows.FAILED
+        cells = *row, f"{time.monotonic() - started:.0f}"
+        show("| " + " | ".join(" ".join(cell.split()).replace("|", r"\|") for cell in cells) + " |")
     return int(failed)
 
 

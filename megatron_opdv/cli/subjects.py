@@ -97,7 +97,9 @@ def embedded_place() -> tuple[str, torch.dtype]:
     """A GPU gets bfloat16: in float32, torch's attention on shared key heads forms the whole matrix."""
     import torch
 
-    return ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    from megatron_opdv.gpu import has_gpu
+
+    return ("cuda", torch.bfloat16) if has_gpu() else ("cpu", torch.float32)
 
 
 def embedded_engine(model: HfModel) -> EmbeddedEngine:

@@ -24,6 +24,7 @@ def main(argv: Sequence[str]) -> None:
         planned = plan.plan_dry_run(settings)
         if rank == 0:
             print(memory.describe(planned), memory.memory_table(planned), sep="\n")
+        memory.check_dry_run(planned)
         return
     with ending_together():
         loop.train(settings)

@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -19,7 +20,8 @@ class BuildError(Exception):
 def find_nvcc() -> str | None:
     home = os.environ.get("CUDA_HOME")
     places = [f"{home}/bin/nvcc"] if home else []
-    return next(filter(None, map(shutil.which, [*places, "nvcc", "/usr/local/cuda/bin/nvcc"])), None)
+    wheels = [str(path) for folder in sys.path for path in Path(folder).glob("nvidia/cu*/bin/nvcc")]
+    return next(filter(None, map(shutil.which, [*places, "nvcc", "/usr/local/cuda/bin/nvcc", *wheels])), None)
 
 
 def library_name() -> str:
@@ -46,6 +48,7 @@ def compile_library(nvcc: str, output: Path) -> str:
     flags = ["-O3", "-std=c++17", "-shared", "--threads=0", "--resource-usage"]
     # The CUDA runtime is linked in and hidden, so it cannot clash with the one that torch brings.
     flags += ["-cudart=static", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Xlinker=--exclude-libs=ALL"]
+    flags += [f"-L{Path(nvcc).parents[1] / 'lib'}"]  # where NVIDIA's wheels keep it; nvcc looks in lib64
     flags += [f"-gencode=arch=compute_{n},code=sm_{n}" for n in ARCHITECTURES if f"sm_{n}" in known]
     flags += [f"-gencode=arch=compute_{ARCHITECTURES[0]},code=compute_{ARCHITECTURES[0]}"]
     try:

@@ -5,6 +5,7 @@ so that no temporary is as large as the weight.
 """
 
 import functools
+import os
 
 import torch
 from torch import Tensor
@@ -39,7 +40,7 @@ def operand_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
 def _product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     if left.dtype != torch.float32:
         return torch.mm(left, right, out_dtype=torch.float32, out=out)
-    if left.is_cpu and _ONEDNN and torch.backends.mkldnn.enabled:
+    if left.is_cpu and _ONEDNN and torch.backends.mkldnn.enabled and os.environ.get("OPDV_ONEDNN") != "0":
         right = right.T if right.T.is_contiguous() else right.contiguous().T
         product = torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
         return product if out is None else out.copy_(product)

@@ -33,26 +33,31 @@ def segment_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, causa
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, segments: Segments, causal: bool) -> Tensor:
-        out, lse = attend(q, k, v, segments.all, segments.all, causal)
+        # Prompts go apart from responses: being few and long, they suit another kernel.
+        n, prompts, responses = segments.prompts.total, segments.prompts, segments.responses
+        out, lse = attend(q[:n], k[:n], v[:n], prompts, prompts, causal)
         if segments.parents:
-            n = segments.prompts.total
-            shared, shared_lse = attend(q[n:], k[:n], v[:n], segments.groups, segments.prompts, False)
-            share = torch.sigmoid(shared_lse - lse[n:])[..., None]
-            out[n:] = torch.lerp(out[n:].float(), shared.float(), share)
-            lse[n:] = torch.logaddexp(lse[n:], shared_lse)
+            own, own_lse = attend(q[n:], k[n:], v[n:], responses, responses, causal)
+            shared, shared_lse = attend(q[n:], k[:n], v[:n], segments.groups, prompts, False)
+            share = torch.sigmoid(shared_lse - own_lse)[..., None]
+            out = torch.cat([out, torch.lerp(own.float(), shared.float(), share).to(out.dtype)])
+            lse = torch.cat([lse, torch.logaddexp(own_lse, shared_lse)])
         ctx.save_for_backward(q, k, v, out, lse)
         ctx.segments, ctx.causal = segments, causal
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (q, k, v, out, lse), segments, grad = ctx.saved_tensors, ctx.segments, grad.contiguous()
-        dq, dk, dv = attend_backward(grad, q, k, v, out, lse, segments.all, segments.all, ctx.causal)
-        if segments.parents:
-            n = segments.prompts.total
-            shared = attend_backward(
-                grad[n:], q[n:], k[:n], v[:n], out[n:], lse[n:], segments.groups, segments.prompts, False
-            )
-            for total, part in zip((dq[n:], dk[:n], dv[:n]), shared, strict=True):
-                total.add_(part)
-        return dq, dk, dv, None, None
+        q, k, v, out, lse = ctx.saved_tensors
+        segments, causal, grad = ctx.segments, ctx.causal, grad.contiguous()
+        n, prompts, responses = segments.prompts.total, segments.prompts, segments.responses
+        grads = attend_backward(grad[:n], q[:n], k[:n], v[:n], out[:n], lse[:n], prompts, prompts, causal)
+        if not segments.parents:
+            return *grads, None, None
+        own = attend_backward(grad[n:], q[n:], k[n:], v[n:], out[n:], lse[n:], responses, responses, causal)
+        shared = attend_backward(
+            grad[n:], q[n:], k[:n], v[:n], out[n:], lse[n:], segments.groups, prompts, False
+        )
+        for total, part in zip((own[0], *grads[1:]), shared, strict=True):
+            total.add_(part)
+        return *map(torch.cat, zip(grads, own, strict=True)), None, None

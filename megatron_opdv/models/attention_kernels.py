@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from megatron_opdv.models import cudnn_attention
 from megatron_opdv.models.segments import Spans
 
 aten = torch.ops.aten
@@ -17,10 +18,10 @@ aten = torch.ops.aten
 def attend(
     q: Tensor, k: Tensor, v: Tensor, queries: Spans, keys: Spans, causal: bool
 ) -> tuple[Tensor, Tensor]:
+    if cudnn_attention.suits(q, keys):
+        return cudnn_attention.attend(q, k, v, queries, keys, causal)
     if _has_flash(q):
-        out, lse, *_ = aten._flash_attention_forward(
-            q, k, v, queries.offsets, keys.offsets, queries.longest, keys.longest, 0.0, causal, False
-        )
+        out, lse, *_ = aten._flash_attention_forward(q, k, v, *_spans(queries, keys), 0.0, causal, False)
         return out, lse.T
     spans = zip(_split(q, queries), _split(k, keys), _split(v, keys), strict=True)
     outs, lses = zip(*(_attend_span(*span, causal) for span in spans), strict=True)
@@ -39,11 +40,12 @@ def attend_backward(
     causal: bool,
 ) -> tuple[Tensor, ...]:
     """The gradients of q, k and v. `out` and `lse` may cover more keys; these then get their share."""
+    if cudnn_attention.suits(q, keys):
+        return cudnn_attention.attend_backward(grad, q, k, v, out, lse, queries, keys, causal)
     if _has_flash(q):
         seed, unused = torch.zeros(2, dtype=torch.uint64, device=q.device), q.new_empty(0)
-        spans = (queries.offsets, keys.offsets, queries.longest, keys.longest)
         return aten._flash_attention_backward(
-            grad, q, k, v, out, lse.T.contiguous(), *spans, 0.0, causal, seed, unused
+            grad, q, k, v, out, lse.T.contiguous(), *_spans(queries, keys), 0.0, causal, seed, unused
         )
     inputs = (grad, queries), (q, queries), (k, keys), (v, keys), (out, queries), (lse, queries)
     grads = [_span_backward(causal, *span) for span in zip(*(_split(*each) for each in inputs), strict=True)]
@@ -52,6 +54,11 @@ def attend_backward(
 
 def _has_flash(q: Tensor) -> bool:
     return q.is_cuda and q.dtype != torch.float32
+
+
+def _spans(queries: Spans, keys: Spans) -> tuple[Tensor, Tensor, int, int]:
+    # Told that every query is one token, the kernel takes a decoding path that no check has tried.
+    return queries.offsets, keys.offsets, max(2, queries.longest), keys.longest
 
 
 def _split(tensor: Tensor, spans: Spans) -> tuple[Tensor, ...]:

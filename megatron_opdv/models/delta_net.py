@@ -12,6 +12,8 @@ from torch.nn import functional
 from megatron_opdv.models.delta_rule import forked_delta_rule
 from megatron_opdv.models.segments import Segments
 
+_LENGTH_STEP = 512
+
 
 class GatedDeltaNet(nn.Module):
     """Takes the place of a layer's self-attention. Each rank holds whole key heads and their value heads."""
@@ -63,7 +65,10 @@ def forked_convolution(x: Tensor, weight: Tensor, segments: Segments) -> Tensor:
         for prompt in pieces[: len(segments.prompts.lengths)]
     ]
     before = [x.new_zeros(reach, channels)] * len(tails) + [tails[parent] for parent in segments.parents]
-    joined = torch.cat([part for pair in zip(before, pieces, strict=True) for part in pair])
+    parts = [part for pair in zip(before, pieces, strict=True) for part in pair]
+    # cuDNN plans again for each length, so a GPU gets few lengths.
+    spare = -sum(map(len, parts)) % _LENGTH_STEP if x.is_cuda else 0
+    joined = torch.cat([*parts, x.new_zeros(spare, channels)])
     # As a channels-last image, the row needs no transposed copy.
     image = joined[None, None].permute(0, 3, 1, 2)
     out = (
@@ -72,4 +77,4 @@ def forked_convolution(x: Tensor, weight: Tensor, segments: Segments) -> Tensor:
         .reshape(-1, channels)
     )
     sizes = [size for length in segments.all.lengths for size in (reach, length)]
-    return torch.cat(out.split(sizes[1:])[::2])
+    return torch.cat(out.split([*sizes[1:], spare])[::2])

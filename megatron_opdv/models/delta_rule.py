@@ -6,11 +6,14 @@ of unit length. Tensors are [tokens, heads, size], but g and β are [tokens, hea
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from functools import cache, lru_cache
+from importlib.util import find_spec
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 from torch.nn.utils.rnn import pack_sequence
 
@@ -24,17 +27,38 @@ def forked_delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, 
     halves = [segments.prompts.total, segments.responses.total]
     prompts, responses = zip(*(tensor.split(halves) for tensor in (q, k, v, g, beta)), strict=True)
     prompt_out, states = rule(segments.prompts, None, *prompts)
-    response_out, _ = rule(segments.responses, states[segments.parents], *responses)
+    response_out, _ = rule(segments.responses, states.index_select(0, segments.parent_rows), *responses)
     return torch.cat([prompt_out, response_out])
 
 
 @cache
 def fla_kernel() -> Callable[..., Any] | None:
+    if os.environ.get("OPDV_FLA") == "0":
+        return None
     try:
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule
     except ImportError:
         return None
     return chunk_gated_delta_rule
+
+
+def triton_fault(device: torch.device) -> str | None:
+    """flash-linear-attention itself would raise this, but only in the first backward pass."""
+    if (
+        device.type != "cuda"
+        or not fla_kernel()
+        or torch.cuda.get_device_capability(device)[0] != 9
+        or find_spec("tilelang")
+    ):
+        return None
+    import triton  # flash-linear-attention has imported it
+
+    if not Version("3.4") <= Version(Version(triton.__version__).base_version) < Version("3.7.1"):
+        return None
+    return (
+        f"on this GPU, Triton {triton.__version__} gives flash-linear-attention wrong gradients. Install "
+        "triton>=3.7.1, with a torch that takes it, or tilelang; or set OPDV_FLA=0 for the slow PyTorch form."
+    )
 
 
 def _fused(
@@ -52,12 +76,14 @@ def _fused(
         initial_state=state,
         output_final_state=True,
         use_qk_l2norm_in_kernel=True,
-        cu_seqlens=spans.offsets.long(),
+        # It keeps its chunks' indices by these tensors' identity, and makes them from the host's copy.
+        cu_seqlens=spans.offsets,
+        cu_seqlens_cpu=spans.host_offsets,
     )
     return out[0], final
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=64)
 def _chunk_order(lengths: tuple[int, ...], device: torch.device) -> tuple[Tensor, list[int], Tensor, Tensor]:
     """Order chunks by their place in their span, longest span first, so that each scan step is one slice."""
     counts = [-(-length // CHUNK) for length in lengths]

@@ -13,17 +13,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_opdv.gpu import has_gpu
+
 
 @cache
 def prepare() -> torch.device:
     """Return this process's device, with Megatron-Core ready to use it."""
-    if torch.cuda.is_available():
+    from megatron.core.optimizer import clip_grads
+
+    if has_gpu():
+        if clip_grads.l2_norm_impl.__name__ == "local_multi_tensor_l2_norm":
+            clip_grads.l2_norm_impl = _l2_norm_on_gpu  # that one reads each parameter's norm back
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
         torch.cuda.set_device(device)
         return device
     import megatron.core.distributed
     import megatron.core.pipeline_parallel.schedules  # noqa: F401
-    from megatron.core.optimizer import clip_grads
     from megatron.core.tensor_parallel import random
 
     cuda = _overlay(
@@ -85,3 +90,7 @@ def _l2_norm(_chunk: int, _flag: Tensor, lists: list[list[Tensor]], *_: Any) -> 
     # The CPU's float32 norm of a whole embedding table is wrong in the fourth digit.
     pieces = [piece for tensor in lists[0] for piece in tensor.reshape(-1).split(1 << 18)]
     return torch.stack([piece @ piece for piece in pieces]).double().sum().sqrt().float()[None], None
+
+
+def _l2_norm_on_gpu(_chunk: int, _flag: Tensor, lists: list[list[Tensor]], *_: Any) -> tuple[Tensor, None]:
+    return torch.stack(torch._foreach_norm(lists[0])).norm()[None], None

@@ -53,6 +53,14 @@ class Family(ABC):
     @abstractmethod
     def vision_rules(self) -> Iterator[Rule]: ...
 
+    @abstractmethod
+    def patches(self, pixels: dict[str, Tensor]) -> list[int]:
+        """How many the encoder sees of each image or tile."""
+
+    @property
+    def recurrent_layers(self) -> int:
+        return list(getattr(self.text, "layer_types", None) or ()).count("linear_attention")
+
     def mixer(self, layer: int, parts: Parts) -> ModuleSpec:
         return attention_spec(parts, causal=True, qk_norm=self.options.get("qk_layernorm", False))
 
@@ -66,7 +74,11 @@ class Family(ABC):
         size = int(self.text.head_dim * rope.get("partial_rotary_factor", 1.0))
         sections = rope.get("mrope_section", (0, 0, 0))
         axes = [index % 3 if index < 3 * sections[index % 3] else 0 for index in range(size // 2)]
-        return rotary_angles(positions[axes].T * frequencies(rope["rope_theta"], size).to(positions.device))
+        rates, rows = (
+            each.to(positions.device, non_blocking=True)
+            for each in (frequencies(rope["rope_theta"], size), torch.tensor(axes))
+        )
+        return rotary_angles(positions[rows].T * rates)
 
     def divided_sizes(self) -> dict[str, int]:
         """What the tensor-parallel size must divide."""

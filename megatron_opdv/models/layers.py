@@ -127,22 +127,27 @@ def base_config(layout: Layout, **shape: Any) -> TransformerConfig:
         use_cpu_initialization=not torch.cuda.is_available(),
         hidden_dropout=0.0,
         attention_dropout=0.0,
+        bias_dropout_fusion=layout.fuses("bias_dropout"),
+        apply_rope_fusion=layout.fuses("rope"),
         **shape,
     )
 
 
 def vision_config(layout: Layout, vision: Any, eps: float) -> TransformerConfig:
     """The encoder is tensor-parallel but not sequence-parallel, as its length divides by nothing."""
-    recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    recompute = {"recompute_granularity": "full", "recompute_method": "block"}
+    recompute |= {"recompute_num_layers": vision.num_hidden_layers}
+    # Megatron's fused GELU is the tanh form, though it goes by the exact one's name.
+    exact = vision.hidden_act == "gelu"
+    fused = layout.fuses("bias_gelu") and not exact
     return base_config(
         layout,
         num_layers=vision.num_hidden_layers,
         hidden_size=vision.hidden_size,
         ffn_hidden_size=vision.intermediate_size,
         num_attention_heads=vision.num_attention_heads,
-        activation_func=partial(
-            functional.gelu, approximate="none" if vision.hidden_act == "gelu" else "tanh"
-        ),
+        activation_func=functional.gelu if exact or fused else partial(functional.gelu, approximate="tanh"),
+        bias_activation_fusion=fused,
         layernorm_epsilon=eps,
         **(recompute if layout.recompute_granularity == "full" else {}),
     )

@@ -11,6 +11,9 @@ from megatron_opdv.errors import UserError
 if TYPE_CHECKING:
     from megatron_opdv.models.family import Family
 
+# Megatron's fused kernels, as its --no-NAME-fusion flags name them. They need a GPU.
+FUSIONS = ("bias_swiglu", "bias_gelu", "bias_dropout", "rope")
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -20,16 +23,24 @@ class Layout:
     decoder_last_pipeline_num_layers: int | None = None
     sequence_parallel: bool = False
     use_distributed_optimizer: bool = False
+    overlap_grad_reduce: bool = False
+    overlap_param_gather: bool = False
+    ddp_bucket_size: int | None = None
     recompute_granularity: str | None = None
     recompute_method: str | None = None
     recompute_num_layers: int | None = None
     recompute_modules: tuple[str, ...] = ()
+    recompute_as_needed: bool = False
+    fusions: tuple[str, ...] = ()  # those of FUSIONS that are on
     bf16: bool = False
     transformer_impl: str = "local"
 
     @property
     def transformer_engine(self) -> bool:
         return self.transformer_impl == "transformer_engine"
+
+    def fuses(self, name: str) -> bool:
+        return name in self.fusions
 
     @property
     def replica_size(self) -> int:

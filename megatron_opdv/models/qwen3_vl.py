@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from operator import methodcaller
 from typing import Any, ClassVar
 
 import torch
@@ -36,18 +37,20 @@ class Encoder(nn.Module):
 
     def forward(self, pixels: list[dict[str, Tensor]]) -> Tensor:
         grids, merge = torch.cat([each["image_grid_thw"] for each in pixels]), self.vision.spatial_merge_size
-        hidden = self.patches(torch.cat([each["pixel_values"].to(self.patches.weight) for each in pixels]))
+        upload = methodcaller("to", self.patches.weight.device, non_blocking=True)
+        values = torch.cat([upload(each["pixel_values"]) for each in pixels])
+        hidden = self.patches(values.to(self.patches.weight.dtype))
         device, side = hidden.device, int(self.vision.num_position_embeddings**0.5)
         corners, shares = get_vision_interpolation_indices_and_weights(
             grids, side, align_corners=True, spatial_merge_size=merge
         )
-        places = (self.places(corners.to(device)) * shares.to(device)[..., None]).sum(1)
+        places = (self.places(upload(corners)) * upload(shares)[..., None]).sum(1)
         rates = frequencies(self.vision.rope_parameters["rope_theta"], self.block.config.kv_channels // 2)
         angles = (get_vision_position_ids(grids, merge)[..., None] * rates).flatten(1)
         output = self.block(
             (hidden + places.to(hidden.dtype))[:, None],
             None,
-            rotary_pos_emb=rotary_angles(angles.to(device)),
+            rotary_pos_emb=rotary_angles(upload(angles)),
             packed_seq_params=Segments(grids.prod(-1).tolist(), [], device),
             extract_layer_indices=self.taps,
         )
@@ -81,6 +84,9 @@ class Qwen3Vl(Family):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.text.rope_parameters.setdefault("mrope_section", self.default_sections)
+        self.vision.num_hidden_layers = (
+            self.vision.depth
+        )  # one setting's two names, from transformers 5.27 on
         self.merged_width = self.vision.hidden_size * self.vision.spatial_merge_size**2
         self.deepstack_levels = len(self.taps())
 
@@ -94,6 +100,9 @@ class Qwen3Vl(Family):
     def projector(self, layout: Layout) -> nn.Module:
         config, out = vision_config(layout, self.vision, _EPS), self.vision.out_hidden_size
         return Projector(Merger(config, normed, self.merged_width, out) for _, normed in self._mergers())
+
+    def patches(self, pixels: dict[str, Tensor]) -> list[int]:
+        return pixels["image_grid_thw"].prod(-1).tolist()
 
     def positions(self, prompt: Prompt) -> Tensor:
         positions = super().positions(prompt).clone()

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import accumulate, chain
 
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
+from torch import Tensor
 
 
 class Spans:
@@ -16,7 +18,22 @@ class Spans:
         self.lengths = list(lengths)
         self.total = sum(lengths)
         self.longest = max(lengths, default=0)
-        self.offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+        self._device = device
+
+    # Each is made once for a row, not in every layer, and never read back.
+    @cached_property
+    def host_offsets(self) -> Tensor:
+        return torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32)
+
+    @cached_property
+    def offsets(self) -> Tensor:
+        return self.host_offsets.to(self._device, non_blocking=True)
+
+    @cached_property
+    def padded_offsets(self) -> Tensor:
+        """With empty spans at the end, up to a power of two."""
+        count = len(self.lengths)
+        return torch.cat([self.offsets, self.offsets[-1:].expand(power_of_two(count) - count)])
 
 
 class Segments(PackedSeqParams):
@@ -34,3 +51,8 @@ class Segments(PackedSeqParams):
         self.groups = Spans([sum(group) for group in responses], device)
         self.all = Spans(self.prompts.lengths + self.responses.lengths, device)
         self.parents = [prompt for prompt, group in enumerate(responses) for _ in group]
+        self.parent_rows = torch.tensor(self.parents, dtype=torch.long).to(device, non_blocking=True)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

@@ -29,11 +29,13 @@ class Encoder(nn.Module):
         self.block = build_block(config, parts, [attention_spec(parts, causal=False)] * config.num_layers)
 
     def forward(self, pixels: list[dict[str, Tensor]]) -> Tensor:
-        tiles = torch.cat([each["pixel_values"][0].to(self.patches.weight) for each in pixels])
+        tiles = torch.cat(
+            [each["pixel_values"][0].to(self.patches.weight, non_blocking=True) for each in pixels]
+        )
         count, side = len(tiles), tiles.shape[-1] // self.patch
         patches = tiles.view(count, -1, side, self.patch, side, self.patch).permute(0, 2, 4, 1, 3, 5)
         hidden = self.patches(patches.reshape(count, side**2, -1)) + self.places(
-            self._place_ids(side).to(tiles.device)
+            self._place_ids(side).to(tiles.device, non_blocking=True)
         )
         segments = Segments([side**2] * count, [], tiles.device)
         hidden = self.block(hidden.view(count * side**2, 1, -1), None, packed_seq_params=segments)
@@ -61,6 +63,10 @@ class SmolVlm(Family):
     def projector(self, layout: Layout) -> nn.Module:
         dtype = torch.bfloat16 if layout.bf16 else torch.float32
         return nn.Linear(self.merged_width, self.text.hidden_size, bias=False, dtype=dtype)
+
+    def patches(self, pixels: dict[str, Tensor]) -> list[int]:
+        _, tiles, _, side, _ = pixels["pixel_values"].shape
+        return [(side // self.vision.patch_size) ** 2] * tiles
 
     def vision_rules(self) -> Iterator[Rule]:
         root, hidden, patch = "model.vision_model", self.vision.hidden_size, self.vision.patch_size

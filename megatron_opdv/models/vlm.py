@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from functools import cached_property
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
@@ -94,6 +95,16 @@ class VisionLanguageModel(MegatronModule):
             name = re.sub(r"(?<=^decoder\.layers\.)\d+", lambda at: str(self.stage_layers[int(at[0])]), name)
             yield rules[local_name(name)], parameter
 
+    @cached_property
+    def parameters_by_stage(self) -> list[list[tuple[str, torch.dtype, bool]]]:
+        """Each one's name and type, and whether it trains. All stages must first ask at the same time."""
+        pipeline = parallel_state.get_pipeline_model_parallel_group()
+        own = [(rule.name, each.dtype, each.requires_grad) for rule, each in self.mapped_parameters()]
+        lists = [own] * pipeline.size()
+        if pipeline.size() > 1:
+            torch.distributed.all_gather_object(lists, own, group=pipeline)
+        return lists
+
     def _embed(
         self, token_ids: Tensor, visual_rows: Tensor, visual: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
@@ -143,6 +154,7 @@ def _language_config(family: Family, layout: Layout) -> TransformerConfig:
         gated_linear_unit=True,
         activation_func=functional.silu,
         add_bias_linear=False,
+        bias_activation_fusion=layout.fuses("bias_swiglu"),
         sequence_parallel=layout.sequence_parallel,
         pipeline_model_parallel_size=len(stages),
         pipeline_model_parallel_layout=_megatron_layout(stages) if uneven else None,

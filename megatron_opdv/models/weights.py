@@ -73,18 +73,13 @@ def gather_tensors(model: VisionLanguageModel, frozen: bool = False) -> Iterator
         parallel_state.get_tensor_model_parallel_group(),
         parallel_state.get_pipeline_model_parallel_group(),
     )
-    own = {
-        rule.name: parameter
-        for rule, parameter in model.mapped_parameters()
-        if (frozen or parameter.requires_grad)
-        and not (rule.name == HEAD and model.share_embeddings_and_output_weights)
-    }
-    lists: list[Any] = [[(name, parameter.dtype) for name, parameter in own.items()]] * pipeline.size()
-    if pipeline.size() > 1:
-        dist.all_gather_object(lists, lists[0], group=pipeline)
+    own = {rule.name: parameter for rule, parameter in model.mapped_parameters()}
+    tied = model.share_embeddings_and_output_weights
     rules, device = model.family.rules(tensor.size()), next(model.parameters()).device
-    for stage, names in enumerate(lists):
-        for name, dtype in names:
+    for stage, names in enumerate(model.parameters_by_stage):
+        for name, dtype, trained in names:
+            if not (trained or frozen) or (tied and name == HEAD):
+                continue
             rule = rules[name]
             ranks = 1 if rule.dim is None else tensor.size()
             if stage == pipeline.rank():

@@ -33,6 +33,8 @@ MORE_CURVES: dict[str, tuple[str, str, Callable[[float], str]]] = {
     "rollout_logprob_gap": ("Sampler gap", "against the trainer, in nats a token", figure),
     "truncated_fraction": ("Truncated responses", "cut at the length limit", percent),
     "time/step": ("Step time", "in seconds", figure),
+    "tokens_per_second": ("Tokens a second", "fed to the student and the teachers", figure),
+    "mfu": ("MFU", "useful arithmetic, of the GPUs' peak", percent),
     "memory_peak_mb": ("Peak memory", "in MB", figure),
 }
 PHASES = {

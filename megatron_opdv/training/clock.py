@@ -3,6 +3,8 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
+from typing import Any
 
 import torch
 
@@ -10,28 +12,41 @@ PHASES = ("data", "rollout", "vision", "teacher", "student", "optimizer", "weigh
 
 
 class Clock:
-    """Time in a phase within a phase counts for the inner one alone."""
+    """Time in a phase within a phase counts for the inner one alone.
 
-    def __init__(self) -> None:
+    On a GPU each change of phase is an event in its stream, so the host waits only when the clock is read.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
         self.restart()
 
     def restart(self) -> None:
-        self.started = self._last = time.perf_counter()
-        self.seconds = dict.fromkeys(PHASES, 0.0)
+        self._started = time.perf_counter()
         self._phases: list[str] = []
+        self._marks: list[tuple[Any, str | None]] = []  # each a moment, and the phase that starts then
 
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
-        self._charge()
         self._phases.append(phase)
+        self._mark()
         yield
-        self._charge()
         self._phases.pop()
+        self._mark()
 
-    def _charge(self) -> None:
-        if torch.cuda.is_available():
-            torch.cuda.current_stream().synchronize()
-        now = time.perf_counter()
-        if self._phases:
-            self.seconds[self._phases[-1]] += now - self._last
-        self._last = now
+    def read(self) -> dict[str, float]:
+        """The seconds of each phase since the restart, and under "step" all of them."""
+        if self._on_gpu and self._marks:
+            self._marks[-1][0].synchronize()
+        seconds = dict.fromkeys(PHASES, 0.0)
+        for (start, phase), (end, _) in pairwise(self._marks):
+            if phase:
+                seconds[phase] += start.elapsed_time(end) / 1000 if self._on_gpu else end - start
+        return seconds | {"step": time.perf_counter() - self._started}
+
+    def _mark(self) -> None:
+        moment: Any = time.perf_counter()
+        if self._on_gpu:
+            moment = torch.cuda.Event(enable_timing=True)
+            moment.record()
+        self._marks.append((moment, self._phases[-1] if self._phases else None))

@@ -45,7 +45,7 @@ class Loader:
                         ) from None
                     faults[rows[slot]] = str(error)
         # A flaky disk can fail one rank alone, and its peers must drop the same row.
-        faults = {row: fault for each in self._world.exchange(faults) for row, fault in each.items()}
+        faults = {row: fault for each in self._world.exchange_rare(faults) for row, fault in each.items()}
         self.faults |= faults
         return [group for group in groups if group.row.index not in faults]
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import math
-import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
@@ -13,13 +12,14 @@ from torch import Tensor
 from megatron_opdv.config import Settings
 from megatron_opdv.errors import RunError, UserError
 from megatron_opdv.loss import describe_path
+from megatron_opdv.models.flops import Flops, peak_flops
 from megatron_opdv.models.self_check import check_kernels
 from megatron_opdv.training import tensor_store
 from megatron_opdv.training.checkpoints import Checkpoint
 from megatron_opdv.training.clock import Clock
 from megatron_opdv.training.loader import Loader
-from megatron_opdv.training.memory import describe
-from megatron_opdv.training.metrics import Record, summarize
+from megatron_opdv.training.memory import describe, fit
+from megatron_opdv.training.metrics import Record, speeds, summarize
 from megatron_opdv.training.passes import Passes
 from megatron_opdv.training.plan import Plan, plan_run
 from megatron_opdv.training.progress import progress_bar
@@ -58,18 +58,20 @@ class Trainer:
         self.done = plan.start.step if plan.start else 0
         self._unsaved = False  # whether the weights are those of step `done`, and no checkpoint has them
         self._skipped_in_a_row = 0
+        self.recompute = fit(plan, world)
         with world.together():
             self._recorder = (
                 stack.enter_context(closing(Recorder(plan, self.done))) if world.rank == 0 else None
             )
+            self._peak = peak_flops(world.device, self.settings.layout.bf16)
             check_kernels(plan.family, self.settings.layout, world.device)
         log.info("Loss on %s: %s", world.device.type, describe_path(world.device))
-        self.clock = Clock()
+        self.clock = Clock(world.device)
         room = self.settings.feature_cache_mb
-        self.vision = Vision((cache or FeatureCache(room)) if room else None, self.clock)
+        self.vision = Vision((cache or FeatureCache(room)) if room else None, self.clock, Flops(plan.family))
         self.student = Student(self.settings, plan.source, plan.family, world)
         self.teacher = Teacher(self.settings, self.student) if plan.method.has_teacher else None
-        self.passes = Passes(plan.method, self.student, self.teacher, self.vision, world)
+        self.passes = Passes(plan.method, self.student, self.teacher, self.vision, world, self.recompute)
         self.loader = stack.enter_context(closing(Loader(plan, world)))
         if plan.start:
             self._load(plan.start)
@@ -104,6 +106,7 @@ class Trainer:
 
     def step(self, step: int) -> None:
         self.clock.restart()
+        self.vision.flops = 0
         batch = self.rollouts.generate(step)
         with self.clock("teacher"):
             targets = self.passes.targets(batch)
@@ -124,6 +127,7 @@ class Trainer:
 
     def save(self) -> None:
         self._unsaved = False  # a save that fails is not tried again
+        self._settle()
         self._write(Recorder.flush)
         state = self._state()
         writes = self.student.sharded_over is not None or self.world.replica == 0
@@ -137,11 +141,18 @@ class Trainer:
         tensor_store.save(self.settings.save, blocks, manifest, self.settings.keep_checkpoints, self.world)
         log.info("Saved step %d.", self.done)
 
+    def _settle(self) -> None:
+        """In float32, what a checkpoint holds lies in the buffers that are being gathered."""
+        self.student.gathered()
+        if self.teacher:
+            self.teacher.gathered()
+
     def _state(self) -> dict[str, list[Tensor]]:
         return self.student.state() | ({"teacher": self.teacher.average} if self.teacher else {})
 
     def _load(self, checkpoint: Checkpoint) -> None:
         log.info("Resuming from %s.", checkpoint.path)
+        self._settle()
         state = {kind: tensors for kind, tensors in self._state().items() if kind in checkpoint.kinds}
         tensor_store.load(checkpoint.path, tensor_store.state_blocks(self.student.shards, state))
         self.student.publish()
@@ -175,11 +186,9 @@ class Trainer:
 
     def _record(self, metrics: Record) -> None:
         step, settings = metrics["step"], self.settings
-        metrics |= {f"time/{phase}": seconds for phase, seconds in self.clock.seconds.items()}
-        metrics |= {
-            "time/step": time.perf_counter() - self.clock.started,
-            "bad_rows": len(self.loader.faults),
-        }
+        (flops,) = self.world.total([self.passes.sums["flops"]])
+        metrics |= speeds(metrics, flops, self.clock.read(), self._peak and self._peak * self.world.size)
+        metrics["bad_rows"] = len(self.loader.faults)
         due = step == settings.train_iters or (settings.eval_interval and step % settings.eval_interval == 0)
         if self.plan.held_out and due and not self.rollouts.failure:
             self.rollouts.keeping_failure(lambda: metrics.update({"eval/accuracy": self._validate(step)}))

@@ -1,14 +1,30 @@
-"""What a dry run prints: the layout, and an estimate of each stage's memory."""
+"""An estimate of each stage's memory, and whether it fits the GPU."""
 
 from __future__ import annotations
 
+import logging
 import math
+from dataclasses import replace
 
+import torch
+
+from megatron_opdv.errors import UserError
 from megatron_opdv.models.family import HEAD
 from megatron_opdv.models.vlm import stage_of
+from megatron_opdv.training.activations import Activations, AsNeeded
 from megatron_opdv.training.plan import Plan, world_size
+from megatron_opdv.training.world import World
+
+log = logging.getLogger(__name__)
 
 _GIB = 2**30
+# What tensors cannot have: a share lost between the allocator's blocks, and NCCL's and cuBLAS's buffers.
+_USABLE, _RESERVED = 0.92, 2 * _GIB
+_SAVINGS = {
+    "--recompute-as-needed": {"recompute_granularity": "full", "recompute_as_needed": True},
+    "--bf16": {"bf16": True},
+    "--use-distributed-optimizer": {"use_distributed_optimizer": True},
+}
 
 
 def describe(plan: Plan) -> str:
@@ -63,8 +79,76 @@ def estimate(plan: Plan, stage: int) -> dict[str, float]:
         "optimizer": (8 + 4 * layout.bf16) * shard,
         "teacher": (width * trained + 4 * layout.bf16 * shard) * plan.method.has_teacher,
         "sampler": width * parameter_count(plan) * embedded,
-        "activations": width * _activations(plan, len(stages[stage]), stage == 0) * (len(stages) - stage),
+        "activations": Activations(plan, stage).most(_fullest_pack(plan), _most_patches(plan)),
     }
+
+
+def room(plan: Plan, device: torch.device) -> float | None:
+    """The bytes that this run's tensors may take on a GPU; None on a CPU, unless a size was given."""
+    if gigabytes := plan.settings.gpu_memory_gb:
+        return _USABLE * gigabytes * _GIB - _RESERVED
+    if device.type != "cuda":
+        return None
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return _USABLE * (torch.cuda.mem_get_info(device)[0] + cached) - _RESERVED
+
+
+def fit(plan: Plan, world: World) -> AsNeeded | None:
+    """Before weights load, check that the run fits. Return what chooses its recomputation, if anything."""
+    # The fullest GPU of a stage counts: its tensor-parallel ranks must recompute the same layers.
+    rooms = world.exchange((world.stage, room(plan, world.device)))
+    least = min(
+        (each for stage, each in rooms if stage == world.stage and each is not None), default=math.inf
+    )
+    with world.together():
+        check_fit(plan, world.stage, least)
+    sizes = estimate(plan, world.stage)
+    left = least - sum(sizes.values()) + sizes["activations"]
+    return (
+        AsNeeded(Activations(plan, world.stage), left) if plan.settings.layout.recompute_as_needed else None
+    )
+
+
+def check_dry_run(plan: Plan) -> None:
+    if (given := room(plan, torch.device("cpu"))) is not None:
+        for stage in range(plan.settings.layout.pipeline_model_parallel_size):
+            check_fit(plan, stage, given)
+        log.info("It fits a GPU of %g GiB.", plan.settings.gpu_memory_gb)
+
+
+def check_fit(plan: Plan, stage: int, room: float) -> None:
+    """Refuse a run whose weights and state alone do not fit; warn where only its fullest pack may not."""
+    sizes = estimate(plan, stage)
+    need = sum(sizes.values())
+    if need <= room:
+        return
+    message = (
+        f"stage {stage} needs about {need / _GIB:.1f} GiB with its fullest pack, "
+        f"{sizes['activations'] / _GIB:.1f} of them for activations, and the GPU has room for "
+        f"{max(0, room) / _GIB:.1f}. {_cure(plan, stage, room)}"
+    )
+    if plan.settings.dry_run or need - sizes["activations"] > (room + _RESERVED) / _USABLE:
+        raise UserError(message)
+    log.warning("%s", message)
+
+
+def _cure(plan: Plan, stage: int, room: float) -> str:
+    layout = plan.settings.layout
+    flags: list[str] = []
+    for name, change in _SAVINGS.items():
+        leaner = replace(layout, **change)  # type: ignore[arg-type]
+        before, after = (
+            sum(estimate(replace(plan, settings=replace(plan.settings, layout=each)), stage).values())
+            for each in (layout, leaner)
+        )
+        if after < before:
+            layout, flags = leaner, [*flags, name]
+            if after <= room:
+                return f"It fits with {' '.join(flags)}."
+    return (
+        "Use more GPUs, with --use-distributed-optimizer or a higher --tensor-model-parallel-size, or lower "
+        "--max-pixels or --max-response-length; and see that no other job is on this GPU."
+    )
 
 
 def _fullest_pack(plan: Plan) -> int:
@@ -79,29 +163,8 @@ def _fullest_pack(plan: Plan) -> int:
     )
 
 
-def _activations(plan: Plan, layers: int, first: bool) -> float:
-    """The numbers that one pack keeps for its backward pass."""
-    layout, text, vision, tokens = (
-        plan.settings.layout,
-        plan.family.text,
-        plan.family.vision,
-        _fullest_pack(plan),
-    )
-    ranks = layout.tensor_model_parallel_size
-
-    def kept(layers: int, hidden: float, inner: float) -> float:
-        one = 6 * hidden + inner / ranks
-        return layers * hidden + 2 * one if layout.recompute_granularity == "full" else (layers + 1) * one
-
-    attention = (4 * text.num_attention_heads + 4 * text.num_key_value_heads) * text.head_dim
-    hidden = text.hidden_size / (ranks if layout.sequence_parallel else 1)
-    total = tokens * kept(layers, hidden, attention + 5 * text.intermediate_size)
-    if first and plan.settings.vision_encoder == "trained":
-        visual = max(*plan.schedule.checker.lengths.values(), min(tokens, plan.settings.max_tokens_per_pack))
-        patches = visual * plan.family.merged_width / vision.hidden_size
-        total += patches * kept(
-            vision.num_hidden_layers,
-            vision.hidden_size,
-            4 * vision.hidden_size + 2 * vision.intermediate_size,
-        )
-    return total
+def _most_patches(plan: Plan) -> float:
+    """As if the prompts of a pack were all image."""
+    shared = min(_fullest_pack(plan), plan.settings.max_tokens_per_pack)
+    visual = max(*plan.schedule.checker.lengths.values(), shared)
+    return visual * plan.family.merged_width / plan.family.vision.hidden_size

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import resource
-from collections import Counter
 from typing import Any
 
 import torch
@@ -17,22 +16,21 @@ from megatron_opdv.training.world import World
 type Record = dict[str, Any]
 
 
+_SUMS = "loss", "head_tokens", "entropy", "gap", "gap_tokens", "tokens/student", "tokens/teacher"
+
+
 def summarize(
     batch: Batch, targets: Targets, sums: dict[str, Any], world: World
 ) -> tuple[list[Record], Record]:
-    """The whole step's records and figures, on every rank."""
+    """The step's records and figures. Only the first rank has all records, and the figures made of them."""
     speaks = world.last_stage and world.tensor.rank() == 0
     records = [
         record for group in batch.groups if speaks for record in _records(batch.step, group, targets[group])
     ]
-    own_sums = {name: float(value) for name, value in sums.items() if speaks}
-    records_of, sums_of, peaks = zip(
-        *world.exchange((records, own_sums, _peak_mb(world.device))), strict=True
-    )
+    own = [float(sums.get(name, 0)) if speaks else 0.0 for name in _SUMS]
+    total = dict(zip(_SUMS, world.total(own), strict=True))
+    records_of, peaks = zip(*world.gather((records, _peak_mb(world.device))), strict=True)
     records = sorted((record for each in records_of for record in each), key=lambda record: record["group"])
-    total: Counter[str] = Counter()
-    for each in sums_of:
-        total.update(each)
     return records, {
         "step": batch.step,
         "loss": float(total["loss"]),
@@ -46,6 +44,16 @@ def summarize(
         "tokens/student": int(total["tokens/student"]),
         "tokens/teacher": int(total["tokens/teacher"]),
         "memory_peak_mb": max(peaks),
+    }
+
+
+def speeds(metrics: Record, flops: float, seconds: dict[str, float], peak: float | None) -> Record:
+    """`seconds` has the step's time and its phases', and `peak` is the FLOP/s of all the trainer's GPUs."""
+    in_trainer = sum(seconds[phase] for phase in ("vision", "teacher", "student", "optimizer"))
+    return {f"time/{phase}": each for phase, each in seconds.items()} | {
+        "tokens_per_second": (metrics["tokens/student"] + metrics["tokens/teacher"]) / seconds["step"],
+        "mfu": _ratio(flops, (peak or 0) * seconds["step"]),
+        "mfu/trainer": _ratio(flops, (peak or 0) * in_trainer),
     }
 
 

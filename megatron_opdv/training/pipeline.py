@@ -14,7 +14,11 @@ from megatron_opdv.training.vision import Vision
 
 
 def run_packs(
-    model: nn.Module, vision: Vision, packs: list[Pack], finish: Callable[[Pack, Tensor], Tensor | None]
+    model: nn.Module,
+    vision: Vision,
+    packs: list[Pack],
+    finish: Callable[[Pack, Tensor], Tensor | None],
+    before: Callable[[Any, Pack], None] | None = None,
 ) -> None:
     """On the last stage, `finish` gets the hidden states that predict each response token.
 
@@ -24,9 +28,11 @@ def run_packs(
 
     def forward(queue: Iterator[Pack], model: nn.Module) -> tuple[Tensor, Callable[[Tensor], Any]]:
         pack = next(queue)
+        if before:
+            before(bare, pack)
         prompts = [job.prompt for job in pack.jobs]
-        negative = [place for place, job in enumerate(pack.jobs) if job.is_negative]
-        visual = vision.features(bare, prompts, fleeting=negative) if bare.pre_process else None
+        keep = [not job.is_negative for job in pack.jobs]
+        visual = vision.features(bare, prompts, keep) if bare.pre_process else None
         if visual is not None and pack.visual_kept is not None:
             visual = visual[:, pack.visual_kept]
         output = model(pack.token_ids, pack.positions, pack.segments, pack.visual_rows, visual)

@@ -65,6 +65,8 @@ class StepLog:
         figures = "  ".join(
             f"{name} {metrics[key]:.3g}" for key, name in _SHOWN.items() if metrics.get(key) is not None
         )
+        figures += f"  {metrics['tokens_per_second']:,.0f} tokens/s"
+        figures += "" if metrics["mfu"] is None else f"  mfu {metrics['mfu']:.1%}"
         log.info(
             "step %d/%d  %s  %.1f s  %s left",
             metrics["step"],

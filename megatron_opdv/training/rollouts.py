@@ -55,10 +55,10 @@ class Rollouts:
             own = (
                 [length for group in groups for length in group.lengths] if self._world.leads_replica else []
             )
-            lengths = [length for each in self._world.exchange(own) for length in each]
+            count, tokens = map(int, self._world.total([len(own), sum(own)]))
         if self._sampler and self._plan.settings.overlap_rollouts and step < self._plan.settings.train_iters:
             self.keeping_failure(lambda: self._start_next(step + 1))
-        return Batch(step, groups, len(lengths), sum(lengths), stale)
+        return Batch(step, groups, count, tokens, stale)
 
     def update_weights(self, changed: bool) -> None:
         """Wait for the draw under way, if any, then give the sampler the student's weights."""

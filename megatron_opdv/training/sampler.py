@@ -68,14 +68,16 @@ class Sampler:
     def finish(self, started: Callable[[], Drawn]) -> Drawn:
         with self._world.together():
             drawn = started()
-        led = self._world.exchange((self._world.replica, drawn) if self._world.leads_replica else None)
-        return dict(filter(None, led))[self._world.replica]
+        return self._world.from_leader(drawn)
 
     def update_weights(self) -> None:
-        frozen = self._world.exchange(bool(self._servers and self._servers.needs_frozen))[0]
+        servers = self._servers
+        frozen = bool(
+            self._world.total([bool(self._world.rank == 0 and servers and servers.needs_frozen)])[0]
+        )
         with self._world.together():
             if self._embedded or self._world.replica == 0:
-                weights = gather_tensors(self._student.model, frozen)
+                weights = gather_tensors(self._student.gathered(), frozen)
                 try:
                     if self._engine:
                         self._engine.update_weights(weights, self._student.updates)
@@ -91,10 +93,11 @@ class Sampler:
     @torch.no_grad()
     def _draw_here(self, requests: Sequence[Request], sampling: Sampling) -> Drawn:
         """The student's encoder serves the embedded engine too, so that a frozen one sees an image once."""
+        model = self._student.gathered()
         drawn: Drawn = [[] for _ in requests]
         for places in batches(requests, sampling) if self._world.first_stage else ():
             batch = [
-                replace(request, features=self._vision.features(self._student.model, [request.prompt]))
+                replace(request, features=self._vision.features(model, [request.prompt]))
                 for request in (requests[place] for place in places)
             ]
             if self._engine:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from megatron_opdv.models.vlm import VisionLanguageModel
@@ -48,13 +48,12 @@ def find_shards(model: VisionLanguageModel, optimizer: Any) -> list[Shard]:
 
 
 @torch.no_grad()
-def publish(shard: Shard, values: Tensor, parameter: Tensor, replicas: dist.ProcessGroup | None) -> None:
-    """Set a parameter from a shard's float32 values; with `replicas`, from those of all its ranks."""
-    own = shard.of(parameter)
-    if own.data_ptr() != values.data_ptr():
-        own.copy_(values.view(-1))
-    if replicas is not None:
-        # Stretches are uneven and often empty, so sum them into zeros; that is exact.
-        flat = parameter.detach().view(-1)
-        flat[: shard.start] = flat[shard.start + len(own) :] = 0
-        dist.all_reduce(flat, group=replicas)
+def write_own(shards: list[Shard], values: Sequence[Tensor], parameters: Sequence[Tensor]) -> None:
+    """Set this rank's stretch of each parameter from its float32 values, unless they are one tensor."""
+    pairs = [
+        (shard.of(parameter), each.view(-1))
+        for shard, each, parameter in zip(shards, values, parameters, strict=True)
+        if each.dtype != parameter.dtype
+    ]
+    if pairs:
+        torch._foreach_copy_([own for own, _ in pairs], [each for _, each in pairs])

@@ -49,5 +49,5 @@ class Stops:
             "--exit-duration-in-mins": settings.exit_duration_in_mins
             and minutes > settings.exit_duration_in_mins,
         }
-        reasons = self._world.exchange([reason for reason, holds in own.items() if reason and holds])
+        reasons = self._world.exchange_rare([reason for reason, holds in own.items() if reason and holds])
         return next((reason for each in reasons for reason in each), None)

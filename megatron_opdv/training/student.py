@@ -21,7 +21,8 @@ from megatron_opdv.models.device import cuda_type_names
 from megatron_opdv.models.family import Family
 from megatron_opdv.models.vlm import VisionLanguageModel
 from megatron_opdv.models.weights import load_weights, own_blocks, read_blocks
-from megatron_opdv.training.shards import find_shards, publish
+from megatron_opdv.training.overlap import OrderedReduction
+from megatron_opdv.training.shards import find_shards, write_own
 from megatron_opdv.training.world import World
 
 
@@ -34,6 +35,10 @@ class Student:
             self.model.encoder.requires_grad_(False).eval()
         self.model.config.finalize_model_grads_func = finalize_model_grads
         self.ddp = _wrap(self.model, settings, world)
+        self._reduction = OrderedReduction(self.ddp) if settings.layout.overlap_grad_reduce else None
+        self._gathering = (
+            False  # whether the other replicas' shares of the last update are still on their way
+        )
         with cuda_type_names(self.model.parameters()):
             (self._optimizer,) = get_megatron_optimizer(
                 _optimizer_config(settings), [self.ddp]
@@ -67,8 +72,17 @@ class Student:
 
     def publish(self) -> None:
         """Set the parameters from the master weights, after those were loaded."""
-        for shard in self.shards:
-            publish(shard, shard.master, shard.parameter, self.sharded_over)
+        masters, parameters = zip(*((shard.master, shard.parameter) for shard in self.shards), strict=True)
+        write_own(self.shards, masters, parameters)
+        if self.sharded_over is not None:
+            self.ddp.start_param_sync(force_sync=True)
+
+    def gathered(self) -> VisionLanguageModel:
+        """The model, once it has all of the last update. Whatever reads its weights must get it here."""
+        for group in self.ddp.bucket_groups if self._gathering else ():
+            group.finish_param_sync(skip_next_bucket_dispatch=True)
+        self._gathering = False
+        return self.model
 
     def set_updates(self, updates: int) -> None:
         """Put the schedule and Adam's bias correction where this many updates leave them."""
@@ -83,6 +97,9 @@ class Student:
                 self._adam.state[master]["step"] = torch.tensor(float(updates), device=master.device)
 
     def zero_gradients(self) -> None:
+        self.gathered()
+        if self._reduction:
+            self._reduction.reset()
         self.ddp.zero_grad_buffer()
         self._optimizer.zero_grad()
 
@@ -93,21 +110,39 @@ class Student:
         norm = float(self._optimizer.clip_grad_norm(self._settings.clip_grad))
         if math.isfinite(norm):
             self._optimizer.step_with_ready_grads()
+            if self._settings.layout.overlap_param_gather:
+                self.ddp.start_param_sync()
+                self._gathering = True
             self._schedule.step(1)
             self.updates += 1
         return norm
 
 
 def _wrap(model: VisionLanguageModel, settings: Settings, world: World) -> Any:
-    sharded = settings.layout.use_distributed_optimizer
-    config = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=sharded)
+    layout = settings.layout
+    # As in Megatron, only a first stage has several buckets: the others have time to spare as it finishes.
+    in_buckets = layout.overlap_grad_reduce and world.first_stage
+    size = (layout.ddp_bucket_size or max(40_000_000, 1_000_000 * world.replicas)) if in_buckets else None
+    config = DistributedDataParallelConfig(
+        grad_reduce_in_fp32=True,
+        use_distributed_optimizer=layout.use_distributed_optimizer,
+        overlap_grad_reduce=layout.overlap_grad_reduce,
+        overlap_param_gather=layout.overlap_param_gather,
+        bucket_size=size,
+    )
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    layout = (
-        DistributedOptimizer.compute_full_param_layout(trained, None, world.replicas, config)
-        if sharded
+    places = (
+        DistributedOptimizer.compute_full_param_layout(trained, size, world.replicas, config)
+        if layout.use_distributed_optimizer
         else None
     )
-    return DistributedDataParallel(model.config, config, model, full_param_layout=layout)
+    ddp = DistributedDataParallel(model.config, config, model, full_param_layout=places)
+    if layout.overlap_grad_reduce:
+        model.config.no_sync_func = ddp.no_sync
+    if layout.overlap_param_gather:
+        # Its hooks wait in the student's forward pass, but the sampler and the head read weights without one.
+        ddp.disable_forward_pre_hook(param_sync=False)
+    return ddp
 
 
 def _optimizer_config(settings: Settings) -> OptimizerConfig:
@@ -116,6 +151,7 @@ def _optimizer_config(settings: Settings) -> OptimizerConfig:
         bf16=settings.layout.bf16,
         params_dtype=torch.bfloat16 if settings.layout.bf16 else torch.float32,
         use_distributed_optimizer=settings.layout.use_distributed_optimizer,
+        overlap_param_gather=settings.layout.overlap_param_gather,
         **{name: getattr(settings, name) for name in names},
     )
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from megatron_opdv.config import Settings
 from megatron_opdv.models.vlm import VisionLanguageModel
-from megatron_opdv.training.shards import publish
+from megatron_opdv.training.shards import write_own
 from megatron_opdv.training.student import Student
 
 
@@ -23,6 +26,9 @@ class Teacher:
         self.model.to(student.shards[0].parameter.device).requires_grad_(False).eval()
         by_name = {rule.name: parameter for rule, parameter in self.model.mapped_parameters()}
         self._parameters = [by_name[shard.rule.name] for shard in student.shards]
+        self._overlap = settings.layout.overlap_param_gather
+        self._buckets = self._flatten() if student.sharded_over is not None else []
+        self._gathering: list[Any] = []
         self.average: list[Tensor] = [
             shard.of(parameter).float()
             for shard, parameter in zip(student.shards, self._parameters, strict=True)
@@ -30,18 +36,46 @@ class Teacher:
         self.copy_student()
 
     def copy_student(self) -> None:
+        self.gathered()
         torch._foreach_copy_(self.average, self._masters())
         self.publish()
 
     def follow(self) -> None:
+        self.gathered()
         torch._foreach_lerp_(self.average, self._masters(), self._rate)
         self.publish()
 
     def publish(self) -> None:
-        for shard, values, parameter in zip(
-            self._student.shards, self.average, self._parameters, strict=True
-        ):
-            publish(shard, values, parameter, self._student.sharded_over)
+        """Set the parameters from the average: this rank's share, then the others' by one gather a type."""
+        write_own(self._student.shards, self.average, self._parameters)
+        group = self._student.sharded_over
+        for buckets in self._buckets:
+            assert group is not None
+            with dist._coalescing_manager(group, async_ops=True) as gathering:
+                for bucket in buckets:
+                    dist.all_gather_into_tensor(bucket, bucket.chunk(group.size())[group.rank()], group)
+            self._gathering.append(gathering)
+        if not self._overlap:
+            self.gathered()
+
+    def gathered(self) -> VisionLanguageModel:
+        """The model, once it has every rank's share. Whatever reads its weights must get it here."""
+        while self._gathering:
+            self._gathering.pop().wait()
+        return self.model
+
+    def _flatten(self) -> list[list[Tensor]]:
+        """Move the parameters into buffers laid out like the student's, and return each one's buckets."""
+        own = {
+            shard.parameter: each for shard, each in zip(self._student.shards, self._parameters, strict=True)
+        }
+        buckets = []
+        for buffer in self._student.ddp.buffers:
+            flat = torch.zeros_like(buffer.param_data)
+            for parameter, (start, end, _) in buffer.param_index_map.items():
+                own[parameter].data = flat[start:end].view(parameter.shape)
+            buckets.append([flat[start:end] for start, end in buffer.bucket_indices])
+        return buckets
 
     def _masters(self) -> list[Tensor]:
         return [shard.master.detach().view(-1) for shard in self._student.shards]

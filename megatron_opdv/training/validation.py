@@ -37,7 +37,7 @@ def validate(plan: Plan, loader: Loader, sampler: Sampler, world: World) -> list
         with world.together():
             built = list(loader.pool.map(request, own))
         lost = [row.index for row, each in zip(own, built, strict=True) if each is None]
-        lost = [index for each in world.exchange(lost) for index in each]
+        lost = [index for each in world.exchange_rare(lost) for index in each]
         requests = [each for each in built if each and each.row not in lost]
         for each, (response,) in zip(requests, sampler.draw(requests, sampling), strict=True):
             row, text = rows[each.row], plan.prompts.decode(response.token_ids)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import hashlib
 from collections import OrderedDict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from megatron_opdv.data.types import Prompt
+from megatron_opdv.models.flops import Flops
 from megatron_opdv.models.vlm import VisionLanguageModel
 from megatron_opdv.training.clock import Clock
 
@@ -21,12 +23,13 @@ class FeatureCache:
         self._room = megabytes * 2**20
         self._features: OrderedDict[bytes, Tensor] = OrderedDict()
 
-    def encode(self, model: VisionLanguageModel, prompt: Prompt, keep: bool) -> Tensor:
+    def get(self, prompt: Prompt, encode: Callable[[], Tensor], keep: bool) -> Tensor:
+        """The features that it holds, on the host; else those that `encode` makes."""
         key = _key(prompt)
         if key in self._features:
             self._features.move_to_end(key)
-            return self._features[key].to(model.embedding.weight.device)
-        features = model.encoder([prompt.pixels])
+            return self._features[key]
+        features = encode()
         if keep:
             self._features[key] = features.cpu()
             self._room -= features.nbytes
@@ -38,26 +41,39 @@ class FeatureCache:
 class Vision:
     """All ranks of a first stage must make the same calls, as the encoder is tensor-parallel."""
 
-    def __init__(self, cache: FeatureCache | None, clock: Clock) -> None:
-        self._cache, self._clock = cache, clock
+    def __init__(self, cache: FeatureCache | None, clock: Clock, flops: Flops) -> None:
+        self._cache, self._clock, self._flops = cache, clock, flops
+        self.flops = 0.0  # of the images really encoded, since someone last set it to zero
 
     def features(
-        self, model: VisionLanguageModel, prompts: Sequence[Prompt], fleeting: Collection[int] = ()
+        self, model: VisionLanguageModel, prompts: Sequence[Prompt], keep: Sequence[bool] | None = None
     ) -> Tensor | None:
         """[levels, visual tokens of all the prompts, hidden], or None where they have no image.
 
-        The prompts at the `fleeting` places will not come again, and are not remembered.
+        `keep` says of each prompt whether it may come again, and so is worth remembering.
         """
-        keeps = [place not in fleeting for place, prompt in enumerate(prompts) if prompt.pixels]
-        prompts = [prompt for prompt in prompts if prompt.pixels]
-        if not prompts:
+        pairs = [pair for pair in zip(prompts, keep or [True] * len(prompts), strict=True) if pair[0].pixels]
+        if not pairs:
             return None
         with self._clock("vision"):
             if self._cache is None:
-                return model.projector(model.encoder([prompt.pixels for prompt in prompts]))
-            # One prompt at a time, so that no result depends on what the cache held.
-            encoded = [self._cache.encode(model, *each) for each in zip(prompts, keeps, strict=True)]
-            return model.projector(torch.cat(encoded, dim=1))
+                encoded = self._encode(model, [prompt for prompt, _ in pairs])
+            else:
+                # One prompt at a time, so that no result depends on what the cache held.
+                each = (self._cache.get(p, partial(self._encode, model, [p]), kept) for p, kept in pairs)
+                device = model.embedding.weight.device
+                encoded = torch.cat([features.to(device, non_blocking=True) for features in each], dim=1)
+            projected = model.projector(encoded)
+        self.flops += self._flops.projector(projected.shape[1]) * (
+            1 + projected.requires_grad + encoded.requires_grad
+        )
+        return projected
+
+    def _encode(self, model: VisionLanguageModel, prompts: list[Prompt]) -> Tensor:
+        encoded = model.encoder([prompt.pixels for prompt in prompts])
+        patches = (count for prompt in prompts for count in model.family.patches(prompt.pixels))
+        self.flops += self._flops.encoder(patches) * (3 if encoded.requires_grad else 1)
+        return encoded
 
 
 def _key(prompt: Prompt) -> bytes:

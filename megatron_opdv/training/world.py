@@ -53,9 +53,15 @@ class World:
         self.tensor = parallel_state.get_tensor_model_parallel_group()
         self.data = parallel_state.get_data_parallel_group()
         self.replica, self.replicas = self.data.rank(), self.data.size()
+        self.stage = parallel_state.get_pipeline_model_parallel_rank()
         self.first_stage = parallel_state.is_pipeline_first_stage()
         self.last_stage = parallel_state.is_pipeline_last_stage()
         self.leads_replica = self.first_stage and self.tensor.rank() == 0
+        replica_of = self.exchange(self.replica)
+        members = [[r for r, each in enumerate(replica_of) if each == one] for one in range(self.replicas)]
+        self._own_replica: Any = None
+        if layout.replica_size > 1:
+            self._own_replica, _ = dist.new_subgroups_by_enumeration(members, timeout, backend="gloo")
 
     def exchange[T](self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -63,6 +69,31 @@ class World:
         if self.size > 1:
             dist.all_gather_object(values, value, group=self._control)
         return values
+
+    def exchange_rare[T](self, value: T) -> list[T]:
+        """Every rank's value that is not empty. While all are, nothing is pickled."""
+        return [each for each in self.exchange(value) if each] if self.total([bool(value)])[0] else []
+
+    def total(self, numbers: list[float]) -> list[float]:
+        """The sums over all ranks, on every rank."""
+        sums = torch.tensor(numbers, dtype=torch.float64)
+        if self.size > 1:
+            dist.all_reduce(sums, group=self._control)
+        return sums.tolist()
+
+    def gather[T](self, value: T) -> list[T]:
+        """Every rank's value on the first rank; the others get their own alone."""
+        values = [value] * (1 if self.rank else self.size)
+        if self.size > 1:
+            dist.gather_object(value, None if self.rank else values, group=self._control, group_dst=0)
+        return values
+
+    def from_leader[T](self, value: T) -> T:
+        """The value of the rank that leads this replica."""
+        values = [value]
+        if self._own_replica:
+            dist.broadcast_object_list(values, group=self._own_replica, group_src=0)
+        return values[0]
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -74,7 +105,9 @@ class World:
             failure = error
         except OSError as error:
             failure = explain(error)
-        if first := next(filter(None, self.exchange(failure)), None):
+        if failures := self.exchange_rare(failure):
+            first = failures[0]
+            assert first
             first.agreed = True
             raise first
 

@@ -129,10 +129,10 @@ def test_the_cuda_calls_fit_pytorchs_own_shape_rules(dtype):
 def test_the_start_up_check_passes_bf16_and_sees_a_wrong_kernel(tiny_model, monkeypatch, device):
     family = family_of(find_model(tiny_model("qwen3_5")).config)
     errors = self_check.kernel_errors(family, torch.bfloat16, torch.device(device))
-    assert len(errors) == 2 and 0 < max(errors.values()) < 0.05
+    assert len(errors) == 3 and 0 < max(errors.values()) < 0.05
 
-    def not_causal_in_bf16(q, k, v, segments):
-        return segment_attention(q, k, v, segments, causal=q.dtype == torch.float32)
+    def not_causal_in_bf16(q, k, v, segments, causal):
+        return segment_attention(q, k, v, segments, causal and q.dtype == torch.float32)
 
     monkeypatch.setattr(self_check, "segment_attention", not_causal_in_bf16)
     assert self_check.kernel_errors(family, torch.bfloat16, torch.device(device))["attention"] > 0.05

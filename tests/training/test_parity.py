@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import load_file
 
 from megatron_opdv.bench import parity
-from megatron_opdv.bench.cases import random_responses, write_case
 from megatron_opdv.bench.plain import PlainTrainer
 from megatron_opdv.training.export import export
 from tests.conftest import FAMILIES
@@ -18,6 +17,9 @@ from tests.training.processes import train_each
 TOLERANCE = 1e-4
 TP, PP = "--tensor-model-parallel-size=2", "--pipeline-model-parallel-size=2"
 SP, SHARDED, FULL = "--sequence-parallel", "--use-distributed-optimizer", "--recompute-granularity=full"
+# Buckets so small that every layer has its own.
+REDUCE = "--overlap-grad-reduce --ddp-bucket-size=5000"
+OVERLAP = f"{REDUCE} {SHARDED} --overlap-param-gather"
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,12 @@ LAYOUTS = [
 EXACT = [replace(layout, family=family) for layout in LAYOUTS for family in FAMILIES]
 MORE = [
     Run(2, "--loss-aggregation=token", family="qwen3_vl"),
+    Run(2, f"{REDUCE} --micro-batch-size=1", "trained", family="smolvlm"),
+    Run(2, f"{OVERLAP} {FULL}", "trained", tied=True, family="qwen3_vl"),
+    Run(2, f"{OVERLAP} --micro-batch-size=1", family="qwen3_5"),
+    Run(4, f"{PP} {OVERLAP} --micro-batch-size=1", "trained", tied=True, family="qwen3_vl"),
+    Run(4, f"{TP} {SP} {OVERLAP}", "trained", family="qwen3_5"),
+    Run(1, f"{FULL} --recompute-method=block --recompute-num-layers=1", "trained", family="qwen3_vl"),
     Run(4, f"{PP} {SHARDED}", "trained", tied=True, family="qwen3_vl"),
     Run(4, f"{TP} {SHARDED}", "trained", tied=True, family="qwen3_5"),
     *(
@@ -80,11 +88,7 @@ def case(tiny_model, tmp_path_factory):
     @cache
     def make(family, tied, wide):
         folder, model = tmp_path_factory.mktemp("case"), tiny_model(family, tied)
-        if not wide:
-            return parity.awkward_case(folder, model)
-        # Rounding noise has a steady size only over many different tokens.
-        rows = [(f"<image>{row}?", [(24 + row % 3 * 8, 32)], [(16, 24)]) for row in range(12)]
-        return write_case(folder, model, rows, [{row: random_responses([24], row) for row in range(12)}])
+        return (parity.wide_case if wide else parity.awkward_case)(folder, model)
 
     return make
 
@@ -159,11 +163,8 @@ def test_there_and_back_is_bit_exact(run, folder_of, case, tmp_path):
 
 @each(BF16)
 def test_bf16_is_as_close_to_float32_as_transformers_bf16(run, folder_of, expected):
-    def error(outcome):
-        errors = parity.relative_errors(outcome, expected(run))
-        return torch.tensor([value for name, value in errors.items() if name.startswith("gradient/")]).mean()
-
     # Both are rounding noise, so they are alike only in size.
-    ours, theirs = error(parity.run_outcome(folder_of(run))), error(expected(run, torch.bfloat16))
+    outcomes = parity.run_outcome(folder_of(run)), expected(run, torch.bfloat16)
+    ours, theirs = (parity.gradient_error(each, expected(run)) for each in outcomes)
     print(f"{run}: ours {ours:.3g}, transformers {theirs:.3g}")
     assert ours < 1.5 * theirs

@@ -19,17 +19,17 @@ from tests.training.processes import Forked, lines, train_each
 SCHEDULE = "--lr-decay-style=cosine"
 
 
-def record(run):
+def record(run, but="time/"):
     """All that a run leaves and that does not depend on the machine's speed."""
     metrics = [
-        {k: v for k, v in each.items() if not k.startswith(("time/", "memory"))}
+        {k: v for k, v in each.items() if not k.startswith(("time/", "memory", "tokens_per_second", but))}
         for each in lines(run / "metrics.jsonl")
     ]
     return metrics, {path.name: path.read_text() for path in run.glob("rollouts/*.jsonl")}
 
 
-def assert_same_run(run, other):
-    assert record(run) == record(other)
+def assert_same_run(run, other, **options):
+    assert record(run, **options) == record(other, **options)
     first, second = (read_checkpoint(checkpoints.latest(each).path) for each in (run, other))
     assert first.keys() == {"student", "teacher", "exp_avg", "exp_avg_sq"}
     torch.testing.assert_close(first, second, rtol=0, atol=0)

@@ -35,6 +35,15 @@ def save_logits(trainer):
         torch.save(whole, plan.settings.save / "logits.pt")
 
 
+def late_gathers(trainer):
+    """The student's gather starts only once it is awaited, so whatever reads too early gets old weights."""
+    trainer.student.ddp.start_param_sync = lambda: None
+    for step in range(1, trainer.settings.train_iters + 1):
+        trainer.step(step)
+    assert trainer.student._reduction._started > 3  # buckets left during the backward pass
+    trainer.save()
+
+
 def three_steps(trainer):
     """Saves only what is compared: saving takes longer than a step."""
     for step in (1, 2, 3):
@@ -49,7 +58,7 @@ def everything(trainer):
     three_steps(trainer)
 
 
-JOBS = {job.__name__: job for job in (save_logits, three_steps, everything)}
+JOBS = {job.__name__: job for job in (save_logits, late_gathers, three_steps, everything)}
 
 
 def main(folder):

@@ -1,49 +1,34 @@
-"""The checks of `opdv doctor`. Each gives a row of its table, and none stops the others."""
+"""The checks that need only torch: the machine and the loss. And the order of all the others."""
 
 import importlib.metadata
 import importlib.util
-import json
 import os
 import platform
 import shutil
-import subprocess
-import sys
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
 
 import torch
 
-from megatron_opdv.bench import accuracy
+from megatron_opdv.bench import accuracy, loss
+from megatron_opdv.doctor.rows import FAILED, NOTE, OK, Row, guarded, in_process
+from megatron_opdv.errors import UserError
+from megatron_opdv.gpu import has_gpu
 from megatron_opdv.loss import describe_path, topk_jsd
 from megatron_opdv.loss.build import find_nvcc
 from megatron_opdv.loss.kernels import Kernels
 from megatron_opdv.loss.paths import steps_for
 
-OK, NOTE, FAILED = "ok", "note", "FAILED"
-FAMILIES = ("smolvlm", "qwen3_vl", "qwen3_5")
-PARITY_TOLERANCE = 1e-4
 PACKAGES = {
     "megatron-core": "needed to train",
     "transformers": "needed to train",
     "transformer-engine": "Megatron's own layers are used",
     "apex": "optional",
-    "flash-linear-attention": "optional, for Qwen3.5",
+    "triton": "needed for Megatron's fusions on a GPU",
+    "fla-core": "flash-linear-attention, without which Qwen3.5 is slow",
     "vllm": "it may live in an environment of its own",
 }
-
-
-class Row(NamedTuple):
-    check: str
-    verdict: str
-    detail: str
-
-
-def guarded(name: str, check: Callable[[], tuple[str, str]]) -> Row:
-    try:
-        return Row(name, *check())
-    except Exception as error:  # whatever went wrong is the finding
-        return Row(name, FAILED, f"{type(error).__name__}: {error}")
 
 
 def machine() -> Iterator[Row]:
@@ -58,7 +43,10 @@ def machine() -> Iterator[Row]:
     yield Row("torch", OK, f"{torch.__version__}, built for CUDA {torch.version.cuda or 'none'}")
     gpus = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
     names = "; ".join(f"{g.name}, sm_{g.major}{g.minor}, {g.total_memory / 2**30:.0f} GiB" for g in gpus)
-    yield Row("GPU", OK if gpus else NOTE, names or "none: training runs on the CPU")
+    try:
+        yield Row("GPU", OK if has_gpu() else NOTE, names or "none: training runs on the CPU")
+    except UserError as error:
+        yield Row("GPU", FAILED, str(error))
     backend = "nccl" if gpus else "gloo"
     yield Row("collectives", OK if torch.distributed.is_backend_available(backend) else FAILED, backend)
     nvcc = find_nvcc()
@@ -120,36 +108,49 @@ def _repeats(device: torch.device) -> tuple[str, str]:
     return OK, "three runs gave the same bits"
 
 
-def model_checks() -> Iterator[Row]:
-    missing = [name for name in ("megatron", "transformers") if importlib.util.find_spec(name) is None]
-    if missing:
-        yield Row("training steps", NOTE, f"not run without {' and '.join(missing)}")
-        return
-    for family in FAMILIES:
-        yield guarded(f"{family} step against transformers", partial(_parity, family))
-        yield guarded(f"{family} step speed", partial(_speed, family))
-
-
-def _last_json(*arguments: str) -> dict[str, Any]:
-    """Megatron's process groups are global, so each step gets a process of its own."""
-    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=1800)
-    if done.returncode:
-        raise RuntimeError(f"exit status {done.returncode}: {done.stderr.strip().rpartition(chr(10))[2]}")
-    return json.loads(done.stdout.splitlines()[-1])
-
-
-def _parity(family: str) -> tuple[str, str]:
-    errors = _last_json("-m", "megatron_opdv.bench.parity", family)
-    wrong = [f"{name} {error:.1e}" for name, error in errors.items() if not error <= PARITY_TOLERANCE]
-    if wrong:
-        return FAILED, f"relative error above {PARITY_TOLERANCE}: {', '.join(wrong[:5])}"
-    return OK, f"largest relative error {max(errors.values()):.1e}"
-
-
-def _speed(family: str) -> tuple[str, str]:
-    opdv = "import sys, megatron_opdv.cli; sys.exit(megatron_opdv.cli.main())"
-    times = _last_json("-c", opdv, "bench", "step", "--family", family, "--json")
-    return (
-        OK,
-        f"{times['ours_s']:.2f} s against {times['plain_s']:.2f} s in transformers: {times['speedup']:.1f}×",
+def loss_floor() -> Iterator[Row]:
+    small = [] if torch.cuda.is_available() else ["--tokens=64", "--hidden-size=64"]
+    report = loss.run(loss.parse(["--peers", "eager", *small]))
+    times = {name: result["seconds"] for name, result in report["results"].items()}
+    ratio = times["ours"] / times["floor"]
+    detail = (
+        f"{report['setting']}: {1000 * times['ours']:.1f} ms, {ratio:.2f}× them (the goal on a GPU is 1.15×)"
     )
+    detail += f"; eager takes {times['eager'] / times['ours']:.1f}× as long" if "eager" in times else ""
+    yield Row("loss against its matrix products", OK if ratio <= 1.15 else NOTE, detail)
+
+
+def whole_loss() -> Iterator[Row]:
+    return loss_checks(torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu"), True)
+
+
+def proof(loss_only: bool, minutes: float) -> Iterator[Row]:
+    """Every group of checks, the most important first, each in its own process."""
+    deadline = time.monotonic() + 60 * minutes
+
+    def group(name: str, function: str, *launcher: str) -> Iterator[Row]:
+        left = min(deadline - time.monotonic(), 30 * minutes)  # no group may take the others' time
+        return in_process(name, [*launcher, "-m", "megatron_opdv.doctor", function], left)
+
+    yield from group("the loss", "checkup.whole_loss")
+    missing = [name for name in ("megatron", "transformers") if importlib.util.find_spec(name) is None]
+    if missing and not loss_only:
+        yield Row("training steps", FAILED, f"not run without {' and '.join(missing)}; see docs/hardware.md")
+    if missing or loss_only:
+        yield from group("the loss's speed", "checkup.loss_floor")
+        return
+    yield from group("attention", "kernels.attention")
+    for row in group("the other kernels", "kernels.others"):
+        if "OPDV_FLA=0" in row.detail:
+            os.environ["OPDV_FLA"] = "0"  # the cure that needs no download, so that Qwen3.5 is still tried
+        yield row
+    yield from group("steps in bf16", "steps.in_bf16")
+    yield from group("the loss's speed", "checkup.loss_floor")
+    yield from group("the full-size step", "full_size.step")
+    yield from group("steps in float32", "steps.in_float32")
+    cards = torch.cuda.device_count() or 2  # a CPU rehearses with two processes
+    if cards == 1:
+        yield Row("more ranks", NOTE, "not run: there is one GPU")
+    for ranks in (each for each in (2, 4) if each <= cards):
+        launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+        yield from group(f"{ranks} ranks", "steps.in_ranks", *launcher, f"--nproc-per-node={ranks}")

@@ -1,0 +1,1 @@
+"""The checks of `opdv doctor`. Each gives a row of its table, and none stops the others."""

@@ -1,0 +1,112 @@
+"""Training steps of small random models against plain transformers, in one process and in several."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megatron_opdv.arguments import parse_settings
+from megatron_opdv.bench import parity
+from megatron_opdv.bench.cases import Case
+from megatron_opdv.bench.plain import PlainTrainer
+from megatron_opdv.bench.random_models import write_random_model
+from megatron_opdv.doctor.rows import FAILED, NOTE, OK, Row, guarded
+from megatron_opdv.training.loop import train
+from megatron_opdv.training.world import join_processes
+
+FAMILIES = ("qwen3_vl", "qwen3_5", "smolvlm")
+TOLERANCE = 1e-4
+_TENSOR = "--tensor-model-parallel-size=2 --sequence-parallel"
+_PIPELINE = "--pipeline-model-parallel-size=2 --micro-batch-size=1"
+_DATA = "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather --ddp-bucket-size=5000"
+_LAYOUTS = {
+    2: {"DP2 with overlap": _DATA, "TP2": _TENSOR, "PP2": _PIPELINE},
+    4: {"TP2 × DP2 with overlap": f"{_TENSOR} {_DATA}", "TP2 × PP2": f"{_TENSOR} {_PIPELINE}"},
+}
+
+
+def in_bf16() -> Iterator[Row]:
+    for family in FAMILIES:
+        yield guarded(f"{family} step against transformers, bf16", partial(_bf16, family))
+    yield guarded("embedded sampler, bf16", _sampler)
+
+
+def in_float32() -> Iterator[Row]:
+    for family in FAMILIES:
+        yield guarded(f"{family} steps against transformers, float32", partial(_float32, family, ""))
+
+
+def in_ranks() -> Iterator[Row]:
+    # Not guarded: after one rank's error the others would wait for it.
+    for name, flags in _LAYOUTS[int(os.environ["WORLD_SIZE"])].items():
+        yield Row(f"qwen3_vl steps against transformers, float32, {name}", *_float32("qwen3_vl", flags))
+
+
+@contextmanager
+def _case(family: str, wide: bool) -> Iterator[tuple[Case, Path]]:
+    """The first rank's case, and a run folder."""
+    join_processes(timedelta(minutes=2))
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        shared: list[Any] = [None, folder / "run"]
+        if dist.get_rank() == 0:
+            model = write_random_model(folder / "model", family, tied=True)
+            shared[0] = (parity.wide_case if wide else parity.awkward_case)(folder / "data", model)
+        dist.broadcast_object_list(shared)
+        yield shared[0], shared[1]
+
+
+def _train(case: Case, run: Path, *flags: str) -> str:
+    settings = parse_settings([*case.flags(run), *parity.FLAGS, "--vision-encoder=trained", *flags])
+    train(settings)
+    return f"{settings.layout.transformer_impl} layers"
+
+
+def _plain(case: Case, dtype: torch.dtype, device: str, by_margin: bool) -> parity.Outcome:
+    options = {"train_encoder": True, "dtype": dtype, "device": device, **parity.PLAIN_OPTIONS}
+    plain = PlainTrainer(case.model, case.data, **options)  # type: ignore[arg-type]
+    plain.by_margin = by_margin
+    return parity.plain_outcome(case, plain)
+
+
+def _float32(family: str, flags: str) -> tuple[str, str]:
+    with _case(family, wide=False) as (case, run):
+        layers = _train(case, run, "--recompute-granularity=full", *flags.split())
+        if dist.get_rank():
+            return OK, ""
+        errors = parity.relative_errors(parity.run_outcome(run), _plain(case, torch.float32, "cpu", True))
+    if wrong := [f"{name} {error:.1e}" for name, error in errors.items() if not error <= TOLERANCE]:
+        return FAILED, f"{layers}; relative error above {TOLERANCE}: {', '.join(wrong[:5])}"
+    return OK, f"{layers}; largest relative error {max(errors.values()):.1e}"
+
+
+def _bf16(family: str) -> tuple[str, str]:
+    """Without margins: their rounding moves a few tokens' weights, which would drown every other error."""
+    with _case(family, wide=True) as (case, run):
+        layers = _train(case, run, "--bf16", "--method=vision-opd")
+        exact = _plain(case, torch.float32, "cpu", False)
+        rounded = _plain(case, torch.bfloat16, "cuda" if torch.cuda.is_available() else "cpu", False)
+        ours, theirs = (parity.gradient_error(each, exact) for each in (parity.run_outcome(run), rounded))
+    detail = f"{layers}; gradients are {ours:.3f} from float32's, and transformers' own {theirs:.3f}"
+    return OK if ours < 1.5 * theirs else FAILED, detail
+
+
+def _sampler() -> tuple[str, str]:
+    import transformers
+
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27):
+        return NOTE, f"not run: it needs transformers 5.27, and this is {transformers.__version__}"
+    with _case("qwen3_vl", wide=True) as (case, run):
+        flags = [flag for flag in case.flags(run) if not flag.startswith("--replay")]
+        sizes = "--train-iters=2", "--global-batch-size=4", "--max-response-length=8"
+        train(parse_settings([*flags, *sizes, "--bf16"]))  # which stops if the sampler drifts
+        gaps = [json.loads(line)["rollout_logprob_gap"] for line in (run / "metrics.jsonl").open()]
+    return OK, f"its log-probabilities are {max(gaps):.3f} from the trainer's"

@@ -1,0 +1,81 @@
+"""The arithmetic that a forward pass needs, and the most that a GPU can do: the two sides of MFU.
+
+Only matrix products count, at two operations for each multiply-add. A backward pass costs two forward ones,
+and recomputation counts for nothing.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import Counter
+from collections.abc import Iterable
+
+import torch
+
+from megatron_opdv.errors import UserError
+from megatron_opdv.models.family import Family
+from megatron_opdv.models.segments import Segments
+
+# Dense bf16 TFLOP/s with float32 sums, from NVIDIA's data sheets. The first name that fits counts.
+_PEAKS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "GH200": 989,
+    "B200": 2250,
+    "A100": 312,
+    "L40S": 362,
+    "L4": 121,
+    "RTX 4090": 165,
+    "RTX 3090": 71,
+}
+
+
+def peak_flops(device: torch.device, bf16: bool) -> float | None:
+    """Operations a second of one device, or None where that is not known."""
+    if given := os.environ.get("OPDV_PEAK_TFLOPS"):
+        if not given.replace(".", "", 1).isdecimal() or not float(given):
+            raise UserError(f"OPDV_PEAK_TFLOPS must be a number above 0, not {given!r}.")
+        return float(given) * 1e12
+    if device.type != "cuda" or not bf16:
+        return None
+    name = f" {torch.cuda.get_device_name(device).replace('-', ' ')} "
+    peak = next((each for card, each in _PEAKS.items() if f" {card} " in name), None)
+    return None if peak is None or "Laptop" in name or "MIG" in name else peak * 1e12
+
+
+class Flops:
+    """Of the whole model's forward pass, however it is spread over ranks."""
+
+    def __init__(self, family: Family) -> None:
+        self._family = family
+        self._weights: Counter[str] = Counter()
+        for name, rule in family.rules(1).items():
+            if len(rule.parts[0].shape) > 1 and "places" not in name:
+                self._weights[name.partition(".")[0]] += math.prod(rule.local_matrix(1))
+
+    def encoder(self, images: Iterable[int]) -> float:
+        """Given each image's patches."""
+        vision = self._family.vision
+        pair = 4 * vision.hidden_size * vision.num_hidden_layers
+        return sum(patches * (2 * self._weights["encoder"] + pair * patches) for patches in images)
+
+    def projector(self, visual_tokens: int) -> float:
+        return 2 * self._weights["projector"] * visual_tokens
+
+    def decoder(self, segments: Segments) -> float:
+        text, recurrent = self._family.text, self._family.recurrent_layers
+        pairs = sum(length * (length + 1) / 2 for length in segments.all.lengths)
+        pairs += math.sumprod(segments.groups.lengths, segments.prompts.lengths)
+        pair = 4 * text.num_attention_heads * text.head_dim * (text.num_hidden_layers - recurrent)
+        token = 2 * self._weights["decoder"]
+        if recurrent:  # a token reads the state twice, and writes it once
+            state = text.linear_num_value_heads * text.linear_key_head_dim * text.linear_value_head_dim
+            token += 6 * state * recurrent
+        return pair * pairs + token * segments.all.total
+
+    def head(self, tokens: int) -> float:
+        return 2 * self._family.text.vocab_size * self._family.text.hidden_size * tokens

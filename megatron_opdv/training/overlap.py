@@ -1,0 +1,37 @@
+"""Lets Megatron reduce gradients during the backward pass, although replicas do not run the same graph.
+
+Megatron starts a bucket's reduction when all its gradients are ready, and expects the same ones at every
+step. But a replica's last pack may have no image, or no rows at all. Its buckets would then start late or
+never, and pair up with other buckets on the other replicas. So they start here, in one fixed order.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+
+class OrderedReduction:
+    """Whatever has not started when the backward pass ends, Megatron starts then, in the same order."""
+
+    def __init__(self, ddp: Any) -> None:
+        self._groups = ddp.bucket_groups
+        for index, group in enumerate(self._groups):
+            # As Megatron then counts no gradients, it treats every step as a first one, and expects none.
+            group.register_grad_ready = partial(self._ready, index)
+        self.reset()
+
+    def reset(self) -> None:
+        self._waiting = [set(group.params) for group in self._groups]
+        self._started = 0
+
+    def _ready(self, index: int, parameter: Tensor, _force_all_reduce: bool = False) -> None:
+        if not self._groups[index].is_last_microbatch:
+            return
+        # A second gradient could come after its bucket has left, and be lost; `remove` would raise.
+        self._waiting[index].remove(parameter)
+        while self._started < len(self._groups) and not self._waiting[self._started]:
+            self._groups[self._started].start_grad_sync()
+            self._started += 1

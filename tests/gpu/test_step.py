@@ -1,0 +1,156 @@
+"""Whole steps in bf16 on the fake GPU: their values, the host's waits, cuDNN's plans and the memory."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from megatron_opdv.bench import parity
+from megatron_opdv.bench.cases import random_responses, write_case
+from megatron_opdv.bench.random_models import Size, write_random_model
+from tests.conftest import FAMILIES
+from tests.loss import emulated
+from tests.training.plain_methods import PLAIN
+from tests.training.processes import lines, run
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="`opdv doctor --gpu` tries a real GPU")
+
+TRAINED = "--bf16", "--vision-encoder=trained"
+# A step's own; then one for each of the teacher's packs, and two for each of the student's.
+READ_BACKS = {"passes.targets": 1, "metrics.summarize": 2, "student.update": 1, "clock.read": 1}
+READ_BACKS |= {"shard.checked_ids": 2, "head.run_head": 1}
+# A 4B model's proportions, so that each kind of tensor has its true share of the memory.
+NARROW = Size(
+    hidden=80, ffn=304, layers=8, heads=8, kv_heads=2, vision_ffn=128, vision_layers=6, max_pixels=2**20
+)
+NARROW = replace(NARROW, vocab=1000, recurrent_key_heads=1, recurrent_head_dim=64)
+ROOM = 52 * 2**20
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("gpu")
+
+
+@pytest.fixture(scope="module")
+def cases(root, tiny_model):
+    return {family: parity.wide_case(root / family, tiny_model(family, True)) for family in FAMILIES}
+
+
+@pytest.fixture(scope="module")
+def results(root, cases, tiny_model):
+    commands = {}
+
+    def add(name, case, *flags):
+        commands[name] = [*case.flags(root / "runs" / name), *flags]
+
+    for family in FAMILIES:
+        add(
+            f"{family}-values",
+            cases[family],
+            *TRAINED,
+            *parity.FLAGS,
+            "--method=vision-opd",
+            "--micro-batch-size=3",
+        )
+        deep = write_random_model(root / f"{family}-deep", family, size=Size(layers=8, vision_layers=6))
+        for name, model in ("shallow", tiny_model(family)), ("deep", deep):
+            case = parity.awkward_case(root / family / name, model)
+            add(
+                f"{family}-{name}",
+                case,
+                *TRAINED,
+                "--recompute-granularity=full",
+                "--use-distributed-optimizer",
+            )
+    for family in FAMILIES[1:]:
+        model = write_random_model(root / f"{family}-narrow", family, tied=True, size=NARROW)
+        rows = [("<image>?", [(192, 160)], [(48, 48)])]
+        case = write_case(root / family / "long", model, rows, [{0: random_responses([24] * 8, 0)}])
+        limits = *TRAINED, "--max-response-length=24", "--global-batch-size=1", "--max-tokens-per-pack=512"
+        add(f"{family}-none", case, *limits)
+        add(f"{family}-full", case, *limits, "--recompute-granularity=full")
+        size = f"--gpu-memory-gb={(ROOM + 2**31) / 0.92 / 2**30}"
+        add(f"{family}-needed", case, *limits, "--recompute-as-needed", size)
+    add("too-large", case, *limits, "--gpu-memory-gb=0.02")
+    sampling = "--bf16", "--train-iters=2", "--global-batch-size=2", "--max-response-length=3"
+    add("sampling", cases["qwen3_vl"], *sampling)
+    commands["sampling"] = [flag for flag in commands["sampling"] if "replay" not in flag]
+
+    (root / "commands.json").write_text(json.dumps(commands))
+    emulated.build(root / "kernels.so", "-O1")
+    driver = Path(__file__).with_name("driver.cpp")
+    subprocess.run(
+        ["g++", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", driver, "-o", root / "cuda.so"], check=True
+    )
+    done = run(
+        [sys.executable, "-m", "tests.gpu.worker", root], env=os.environ | {"LD_PRELOAD": root / "cuda.so"}
+    )
+    assert "the loss runs in" not in done.stderr  # it would, had its kernels failed their check
+    return json.loads((root / "results.json").read_text())
+
+
+def test_gradients_are_as_close_to_float32_as_those_of_transformers_in_bf16(results, root, cases, family):
+    case, options = cases[family], {"train_encoder": True, **parity.PLAIN_OPTIONS}
+    exact, theirs = (
+        parity.plain_outcome(case, PLAIN["vision-opd"](case.model, case.data, dtype=dtype, **options))
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    ours = parity.run_outcome(root / f"runs/{family}-values")
+    assert parity.gradient_error(ours, exact) < 1.5 * parity.gradient_error(theirs, exact)
+    calls = results[f"{family}-values"]["steps"][0]["calls"]
+    assert {"aten._cudnn_attention_backward", "aten._flash_attention_backward"} <= calls.keys()
+
+
+def test_the_host_waits_eight_times_a_step_however_many_layers(results, family):
+    shallow, deep = (results[f"{family}-{name}"]["steps"] for name in ("shallow", "deep"))
+    for few, many in zip(shallow[1:], deep[1:], strict=True):
+        assert few["read_backs"] == many["read_backs"] == READ_BACKS
+        assert few["uploads"] == many["uploads"]
+        collectives = ({k: v for k, v in each["calls"].items() if "c10d" in k} for each in (few, many))
+        assert next(collectives) == next(collectives) != {}
+        assert sum(many["calls"].values()) > 1.5 * sum(few["calls"].values())
+
+
+def test_cudnn_needs_few_plans(results):
+    # Three steps of the student and the teacher are six rows of six lengths.
+    assert 1 <= results["qwen3_5-deep"]["convolved"] <= 2
+    sizes = {size for plan in results["qwen3_5-deep"]["planned"] for size in plan}
+    assert sizes and all(size.bit_count() == 1 for size in sizes)
+
+
+@pytest.mark.parametrize("family", FAMILIES[1:])
+def test_the_estimate_bounds_the_peak_and_only_what_must_be_is_recomputed(results, root, family):
+    none, full, needed = (results[f"{family}-{name}"] for name in ("none", "full", "needed"))
+    for result in none, full:
+        ratio = sum(result["estimate"].values()) / result["steps"][0]["peak"]
+        print(
+            f"{family}: the estimate is {ratio:.2f} of the peak, {result['steps'][0]['peak'] / 2**20:.1f} MiB"
+        )
+        assert 1 <= ratio < 1.3
+    (step,) = needed["steps"]
+    assert 0 < step["recomputed"] < NARROW.layers and 0.7 * ROOM < step["peak"] <= ROOM
+    norms = [
+        lines(root / f"runs/{family}-{name}/metrics.jsonl")[0]["grad_norm"] for name in ("none", "needed")
+    ]
+    assert norms[0] == pytest.approx(norms[1], rel=1e-3)
+
+
+def test_a_run_that_cannot_fit_stops_before_it_writes_or_loads(results, root):
+    assert "the GPU has room for 0.0" in results["too-large"]["error"]
+    assert not (root / "runs/too-large/config.json").exists()
+
+
+def test_the_embedded_sampler_and_the_speed_figures(results, root):
+    assert (
+        results["sampling"]["steps"][1]["read_backs"]["embedded._answer"] <= 2 * 3
+    )  # one a token and prompt
+    for step in lines(root / "runs/sampling/metrics.jsonl"):
+        assert step["rollout_logprob_gap"] < 0.05 and 0 < step["mfu"] < step["mfu/trainer"] < 1
+        phases = [value for name, value in step.items() if name.startswith("time/") and name != "time/step"]
+        assert min(phases) > 0 and sum(phases) <= step["time/step"]

@@ -1,0 +1,92 @@
+"""`python -m tests.gpu.worker FOLDER` runs the commands of its commands.json on the fake GPU."""
+
+import gc
+import json
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+
+from megatron_opdv.quiet import quiet_megatron
+
+quiet_megatron()
+
+from fla.ops.utils import prepare_chunk_indices  # noqa: E402  (it must not see a GPU as it loads)
+
+from megatron_opdv.arguments import parse_settings  # noqa: E402
+from megatron_opdv.errors import UserError  # noqa: E402
+from megatron_opdv.loss import paths  # noqa: E402
+from megatron_opdv.models import cudnn_attention, delta_rule  # noqa: E402
+from megatron_opdv.models.segments import Spans  # noqa: E402
+from megatron_opdv.training import memory  # noqa: E402
+from megatron_opdv.training.loop import Trainer  # noqa: E402
+from megatron_opdv.training.plan import plan_run  # noqa: E402
+from tests.gpu.fake_cuda import pretend  # noqa: E402
+
+
+class DeltaRule(torch.autograd.Function):
+    """Our formula on the host, keeping what flash-linear-attention keeps. test_fla.py runs its kernels."""
+
+    @staticmethod
+    def forward(ctx, offsets, *inputs):
+        q, k, v = inputs[1:4]
+        ctx.save_for_backward(q.clone(), k.clone(), v.contiguous(), v.new_empty(*v.shape[:2], 64))
+        ctx.inputs = [each if each is None else gpu.on_host(each).clone().requires_grad_() for each in inputs]
+        with torch.enable_grad():
+            ctx.outputs = delta_rule._chunked(Spans(gpu.on_host(offsets).diff().tolist(), "cpu"), *ctx.inputs)
+        return tuple(gpu.on_device(each.detach().clone()) for each in ctx.outputs)
+
+    @staticmethod
+    def backward(ctx, *grads):
+        torch.autograd.backward(ctx.outputs, [*map(gpu.on_host, grads)])
+        return None, *(each if each is None else gpu.on_device(each.grad) for each in ctx.inputs)
+
+
+def fla_stand_in(q, k, v, *, g, beta, initial_state, cu_seqlens, cu_seqlens_cpu=None, **options):
+    prepare_chunk_indices(cu_seqlens=cu_seqlens, chunk_size=64, cu_seqlens_cpu=cu_seqlens_cpu)
+    out, state = DeltaRule.apply(cu_seqlens, initial_state, q[0], k[0], v[0], g[0], beta[0])
+    return out[None], state
+
+
+def sampler_attention(*tensors, attn_mask=None, **options):
+    assert not torch.backends.cuda.cudnn_sdp_enabled(), "cuDNN would plan again for each token"
+    bias = None if attn_mask is None else attn_mask.float().log()
+    return torch.ops.aten._scaled_dot_product_attention_math(*tensors, bias, **options)[0]
+
+
+def run(command, stack):
+    gc.collect()
+    trainer = Trainer(*plan_run(parse_settings(command), stack), stack)
+    plan, steps = trainer.plan, []
+    gpu.convolved.clear()
+    gpu.planned.clear()
+    for step in range(1, plan.settings.train_iters + 1):
+        for counter in gpu.read_backs, gpu.uploads, gpu.calls:
+            counter.clear()
+        torch.cuda.reset_peak_memory_stats()
+        trainer.step(step)
+        counts = {name: dict(getattr(gpu, name)) for name in ("read_backs", "uploads", "calls")}
+        steps.append(
+            counts | {"peak": gpu.peak, "recomputed": trainer.student.model.config.recompute_num_layers}
+        )
+        if plan.settings.save_interval == 1:
+            trainer.save()
+    plans = {"convolved": len(gpu.convolved), "planned": list(gpu.planned)}
+    return {"steps": steps, "estimate": memory.estimate(plan, 0), **plans}
+
+
+if __name__ == "__main__":
+    folder, results = Path(sys.argv[1]), {}
+    paths.find_library = lambda: folder / "kernels.so"
+    delta_rule.fla_kernel = lambda: fla_stand_in
+    cudnn_attention.SHORTEST = 48  # so that the small models' longer prompts and images take it
+    torch.nn.functional.scaled_dot_product_attention = sampler_attention
+    gpu = pretend()
+    for name, command in json.loads((folder / "commands.json").read_text()).items():
+        try:
+            with ExitStack() as stack:
+                results[name] = run(command, stack)
+        except UserError as error:
+            results[name] = {"error": str(error)}
+    (folder / "results.json").write_text(json.dumps(results))
