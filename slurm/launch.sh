@@ -37,7 +37,8 @@ done
 [[ -z ${DATA_PATH:-} || -e $DATA_PATH ]] || fail "the data file $DATA_PATH does not exist"
 
 # One task a node, with all of the node's share of the job.
-step=(srun --ntasks-per-node=1 --kill-on-bad-exit=1 --export=ALL)
+# Slurm would bind that task, and so every rank and server under it, to as little as one core.
+step=(srun --ntasks-per-node=1 --cpu-bind=none --kill-on-bad-exit=1 --export=ALL)
 if [[ -n ${SLURM_CPUS_PER_TASK:-} ]]; then step+=(--cpus-per-task="$SLURM_CPUS_PER_TASK"); fi
 mounts=$root:$root${CONTAINER_MOUNTS:+,$CONTAINER_MOUNTS}
 [[ $(pwd -P) == "$root" ]] || mounts+=,$PWD:$PWD
@@ -46,6 +47,16 @@ case ${CONTAINER:-} in
     "")
         [[ -x $root/.venv/bin/opdv ]] || command -v opdv >/dev/null || bash "$root/tools/setup.sh"
         export PATH=$root/.venv/bin:$PATH
+        # Without these a GPU would train, but slowly, and nobody would be told.
+        if [[ -n ${SLURM_JOB_GPUS:-}${SLURM_GPUS_ON_NODE:-} ]]; then
+            needs=()
+            [[ " ${extra[*]} " =~ " --transformer-impl"[\ =]"local " ]] || needs+=(te)
+            [[ ${OPDV_KERNELS:-} == 0 ]] || needs+=(nvcc)
+            [[ ${OPDV_FLA:-} == 0 ]] || needs+=("${RECIPE_NEEDS[@]}")
+            if ((${#needs[@]})); then
+                PYTHON=$(dirname "$(command -v opdv)")/python bash "$root/tools/setup_gpu.sh" "${needs[@]}"
+            fi
+        fi
         if ((ROLLOUT_GPUS)) && [[ -z ${OPDV_VLLM:-} ]] && ! command -v vllm >/dev/null; then
             [[ -x $root/.venv-vllm-cuda/bin/vllm ]] || bash "$root/tools/setup_vllm.sh"
             export OPDV_VLLM=$root/.venv-vllm-cuda

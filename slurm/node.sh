@@ -21,6 +21,10 @@ if ((${#gpus[@]})); then
 elif [[ -z ${TRAINER_GPUS:-} ]]; then
     fail "the job has no GPU here. To run on CPUs, set TRAINER_GPUS to the number of processes."
 fi
+cpus=$(env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc)
+if ((cpus < TRAINER_GPUS + ROLLOUT_GPUS)); then
+    say "warning: $((TRAINER_GPUS + ROLLOUT_GPUS)) processes share $cpus CPU(s), so GPUs will wait. Submit with --cpus-per-task."
+fi
 servers=$((ROLLOUT_GPUS / ROLLOUT_TP))
 port() { echo $((PORT + 1 + $1 * servers + $2)); } # of node $1's server $2
 

@@ -11,7 +11,9 @@
 #SBATCH --open-mode=append
 
 : "${HF_MODEL:=Qwen/Qwen3.5-9B}" "${TP:=2}"
-RECIPE_FLAGS=(--vision-encoder trained --use-distributed-optimizer --recompute-granularity full --save-interval 10)
+RECIPE_FLAGS=(--vision-encoder trained --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather)
+RECIPE_FLAGS+=(--recompute-as-needed --save-interval 10)
+RECIPE_NEEDS=(fla)
 
 # sbatch runs a copy of this file, so ask Slurm where the original lies.
 original=$(squeue --noheader --jobs "${SLURM_JOB_ID:?submit this file with sbatch}" --format %o)

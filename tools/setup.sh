@@ -33,6 +33,10 @@ MESSAGE
     exit 2
 fi
 
+# With .venv active, its torch would pass for a vendor's, and the environment would come to include itself.
+python=$("$python" -c 'import os, sys
+print(sys._base_executable if os.path.realpath(sys.prefix) == os.path.realpath(".venv") else sys.executable)')
+
 echo "Setting up .venv with $("$python" --version). The first time, this downloads about 3 GB."
 if "$python" -c 'import importlib.util as u, sys; sys.exit(u.find_spec("torch") is None)'; then
     # A vendor's torch comes with extensions built against it, so use it in place and hold its version.

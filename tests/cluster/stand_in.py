@@ -16,6 +16,7 @@ if role == "serve":
     pids.append(subprocess.Popen(["sleep", "600"]).pid)  # a worker that outlives its parent
 with Path("calls.jsonl").open("a") as calls:
     place = {"node": os.environ["SLURMD_NODENAME"], "gpus": os.environ.get("CUDA_VISIBLE_DEVICES")}
+    place["binding"] = os.environ.get("SLURM_CPU_BIND_TYPE")
     calls.write(json.dumps({"role": role, "words": words, "pids": pids, **place}) + "\n")
 
 

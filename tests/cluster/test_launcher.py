@@ -19,6 +19,11 @@ RECIPES = {
     "opdv_qwen35_4b": "Qwen/Qwen3.5-4B",
     "opdv_qwen35_9b": "Qwen/Qwen3.5-9B",
 }
+# Lacks the module that LACKS names, until pip is called and PIP is not "fails".
+PYTHON = """#!/bin/sh
+if [ "$2" = pip ]; then echo "$*" >>pip.txt; [ "$PIP" != fails ]; exit; fi
+case "$4" in *"${LACKS:-nothing}"*) [ -e pip.txt ] && [ "$PIP" != fails ] ;; esac
+"""
 
 
 @pytest.fixture
@@ -27,6 +32,9 @@ def recipe(tmp_path):
     checkout = tmp_path / "my checkout"
     shutil.copytree(ROOT / "slurm", checkout / "slurm")
     (checkout / ".venv/bin").mkdir(parents=True)
+    shutil.copytree(ROOT / "tools", checkout / "tools")
+    (checkout / ".venv/bin/python").write_text(PYTHON)
+    (checkout / ".venv/bin/python").chmod(0o755)
     for name in ("opdv", "torchrun", "vllm"):
         program = checkout / ".venv/bin" / name
         program.write_text(f"#!{sys.executable}\n" + Path(__file__).with_name("stand_in.py").read_text())
@@ -73,8 +81,17 @@ def test_sbatch_alone_fetches_splits_and_cleans_up(slurm, recipe, tmp_path, name
     assert f"finished: runs/{name}" in slurm.output.read_text()
     settings = parse_settings(train["words"][train["words"].index("megatron_opdv") + 1 :])
     assert settings.overlap_rollouts and settings.layout.bf16
+    assert settings.layout.recompute_as_needed and settings.layout.overlap_param_gather
+    assert train["binding"].endswith("none") and not (tmp_path / "pip.txt").exists()
     assert settings.global_batch_size * settings.layout.tensor_model_parallel_size % 6 == 0
     assert_nothing_is_left(tmp_path)
+
+
+def test_what_a_gpu_needs_is_installed_unless_the_user_does_without(slurm, recipe, tmp_path):
+    slurm.submit(recipe, "--transformer-impl", "local", cwd=tmp_path, LACKS="transformer_engine", PIP="fails")
+    assert slurm.finish() == "COMPLETED" and not (tmp_path / "pip.txt").exists()
+    slurm.submit(recipe.with_name("opdv_qwen35_4b.sh"), cwd=tmp_path, LACKS="fla.ops")
+    assert slurm.finish() == "COMPLETED" and "flash-linear-attention" in (tmp_path / "pip.txt").read_text()
 
 
 def test_two_nodes_and_overrides(slurm, recipe, tmp_path):
@@ -127,6 +144,8 @@ def test_a_job_that_is_stopped_stays_stopped(slurm, recipe, tmp_path, how):
         ({"ACT_SERVE": "fail"}, "scripted failure of serve"),
         ({"ACT_CHECK": "fail"}, "scripted failure of check"),
         ({"ACT_TRAIN": "fail"}, "failed with status 1"),
+        ({"LACKS": "transformer_engine", "PIP": "fails"}, "pass --transformer-impl local"),
+        ({"LACKS": "find_library", "PIP": "fails"}, "set OPDV_KERNELS=0"),
         ({"ROLLOUT_GPUS": 8}, "8 GPUs do not split"),
         ({"ROLLOUT_TP": 3}, "must divide"),
         ({"TP": "two"}, "TP must be a whole number"),

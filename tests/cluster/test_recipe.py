@@ -13,6 +13,7 @@ def test_the_time_limit_saves_requeues_and_resumes(slurm, tmp_path):
     settings |= {"HF_MODEL": write_model(tmp_path / "model", "qwen3_vl", tied=True)}
     settings |= {"DATA_PATH": write_rows(tmp_path / "data"), **SERVER_ENVIRONMENT}
     flags = [*SMALL, "--lr", "1e-5", "--train-iters", "12", "--save-interval", "100"]
+    flags += ["--transformer-impl", "local"]
     slurm.submit(ROOT / "slurm/opdv_qwen3vl_8b.sh", *flags, cwd=tmp_path, **settings)
     slurm.until(lambda: metrics(tmp_path, "step"), seconds=900)
     slurm.warn_of_time_limit()

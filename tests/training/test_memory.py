@@ -1,0 +1,62 @@
+"""The recipes on 80 GB cards, by the estimate that tests/gpu/test_step.py checks."""
+
+import re
+from types import SimpleNamespace
+
+import pytest
+
+from megatron_opdv.arguments import parse_settings
+from megatron_opdv.methods.base import METHODS
+from megatron_opdv.models.registry import family_of
+from megatron_opdv.training import memory
+from megatron_opdv.training.activations import Activations
+from tests.models.test_backbones import true_config
+from tests.training.processes import ROOT, Forked
+
+RECIPES = {"Qwen3-VL-4B": "3vl_4b", "Qwen3-VL-8B": "3vl_8b", "Qwen3.5-4B": "35_4b", "Qwen3.5-9B": "35_9b"}
+REQUIRED = ["--hf-model=m", "--data-path=d", "--save=s"]
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_each_recipe_fits_and_a_typical_pack_recomputes_less(name):
+    script = (ROOT / f"slurm/opdv_qwen{RECIPES[name]}.sh").read_text()
+    tensor = int(re.search(r"TP:=(\d)", script)[1])
+    flags = " ".join(re.findall(r"RECIPE_FLAGS\+?=\((.*)\)", script)).split()
+    flags += [f"--tensor-model-parallel-size={tensor}", *["--sequence-parallel"] * (tensor > 1), "--bf16"]
+    settings = parse_settings([*REQUIRED, *flags, "--dry-run", "--world-size=6", "--gpu-memory-gb=79"])
+    config = true_config(name)
+    plan = SimpleNamespace(
+        settings=settings,
+        family=family_of(config),
+        source=SimpleNamespace(tied=config.tie_word_embeddings),
+        method=METHODS["opd-v"],
+        needs_sampler=False,
+        schedule=SimpleNamespace(checker=SimpleNamespace(lengths={0: 3366})),
+    )
+    sizes, room = memory.estimate(plan, 0), memory.room(plan, None)
+    state, layers = sum(sizes.values()) - sizes["activations"], config.text_config.num_hidden_layers
+    typical, fullest = (
+        Activations(plan, 0).recomputed(3366 + 8 * n, 4 * 3350, room - state) for n in (141, 1024)
+    )
+    print(
+        f"{name}: state {state / 2**30:.0f} GiB; of {layers} layers recomputes {typical[0]} to {fullest[0]}"
+    )
+    assert sum(sizes.values()) < room and typical[0] < fullest[0] < layers
+
+
+def test_a_users_own_recomputation_wins_over_the_recipes():
+    def chosen(*flags):
+        layout = parse_settings([*REQUIRED, "--recompute-as-needed", *flags]).layout
+        return layout.recompute_as_needed, layout.recompute_granularity, layout.recompute_method
+
+    assert chosen() == (True, "full", "block")
+    assert chosen("--recompute-granularity=full") == (False, "full", "uniform")
+    assert chosen("--recompute-activations") == (False, "selective", None)
+    assert chosen("--recompute-method=block", "--recompute-num-layers=3") == (False, "full", "block")
+
+
+def test_a_dry_run_says_whether_it_fits_and_which_flags_would(flags, tmp_path):
+    command = "train", *flags(tmp_path, "--dry-run", "--max-response-length=200000", "--gpu-memory-gb=20")
+    advice = re.search(r"It fits with (.*)\.", Forked(*command).ends(2))[1]
+    assert "--recompute-as-needed" in advice
+    assert "It fits a GPU of 20 GiB" in Forked(*command, *advice.split()).ends()
