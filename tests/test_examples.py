@@ -1,25 +1,59 @@
 import json
-import re
+import os
 import sys
 
-from megatron_opdv.bench.methods import RECIPE
-from tests.training.processes import ROOT, run
+import pytest
+
+from tests.rollout.samples import write_rows
+from tests.training.processes import ROOT, Forked, run
 
 
-def test_the_method_table_uses_the_quickstarts_recipe():
-    def pairs(text):
-        return {pair for pair in re.findall(r"--[a-z-]+ \w[\w./-]*", text) if "-interval" not in pair}
+def result_of(folder, answer, before, after):
+    (folder / "validation").mkdir()
+    for step, texts in {0: before, 16: after}.items():
+        rows = [
+            {"row": row, "answer": answer, "text": text, "correct": text == answer}
+            for row, text in enumerate(texts)
+        ]
+        (folder / f"validation/step_{step:06d}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    run([sys.executable, "examples/result.py", folder])
+    return json.loads((folder / "result.json").read_text())
 
-    quickstart = pairs((ROOT / "examples/quickstart.sh").read_text())
-    assert quickstart - pairs(RECIPE) == {"--nproc-per-node 1"}
-    assert pairs(RECIPE) <= quickstart
+
+def test_the_result_tells_format_from_sight(tmp_path):
+    before = ["7.5", "1", "7.5 or 1", "The price is", "17.5", "7.55", "7.5"]
+    result = result_of(tmp_path, "7.5", before, ["7.5", "7.5", "7.5", "1", "7.5", "7.5"])
+    low, high = result.pop("gain_interval")
+    assert result == {"accuracy_before": 1 / 6, "accuracy_after": 5 / 6, "rows": 6, "gained_by_format": 1}
+    assert 0 < low < 4 / 6 < high
 
 
-def test_the_quickstarts_result_tells_format_from_sight(tmp_path):
-    (tmp_path / "validation").mkdir()
-    for step, texts in {0: ["7", "1", "7 or 1", "The digit is"], 16: ["7", "7", "7", "1"]}.items():
-        rows = (json.dumps({"answer": "7", "text": text, "correct": text == "7"}) for text in texts)
-        (tmp_path / f"validation/step_{step:06d}.jsonl").write_text("\n".join(rows))
-    run([sys.executable, "examples/quickstart_result.py", tmp_path])
-    result = json.loads((tmp_path / "result.json").read_text())
-    assert result == {"accuracy_before": 0.25, "accuracy_after": 0.75, "rows": 4, "gained_by_format": 1}
+@pytest.fixture
+def own(tmp_path, tiny_model):
+    """A folder of rows, and flags that put a small model in the real one's place."""
+    rows = write_rows(tmp_path / "my rows")
+    text = "".join(
+        json.dumps(json.loads(line) | {"answer": "7"}) + "\n" for line in rows.read_text().splitlines()
+    )
+    for name in ("train", "test"):
+        rows.with_name(f"{name}.jsonl").write_text(text)
+    return rows.parent, f"--hf-model={tiny_model('smolvlm')}", "--train-iters=2", "--global-batch-size=2"
+
+
+def test_own_data_runs_from_any_folder(own, tmp_path):
+    script, variables = ["bash", ROOT / "examples/own_data.sh"], os.environ | {"OUT": "my run", "SEED": "5"}
+    assert "has no train.jsonl" in run([*script, "elsewhere"], 2, cwd=tmp_path).stderr
+    assert "points (95% interval" in run([*script, "my rows", *own[1:]], cwd=tmp_path, env=variables).stdout
+    settings = json.loads((tmp_path / "my run/config.json").read_text())["settings"]
+    assert (settings["seed"], settings["lr"], settings["rollouts_per_prompt"]) == (5, 5e-5, 4)
+    assert json.loads((tmp_path / "my run/result.json").read_text())["rows"] > 0
+    assert (tmp_path / "my run/hf/model.safetensors").exists()
+
+
+def test_the_method_table_takes_a_folder_and_never_mixes_two(own, tmp_path):
+    command = "bench", "methods", "--data", *own, "--output", tmp_path / "table", "--runs", "opd-v", "sft"
+    table = [line.split("|") for line in Forked(*command).ends().splitlines() if line.startswith("|")]
+    assert [row[1].strip() for row in table[2:]] == ["opd-v", "sft"] and " to " in table[3][6]
+    with (own[0] / "train.jsonl").open("a") as file:
+        file.write((own[0] / "test.jsonl").read_text())
+    assert "trained on other rows" in Forked(*command).ends(2)

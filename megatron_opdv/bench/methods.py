@@ -1,4 +1,4 @@
-"""`opdv bench methods`: the paper's two tables in small, on the demo task with SmolVLM-256M's weights."""
+"""`opdv bench methods`: the methods and ablations at one budget, with SmolVLM-256M's real weights."""
 
 from __future__ import annotations
 
@@ -11,14 +11,17 @@ from pathlib import Path
 
 from megatron_opdv.arguments import parse_settings
 from megatron_opdv.data.demo import write_demo
-from megatron_opdv.evaluation.intervals import wilson
+from megatron_opdv.data.readers import open_rows
+from megatron_opdv.errors import RunError, UserError
+from megatron_opdv.evaluation.intervals import paired, wilson
+from megatron_opdv.formats import read_record
+from megatron_opdv.gpu import has_fast_bf16
 from megatron_opdv.training.loop import train
 from megatron_opdv.training.vision import FeatureCache
 
-# The quickstart's recipe.
-RECIPE = """--hf-model HuggingFaceTB/SmolVLM-256M-Instruct --max-pixels 262144 --max-response-length 8
---train-iters 6 --global-batch-size 3 --lr 4e-5 --lr-warmup-iters 0 --lr-decay-style linear
---save-interval 999"""
+_DEMO = """--hf-model HuggingFaceTB/SmolVLM-256M-Instruct --max-pixels 262144 --max-response-length 8
+--train-iters 6 --global-batch-size 3 --lr 4e-5 --lr-warmup-iters 0 --lr-decay-style linear"""
+_OWN_DATA = Path(__file__).with_name("own_data.txt").read_text()  # examples/own_data.sh reads it too
 # Each line is a name and the trainer's flags; slurm/tables.sh reads them too.
 _LINES = Path(__file__).with_name("tables.txt").read_text().splitlines()
 RUNS = {name: flags for name, *flags in map(str.split, _LINES)}
@@ -26,7 +29,16 @@ RUNS = {name: flags for name, *flags in map(str.split, _LINES)}
 
 def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(
-        prog="opdv bench methods", description=__doc__, epilog="Other flags go to the trainer."
+        prog="opdv bench methods",
+        description=__doc__,
+        epilog="Other flags go to the trainer.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--data",
+        type=Path,
+        metavar="DIR",
+        help="train.jsonl and test.jsonl, under the recipe of examples/own_data.sh (default: the demo task)",
     )
     parser.add_argument(
         "--output", type=Path, default=Path("runs/methods"), help="finished runs in it are kept"
@@ -34,29 +46,60 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[1234])
     args, extra = parser.parse_known_args(argv)
-    data = args.output / "data"
-    write_demo(data)
+    data = args.data or args.output / "data"
+    if not args.data:
+        write_demo(data)
     cache = FeatureCache(4096)  # all runs have the same frozen encoder and images
-    print("| run | seed | before | after | 95% interval |\n| --- | --- | --- | --- | --- |")
+    print(f"| run | seed | before | after | 95% interval | less {args.runs[0]}'s, on the same rows |")
+    print("| --- " * 6 + "|")
+    first: dict[int, dict[int, bool]] = {}
     for name, seed in ((name, seed) for name in args.runs for seed in args.seeds):
         run = args.output / f"{name}-{seed}"
-        if not (run / "finished").exists():
-            files = [
-                f"--data-path={data}/train.jsonl",
-                f"--valid-data-path={data}/test.jsonl",
-                f"--save={run}",
-            ]
-            train(
-                parse_settings([*RECIPE.split(), *RUNS[name], *files, f"--seed={seed}", *extra]),
-                cache,
-            )
-            gc.collect()  # the run's models lie in reference cycles
-            for checkpoint in run.glob("iter_*"):
-                shutil.rmtree(checkpoint)  # over 2 GB each
+        flags = [*_recipe(name, bool(args.data)), f"--seed={seed}", f"--save={run}"]
+        flags += [f"--data-path={data}/train.jsonl", f"--valid-data-path={data}/test.jsonl"]
+        _train_once(run, [*flags, "--save-interval=999", *extra], cache)
         scored = sorted(run.glob("validation/step_*.jsonl"))
-        before, after = (
-            [json.loads(line)["correct"] for line in scored[i].read_text().splitlines()] for i in (0, -1)
-        )
-        low, high = wilson(sum(after), len(after))
-        shares = f"{100 * sum(before) / len(before):.0f} | {100 * sum(after) / len(after):.0f}"
-        print(f"| {name} | {seed} | {shares} | {100 * low:.0f} to {100 * high:.0f} |", flush=True)
+        before, after = _marks(scored[0]), _marks(scored[-1])
+        print(f"| {name} | {seed} | {_cells(before, after, first.setdefault(seed, after))} |", flush=True)
+
+
+def _recipe(name: str, own_data: bool) -> list[str]:
+    if not own_data:
+        return [*_DEMO.split(), *RUNS[name]]
+    return [
+        *_OWN_DATA.split(),
+        *["--rollouts-per-prompt=4"] * (name != "sft"),
+        *["--bf16"] * has_fast_bf16(),
+        *RUNS[name],
+    ]
+
+
+def _train_once(run: Path, flags: list[str], cache: FeatureCache) -> None:
+    settings = parse_settings(flags)
+    if (run / "finished").exists():
+        # Or a table of other rows would show the runs that an earlier one left here.
+        rows = open_rows(settings.data_path, settings.box_format).fingerprint
+        if read_record(run / "config.json")["identity"]["data_path"] != rows:
+            raise UserError(f"--output: {run} was trained on other rows. Choose another folder.")
+        return
+    train(settings, cache)
+    gc.collect()  # the run's models lie in reference cycles
+    if not (run / "finished").exists():
+        raise RunError(f"{run} stopped before its last step. The same command goes on.")
+    for checkpoint in run.glob("iter_*"):
+        shutil.rmtree(checkpoint)  # over 2 GB each
+
+
+def _marks(path: Path) -> dict[int, bool]:
+    return {record["row"]: record["correct"] for record in map(json.loads, path.read_text().splitlines())}
+
+
+def _cells(before: dict[int, bool], after: dict[int, bool], first: dict[int, bool]) -> str:
+    shares = " | ".join(f"{100 * sum(marks.values()) / len(marks):.0f}" for marks in (before, after))
+    low, high = wilson(sum(after.values()), len(after))
+    both = sorted(first.keys() & after.keys())
+    gap = paired([first[row] for row in both], [after[row] for row in both])
+    against = f"{100 * gap.difference:+.0f} ({100 * gap.low:+.0f} to {100 * gap.high:+.0f})" * (
+        first is not after
+    )
+    return f"{shares} | {100 * low:.0f} to {100 * high:.0f} | {against}"

@@ -13,7 +13,7 @@ BENCHMARKS = {
     "loss": "the loss, beside other implementations and the bare matrix products",
     "data": "reading and checking rows, up to 600,000",
     "overlap": "a step with and without overlapped rollouts",
-    "methods": "the methods and ablations on the demo task, with real weights",
+    "methods": "the methods and ablations with real weights, on the demo task or your own rows",
 }
 
 
