@@ -33,6 +33,7 @@ class Settings:
     plugin: tuple[Path, ...] = ()
 
     box_format: str = "xyxy"
+    column: tuple[str, ...] = ()
     on_bad_row: str = "error"
     max_pixels: int | None = None
     min_pixels: int | None = None
@@ -58,6 +59,7 @@ class Settings:
     lr_decay_style: str = "constant"
     lr_decay_iters: int | None = None
     lr_warmup_iters: int = 10
+    lr_warmup_fraction: float | None = None
     lr_warmup_init: float = 0.0
     weight_decay: float = 0.01
     adam_beta1: float = 0.9
@@ -66,6 +68,7 @@ class Settings:
     clip_grad: float = 1.0
 
     load: Path | None = None
+    finetune: bool = False
     save_interval: int = 10
     keep_checkpoints: int = 0  # 0 keeps all
     exit_interval: int | None = None
@@ -81,6 +84,12 @@ class Settings:
     gpu_memory_gb: float | None = None
     dry_run: bool = False
     world_size: int | None = None
+
+    @property
+    def warmup_steps(self) -> float:
+        if self.lr_warmup_fraction is None:
+            return self.lr_warmup_iters
+        return self.lr_warmup_fraction * (self.lr_decay_iters or self.train_iters)
 
     @property
     def image_limits(self) -> ImageLimits:

@@ -42,9 +42,17 @@ class HfModel:
         from transformers import AutoTokenizer
 
         path = self.folder / "generation_config.json"
-        listed = _read_json(path).get("eos_token_id") if path.exists() else None
-        ids = [AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False).eos_token_id]
-        ids += listed if isinstance(listed, list) else [listed]
+        tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+
+        def listed(value: Any) -> list[Any]:
+            return value if isinstance(value, list) else [value]
+
+        ids = [
+            tokenizer.eos_token_id,
+            *listed(_read_json(path).get("eos_token_id") if path.exists() else None),
+        ]
+        if self.family != "smolvlm":  # whose text config is a leftover of the language model that it began as
+            ids += listed(getattr(self.config.text_config, "eos_token_id", None))
         return tuple(dict.fromkeys(i for i in ids if i is not None))
 
     @property

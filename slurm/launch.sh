@@ -40,11 +40,32 @@ done
 # Slurm would bind that task, and so every rank and server under it, to as little as one core.
 step=(srun --ntasks-per-node=1 --cpu-bind=none --kill-on-bad-exit=1 --export=ALL)
 if [[ -n ${SLURM_CPUS_PER_TASK:-} ]]; then step+=(--cpus-per-task="$SLURM_CPUS_PER_TASK"); fi
+if [[ -n ${CONTAINER:-} ]]; then
+    # Pyxis and Apptainer part mounts at commas and colons, so a path cannot hold one.
+    for path in "$root" "$PWD"; do
+        [[ $path != *[,:]* ]] || fail "a container cannot mount $path, as it has a comma or a colon; rename it"
+    done
+    IFS=, read -ra listed <<<"${CONTAINER_MOUNTS:-}"
+    for path in "${listed[@]}"; do
+        [[ $path == [/.]* ]] || fail "CONTAINER_MOUNTS: '$path' is no path. Commas part the mounts, so no path can have one"
+    done
+fi
+
+# A second job on the folder must touch nothing. Status 75 is a lock that is held, not a file system without locks.
+mkdir -p -- "$SAVE" || fail "cannot make $SAVE"
+exec 8>>"$SAVE/.job.lock"
+flock -n -E 75 8 && { [[ ! -e $SAVE/.lock ]] || flock -n -E 75 "$SAVE/.lock" true; } && held=0 || held=$?
+((held != 75)) || fail "another job is running in $SAVE. End it, or choose another --save."
+
 mounts=$root:$root${CONTAINER_MOUNTS:+,$CONTAINER_MOUNTS}
 [[ $(pwd -P) == "$root" ]] || mounts+=,$PWD:$PWD
 inside=()
 case ${CONTAINER:-} in
     "")
+        if [[ -w $root ]]; then # jobs that start together take turns, and the first one sets up
+            exec 9>>"$root/.setup.lock"
+            flock 9 || true
+        fi
         [[ -x $root/.venv/bin/opdv ]] || command -v opdv >/dev/null || bash "$root/tools/setup.sh"
         export PATH=$root/.venv/bin:$PATH
         # Without these a GPU would train, but slowly, and nobody would be told.
@@ -61,6 +82,7 @@ case ${CONTAINER:-} in
             [[ -x $root/.venv-vllm-cuda/bin/vllm ]] || bash "$root/tools/setup_vllm.sh"
             export OPDV_VLLM=$root/.venv-vllm-cuda
         fi
+        exec 9>&-
         ;;
     *.sif) inside=(apptainer exec --nv --bind "$mounts" --pwd "$PWD" "$CONTAINER") ;;
     *) step+=(--container-image="$CONTAINER" --container-mounts="$mounts" --container-workdir="$PWD") ;;

@@ -12,7 +12,7 @@
 
 : "${HF_MODEL:=Qwen/Qwen3-VL-8B-Instruct}" "${TP:=2}"
 RECIPE_FLAGS=(--vision-encoder trained --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather)
-RECIPE_FLAGS+=(--recompute-as-needed --save-interval 10)
+RECIPE_FLAGS+=(--recompute-as-needed --save-interval 10 --keep-checkpoints 2)
 
 # sbatch runs a copy of this file, so ask Slurm where the original lies.
 original=$(squeue --noheader --jobs "${SLURM_JOB_ID:?submit this file with sbatch}" --format %o)

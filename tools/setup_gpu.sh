@@ -47,8 +47,6 @@ declare -A without=(
     [fla]="flash-linear-attention. To train Qwen3.5 without it, far more slowly, set OPDV_FLA=0"
     [nvcc]="nvcc, or it cannot build the loss's kernels: see \`opdv doctor\`. To train without them, set OPDV_KERNELS=0"
 )
-exec 9>>"$root/.setup.lock" # jobs that start together must not install at once
-flock 9 || true
 for part; do
     has "$part" && continue
     echo "Installing $part; Transformer Engine can take a quarter of an hour to compile."

@@ -10,7 +10,9 @@ from typing import Any, NoReturn
 
 from megatron.training.arguments import add_megatron_arguments
 
+from megatron_opdv.arguments.foreign import judge
 from megatron_opdv.config import Settings, flag
+from megatron_opdv.data.columns import add_column_argument
 from megatron_opdv.data.prompts import add_image_arguments
 from megatron_opdv.data.readers import BOX_FORMATS
 from megatron_opdv.errors import UserError
@@ -22,6 +24,8 @@ _MEGATRON_FLAGS = {
     "data_path": "the training rows: one file",
     "save": "the run folder; if it holds a checkpoint, the run resumes",
     "load": "a run or an imported model to start from, until --save has a checkpoint",
+    "finetune": "take only the weights from --load, and start at step 0",
+    "lr_warmup_fraction": "the warm-up as a share of the steps, in place of --lr-warmup-iters",
     "global_batch_size": "prompts in a step",
     "micro_batch_size": "most prompts in a pack",
     "lr": "learning rate (grpo: 1e-6)",
@@ -91,16 +95,13 @@ def read_flags(argv: Sequence[str]) -> argparse.Namespace:
     """Flags that were not given are None, or False."""
     parser, megatron = _parsers()
     args, unknown = parser.parse_known_args(argv)
-    if not unknown:
-        return args
-    name = unknown[0].split("=")[0]
-    if name in megatron._option_string_actions:
-        raise UserError(
-            f"Megatron's {name} would have no effect here; remove it. The model's shape comes from its "
-            "Hugging Face config, and --help lists the flags that work."
-        )
-    close = difflib.get_close_matches(name, parser._option_string_actions, n=1)
-    raise UserError(f"{name} is not a flag. " + (f"Did you mean {close[0]}?" if close else "See --help."))
+    mistakes, unknown = judge(unknown, megatron)
+    for name in unknown:
+        close = difflib.get_close_matches(name, parser._option_string_actions, n=1)
+        mistakes.append(f"{name} is not a flag. " + (f"Did you mean {close[0]}?" if close else "See --help."))
+    if mistakes:
+        raise UserError("\n".join(mistakes))
+    return args
 
 
 @cache
@@ -113,6 +114,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     ours = parser.add_argument_group("OPD-V")
     for name, (text, options) in _OUR_FLAGS.items():
         ours.add_argument(flag(name), help=_with_default(name, text), **options)
+    add_column_argument(ours)
     add_image_arguments(ours)
     add_server_arguments(parser)
     megatron = add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False))

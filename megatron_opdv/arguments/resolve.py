@@ -23,6 +23,7 @@ from megatron_opdv.rollout.options import server_options
 # Every other number must be above 0.
 _MAY_BE_ZERO = {"jsd_alpha", "teacher_ema_rate", "seed", "lr", "min_lr", "lr_warmup_iters", "lr_warmup_init"}
 _MAY_BE_ZERO |= {
+    "lr_warmup_fraction",
     "weight_decay",
     "adam_beta1",
     "adam_beta2",
@@ -32,6 +33,7 @@ _MAY_BE_ZERO |= {
 }
 _AT_MOST = {
     "jsd_alpha": 1,
+    "lr_warmup_fraction": 1,
     "teacher_ema_rate": 1,
     "adam_beta1": 0.999999,
     "adam_beta2": 0.999999,
@@ -73,6 +75,8 @@ def parse_settings(argv: Sequence[str]) -> Settings:
     for names, pointless, why in _idle_flags(settings):
         if pointless and (idle := sorted(given.keys() & names)):
             raise UserError(f"{flag(idle[0])} has no effect {why}; remove it.")
+    if settings.lr_warmup_fraction is not None and given.get("lr_warmup_iters"):
+        raise UserError("--lr-warmup-fraction and --lr-warmup-iters both set the warm-up; remove one.")
     if max(settings.min_lr, settings.lr_warmup_init) > settings.lr:
         raise UserError("--min-lr and --lr-warmup-init must not be above --lr.")
     if settings.lr_decay_style == "WSD":
@@ -108,11 +112,12 @@ def _idle_flags(settings: Settings) -> Iterator[tuple[set[str], bool, str]]:
     )
     yield {"world_size"}, not settings.dry_run, "without --dry-run"
     yield (
-        {"min_lr", "lr_decay_iters"},
+        {"min_lr"} | ({"lr_decay_iters"} if settings.lr_warmup_fraction is None else set()),
         settings.lr_decay_style == "constant",
         "with --lr-decay-style constant",
     )
-    yield {"lr_warmup_init"}, settings.lr_warmup_iters == 0, "with --lr-warmup-iters 0"
+    yield {"lr_warmup_init"}, settings.warmup_steps == 0, "without a warm-up"
+    yield {"finetune"}, not settings.load, "without --load"
     yield (
         {"sequence_parallel"},
         layout.tensor_model_parallel_size == 1,
@@ -163,6 +168,7 @@ def _with_paths(given: dict[str, Any]) -> dict[str, Any]:
     for field in fields(Settings):
         if field.name in values and str(field.type).startswith("Path"):
             values[field.name] = Path(values[field.name]).expanduser()
+    values["column"] = tuple(given.get("column", ()))
     values["plugin"] = tuple(Path(path) for path in given.get("plugin", ()))
     return values
 

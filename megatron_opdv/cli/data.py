@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megatron_opdv.data.boxes import BOX_FORMATS
+from megatron_opdv.data.columns import add_column_argument
 from megatron_opdv.data.prompts import PromptBuilder, add_image_arguments, image_limits
 from megatron_opdv.data.types import ImageLimits
 from megatron_opdv.errors import UserError
@@ -63,6 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--hf-model", help="also count this model's prompt tokens; loads no weights")
     add("--max-prompt-length", type=positive_int, help="longer prompts are bad rows (default: 8192)")
+    add_column_argument(check)
     add_image_arguments(check)
     check.set_defaults(run=_check)
     return parser
@@ -99,7 +101,7 @@ def _check(args: argparse.Namespace) -> None:
     if args.contact_sheet and args.contact_sheet.suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise UserError(f"--contact-sheet: {args.contact_sheet} must end in .png or .jpg")
     run_plugins(args.plugin)
-    rows = open_rows(args.file, args.box_format)
+    rows = open_rows(args.file, args.box_format, args.column)
     choice = ViewChoice(args.positive_view, args.negative_view, args.seed, args.step)
     result = survey(
         rows,
@@ -111,6 +113,8 @@ def _check(args: argparse.Namespace) -> None:
         max_prompt_length=args.max_prompt_length or 8192,
     )
     _summarise(rows, result, args.box_format)
+    if result.good and not result.has_images:
+        rows.refuse_without_images(always=True)
     if args.contact_sheet and result.good:
         args.contact_sheet.parent.mkdir(parents=True, exist_ok=True)
         contact_sheet(rows, result.good, choice).save(args.contact_sheet)
@@ -147,5 +151,5 @@ def _summarise(rows: "Rows", result: "Survey", box_format: str) -> None:
         print(f"note: {count:,} {'row has' if count == 1 else 'rows have'} {note} (first: {first})")
     if result.boxes_seem_per_mille and "-" not in box_format:
         print(f"note: no box passes 1000 in images far larger; is it --box-format {box_format}-1000?")
-    if result.good and (ignored := rows.ignored_fields(result.good[0])):
+    if ignored := rows.ignored_fields():
         print(f"note: these fields are ignored: {', '.join(map(repr, ignored[:20]))}")

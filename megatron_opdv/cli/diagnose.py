@@ -6,6 +6,7 @@ import argparse
 import math
 import random
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -69,8 +70,11 @@ def main(argv: Sequence[str]) -> None:
     from megatron_opdv.evaluation.diagnosis import diagnose, format_diagnosis
     from megatron_opdv.report.page import write_diagnosis
 
-    rows = open_rows(args.data_path, args.box_format)
+    rows = open_rows(args.data_path, args.box_format, args.column)
     chosen = sorted(random.Random(args.seed).sample(range(len(rows)), min(args.limit, len(rows))))
+    with suppress(RowError):  # which is reported in its turn
+        if not any(rows[index].images for index in chosen):
+            rows.refuse_without_images(always=True)
     subjects.make_output(args.output)
     skip = subjects.skipper(args)
     trajectories: list[Trajectory] = []

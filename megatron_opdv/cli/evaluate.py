@@ -133,7 +133,7 @@ def _open_sets(args: argparse.Namespace) -> Iterator[QuestionSet]:
         yield open_benchmark(name, folder, args.prompts)
     names = set(copies)
     for path in dict.fromkeys(args.data_path):
-        questions = open_data_file(path, args.box_format, subjects.skipper(args))
+        questions = open_data_file(path, args.box_format, subjects.skipper(args), args.column)
         if questions.name in names:
             questions = replace(
                 questions, name=f"{questions.name}-{digest([str(path)])[:4]}", title=str(path)
@@ -176,7 +176,7 @@ def _evaluate(
 
     def engine(prompt: Prompt) -> Engine:
         if not engines:
-            engines.append(_start_engine(name, model, builder, prompt, args))
+            engines.append(_start_engine(name, model, builder, prompt, sets, args))
             stack.callback(engines[0].close)
         return engines[0]
 
@@ -208,17 +208,25 @@ def _engine_name(args: argparse.Namespace) -> str:
 
 
 def _start_engine(
-    name: str, model: HfModel, builder: PromptBuilder, prompt: Prompt, args: argparse.Namespace
+    name: str,
+    model: HfModel,
+    builder: PromptBuilder,
+    prompt: Prompt,
+    sets: Sequence[QuestionSet],
+    args: argparse.Namespace,
 ) -> Engine:
     if not args.servers:
         return subjects.embedded_engine(model)
     from safetensors import safe_open
 
+    from megatron_opdv.evaluation.answering import longest_length
     from megatron_opdv.rollout.vllm import VllmEngine
 
+    # Now, not hours later at the first large image.
+    length = longest_length(sets, builder, subjects.longest_prompt(model, args)) + args.max_response_length
     if not args.runs or args.servers.push == "off":
         engine = VllmEngine(args.servers, model, builder)
-        engine.check(prompt)
+        engine.check(prompt, length)
         return engine
 
     def tensors() -> Iterator[tuple[str, Any]]:
@@ -229,7 +237,7 @@ def _start_engine(
     # The servers were started on the run's base model. Beside a run, every model is pushed.
     served = find_model(subjects.run_settings(name).get("hf_model", model.name))
     engine = VllmEngine(args.servers, served, builder, push_dir=args.output)
-    engine.check(prompt)
+    engine.check(prompt, length)
     engine.update_weights(tensors(), 0)
     return engine
 

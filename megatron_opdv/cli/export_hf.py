@@ -18,8 +18,11 @@ def main(argv: Sequence[str]) -> None:
         default="auto",
         help="auto is float32 after float32 training, and else each tensor's type in the source",
     )
+    parser.add_argument(
+        "--source-image-limits", action="store_true", help="keep the source's pixel limits, not the run's"
+    )
     args = parser.parse_args(argv)
     from megatron_opdv.training.export import export
 
-    export(args.load, args.output, args.weights, args.dtype)
+    export(args.load, args.output, args.weights, args.dtype, args.source_image_limits)
     print(f"Wrote {args.output}.")

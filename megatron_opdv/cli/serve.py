@@ -15,6 +15,7 @@ ENVIRONMENT = {
     "VLLM_RELOAD_MODE": "layerwise",  # the other mode refuses a push that leaves frozen tensors out
 }
 CPU_DEFAULTS = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+_LENGTH = 18432  # room for Qwen's largest image, which HR-Bench has, with a question and a response
 
 
 def main(argv: Sequence[str]) -> None:
@@ -27,7 +28,9 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="address to listen on (default: %(default)s)")
     parser.add_argument("--port", type=int, default=8000, help="(default: %(default)s)")
     parser.add_argument(
-        "--max-model-len", type=int, help="tokens of prompt and response (default: 9216, if the model allows)"
+        "--max-model-len",
+        type=int,
+        help="tokens of prompt and response (default: 18432, if the model allows)",
     )
     parser.add_argument(
         "--vllm", help="the vllm program or its environment (default: $OPDV_VLLM, PATH, ./.venv-vllm*)"
@@ -41,7 +44,7 @@ def main(argv: Sequence[str]) -> None:
     from megatron_opdv.hub import find_model
 
     model = find_model(args.hf_model)
-    length = args.max_model_len or min(8192 + 1024, model.config.get_text_config().max_position_embeddings)
+    length = args.max_model_len or min(_LENGTH, model.config.get_text_config().max_position_embeddings)
     command = [str(program), "serve", str(model.folder), "--served-model-name", model.name]
     command += ["--host", args.host, "--port", str(args.port), "--max-model-len", str(length)]
     command += ["--generation-config", "vllm", "--logprobs-mode", "raw_logprobs"]

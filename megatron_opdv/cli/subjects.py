@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from megatron_opdv.data.columns import add_column_argument
 from megatron_opdv.data.prompts import add_image_arguments, image_limits
 from megatron_opdv.data.types import ImageLimits
 from megatron_opdv.errors import RowError, RunError, UserError
@@ -34,6 +35,7 @@ def add_subject_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--box-format", default="xyxy", help="as in training (default: xyxy)")
     parser.add_argument("--on-bad-row", choices=("error", "skip"), default="error", help="default: error")
+    add_column_argument(parser)
     add_image_arguments(parser)
 
 
@@ -68,9 +70,7 @@ def limits_of(args: argparse.Namespace, settings: dict[str, Any]) -> ImageLimits
     """The image flags if any is given, else those that the run was trained with."""
     if (given := image_limits(args)) != ImageLimits():
         return given
-    return ImageLimits(
-        settings.get("max_pixels"), settings.get("min_pixels"), not settings.get("no_image_splitting")
-    )
+    return ImageLimits.of(settings)
 
 
 @contextmanager
@@ -82,7 +82,7 @@ def open_model(name: str, args: argparse.Namespace) -> Iterator[HfModel]:
     from megatron_opdv.training.export import export
 
     with tempfile.TemporaryDirectory(prefix=".export-", dir=args.output) as folder:
-        export(Path(name), Path(folder) / "hf", weights=args.weights or "student")
+        export(Path(name), Path(folder) / "hf", weights=args.weights or "student", source_limits=True)
         yield find_model(Path(folder) / "hf")
 
 

@@ -16,7 +16,7 @@ def main(argv: Sequence[str]) -> None:
 
     settings = parse_settings(argv)
 
-    from megatron_opdv.training import loop, memory, plan, progress
+    from megatron_opdv.training import forecast, loop, memory, plan, progress
 
     rank = int(os.environ.get("RANK", "0"))
     progress.start_logging(rank)
@@ -24,6 +24,7 @@ def main(argv: Sequence[str]) -> None:
         planned = plan.plan_dry_run(settings)
         if rank == 0:
             print(memory.describe(planned), memory.memory_table(planned), sep="\n")
+        forecast.forecast(planned)
         memory.check_dry_run(planned)
         return
     with ending_together():

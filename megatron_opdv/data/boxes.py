@@ -7,7 +7,7 @@ from megatron_opdv.data.types import Box
 from megatron_opdv.errors import RowError
 
 # The suffix is the value at the image's far edge; without one, the numbers are pixels.
-BOX_FORMATS = ("xyxy", "xywh", "xyxy-1", "xywh-1", "xyxy-1000", "xywh-1000")
+BOX_FORMATS = tuple(layout + units for units in ("", "-1", "-1000") for layout in ("xyxy", "xywh", "cxcywh"))
 MIN_SIDE = 4  # image processors take a side of 1 or 3 for the colour axis
 MAX_ASPECT = 200  # Qwen's processor refuses anything thinner
 
@@ -20,10 +20,14 @@ def to_pixels(box: Box, box_format: str, size: Callable[[], Size], where: str) -
     x1, y1, x2, y2 = box
     if layout == "xywh":
         x2, y2 = x1 + x2, y1 + y2
+    if layout == "cxcywh":
+        x1, y1, x2, y2 = x1 - x2 / 2, y1 - y2 / 2, x1 + x2 / 2, y1 + y2 / 2
     if not units:
         if _is_fraction(box):
             raise RowError(
-                f"{where}: bbox {_show(box)} seems to be in 0-1 units; pass --box-format {layout}-1"
+                f"{where}: bbox {_show(box)} seems to be in 0-1 units; "
+                "pass --box-format xyxy-1 for two corners, "
+                "xywh-1 for a corner and a size, or cxcywh-1 for a centre and a size, as YOLO has"
             )
         return x1, y1, x2, y2
     edge = int(units)
@@ -40,7 +44,7 @@ def crop_box(box: Box, size: Size, where: str) -> tuple[int, int, int, int]:
     if x1 == x2 or y1 == y2:
         raise RowError(
             f"{where}: bbox {_show(box)} is empty; if its last two numbers are a width and a height, "
-            "pass --box-format xywh"
+            "pass --box-format xywh, or cxcywh if the first two are its centre"
         )
     if x2 <= 0 or y2 <= 0 or x1 >= width or y1 >= height:
         raise RowError(

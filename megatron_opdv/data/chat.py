@@ -39,8 +39,10 @@ def _part(part: Any, images: list[Any]) -> str:
             return ""
         case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
             return text
+        case {"type": "text", "value": str(text)}:
+            return text
         case {"type": "image" | "image_url" | "input_image"}:
-            if any(part.get(key) for key in ("bytes", "image", "path", "image_url", "url")):
+            if any(part.get(key) for key in ("bytes", "image", "path", "image_url", "url", "value")):
                 images.append(part)
             return IMAGE_MARK
     raise ValueError(f"a message holds only text and images, not {reprlib.repr(part)}")

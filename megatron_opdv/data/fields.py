@@ -6,77 +6,82 @@ import math
 import os
 import re
 import reprlib
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from megatron_opdv.data.boxes import to_pixels
 from megatron_opdv.data.chat import read_chat
+from megatron_opdv.data.columns import BOX_COLUMNS, IMAGE_COLUMNS, NAMES, NESTED_ANSWERS, OTHER_MEDIA, Columns
 from megatron_opdv.data.images import image_size
-from megatron_opdv.data.types import IMAGE_MARK, Box, ImageSource, Row
+from megatron_opdv.data.question import checked_text, marked, read_options, refuse_placeholders, with_options
+from megatron_opdv.data.types import Box, ImageSource, Row
 from megatron_opdv.errors import RowError
 
 MAX_IMAGES = 256
-# Each field's names; the first that a record fills is used.
-NAMES = {
-    "problem": ("problem", "messages", "conversations", "prompt", "question"),
-    "images": ("images", "image", "image_path"),
-    "teacher_images": ("teacher_images", "teacher_image", "bbox_images"),
-    "negative_images": ("negative_images", "negative_image"),
-    "bbox": ("bbox", "box"),
-    "answer": ("answer", "ground_truth", "solution"),
-}
-_NESTED_ANSWERS = {"reward_model": "ground_truth", "extra_info": "answer"}
-_BOX_COLUMNS = {
-    ("x1", "y1", "x2", "y2"): "xyxy",
-    ("xmin", "ymin", "xmax", "ymax"): "xyxy",
-    ("x_min", "y_min", "x_max", "y_max"): "xyxy",
-    ("x", "y", "w", "h"): "xywh",
-    ("x", "y", "width", "height"): "xywh",
-}
-BOX_NAMES = frozenset(NAMES["bbox"]).union(*_BOX_COLUMNS)
-KNOWN_NAMES = BOX_NAMES.union(_NESTED_ANSWERS, *NAMES.values())
 
 
-@lru_cache(maxsize=256)
-def plain_name(name: str) -> str:
-    """A column's name without its letter case and spacing: " Teacher Images" is teacher_images."""
-    return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().lower())
-
-
-def make_row(record: object, index: int, where: str, folder: Path, box_format: str) -> Row:
+def make_row(record: object, index: int, where: str, folder: Path, box_format: str, columns: Columns) -> Row:
     """Relative image paths start at `folder`."""
+    if not isinstance(record, dict):
+        raise RowError(f"{where}: a row is an object with `problem` and `images`, not {reprlib.repr(record)}")
+    images = None
     try:
-        fields = _known_fields(record)
+        fields = _known_fields(record, columns)
         problem, inline_images, reply = _problem(fields, record)
-        images = _images(inline_images or _first(fields, "images"), folder)
+        images = _images(inline_images or _first(fields, "images") or _numbered_images(fields), folder)
+        if not images and (media := next((name for name in OTHER_MEDIA if name in fields), None)):
+            raise ValueError(f"`{media}` is not supported, only images are; remove the row, or give a frame")
+        options = read_options(_first(fields, "options"), fields)
+        problem, answer = (
+            marked(with_options(checked_text(problem), options), len(images)),
+            _answer(fields, reply),
+        )
+        refuse_placeholders(f"{problem}\n{answer}")
+        if (
+            options
+            and answer
+            and answer.isdecimal()
+            and not any(answer in re.findall(r"\d+", each) for each in options)
+        ):
+            raise ValueError(
+                f"the answer {answer} is no option, and may count from 0 or from 1; write its letter"
+            )
         crops = _stand_ins(fields, "teacher_images", len(images), folder)
         return Row(
             index=index,
             where=where,
-            problem=_marked(problem, len(images)),
+            problem=problem,
             images=images,
             bbox=_bbox(fields, images, bool(crops), box_format, where),
             teacher_images=crops,
             negative_images=_stand_ins(fields, "negative_images", len(images), folder),
-            answer=_answer(fields, reply),
+            answer=answer,
         )
     except ValueError as error:
-        raise RowError(f"{where}: {error}") from None
+        hint = columns.image_hint(record) if images == () and "`images`" in str(error) else None
+        raise RowError(f"{where}: {error}" + f", or {hint}" * bool(hint)) from None
     except RecursionError:
         raise RowError(f"{where}: a field is nested too deeply; flatten it") from None
 
 
-def _known_fields(record: object) -> dict[str, Any]:
-    if not isinstance(record, dict):
-        raise ValueError(f"a row is an object with `problem` and `images`, not {reprlib.repr(record)}")
+def _known_fields(record: dict[str, Any], columns: Columns) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for key, value in record.items():
-        name = plain_name(key)
-        if name in KNOWN_NAMES and not _is_blank(value) and fields.setdefault(name, value) != value:
+        name = columns.meaning(key)
+        if name and not _is_blank(value) and fields.setdefault(name, value) != value:
             raise ValueError(f"`{name}` is given twice; keep one")
     return fields
+
+
+def _numbered_images(fields: dict[str, Any]) -> list[Any]:
+    names = next((names for names in IMAGE_COLUMNS if fields.keys() & names), [])
+    filled = [name for name in names if name in fields]
+    if filled != names[: len(filled)]:
+        raise ValueError(
+            f"`{filled[-1]}` follows an empty image column; number the images from 1, with no gap"
+        )
+    return [fields[name] for name in filled]
 
 
 def _is_blank(value: object) -> bool:
@@ -95,7 +100,10 @@ def _problem(fields: dict[str, Any], record: Any) -> tuple[str, list[Any], str |
         found = reprlib.Repr(maxlist=12).repr(list(record))
         if any(isinstance(item, list) and item and isinstance(item[0], dict) for item in record.values()):
             found += "; if the rows are a list inside this object, save that list alone"
-        raise ValueError(f"the question is missing or empty; put it in `problem` (the row has {found})")
+        raise ValueError(
+            "the question is missing or empty; put it in `problem`, "
+            f"or name its column with --column problem=NAME (the row has {found})"
+        )
     if isinstance(value, str) and "problem" not in fields and re.match(r"\s*\[\s*\{\s*\"", value):
         value = _from_json(value)  # a chat that a spreadsheet or a parquet writer turned into text
     if isinstance(value, list):
@@ -110,23 +118,6 @@ def _from_json(text: str) -> Any:
         return json.loads(text)
     except ValueError as error:
         raise ValueError(f"{reprlib.repr(text)} is not valid JSON ({error}); correct it") from None
-
-
-def _marked(problem: str, images: int) -> str:
-    marks = _whole(problem).count(IMAGE_MARK)
-    if marks == 0:
-        return f"{IMAGE_MARK}\n" * images + problem
-    if marks != images:
-        raise ValueError(
-            f"the question has {marks} {IMAGE_MARK} mark(s), but `images` has {images}; give one for each"
-        )
-    return problem
-
-
-def _whole(text: str) -> str:
-    if not text.isascii() and re.search("[\ud800-\udfff]", text):
-        raise ValueError("the text holds half of a character (a lone \\ud800-\\udfff escape); remove it")
-    return text
 
 
 def _stand_ins(fields: dict[str, Any], field: str, images: int, folder: Path) -> tuple[ImageSource, ...]:
@@ -154,17 +145,18 @@ def _source(value: Any, folder: Path) -> ImageSource:
     if isinstance(value, bytes):
         return value
     if isinstance(value, dict):
-        for key in ("bytes", "image", "path", "image_url", "url"):
+        for key in ("bytes", "image", "path", "image_url", "url", "value"):
             if value.get(key):
                 return _source(value[key], folder)
     if not isinstance(value, str) or not value.strip() or "\0" in value:
         raise ValueError(f"an image is a path, a data: URL or bytes, not {reprlib.repr(value)}")
-    text = _whole(value.strip())
+    text = value.strip()
     if text.startswith(("data:", "/9j/4", "/9j/2", "iVBORw0KGgo")):  # bare base64 of a JPEG or PNG too
         try:
             return base64.b64decode(text.rpartition(",")[2])
         except ValueError:
             raise ValueError("an embedded image is not valid base64; write it again") from None
+    text = checked_text(text)
     if text.startswith("file://"):
         text = unquote(text.removeprefix("file://"))
     elif re.match(r"\w+://", text):
@@ -181,10 +173,12 @@ def _bbox(
     parts = fields if value is None else value
     if isinstance(parts, dict):
         value = None if parts is fields else value
-        names = max(_BOX_COLUMNS, key=lambda names: len(parts.keys() & names))
+        names = max(BOX_COLUMNS, key=lambda names: len(parts.keys() & names))
         if len(parts.keys() & names) >= 3:  # two may be the image's own width and height
-            # The names settle the layout; the flag still gives the units.
-            value, box_format = [parts.get(name) for name in names], _BOX_COLUMNS[names] + box_format[4:]
+            # The names settle the layout, but x and y may be a centre. The flag still gives the units.
+            layout, dash, units = box_format.partition("-")
+            layout = layout if (layout, names[0]) == ("cxcywh", "x") else BOX_COLUMNS[names]
+            value, box_format = [parts.get(name) for name in names], layout + dash + units
     if value is None:
         return None
     if not images:
@@ -227,7 +221,7 @@ def _number(value: Any) -> float:
 
 
 def _answer(fields: dict[str, Any], reply: str | None) -> str | None:
-    nested = [fields[a].get(b) for a, b in _NESTED_ANSWERS.items() if isinstance(fields.get(a), dict)]
+    nested = [fields[a].get(b) for a, b in NESTED_ANSWERS.items() if isinstance(fields.get(a), dict)]
     value = next((item for item in (_first(fields, "answer"), *nested, reply) if not _is_blank(item)), None)
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
@@ -237,4 +231,4 @@ def _answer(fields: dict[str, Any], reply: str | None) -> str | None:
         return str(value).lower()
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    return None if _is_blank(value) else _whole(str(value))
+    return None if _is_blank(value) else checked_text(str(value))

@@ -9,12 +9,14 @@ from contextlib import contextmanager
 from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageSequence, UnidentifiedImageError
 
+from megatron_opdv.data.boxes import usable_size
 from megatron_opdv.data.types import ImageSource
 from megatron_opdv.errors import RowError
 
 MAX_PIXELS = 250_000_000  # an 8K frame has 33 million, a phone's largest photograph 200 million
+MAX_THIN_SIDE = 65_535  # of an image that must be padded
 # Pillow knows more formats, but reads some of them (EPS) by running another program on the file.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF")
 _UPRIGHT = {
@@ -56,12 +58,29 @@ def _opened(source: ImageSource, where: str) -> Iterator[Image.Image]:
             file = Image.open(stream, formats=[name for name in _FORMATS if name in Image.OPEN])
             if file.width * file.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
+            _require_one_picture(file)
             yield file
     except MemoryError:
         raise
     except Exception as error:  # Pillow's decoders raise many kinds on damaged files
         name = "an embedded image" if isinstance(source, bytes) else f"image {str(source)[:500]!r}"
         raise RowError(f"{where}{': ' if where else ''}{name} {_explain(error, source)}") from error
+
+
+class _Unfit(Exception):
+    """A sound file that cannot serve; the message says why."""
+
+
+def _require_one_picture(file: Image.Image) -> None:
+    if usable_size(file.size) != file.size and max(file.size) > MAX_THIN_SIDE:
+        raise _Unfit(f"is {file.width:,} x {file.height:,}, too thin to be padded to a usable shape; crop it")
+    # A camera's JPEG may hold previews, and so may a TIFF, which then marks them as reduced.
+    several = file.format != "MPO" and getattr(file, "is_animated", False)
+    if several and file.format == "TIFF":
+        several = sum(not page.tag_v2.get(254, 0) & 1 for page in ImageSequence.Iterator(file)) > 1  # type: ignore[attr-defined]
+        file.seek(0)
+    if several:
+        raise _Unfit("has several pages or frames; save the one that is meant as a file of its own")
 
 
 def _stream(source: ImageSource) -> BinaryIO:
@@ -74,6 +93,8 @@ def _stream(source: ImageSource) -> BinaryIO:
 
 def _explain(error: Exception, source: ImageSource) -> str:
     match error:
+        case _Unfit():
+            return str(error)
         case FileNotFoundError() if re.search(r"(^|/)[A-Za-z]:/", str(source)):
             return "is a path on a Windows drive; make it relative to the data file's folder"
         case FileNotFoundError() | NotADirectoryError():

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import hashlib
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -57,6 +59,12 @@ class PromptBuilder:
         )
         self._image_lengths: dict[tuple[int, int], int] = {}
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of what turns a question into token ids."""
+        probe = self.encode(self._render(f"{IMAGE_MARK}\nIs this 12.50 €, or 七?"))
+        return hashlib.sha256(repr((self.processor.chat_template, probe)).encode()).hexdigest()
+
     def build(self, view: View) -> Prompt:
         images = [list(view.images)] if view.images else None
         try:
@@ -84,6 +92,7 @@ class PromptBuilder:
 
     def answer_ids(self, text: str, answer: str, end_ids: Sequence[int]) -> list[int]:
         """The answer as the chat template writes the assistant's turn, up to its end token."""
+        self.check_answer(answer)
         turn = {"role": "assistant", "content": [{"type": "text", "text": answer}]}
         whole = self.processor.apply_chat_template(
             [*_messages(text), turn], tokenize=False, **self.template_kwargs
@@ -91,6 +100,12 @@ class PromptBuilder:
         prompt = self._render(text)
         ids = self.encode(whole[len(prompt) :] if whole.startswith(prompt) else answer)
         return [*takewhile(lambda token: token not in end_ids, ids), end_ids[0]]
+
+    def check_answer(self, answer: str) -> None:
+        """A special token's text would be read as that token, and an end token would cut the answer short."""
+        special = (token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
+        if found := next((token for token in special if token in answer), None):
+            raise UserError(f"its answer holds the model's special token {found}. Remove or reword it.")
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(ids), skip_special_tokens=True)

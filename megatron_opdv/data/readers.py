@@ -2,13 +2,15 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import cast
+from typing import Any
 
 from megatron_opdv.data.boxes import BOX_FORMATS
-from megatron_opdv.data.fields import KNOWN_NAMES, make_row, plain_name
+from megatron_opdv.data.columns import Columns, plain_name
+from megatron_opdv.data.fields import make_row
 from megatron_opdv.data.formats import Records
 from megatron_opdv.data.formats.json import open_json
 from megatron_opdv.data.formats.table import open_table
@@ -31,9 +33,9 @@ _OTHER_FILES: dict[bytes | tuple[bytes, ...], str] = {
 class Rows:
     """The rows of one file, each parsed when it is asked for. Threads may share it."""
 
-    def __init__(self, path: Path, records: Records, box_format: str) -> None:
+    def __init__(self, path: Path, records: Records, box_format: str, columns: Columns) -> None:
         self.path = path
-        self._records, self._box_format = records, box_format
+        self._records, self._box_format, self._columns = records, box_format, columns
         self._folder = path.absolute().parent
 
     def __len__(self) -> int:
@@ -47,15 +49,31 @@ class Rows:
             record = self._records.read(index)
         except ValueError as error:
             raise RowError(f"{where}: {error}") from None
-        return make_row(record, index, where, self._folder, self._box_format)
+        return make_row(record, index, where, self._folder, self._box_format, self._columns)
 
     def __iter__(self) -> Iterator[Row]:
         return (self[index] for index in range(len(self)))
 
-    def ignored_fields(self, index: int) -> list[str]:
-        """The names in a good row that mean nothing to us: where a misspelt column shows."""
-        record = cast(dict[str, object], self._records.read(index))
-        return [name for name in record if name and plain_name(name) not in KNOWN_NAMES]
+    @cached_property
+    def first_values(self) -> dict[str, Any]:
+        """Each column of the first hundred rows, good or bad, with its first value."""
+        found: dict[str, Any] = {}
+        for index in range(min(100, len(self))):
+            with suppress(ValueError):
+                if isinstance(record := self._records.read(index), dict):
+                    found |= {name: value for name, value in record.items() if not found.get(name)}
+        return found
+
+    def ignored_fields(self) -> list[str]:
+        """The names that mean nothing to us: where a misspelt column shows."""
+        return [name for name in self.first_values if name and not self._columns.meaning(name)]
+
+    def refuse_without_images(self, always: bool) -> None:
+        """For a file in which no row has one. Unless `always`, it passes if it seems meant as text."""
+        hint = self._columns.image_hint(self.first_values)
+        if hint or always:
+            cure = hint or "put each row's image in `images`, or name its column with --column images=NAME"
+            raise UserError(f"{self.path}: no row has an image; {cure}")
 
     @cached_property
     def fingerprint(self) -> str:
@@ -70,21 +88,26 @@ class Rows:
         return digest.hexdigest()
 
 
-def open_rows(path: Path, box_format: str = "xyxy") -> Rows:
+def open_rows(path: Path, box_format: str = "xyxy", column: Iterable[str] | None = None) -> Rows:
     """Index a data file. Its format is told from its content, whatever its name."""
-    path = Path(path)
+    path, columns = Path(path), Columns(column or ())
     if box_format not in BOX_FORMATS:
         raise UserError(f"--box-format {box_format} is unknown; choose one of {', '.join(BOX_FORMATS)}")
     try:
-        records = _open_records(path)
+        records = _open_records(path, columns)
     except OSError as error:
         raise UserError(f"data file {path} cannot be read: {error.strerror or error}") from None
     if not len(records):
         raise UserError(f"data file {path} has no rows")
-    return Rows(path, records, box_format)
+    rows = Rows(path, records, box_format, columns)
+    if columns.mapped and (absent := columns.mapped.keys() - map(plain_name, rows.first_values)):
+        raise UserError(
+            f"--column: {path} has no column {min(absent)!r}, only {list(rows.first_values)[:12]}"
+        )
+    return rows
 
 
-def _open_records(path: Path) -> Records:
+def _open_records(path: Path, columns: Columns) -> Records:
     if path.is_dir():
         suffixes = (".jsonl", ".json", ".parquet", ".csv", ".tsv")
         example = min((file for file in path.iterdir() if file.suffix in suffixes), default=None)
@@ -98,7 +121,7 @@ def _open_records(path: Path) -> Records:
     if magic.startswith(b"PAR1"):
         from megatron_opdv.data.formats.parquet import ParquetRecords  # pyarrow takes a while to import
 
-        return ParquetRecords(path)
+        return ParquetRecords(path, columns)
     for start, cure in _OTHER_FILES.items():
         if magic.startswith(start):
             raise UserError(f"{path} is {cure}")
@@ -106,12 +129,12 @@ def _open_records(path: Path) -> Records:
     head = file.head.lstrip(SPACE)
     if not head or re.match(r"(\[\s*)?\{|\[\s*\]", head):
         return open_json(file)
-    if (table := open_table(file)) is not None:
+    if (table := open_table(file, columns)) is not None:
         return table
     if head.startswith("[") or re.search(r'^[ \t]*\{"', head, re.MULTILINE):  # JSON whose first row is bad
         return open_json(file)
     first = head.splitlines()[0][:80].encode("latin-1").decode(errors="replace")
     raise UserError(
         f"{path}, line 1: this is neither JSON, parquet, nor a table whose header has a `problem` column; "
-        f"it starts with {first!r}"
+        f"it starts with {first!r}. If the question has a column of another name, pass --column problem=NAME"
     )

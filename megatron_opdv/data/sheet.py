@@ -1,11 +1,15 @@
 """A contact sheet: a few rows' three views side by side, to see at a glance that the boxes are right."""
 
+import shutil
+import subprocess
 from collections.abc import Sequence
+from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from megatron_opdv.data.readers import Rows
 from megatron_opdv.data.survey import ROLES, ViewChoice
+from megatron_opdv.data.types import Box
 
 _CELL, _GAP, _CAPTION = 240, 8, 40
 _COLUMNS, _MOST_ROWS = 2, 12
@@ -21,14 +25,34 @@ def contact_sheet(rows: Rows, indices: Sequence[int], choice: ViewChoice) -> Ima
         row = rows[indices[place * len(indices) // count]]
         card = Image.new("RGB", (_WIDTH, _HEIGHT), "white")
         draw = ImageDraw.Draw(card)
-        draw.text(
-            (_GAP, _GAP), f"row {row.index}: {' '.join(row.problem[:400].split())[:100]}", "black", font
-        )
+        caption, its_font = _legible(f"row {row.index}: {' '.join(row.problem[:400].split())[:100]}", font)
+        draw.text((_GAP, _GAP), caption, "black", its_font)
         for column, (role, view) in enumerate(zip(ROLES, choice.build(row), strict=True)):
             left, top = _GAP + column * (_CELL + _GAP), _GAP + _CAPTION
             size = " + ".join(f"{image.width} x {image.height}" for image in view.images[:2])
             draw.text((left, top - 20), f"{role}, {size or 'no image'}", "dimgray", font)
             if view.images:
-                card.paste(ImageOps.pad(view.images[0], (_CELL, _CELL), color="gainsboro"), (left, top))
+                small = ImageOps.contain(view.images[0], (_CELL, _CELL))
+                if role == "student" and row.bbox and not row.teacher_images:
+                    _outline(small, row.bbox, small.width / view.images[0].width)
+                card.paste(ImageOps.pad(small, (_CELL, _CELL), color="gainsboro"), (left, top))
         sheet.paste(card, (place % _COLUMNS * _WIDTH, place // _COLUMNS * _HEIGHT))
     return sheet
+
+
+def _outline(image: Image.Image, box: Box, scale: float) -> None:
+    """In green, as many images have a red box of their own."""
+    (x1, x2), (y1, y2) = (sorted(scale * value for value in box[start::2]) for start in (0, 1))
+    ImageDraw.Draw(image).rectangle((x1 - 1, y1 - 1, x2 + 1, y2 + 1), outline="lime", width=2)
+
+
+def _legible(text: str, font: Any) -> tuple[str, Any]:
+    """The text with a font that has its characters. Pillow's own has little more than ASCII."""
+    if text.isascii():
+        return text, font
+    wanted = " ".join(f"{ord(letter):x}" for letter in set(text) if letter.isalnum())
+    if shutil.which("fc-list"):
+        query = ["fc-list", "--format=%{file}\\n", f":charset={wanted}:scalable=true"]
+        if files := subprocess.run(query, capture_output=True, text=True).stdout.splitlines():
+            return text, ImageFont.truetype(min(files), 13)
+    return f"{text.partition(':')[0]}: (no installed font has this question's characters)", font

@@ -18,7 +18,7 @@ ROLES = ("student", "positive", "negative")
 _TEXT_ONLY = "no image, so both teachers see the same and OPD-V learns nothing there"
 _NO_ANSWER = "no answer; opsd, grpo and sft need one"
 _CLIPPED = "a box partly outside the image, which is clipped"
-_SWAPPED = "a box with its corners swapped; if many are, try --box-format xywh"
+_SWAPPED = "a box with its corners swapped; if many are, try --box-format xywh or cxcywh"
 _CONTROL = "one of the model's special tokens in the text, which the model reads as that token"
 
 
@@ -42,6 +42,10 @@ class Survey:
     notes: dict[str, tuple[int, str]] = field(default_factory=dict)  # how many rows, and the first
     lengths: dict[str, "array[int]"] = field(default_factory=dict)  # prompt tokens, by role
     boxes_seem_per_mille: bool = False
+
+    @property
+    def has_images(self) -> bool:
+        return self.notes.get(_TEXT_ONLY, (0,))[0] < len(self.good)
 
 
 @dataclass(frozen=True)

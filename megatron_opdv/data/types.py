@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -56,3 +57,10 @@ class ImageLimits:
     max_pixels: int | None = None
     min_pixels: int | None = None
     splitting: bool = True  # False stops SmolVLM from cutting an image into tiles
+
+    @staticmethod
+    def of(settings: Mapping[str, Any]) -> ImageLimits:
+        """From a run's stored settings."""
+        return ImageLimits(
+            settings.get("max_pixels"), settings.get("min_pixels"), not settings.get("no_image_splitting")
+        )

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from PIL import Image, ImageFilter
 
-from megatron_opdv.data.boxes import crop_box, usable_size
-from megatron_opdv.data.images import MAX_PIXELS, load_image
+from megatron_opdv.data.boxes import Size, crop_box, usable_size
+from megatron_opdv.data.images import MAX_PIXELS, image_size, load_image
 from megatron_opdv.data.types import IMAGE_MARK, ImageSource, Row, View
 from megatron_opdv.errors import RowError, UserError
 
@@ -18,7 +18,7 @@ BLUR_SIGMA = 15
 PRUNE_FRACTION = 0.3
 PIXELATE_SCALE = 0.1
 HINT = "\n\nA reference answer is given here:\n{}\n\nStudy it, then answer the question in your own way.\n"
-NO_ZOOM = "there is nothing to zoom in on; give `bbox` or `teacher_images`, or pass --positive-view original"
+NO_ZOOM = "there is nothing to zoom in on; give `bbox` or `teacher_images`, or name its column with --column"
 NO_ANSWER = "this method needs an answer; give `answer`, or use a method that needs none, such as opd-v"
 
 
@@ -65,6 +65,18 @@ def positive_view(name: str, sample: Sample) -> View:
     """The Positive Teacher's view."""
     function = _find(POSITIVE_VIEWS, "--positive-view", name)
     return _usable(function(sample)) if sample.row.images else original_view(sample)
+
+
+def positive_sizes(name: str | None, row: Row, sizes: list[Size]) -> list[Size]:
+    """Those of a built-in view's images, given the student's, with nothing decoded; empty for other views."""
+    seen = {"original": sizes, "repeat": sizes * 2}.get(name or "", [])
+    if name == "zoom" and row.teacher_images:
+        seen = [image_size(source, row.where) for source in row.teacher_images]
+        seen += sizes[1:] * (len(seen) != len(sizes))
+    elif name == "zoom" and row.bbox:
+        left, top, right, bottom = crop_box(row.bbox, sizes[0], row.where)
+        seen = [_zoomed((right - left, bottom - top)), *sizes[1:]]
+    return [usable_size(size) for size in seen]
 
 
 def negative_view(name: str, sample: Sample, positive: View, seed: int, step: int) -> View:
@@ -147,9 +159,12 @@ def _zoom(sample: Sample) -> View:
         raise RowError(f"{row.where}: {NO_ZOOM}")
     image = sample.load(row.images[0])
     crop = image.crop(crop_box(row.bbox, image.size, row.where))
-    if crop.width * crop.height * ZOOM**2 <= MAX_PIXELS:
-        crop = crop.resize((crop.width * ZOOM, crop.height * ZOOM), Image.Resampling.LANCZOS)
-    return _swap(sample, [crop])
+    return _swap(sample, [crop.resize(_zoomed(crop.size), Image.Resampling.LANCZOS)])
+
+
+def _zoomed(size: Size) -> Size:
+    factor = ZOOM if math.prod(size) * ZOOM**2 <= MAX_PIXELS else 1
+    return size[0] * factor, size[1] * factor
 
 
 @register_positive_view("repeat")

@@ -3,11 +3,14 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from itertools import batched
 
 from tqdm import tqdm
 
+from megatron_opdv.data.boxes import usable_size
+from megatron_opdv.data.images import image_size
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import Prompt, Row, View
 from megatron_opdv.data.views import Sample, original_view
@@ -28,6 +31,19 @@ def build_prompt(builder: PromptBuilder, view: View, where: str, longest: int) -
         return builder.build(view)
     except UserError as error:
         raise RowError(f"{where}: {error}") from None
+
+
+def longest_length(sets: Sequence[QuestionSet], builder: PromptBuilder, limit: int) -> int:
+    """Of the prompts within `limit`, from their images' headers. A bad row is reported in its turn."""
+    longest = 0
+    for questions in sets:
+        rows = questions.read(questions.questions)
+        for row in tqdm(rows, f"measuring {questions.title}", len(questions.questions), False, disable=None):
+            with suppress(UserError):
+                sizes = [usable_size(image_size(source)) for source in row.images]
+                length = builder.count_tokens(row.problem, sizes)
+                longest = max(longest, length if length <= limit else 0)
+    return longest
 
 
 def answer_all(

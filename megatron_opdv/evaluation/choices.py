@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from megatron_opdv.evaluation.text import answer_text, plain
+from megatron_opdv.evaluation.text import after_marks, answer_text, plain
 
 _CONTEXT = 80  # characters on each side that can speak about a mention
 _WORD = "0-9A-Za-zÀ-ɏ"  # unlike \w, without Chinese, which puts no space around a letter
@@ -52,6 +52,15 @@ _REJECTED_AFTER = _pattern(
 )
 _CLAUSE = r"(?:(?!\bbut\b|\bso\b)[^.;:。\n])*\Z"
 _SUPPOSED = _pattern(r"(?:\b(?:if(?! you| we)|unless|whether)\b|如果|假如|是否)" + _CLAUSE)
+# What follows from a condition, unless the condition is contrary to fact.
+_CONSEQUENCE = _pattern(r"\A(?!.*\bwere\b).*\b(?:then\b[^,]*|(?:would|will) be)" + _LEAD)
+_DESCRIBED = _pattern(
+    rf"{_DECOR}*[a-z]+(?: ?n[o']t|nnot) "
+    r"(?!(?:be |the )*(?:correct|right|answer|it|fit|match|work|possible)\b)"
+)
+_NAME_OF_A_PART = _pattern(
+    r"(?:[∠△∆⊙]|\b(?:angle|point|vertex|side|line|segment|arc|triangle|circle)s? |[点角]|[$`])\Z"
+)
 _HEDGED = _pattern(
     rf"\b(?:might|may|tempt\w+|mistakenly|some|many people|at first|initially|first thought)\b{_CLAUSE}"
     rf"|(?:\b(?:while|although)|虽然){_LEAD}"
@@ -64,8 +73,12 @@ _JOINED = _pattern(
 _CONCLUSION = _pattern(
     r"\b(?:so|therefore|thus|hence|in conclusion|leaves|leaving|actually)\b|因此|所以|综上|故"
 )
+_CORRECTED = _pattern(r"\b(?:wait|however|but|instead|correction|on (?:second|closer))\b")
 _UNSURE = _pattern(
     r"(?:can(?:not|'t)|unable to|impossible to|hard to) (?:be )?(?:tell|determine|say|answer|see)|not sure"
+    r"|(?:not|n't) possible to|(?:not enough|too little|insufficient) (?:information|data|detail)"
+    r"|(?:not|n't) (?:among|one of|listed|in the (?:options|choices))|no (?:correct |such )?(?:option|choice)"
+    r"|(?:not|n't) match any|(?:no|not|n't)(?: \w+){0,2} (?:attached|provided|given)|please provide"
     r"|(?:don't|do not) know|none of|无法|不确定|不知道"
 )
 # "A is" and "A or" hold a letter, "A car" an article.
@@ -92,8 +105,21 @@ class _Mention:
 
 def extract_choice(response: str, options: Mapping[str, str]) -> str | None:
     """The key in `options` that the response chose, or None when it chose none, several, or unclearly."""
-    text = answer_text(response)
     texts = {key: plain(str(value)).strip(" .。") for key, value in options.items()}
+    after = after_marks(response)
+    # A box may hold a value on the way, so a letter that is declared after it wins.
+    return _declared(after, texts) or _choice(answer_text(response), texts)
+
+
+def _declared(text: str, texts: dict[str, str]) -> str | None:
+    """The choice of a text that declares one by its letter."""
+    letters = (text[max(0, each.start - _CONTEXT) : each.start] for each in _letters(text, texts))
+    return _choice(text, texts) if any(map(_DECLARED_BEFORE.search, letters)) else None
+
+
+def _choice(text: str, texts: dict[str, str]) -> str | None:
+    if panels := [key for key in texts if _is_panel(texts[key]) and texts[key] == text.strip(" .*")]:
+        return _only(set(panels))
     whole = text.strip(" \n.。*_`$\"'()[]{}:!").casefold()
     for same in (
         [k for k in texts if k.casefold() == whole],
@@ -110,11 +136,16 @@ def extract_choice(response: str, options: Mapping[str, str]) -> str | None:
         before = text[max(0, mention.start - _CONTEXT) : mention.start]
         after = text[mention.end : mention.end + _CONTEXT].partition("\n")[0]
         if _REJECTED_BEFORE.search(before.rpartition("\n")[2]) or _REJECTED_AFTER.match(after):
+            # "B does not have a shadow" may be the very reason for B.
+            if declared and declared.keys == mention.keys and _DESCRIBED.match(after):
+                continue
             rejected |= mention.keys
             if declared and mention.by_letter and declared.keys <= mention.keys:
                 declared = None
-        elif _SUPPOSED.search(before) or after.lstrip("*) ").startswith("?"):
+        elif after.lstrip("*) ").startswith("?"):
             continue
+        elif supposed := _SUPPOSED.search(before):
+            hedged += [mention] * bool(_CONSEQUENCE.search(supposed[0]))
         elif mention.by_letter and _HEDGED.search(before):
             hedged.append(mention)
         elif _DECLARED_BEFORE.search(before) or _DECLARED_AFTER.match(after):
@@ -156,6 +187,9 @@ def _from_named(text: str, named: list[_Mention], rejected: set[str]) -> str | N
     if not named or (not letters and _UNSURE.search(text)):
         return None
     first, last = named[0], named[-1]
+    heads = [mention for mention in letters if _starts_line(text, mention)]
+    if heads == [last] and last.end - last.start > 2 and not text[last.end :].strip(" .*_)"):
+        return _only(last.keys)  # the last line is an option, letter and text
     if ends := list(_CONCLUSION.finditer(text)):
         concluded = {key for mention in named if mention.start >= ends[-1].end() for key in mention.keys}
         if key := _only(concluded - rejected):
@@ -165,7 +199,9 @@ def _from_named(text: str, named: list[_Mention], rejected: set[str]) -> str | N
     pointed = [m for m in letters if _POINTED_AT.search(text[max(0, m.start - _CONTEXT) : m.start])]
     if pointed == [last] and not text[last.end :].strip(" .*)]"):
         return _only(last.keys)
-    heads = [mention for mention in letters if _starts_line(text, mention)]
+    stated = [m for m in letters if _is_stated(text, m)]
+    if stated == [first] and "\n" not in text[: first.start] and not ends and not _CORRECTED.search(text):
+        return _only(first.keys)  # the rest is about the other options
     alone = [
         m for m in heads if re.fullmatch(r"\w[ .。*_`)\]]*", text[m.start : m.end + 9].partition("\n")[0])
     ]
@@ -173,6 +209,17 @@ def _from_named(text: str, named: list[_Mention], rejected: set[str]) -> str | N
         return _only(last.keys)
     closed = re.match(r"[*)\]]*(?:[.。\n]|, ?(?:because|since|因为))", text[first.end :])
     return _only(first.keys) if heads == [first] and first.start <= 3 and closed else None
+
+
+def _is_stated(text: str, mention: _Mention) -> bool:
+    """Whether its sentence ends "... is (D)."."""
+    before = text[max(0, mention.start - _CONTEXT) : mention.start]
+    return bool(re.search(rf"\bis{_LEAD}", before) and re.match(r"[*)\]]*(?:\.|\n)", text[mention.end :]))
+
+
+def _is_panel(option: str) -> bool:
+    """Whether an option's text is a figure's label, such as "(c)": only its case tells it from a letter."""
+    return bool(re.fullmatch(r"\([a-z]\)", option))
 
 
 def _mentions(text: str, texts: dict[str, str]) -> list[_Mention]:
@@ -233,6 +280,8 @@ def _letters(text: str, texts: dict[str, str]) -> Iterator[_Mention]:
         alone = rf"(?<![{_WORD}°])(?<![{_WORD}]['.&-])(?i:{re.escape(key)})(?![{_WORD}]|['&-][a-z0-9]|\.\w\.)"
         for match in re.finditer(alone, text):
             before = text[max(0, match.start() - _CONTEXT) : match.start()]
+            if f"({match[0]})" in texts.values() and match[0] != key:
+                continue
             if _is_letter(match[0], key, texts[key], before, text[match.end() : match.end() + _CONTEXT]):
                 yield _Mention(match.start(), match.end(), {key}, by_letter=True)
 
@@ -246,6 +295,13 @@ def _is_letter(written: str, key: str, option: str, before: str, after: str) -> 
         return (cued or not before) and bool(re.match(r"[.)*\n\"]|\Z", after))
     if called_option or (option and re.match(rf"(?i)[.:)]? {re.escape(option[:40])}", after)):
         return True
+    # "∠C" and "$E$" name a part of the figure, unless the options do too.
+    if (
+        not cued
+        and option.rpartition(" ")[2] != key
+        and (_NAME_OF_A_PART.search(before) or after.startswith(" ="))
+    ):
+        return False
     if key in ("A", "I") and re.match(r" [\"*]*[0-9A-Za-z]", after):
         return key == "A" and bool(_AFTER_LETTER.match(after))
     return cued or bool(_BEFORE_LETTER.search(before) or _REJECTED_BEFORE.search(before))
@@ -260,8 +316,12 @@ def _texts(text: str, texts: dict[str, str]) -> Iterator[_Mention]:
             continue
         left = rf"(?<![{_WORD}])(?<![{_WORD}]-)(?<!\d[.,:])" if words[0][0].isascii() else ""
         right = rf"(?![{_WORD}]|-[{_WORD}]|[.,:]\d)" if words[-1][-1].isascii() else ""
+        if value.casefold() == "no":  # not the "no" of "no graph"
+            right += r"(?! (?!because|it\b|the\b|is\b|or\b)[a-z])"
         article = r"(?:(?:the|an?) )?" if len(words) < len(value.split()) else ""
         for match in re.finditer(
-            left + article + r"\s".join(map(re.escape, words)) + right, text, re.IGNORECASE
+            left + article + r"\s".join(map(re.escape, words)) + right,
+            text,
+            0 if _is_panel(value) else re.IGNORECASE,
         ):
             yield _Mention(match.start(), match.end(), {key}, by_letter=False)

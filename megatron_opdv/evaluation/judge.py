@@ -86,7 +86,7 @@ class Judge:
                     break
             except (httpx.HTTPError, httpx.InvalidURL) as error:
                 problem = f"cannot be reached ({error})"
-            except (ValueError, LookupError, TypeError):
+            except (ValueError, LookupError, TypeError, RecursionError):
                 problem = "sent something that is no chat completion"
             if pause is not None:
                 time.sleep(pause)

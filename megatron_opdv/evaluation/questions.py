@@ -55,11 +55,14 @@ def file_name(text: str) -> str:
 
 
 def open_data_file(
-    path: Path, box_format: str = "xyxy", skip: Callable[[RowError], None] | None = None
+    path: Path,
+    box_format: str = "xyxy",
+    skip: Callable[[RowError], None] | None = None,
+    column: Iterable[str] | None = None,
 ) -> QuestionSet:
     """Any file that training reads. Every row needs an answer; a bad one is raised, or handed to `skip`."""
-    rows = open_rows(path, box_format)
-    questions, sizes = [], []
+    rows = open_rows(path, box_format, column)
+    questions, sizes, has_images = [], [], False
     for index in range(len(rows)):
         try:
             row = rows[index]
@@ -71,6 +74,7 @@ def open_data_file(
             skip(error)
             continue
         questions.append(Question(index, row.problem, row.answer, list_options(row.problem), group=index))
+        has_images |= bool(row.images)
         # The images' sizes show that they were replaced under the same names.
         with suppress(OSError):
             sizes += [image.stat().st_size for image in row.images if isinstance(image, Path)]
@@ -78,6 +82,8 @@ def open_data_file(
         raise UserError(
             f"no row of {path} can be scored; run `opdv data check {path}`, and give every row an `answer`"
         )
+    if not has_images:
+        rows.refuse_without_images(always=False)
     return QuestionSet(
         name=file_name(path.stem),
         title=path.name,

@@ -1,6 +1,7 @@
 """Whether a response is right: the one rule behind `accuracy`, GRPO's reward and `opdv eval`."""
 
 import re
+import unicodedata
 from collections.abc import Mapping
 from decimal import Decimal
 from itertools import pairwise
@@ -13,6 +14,8 @@ _LABEL = re.compile(r"(?:^|(?<=[\s?:;,。]))(?:[(\[]([A-Z])[)\]][.:]?|([A-Z])(?:
 _NUMBER = r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
 _TOKEN = re.compile(rf"{_NUMBER}|[一-鿿]|(?:(?![一-鿿])[^\W\d_])+(?:'t)?|[+#<>=]")
 _STATED = re.compile(r"(?i)(?:\banswer\**(?: is\b:?|:)|答案(?:是:?|为:?|:))[\s*]*([^\n]*)")
+_IN_BRACKETS = re.compile(r"[$€£¥]?\([$€£¥]? ?(\d[\d,]*(?:\.\d+)?)\)")  # as accounts write a negative number
+_UNITS = {"$": r"\b(usd|dollars?)\b", "€": r"\b(eur|euros?)\b", "£": r"\bgbp\b", "%": r"%|\bper ?cent\b"}
 _SPELLED = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
 _NUMERALS = {
     **{
@@ -70,6 +73,10 @@ def grade(response: str, answer: str, problem: str, options: Mapping[str, str]) 
     text = answer_text(response)
     if stated := _STATED.findall(text):
         text = stated[-1]
+    if _other_unit(text, answer):
+        return False
+    if _IN_BRACKETS.fullmatch(plain(answer).strip(" .")):
+        text = _IN_BRACKETS.sub(r" -\1", text)
     said, wanted, asked = _tokens(text), _essence(answer), _tokens(problem.replace("<image>", " "))
     if not said or not wanted:
         return None
@@ -89,13 +96,26 @@ def grade(response: str, answer: str, problem: str, options: Mapping[str, str]) 
 def exact_match(response: str, answer: str) -> bool:
     """Whether the response is the answer alone, but for case, spacing, punctuation and a leading article."""
     wanted = _essence(answer)
-    return (
+    return not _other_unit(response, answer) and (
         _essence(response) == wanted if wanted else bool(answer.strip()) and plain(response) == plain(answer)
     )
 
 
+def _other_unit(response: str, answer: str) -> bool:
+    """Either may leave its currency out, but they must not name different ones."""
+    said, wanted = (
+        {sign for sign, names in _UNITS.items() if re.search(names, plain(text), re.IGNORECASE)}
+        | {sign for sign in plain(text) if unicodedata.category(sign) == "Sc"}
+        for text in (response, answer)
+    )
+    return bool(said and wanted and not said & wanted)
+
+
 def _tokens(text: str) -> list[str]:
-    tokens = _TOKEN.findall(plain(text).casefold())
+    text = plain(text).casefold()
+    if alone := _IN_BRACKETS.fullmatch(text.strip(" .")):
+        text = f"-{alone[1]}"
+    tokens = _TOKEN.findall(re.sub(r"-[$€£¥] ?(?=\d)", "-", text))
     return [_canonical(token) if _is_number(token) else token for token in tokens]
 
 

@@ -15,7 +15,7 @@ from megatron_opdv.errors import UserError
 from megatron_opdv.report.charts import figure, line_chart, percent
 from megatron_opdv.report.runs import Run, read_runs
 from megatron_opdv.report.samples import LEVELS, read_samples
-from megatron_opdv.report.warnings import WINDOW, find_warnings
+from megatron_opdv.report.warnings import WINDOW, find_warnings, got_worse, learnt_nothing
 
 # key: title, what it is, how a value is shown
 CURVES: dict[str, tuple[str, str, Callable[[float], str]]] = {
@@ -130,6 +130,8 @@ def _warnings(run: Run) -> list[tuple[str, str]]:
         (f"Step {step}" if step == first[kind] else f"From step {first[kind]}, last at step {step}", message)
         for kind, (step, message) in latest.items()
     ]
+    for message in learnt_nothing(run.metrics), got_worse(run.series("eval/accuracy"), run.folder):
+        found += [("The whole run", message)] if message else []
     if run.damaged_lines:
         found.append(("metrics.jsonl", f"Damaged lines were left out: {run.damaged_lines}."))
     return found

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 WINDOW = 5  # steps; one odd batch is no sign
+_WORSE = 0.035  # a smaller fall in accuracy is not worth a warning
 
 
 def find_warnings(metrics: Sequence[Mapping[str, Any]]) -> dict[str, str]:
@@ -44,13 +46,45 @@ def find_warnings(metrics: Sequence[Mapping[str, Any]]) -> dict[str, str]:
             "takes every weight push, and was started by `opdv serve` with the same model and image limits."
         )
 
-    skipped = sum(step.get("skipped") is True for step in recent)
+    skipped = sum(
+        step.get("skipped") is True and step.get("response_length", 1) is not None for step in recent
+    )
     if skipped >= 2:
         found["skipped_steps"] = (
             f"{skipped} of {len(recent)} steps in a row were skipped for a gradient that was not finite. "
             "Lower --lr, and resume from an earlier checkpoint."
         )
     return found
+
+
+def learnt_nothing(metrics: Sequence[Mapping[str, Any]]) -> str | None:
+    """Of a whole run."""
+    if (
+        not metrics
+        or metrics[0]["step"] > 1
+        or any(
+            0 not in (each.get("lr"), each.get("grad_norm")) and not each.get("skipped") for each in metrics
+        )
+    ):
+        return None
+    return "No step had both a gradient and a learning rate above 0, so the model has learnt nothing."
+
+
+def got_worse(accuracies: Sequence[tuple[int, float]], folder: Path) -> str | None:
+    """Given each validation's step and accuracy."""
+    if not accuracies:
+        return None
+    (step, best), (last_step, last) = max(accuracies, key=lambda each: each[1]), accuracies[-1]
+    if best - last < _WORSE:
+        return None
+    kept = folder / f"iter_{step:07d}"
+    cure = f"Export that one with --load {kept}." if kept.exists() else "Try fewer steps or a lower --lr."
+    if step and not kept.exists():
+        cure += " It has no checkpoint; a --save-interval equal to --eval-interval keeps each."
+    return (
+        f"The last checkpoint is worse than the best: held-out accuracy is {last:.0%} at step {last_step}, "
+        f"and was {best:.0%} at step {step}. {cure}"
+    )
 
 
 def number(value: Any) -> float | None:

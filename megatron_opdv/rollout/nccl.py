@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from megatron_opdv.errors import RunError
-from megatron_opdv.rollout.push import Bucket, begin, finish
+from megatron_opdv.rollout.push import LOADING, Bucket, begin, finish, read_stamp
 from megatron_opdv.rollout.servers import Fault, Server, Servers, together
 
 _TYPES = {torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}  # ncclDataType_t
@@ -91,10 +91,15 @@ class NcclGroup:
 
     def __init__(self, servers: Servers, device: torch.device) -> None:
         async def release(server: Server) -> int:
-            with contextlib.suppress(RunError):  # fails unless an earlier push broke off
-                await server.call("/finish_weight_update", {})
+            # Only after a push that broke off. Where this call fails, vLLM reads one worker's reply and
+            # leaves the others', so that every later call of a tensor-parallel server gets a stale one.
+            if await read_stamp(server) == LOADING:
+                with contextlib.suppress(RunError):
+                    await server.call("/finish_weight_update", {})
             await server.call("/shutdown_weight_transfer_engine", {})
-            return (await server.call("/get_world_size"))["world_size"]
+            if type(size := (await server.call("/get_world_size")).get("world_size")) is not int:
+                raise Fault(f"{server.url}/get_world_size gave no number")
+            return size
 
         self._servers, self._device = servers, device
         sizes = servers.on_each(release)

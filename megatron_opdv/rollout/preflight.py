@@ -28,7 +28,7 @@ async def inspect(server: Server, model: HfModel, pushing: bool) -> Facts:
             f"{server.url} holds {cards[0].get('root') or cards[0].get('id')}, not {model.name}. Start it "
             f"with `opdv serve --hf-model {model.name}`, or give that name to vLLM's --served-model-name."
         )
-    length = cards[0].get("max_model_len")
+    length = length if type(length := cards[0].get("max_model_len")) is int else None
     try:
         stamp = await read_stamp(server)
     except Refused as refusal:
@@ -45,10 +45,11 @@ async def inspect(server: Server, model: HfModel, pushing: bool) -> Facts:
     except Fault:  # It also lists the server's packages, which fails in some environments.
         return Facts(length, stamp)
 
-    config = info.get("vllm_config", {})
-    settings = config.get("model_config", {})
-    transfer = config.get("weight_transfer_config")
-    reload_mode = info.get("vllm_env", {}).get("VLLM_RELOAD_MODE", "layerwise")
+    config = _section(info, "vllm_config", server)
+    settings, transfer = (
+        _section(config, name, server) for name in ("model_config", "weight_transfer_config")
+    )
+    reload_mode = _section(info, "vllm_env", server).get("VLLM_RELOAD_MODE", "layerwise")
     problems = {
         "reports log-probabilities after sampling settings; start it with --logprobs-mode raw_logprobs": (
             settings.get("logprobs_mode", "raw_logprobs") != "raw_logprobs"
@@ -63,7 +64,15 @@ async def inspect(server: Server, model: HfModel, pushing: bool) -> Facts:
     for problem, found in problems.items():
         if found and pushing:
             raise UserError(f"{server.url} {problem}")
-    return Facts(length, stamp, has_nccl=bool(transfer) and transfer.get("backend") == "nccl")
+    return Facts(length, stamp, has_nccl=transfer.get("backend") == "nccl")
+
+
+def _section(info: dict[str, Any], name: str, server: Server) -> dict[str, Any]:
+    if not isinstance(section := info.get(name) or {}, dict):
+        raise UserError(
+            f"{server.url}/server_info gives {name} in a form that we do not know. Use vLLM 0.32 to 0.35."
+        )
+    return section
 
 
 def _holds(cards: list[dict[str, Any]], model: HfModel) -> bool:

@@ -9,16 +9,25 @@ from pathlib import Path
 from typing import Any
 
 from megatron_opdv.errors import UserError
-from megatron_opdv.formats import check_version
+from megatron_opdv.formats import check_version, read_record
 from megatron_opdv.rollout.protocol import Request, Response, Sampling, Weights
+
+DATA_MARK = 16  # characters of the data file's fingerprint that each line carries
 
 
 class ReplayEngine:
     """Checks every line at the start, but keeps only where it is."""
 
-    def __init__(self, path: Path, rows: int, vocab_size: int, end_ids: Sequence[int]) -> None:
+    def __init__(
+        self, path: Path, rows: int, vocab_size: int, end_ids: Sequence[int], data: str | None = None
+    ) -> None:
         self._rows, self._vocab_size, self._end_ids = rows, vocab_size, set(end_ids)
         folder = path / "rollouts" if (path / "rollouts").is_dir() else path
+        self._data = data and data[:DATA_MARK]
+        # The first release's lines do not say which data they answer, but their run folder does.
+        run = (folder if folder.is_dir() else folder.parent).resolve()
+        if run.name == "rollouts" and (config := run.parent / "config.json").exists():
+            self._require_data(read_record(config)["identity"]["data_path"][:DATA_MARK], run)
         # step -> (row, group) -> the file and offset of each response
         self._places: dict[int, dict[tuple[int, int], list[tuple[Path, int]]]] = defaultdict(
             lambda: defaultdict(list)
@@ -69,6 +78,7 @@ class ReplayEngine:
         if not isinstance(record, dict):
             raise UserError(f"{where}: not an object with `step`, `row` and `response_ids`.")
         check_version(record, where)
+        self._require_data(record.get("data"), where)
         ids = record.get("response_ids")
         for right, cure in [
             (_within(record.get("step"), 1, 2**31), "`step` must be a whole number from 1"),
@@ -85,6 +95,13 @@ class ReplayEngine:
             if not right:
                 raise UserError(f"{where}: {cure}.")
         return record
+
+    def _require_data(self, mark: object, where: str | Path) -> None:
+        if self._data and mark and mark != self._data:
+            raise UserError(
+                f"--replay-rollouts: {where} answers other rows than --data-path has. Give the file that "
+                "these rollouts were drawn for."
+            )
 
     def _read(self, file: Path, offset: int) -> Response:
         with file.open("rb") as lines:

@@ -7,6 +7,7 @@ import ssl
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
 from typing import Any
 
 import httpx
@@ -16,13 +17,14 @@ from megatron_opdv.rollout.options import API_KEY_VARIABLE, ServerOptions
 
 log = logging.getLogger(__name__)
 
-FIRST_PAUSE, LONGEST_PAUSE = 0.25, 8.0  # seconds between tries
+FIRST_PAUSE, LONGEST_PAUSE = 0.25, 8.0  # seconds between tries to reach a server
+_GROWTH, _LONGEST_REST = 10, 60.0  # of the pauses after faults: 0.25, 2.5 and 25 s outlast a busy moment
 
 
 class CallError(RunError):
-    def __init__(self, message: str, status: int = 0) -> None:
+    def __init__(self, message: str, status: int = 0, retry_after: float = 0.0) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.retry_after = status, retry_after
 
 
 class Fault(CallError):
@@ -72,10 +74,10 @@ class Server:
             text = reply.text.replace(self.key, "***") if self.key else reply.text
             message = f"{where} answered {status}: {' '.join(text.split())[:600]}"
             passing = status >= 500 or status in (408, 429)
-            raise Fault(message, status) if passing else Refused(message, status)
+            raise Fault(message, status, _retry_after(reply)) if passing else Refused(message, status)
         try:
             content = reply.json() if reply.content else {}
-        except ValueError:
+        except (ValueError, RecursionError):
             content = None
         if not isinstance(content, dict):
             raise Fault(f"{where} did not answer with a JSON object")
@@ -88,6 +90,15 @@ class Server:
         except CallError as error:
             if isinstance(error, Unreachable) or error.status == 503:
                 raise Unreachable(str(error)) from None
+
+
+def _retry_after(reply: httpx.Response) -> float:
+    """The seconds that the server asks us to wait; it gives them as a number or as a date."""
+    text = reply.headers.get("Retry-After", "").strip()[:40]
+    try:
+        return int(text) if text.isdecimal() else parsedate_to_datetime(text).timestamp() - time.time()
+    except (ValueError, OverflowError):
+        return 0.0
 
 
 class Servers:
@@ -124,6 +135,7 @@ class Servers:
         while True:
             now = time.monotonic()
             server = min(servers, key=lambda one: (max(one.shunned_until, now), one.in_flight, one.taken))
+            rest = 0.0
             server.in_flight += 1
             server.taken += 1
             try:
@@ -140,12 +152,16 @@ class Servers:
                     failures, lost_at = failures + 1, None
                     if failures > self.options.retries:
                         raise RunError(f"{fault}; tried {failures} times (--rollout-retries)") from None
+                    # Another server can take it at once; and a check at the start must not linger.
+                    if self.options.wait and all(one is server or one.shunned_until > now for one in servers):
+                        rest = min(FIRST_PAUSE * _GROWTH ** min(failures - 1, 9), _LONGEST_REST)
+                        rest = min(max(rest, fault.retry_after), self.options.wait)
                 if server.shunned_until < now:  # one line for all the requests that fail together
                     log.warning("%s; trying again", fault)
                 server.shunned_until = now + 2 * LONGEST_PAUSE
             finally:
                 server.in_flight -= 1
-            await asyncio.sleep(pause)
+            await asyncio.sleep(max(pause, rest))
             pause = min(2 * pause, LONGEST_PAUSE)
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 import shutil
 import zlib
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,13 +26,18 @@ class Checkpoint:
     kinds: list[str]  # of student, teacher, exp_avg and exp_avg_sq
     identity: dict[str, Any]  # what a run that resumes from it must share
     files: dict[str, int]  # each one's CRC-32
+    left_out: list[int] | None = None  # the bad rows that the run's order was made without
+    image_limits: dict[str, Any] | None = None
 
     @staticmethod
     def read(path: Path) -> Checkpoint:
         try:
             record = read_record(path / MANIFEST)
             return Checkpoint(
-                path, *(record[key] for key in ("step", "updates", "kinds", "identity", "files"))
+                path,
+                *(record[key] for key in ("step", "updates", "kinds", "identity", "files")),
+                record.get("left_out"),
+                record.get("image_limits"),
             )
         except (UserError, KeyError) as error:
             if "format version" in str(error):
@@ -39,9 +46,13 @@ class Checkpoint:
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         """Check this rank's share of the files."""
-        for name in sorted(self.files)[rank::ranks]:
+
+        def check(name: str) -> None:
             if not (self.path / name).is_file() or checksum(self.path / name) != self.files[name]:
                 raise _damaged(self.path, name)
+
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(check, sorted(self.files)[rank::ranks]))
 
 
 def latest(folder: Path) -> Checkpoint | None:
@@ -81,7 +92,7 @@ def checksum(path: Path) -> int:
     return value
 
 
-def commit(folder: Path, manifest: dict[str, Any], keep: int) -> None:
+def commit(folder: Path, manifest: dict[str, Any], keep: int, spared: Collection[int] = ()) -> None:
     """Make the partial checkpoint the latest, and only then prune, so that any crash leaves a whole one."""
     partial, step = partial_path(folder), manifest["step"]
     write_record(partial / MANIFEST, manifest)
@@ -91,7 +102,7 @@ def commit(folder: Path, manifest: dict[str, Any], keep: int) -> None:
     partial.rename(path_of(folder, step))
     write_whole(folder / TRACKER, str(step))
     flush(folder)
-    trained = [each for each in saved_steps(folder) if 0 < each <= step]
+    trained = [each for each in saved_steps(folder) if 0 < each <= step and each not in spared]
     for old in trained[:-keep] if keep else []:
         _remove(path_of(folder, old))
 

@@ -17,6 +17,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from megatron_opdv.data.prompts import PromptBuilder
+from megatron_opdv.data.types import ImageLimits
 from megatron_opdv.errors import RunError, UserError
 from megatron_opdv.formats import read_record
 from megatron_opdv.training import checkpoints, model_copy
@@ -24,7 +26,9 @@ from megatron_opdv.training import checkpoints, model_copy
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
 
 
-def export(load: Path, output: Path, weights: str = "student", dtype: str = "auto") -> None:
+def export(
+    load: Path, output: Path, weights: str = "student", dtype: str = "auto", source_limits: bool = False
+) -> None:
     """`dtype` is source, float32 or bfloat16; auto is float32 after float32 training, and else source."""
     checkpoint = checkpoints.require_latest(load)
     kind = weights if checkpoint.step else "student"  # before training, the two are the same
@@ -38,6 +42,7 @@ def export(load: Path, output: Path, weights: str = "student", dtype: str = "aut
             f"--load: {model} is missing. Copy a run's model/ folder together with its checkpoint."
         )
     tensors = read_record(model / model_copy.INDEX)["tensors"]
+    model_copy.verify(model)
     checkpoint.verify()
     if dtype == "auto":
         # Rounding to bf16 would lose most of what a float32 run has learnt at a small learning rate.
@@ -50,6 +55,8 @@ def export(load: Path, output: Path, weights: str = "student", dtype: str = "aut
             _write_weights(partial, tensors, checkpoint.path, kind, getattr(torch, dtype, None))
             if dtype != "source":
                 _declare_dtype(partial / "config.json", dtype)
+            if not source_limits:
+                _declare_limits(partial, _limits_of(checkpoint))
             partial.rename(output)
     except (OSError, SafetensorError) as error:
         raise RunError(f"cannot export to {output}: {error}") from None
@@ -100,4 +107,31 @@ def _declare_dtype(path: Path, dtype: str) -> None:
     for part, key in outdated:
         part[key] = dtype
     if outdated:
+        path.write_text(json.dumps(config, indent=2))
+
+
+def _limits_of(checkpoint: checkpoints.Checkpoint) -> ImageLimits:
+    if checkpoint.image_limits:
+        return ImageLimits(**checkpoint.image_limits)
+    config = checkpoint.path.parent / "config.json"  # where the first release kept them
+    return ImageLimits.of(read_record(config)["settings"] if checkpoint.step and config.exists() else {})
+
+
+def _declare_limits(folder: Path, limits: ImageLimits) -> None:
+    """Make the processor resize images as training did, wherever it is loaded."""
+    if limits == ImageLimits():
+        return
+    prompts = PromptBuilder(folder, limits)
+    changes = prompts.processor_kwargs
+    for path in filter(
+        Path.exists, (folder / f"{name}_config.json" for name in ("preprocessor", "processor"))
+    ):
+        config = json.loads(path.read_bytes())
+        images = config if path.name.startswith("pre") else config.get("image_processor", {})
+        images.update(changes)
+        for old, edge in ("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge"):
+            if old in images and "size" in changes:  # the older names would win
+                images[old] = changes["size"].get(edge)
+        if "max_image_size" in changes and not path.name.startswith("pre"):
+            config["image_seq_len"] = prompts.processor.image_seq_len
         path.write_text(json.dumps(config, indent=2))

@@ -41,7 +41,9 @@ class Loader:
                 except RowError as error:
                     if self._settings.on_bad_row == "error":
                         raise RowError(
-                            f"{error}\nMend it, or pass --on-bad-row skip, and run again."
+                            f"{error}\nMend its image, or pass --on-bad-row skip, and run again. "
+                            "If you change the "
+                            f"data file itself, go on with --load {self._settings.save} and a new --save."
                         ) from None
                     faults[rows[slot]] = str(error)
         # A flaky disk can fail one rank alone, and its peers must drop the same row.
@@ -79,6 +81,7 @@ class Loader:
                 built = [*group.views, *([group.prompt] if plan.teacher_prompts is plan.prompts else [])]
                 same = next((prompt for prompt in built if prompt.view == view), None)
                 group.views.append(same or self.build(plan.teacher_prompts, view))
+                check_length(len(group.views[-1].token_ids), self._settings, "teacher's ")
             if not plan.method.samples:
                 ids = plan.prompts.answer_ids(
                     sample.row.problem, sample.row.answer or "", plan.source.end_ids

@@ -6,6 +6,7 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import asdict
 
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from megatron_opdv.models.self_check import check_kernels
 from megatron_opdv.training import tensor_store
 from megatron_opdv.training.checkpoints import Checkpoint
 from megatron_opdv.training.clock import Clock
+from megatron_opdv.training.forecast import forecast
 from megatron_opdv.training.loader import Loader
 from megatron_opdv.training.memory import describe, fit
 from megatron_opdv.training.metrics import Record, speeds, summarize
@@ -43,13 +45,34 @@ def train(settings: Settings, cache: FeatureCache | None = None) -> None:
     with ExitStack() as stack:
         plan, world = plan_run(settings, stack)
         log.info("%s", describe(plan))
-        if plan.start and plan.start.step >= plan.settings.train_iters:
+        if plan.start and plan.start.step >= plan.settings.train_iters and not _lacks_last_validation(plan):
+            _require_an_update(plan.start.updates, plan.settings)
             log.info("Nothing to do: %s has all %d steps.", plan.start.path, plan.settings.train_iters)
             (settings.save / "finished").touch()
             return
+        with world.together():
+            if world.rank == 0:
+                forecast(plan)
         stops = Stops(plan.settings, world)
         stack.enter_context(stops.catching_signals())
         Trainer(plan, world, stack, cache).run(stops)
+
+
+def _lacks_last_validation(plan: Plan) -> bool:
+    assert plan.start
+    return (
+        bool(plan.held_out)
+        and not (plan.settings.save / f"validation/step_{plan.start.step:06d}.jsonl").exists()
+    )
+
+
+def _require_an_update(updates: int, settings: Settings) -> None:
+    if not updates:
+        raise RunError(
+            f"no step of the run in {settings.save} was applied: each had only bad rows, "
+            "or a gradient that was "
+            "not finite. Its log and bad_rows.jsonl say which. Cure that, and choose another --save."
+        )
 
 
 class Trainer:
@@ -58,6 +81,7 @@ class Trainer:
         self.done = plan.start.step if plan.start else 0
         self._unsaved = False  # whether the weights are those of step `done`, and no checkpoint has them
         self._skipped_in_a_row = 0
+        self._undone: UserError | None = None  # why the latest steps or validation did not happen
         self.recompute = fit(plan, world)
         with world.together():
             self._recorder = (
@@ -85,8 +109,8 @@ class Trainer:
     def run(self, stops: Stops) -> None:
         last = self.settings.train_iters
         try:
-            if self.plan.held_out and self.done == 0:
-                self._validate(0)
+            if self.plan.held_out and not 0 < self.done < last:
+                self._validate(self.done)
             for step in progress_bar(range(self.done + 1, last + 1), "training", self.world.rank):
                 self.step(step)
                 reason = stops.reason(step)
@@ -99,10 +123,13 @@ class Trainer:
             if error.agreed and self._unsaved:
                 self.save()
             raise
-        self._write(lambda _: (self.settings.save / "finished").touch())
+        with self.world.together():
+            if self._undone:
+                raise self._undone
+            _require_an_update(self.student.updates, self.settings)
         if self.rollouts.failure:
-            log.warning("the last weights did not reach the servers: %s", self.rollouts.failure)
-        log.info("Done. Export with: opdv export --load %s --output DIR", self.settings.save)
+            log.warning("after the last step: %s", self.rollouts.failure)
+        self._write(Recorder.finish)
 
     def step(self, step: int) -> None:
         self.clock.restart()
@@ -121,7 +148,7 @@ class Trainer:
             updated = batch.responses > 0 and math.isfinite(norm)
             if updated and self.teacher:
                 self.teacher.follow()
-        self._count_skipped(step, norm)
+        self._count_skipped(step, updated, empty=not batch.responses)
         self.rollouts.update_weights(updated)
         self._record(metrics | {"grad_norm": norm, "lr": lr, "skipped": not updated})
 
@@ -137,8 +164,12 @@ class Trainer:
             "updates": self.student.updates,
             "kinds": [*state],
             "identity": self.plan.identity,
+            "left_out": self.plan.schedule.left_out,
+            "image_limits": asdict(self.settings.image_limits),
         }
-        tensor_store.save(self.settings.save, blocks, manifest, self.settings.keep_checkpoints, self.world)
+        tensor_store.save(
+            self.settings.save, blocks, manifest, self.settings.keep_checkpoints, self.world, self.plan.spared
+        )
         log.info("Saved step %d.", self.done)
 
     def _settle(self) -> None:
@@ -151,7 +182,7 @@ class Trainer:
         return self.student.state() | ({"teacher": self.teacher.average} if self.teacher else {})
 
     def _load(self, checkpoint: Checkpoint) -> None:
-        log.info("Resuming from %s.", checkpoint.path)
+        log.info("%s from %s.", "Resuming" if checkpoint.step else "Starting", checkpoint.path)
         self._settle()
         state = {kind: tensors for kind, tensors in self._state().items() if kind in checkpoint.kinds}
         tensor_store.load(checkpoint.path, tensor_store.state_blocks(self.student.shards, state))
@@ -173,16 +204,26 @@ class Trainer:
                     * self.settings.overlap_rollouts
                 )
 
-    def _count_skipped(self, step: int, norm: float) -> None:
-        self._skipped_in_a_row = 0 if math.isfinite(norm) else self._skipped_in_a_row + 1
-        if self._skipped_in_a_row:
-            log.warning("step %d is skipped: its gradient is not finite", step)
+    def _count_skipped(self, step: int, updated: bool, empty: bool) -> None:
+        self._skipped_in_a_row = 0 if updated else self._skipped_in_a_row + 1
+        if not updated:
+            log.warning(
+                "step %d is skipped: %s",
+                step,
+                "all its rows are bad" if empty else "its gradient is not finite",
+            )
         if self._skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
-            self.rollouts.failure = RunError(
-                f"the gradient was not finite in {MOST_SKIPPED_IN_A_ROW} steps in a row, up to step {step}. "
-                "Lower --lr, and go back to an earlier checkpoint if there is one."
+            when = f"in {MOST_SKIPPED_IN_A_ROW} steps in a row, up to step {step}"
+            self.rollouts.failure = (
+                UserError(f"every row was bad {when}. See bad_rows.jsonl, mend them, and run again.")
+                if empty
+                else RunError(
+                    f"the gradient was not finite {when}. "
+                    "Lower --lr, and go back to an earlier checkpoint if there is one."
+                )
             )
             self.rollouts.failure.agreed = True
+            self._undone = self.rollouts.failure
 
     def _record(self, metrics: Record) -> None:
         step, settings = metrics["step"], self.settings
@@ -190,17 +231,20 @@ class Trainer:
         metrics |= speeds(metrics, flops, self.clock.read(), self._peak and self._peak * self.world.size)
         metrics["bad_rows"] = len(self.loader.faults)
         due = step == settings.train_iters or (settings.eval_interval and step % settings.eval_interval == 0)
-        if self.plan.held_out and due and not self.rollouts.failure:
-            self.rollouts.keeping_failure(lambda: metrics.update({"eval/accuracy": self._validate(step)}))
+        if self.plan.held_out and due:
+            if not self.rollouts.failure:
+                self.rollouts.keeping_failure(lambda: metrics.update(self._validate(step)))
+            self._undone = self.rollouts.failure
         self._write(lambda recorder: recorder.write_faults(self.loader.faults))
         self._write(lambda recorder: recorder.write_metrics(metrics))
         self.done, self._unsaved = step, True
 
-    def _validate(self, step: int) -> float:
+    def _validate(self, step: int) -> Record:
         assert self.sampler
-        records = validate(self.plan, self.loader, self.sampler, self.world)
-        self._write(lambda recorder: recorder.write_validation(step, records))
-        return sum(record["correct"] for record in records) / max(1, len(records))
+        records, faults = validate(self.plan, self.loader, self.sampler, self.world)
+        self._write(lambda recorder: recorder.write_validation(step, records, faults))
+        accuracy = sum(record["correct"] for record in records) / len(records) if records else None
+        return {"eval/accuracy": accuracy, "eval/rows": len(records)}
 
     def _write(self, write: Callable[[Recorder], None]) -> None:
         with self.world.together():

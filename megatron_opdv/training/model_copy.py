@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import json
 import shutil
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from megatron_opdv.errors import RunError
+from megatron_opdv.data.prompts import PromptBuilder
+from megatron_opdv.errors import RunError, UserError
 from megatron_opdv.formats import flush, read_record, write_record
 from megatron_opdv.hub import HfModel
+from megatron_opdv.training.checkpoints import checksum
 
 FOLDER = "model"
 INDEX = "opdv_tensors.json"  # each source tensor's file, shape and type
@@ -22,7 +26,8 @@ _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h
 def keep_source(run: Path, source: HfModel, always_trained: Collection[str]) -> None:
     folder = run / FOLDER
     if (folder / INDEX).exists() and read_record(folder / INDEX)["fingerprint"] == source.fingerprint:
-        return
+        with suppress(UserError):  # a damaged copy is made again, while the source is at hand
+            return verify(folder)
     shutil.rmtree(folder, ignore_errors=True)
     copy_assets(source.folder, folder)
     tensors, untrained = {}, {}
@@ -42,7 +47,40 @@ def keep_source(run: Path, source: HfModel, always_trained: Collection[str]) -> 
         raise RunError(f"cannot write {folder / UNTRAINED}; is the disk full? ({error})") from None
     for path in folder.rglob("*"):
         flush(path)
-    write_record(folder / INDEX, {"fingerprint": source.fingerprint, "tensors": tensors})
+    files = {str(path.relative_to(folder)): checksum(path) for path in folder.rglob("*") if path.is_file()}
+    write_record(folder / INDEX, {"fingerprint": source.fingerprint, "tensors": tensors, "files": files})
+
+
+def verify(folder: Path) -> None:
+    """Raise UserError, with the file's name, unless the copy is as it was written."""
+    files = read_record(folder / INDEX).get("files")
+    for name, value in (files or {}).items():
+        if not (folder / name).is_file() or checksum(folder / name) != value:
+            raise _damaged(folder / name)
+    if files is None:
+        _verify_by_reading(folder)
+
+
+def _verify_by_reading(folder: Path) -> None:
+    """The first release kept no checksums."""
+    for path in [folder / "config.json", folder / UNTRAINED, *folder.glob("*.json")]:
+        try:
+            json.loads(path.read_bytes()) if path.suffix == ".json" else safe_open(path, "pt")
+        except (OSError, ValueError, SafetensorError):
+            raise _damaged(path) from None
+    try:
+        prompts = PromptBuilder(folder)
+        whole = prompts.fingerprint and len(prompts.tokenizer) > 256  # with no vocabulary it still loads
+    except Exception:  # a template or a tokenizer raises many types
+        whole = False
+    if not whole:
+        raise _damaged(folder / "{chat_template,tokenizer,*processor_config}.*")
+
+
+def _damaged(path: Path) -> UserError:
+    return UserError(
+        f"{path} is missing or damaged. Restore it from a copy of the run, or from the source model."
+    )
 
 
 def copy_assets(source: Path, target: Path) -> None:

@@ -39,6 +39,7 @@ class Plan:
     replay: ReplayEngine | None
     identity: dict[str, Any]
     start: Checkpoint | None
+    spared: tuple[int, ...] = ()  # steps whose checkpoints are never deleted
     servers: VllmEngine | None = None  # on each replica's first rank
 
     @property
@@ -54,7 +55,10 @@ def world_size(settings: Settings) -> int:
 
 def plan_dry_run(settings: Settings) -> Plan:
     """Check in one process, writing nothing and fetching no weights."""
-    return _plan(*_fit(settings), None)
+    plan = _plan(*_fit(settings), None)
+    if start := run_folder.find_start(plan.settings, plan.identity):
+        start.verify()
+    return _starting_at(replace(plan, start=start, spared=tuple(run_folder.spared_steps(settings))))
 
 
 def plan_run(settings: Settings, stack: ExitStack) -> tuple[Plan, World]:
@@ -71,13 +75,19 @@ def plan_run(settings: Settings, stack: ExitStack) -> tuple[Plan, World]:
     with world.together():
         check_tensors(family, source)
         identity = plan.identity | {"hf_model": source.fingerprint}
-        start = run_folder.find_start(settings, identity)
+        start = run_folder.find_start(plan.settings, identity)
+        spared = tuple(run_folder.spared_steps(settings))
         if start:
             start.verify(world.rank, world.size)
         servers = _check_servers(plan, world) if settings.servers and world.leads_replica else None
-    plan = replace(plan, identity=identity, start=start, servers=servers)
+    return _starting_at(replace(plan, identity=identity, start=start, spared=spared, servers=servers)), world
+
+
+def _starting_at(plan: Plan) -> Plan:
+    if plan.start and plan.start.left_out is not None:
+        plan.schedule.keep_order(plan.start.left_out)
     _check_replay_covers(plan)
-    return plan, world
+    return plan
 
 
 def _fit(settings: Settings) -> tuple[Settings, HfModel, Family]:
@@ -87,25 +97,29 @@ def _fit(settings: Settings) -> tuple[Settings, HfModel, Family]:
 
 
 def _plan(settings: Settings, source: HfModel, family: Family, world: World | None) -> Plan:
-    rows = open_rows(settings.data_path, settings.box_format)
+    rows = open_rows(settings.data_path, settings.box_format, settings.column)
     prompts = teacher_prompts = PromptBuilder(source.folder, settings.image_limits)
     if settings.teacher_max_pixels:
         teacher_prompts = PromptBuilder(source.folder, settings.teacher_image_limits)
     replay = None
     if settings.replay_rollouts:
-        replay = ReplayEngine(settings.replay_rollouts, len(rows), source.vocab_size, source.end_ids)
+        replay = ReplayEngine(
+            settings.replay_rollouts, len(rows), source.vocab_size, source.end_ids, rows.fingerprint
+        )
         settings = _follow_replay(settings, replay)
     method = METHODS[settings.method](settings)
-    schedule = Schedule(RowChecker(rows, prompts, settings, world), method, replay)
+    schedule = Schedule(RowChecker(rows, prompts, settings, world, teacher_prompts, method), method, replay)
     held_out = None
     if settings.valid_data_path:
         held_out = RowChecker(
-            open_rows(settings.valid_data_path, settings.box_format), prompts, settings, world
+            open_rows(settings.valid_data_path, settings.box_format, settings.column),
+            prompts,
+            settings,
+            world,
         )
-        held_out.check(list(range(len(held_out.rows))), needs_zoom=False, needs_answer=True)
+        held_out.check(list(range(len(held_out.rows))))
         held_out.require_a_good_row()
-    identity = run_folder.identity(settings, None, rows.fingerprint)
-    start = None if world else run_folder.find_start(settings, identity)
+    identity = run_folder.identity(settings, None, rows.fingerprint, prompts.fingerprint)
     return Plan(
         settings,
         source,
@@ -117,7 +131,7 @@ def _plan(settings: Settings, source: HfModel, family: Family, world: World | No
         held_out,
         replay,
         identity,
-        start,
+        None,
     )
 
 

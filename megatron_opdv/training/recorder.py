@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import re
 import shutil
@@ -19,7 +18,9 @@ from megatron_opdv.config import flag
 from megatron_opdv.errors import UserError
 from megatron_opdv.formats import FORMAT_VERSION, flush, json_line, read_record, write_record, write_whole
 from megatron_opdv.report import write_report
-from megatron_opdv.report.warnings import WINDOW, find_warnings
+from megatron_opdv.report.runs import parse_object, read_runs
+from megatron_opdv.report.warnings import WINDOW, find_warnings, got_worse, learnt_nothing
+from megatron_opdv.rollout.replay import DATA_MARK
 from megatron_opdv.training import model_copy
 from megatron_opdv.training.batch import Batch
 from megatron_opdv.training.metrics import Record
@@ -48,12 +49,20 @@ class Recorder:
         self._wandb = self._start_wandb(run_id) if plan.settings.wandb_project else None
 
     def write_rollouts(self, batch: Batch, records: list[Record]) -> None:
-        write_whole(self._folder / f"rollouts/step_{batch.step:06d}.jsonl", "".join(map(json_line, records)))
+        mark = {"data": self._plan.identity["data_path"][:DATA_MARK]}
+        write_whole(
+            self._folder / f"rollouts/step_{batch.step:06d}.jsonl",
+            "".join(json_line(record | mark) for record in records),
+        )
         last = self._plan.settings.train_iters
         if batch.step in (1, last) or batch.step % max(1, last // _SAMPLED_STEPS) == 0:
             self._write_samples(batch, records)
 
-    def write_validation(self, step: int, records: list[Record]) -> None:
+    def write_validation(self, step: int, records: list[Record], faults: dict[int, str]) -> None:
+        if faults:
+            path = self._folder / "bad_held_out_rows.jsonl"
+            self._list(path, faults)
+            log.warning("%d held-out row(s) are not scored, and are listed in %s", len(faults), path)
         lines = (json_line({"format_version": FORMAT_VERSION, "step": step, **record}) for record in records)
         write_whole(self._folder / f"validation/step_{step:06d}.jsonl", "".join(lines))
         right = sum(each["correct"] for each in records)
@@ -64,10 +73,7 @@ class Recorder:
     def write_faults(self, faults: dict[int, str]) -> None:
         if len(faults) > self._faults:
             path = self._folder / "bad_rows.jsonl"
-            known = {each["row"]: each["message"] for each in _read_lines(path)} | faults
-            write_whole(
-                path, "".join(json_line({"row": row, "message": known[row]}) for row in sorted(known))
-            )
+            self._list(path, faults)
             log.warning(
                 "skipping %d bad row(s), listed in %s; the latest: %s",
                 len(faults),
@@ -75,6 +81,21 @@ class Recorder:
                 [*faults.values()][-1],
             )
             self._faults = len(faults)
+
+    def _list(self, path: Path, faults: dict[int, str]) -> None:
+        known = {each["row"]: each["message"] for each in _read_lines(path)} | faults
+        write_whole(path, "".join(json_line({"row": row, "message": known[row]}) for row in sorted(known)))
+
+    def finish(self) -> None:
+        """Mark the run as finished, and say what its last checkpoint is worth."""
+        (self._folder / "finished").touch()
+        (run,) = read_runs([self._folder])
+        if nothing := learnt_nothing(run.metrics):
+            log.warning("%s", nothing)
+        elif worse := got_worse(run.series("eval/accuracy"), self._folder):
+            log.warning("%s", worse)
+        else:
+            log.info("Done. Export with: opdv export --load %s --output DIR", self._folder)
 
     def write_metrics(self, metrics: Record) -> None:
         with self._metrics.open("a") as file:
@@ -115,12 +136,20 @@ class Recorder:
         for name, value in before.get("settings", {}).items():
             if settings.get(name, value) != value:
                 log.info("%s was %s, and is now %s", flag(name), value, settings[name])
+        if self._plan.spared:
+            log.info("An earlier start kept the checkpoints of steps %s; they stay.", list(self._plan.spared))
         versions = {"megatron-opdv": __version__}
         versions |= {name: each.version for name in _PACKAGES for each in metadata.distributions(name=name)}
         run_id = before.get("run_id") or uuid.uuid4().hex
         write_record(
             path,
-            {"run_id": run_id, "settings": settings, "identity": self._plan.identity, "versions": versions},
+            {
+                "run_id": run_id,
+                "settings": settings,
+                "identity": self._plan.identity,
+                "versions": versions,
+                "spared_steps": self._plan.spared,
+            },
         )
         return run_id
 
@@ -185,5 +214,5 @@ class Recorder:
 
 def _read_lines(path: Path) -> list[Record]:
     """The whole lines of a file: a crash may have cut the last."""
-    lines = path.read_text().split("\n")[:-1] if path.exists() else []
-    return [json.loads(line) for line in lines]
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    return [record for line in lines if (record := parse_object(line))]

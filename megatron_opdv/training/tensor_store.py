@@ -6,7 +6,8 @@ Tensors are stored as `<kind>/<Hugging Face name>`, each as a matrix, so a check
 from __future__ import annotations
 
 import shutil
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,14 @@ def state_blocks(
                 yield kind, block
 
 
-def save(folder: Path, blocks: Blocks, manifest: dict[str, Any], keep: int, world: World) -> None:
+def save(
+    folder: Path,
+    blocks: Blocks,
+    manifest: dict[str, Any],
+    keep: int,
+    world: World,
+    spared: Collection[int] = (),
+) -> None:
     partial = checkpoints.partial_path(folder)
     try:
         with world.together():
@@ -56,14 +64,15 @@ def save(folder: Path, blocks: Blocks, manifest: dict[str, Any], keep: int, worl
         files = {name: value for each in world.exchange(own) for name, value in each.items()}
         with world.together():
             if world.rank == 0:
-                checkpoints.commit(folder, manifest | {"files": files}, keep)
+                checkpoints.commit(folder, manifest | {"files": files}, keep, spared)
     finally:
         if world.rank == 0:
             shutil.rmtree(partial, ignore_errors=True)
 
 
 def load(path: Path, blocks: Blocks) -> None:
-    dist_checkpointing.load(_sharded(blocks), str(path), validate_access_integrity=False)
+    with warnings.catch_warnings(action="ignore"):  # of how Megatron calls torch, which no user can change
+        dist_checkpointing.load(_sharded(blocks), str(path), validate_access_integrity=False)
 
 
 def _sharded(blocks: Blocks) -> dict[str, ShardedTensor]:

@@ -94,6 +94,31 @@ def test_what_a_gpu_needs_is_installed_unless_the_user_does_without(slurm, recip
     assert slurm.finish() == "COMPLETED" and "flash-linear-attention" in (tmp_path / "pip.txt").read_text()
 
 
+def test_a_second_job_on_the_folder_touches_nothing(slurm, recipe, tmp_path):
+    settings = {"cwd": tmp_path, "DATA_PATH": recipe, "ACT_TRAIN": "hang", "SAVE": "run"}
+    first = slurm.submit(recipe, **settings)
+    slurm.until(lambda: calls(tmp_path, "train"))
+    (tmp_path / "run/stop").touch()
+    slurm.submit(recipe, **settings)
+    assert slurm.finish() == "FAILED" and "another job is running" in slurm.output.read_text()
+    assert (tmp_path / "run/stop").exists() and len(calls(tmp_path, "serve")) == 2
+    slurm.jobs.append(first)  # so that its end is awaited
+
+
+def test_jobs_that_start_together_make_one_environment(slurm, recipe, tmp_path):
+    checkout = recipe.parents[1]
+    (checkout / ".venv/bin/vllm").rename(checkout / "vllm")
+    (checkout / "tools/setup_vllm.sh").write_text(
+        'echo made >>made; cd "$(dirname "$0")/.."; sleep 5; '
+        "mkdir -p .venv-vllm-cuda/bin; cp vllm .venv-vllm-cuda/bin"
+    )
+    for name in "ab":
+        slurm.submit(recipe, cwd=tmp_path, DATA_PATH=recipe, SAVE=name)
+    assert slurm.finish() == "COMPLETED"
+    slurm.jobs.reverse()
+    assert slurm.finish() == "COMPLETED" and (tmp_path / "made").read_text() == "made\n"
+
+
 def test_two_nodes_and_overrides(slurm, recipe, tmp_path):
     flags = ["--hf-model=my model", "--save", "a $run; *", "--data-path", recipe, "--lr", "1e-5"]
     slurm.submit("--nodes=2", recipe, *flags, cwd=tmp_path, ROLLOUT_GPUS=4, ROLLOUT_TP=2)
@@ -146,6 +171,7 @@ def test_a_job_that_is_stopped_stays_stopped(slurm, recipe, tmp_path, how):
         ({"ACT_TRAIN": "fail"}, "failed with status 1"),
         ({"LACKS": "transformer_engine", "PIP": "fails"}, "pass --transformer-impl local"),
         ({"LACKS": "find_library", "PIP": "fails"}, "set OPDV_KERNELS=0"),
+        ({"CONTAINER": "image.sqsh", "CONTAINER_MOUNTS": "/a,b:/a,b"}, "'b:/a' is no path"),
         ({"ROLLOUT_GPUS": 8}, "8 GPUs do not split"),
         ({"ROLLOUT_TP": 3}, "must divide"),
         ({"TP": "two"}, "TP must be a whole number"),

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_opdv.data.fields import KNOWN_NAMES
+from megatron_opdv.data.columns import KNOWN_NAMES
 from megatron_opdv.data.readers import BOX_FORMATS, open_rows
 from megatron_opdv.data.types import Row
 from megatron_opdv.errors import RowError

@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -206,3 +209,34 @@ def test_any_text_gives_a_key_or_none(response, options):
 )
 def test_a_final_answer_outweighs_whatever_came_before(reasoning, key):
     assert extract_choice("".join(reasoning) + f"\nFinal answer: {key}", COLOURS) == key
+
+
+# Model-written and model-labelled.
+KINDS = [json.loads(line) for line in Path(__file__).with_name("scorer.jsonl").read_text().splitlines()]
+ANGLES, PANELS = {"A": "30°", "B": "45°", "C": "60°"}, {"A": "(c)", "B": "(a)", "C": "(b)"}
+
+
+@pytest.mark.parametrize(
+    ("response", "options", "expected"),
+    [
+        *(
+            pytest.param(each["response"], each["options"], each["expected"], id=each["kind"])
+            for each in KINDS
+        ),
+        ("So \\( \\angle A = \\boxed{45^\\circ} \\).", ANGLES, "B"),
+        ("\\boxed{B}\nThat is the answer, as A is too small.", ANGLES, "B"),
+        ("In triangle ABC, point B is the apex, and C = 20°.", ANGLES, None),
+        ("It is point B.", {"A": "Point A", "B": "Point B"}, "B"),
+        ("One is 30°, but I get 80°, which does not match any option.", ANGLES, None),
+        ("If it were warm, the answer would be A.", COLOURS, None),
+        ("The first car is (A). The second is (B).", COLOURS, None),
+        ("The answer is B. B does not fit, though. So C.", COLOURS, "C"),
+        ("The answer is B. No, B is wrong.", COLOURS, None),
+        ("No, it is not.", {"A": "yes", "B": "no"}, "B"),
+        ("(a)", PANELS, "B"),
+        ("The answer is (b).", PANELS, "C"),
+        ("(A)", PANELS, "A"),
+    ],
+)
+def test_working_around_the_answer_does_not_mislead(response, options, expected):
+    assert extract_choice(response, options) == expected

@@ -118,3 +118,23 @@ def test_the_answer_itself_is_right_and_nothing_raises(answer, response, problem
 def test_listing_candidates_earns_no_reward(numbers, separator):
     response = separator.join(map(str, numbers))
     assert not any(is_correct(response, str(number), DIGIT) for number in numbers)
+
+
+@pytest.mark.parametrize(
+    ("response", "answer", "right"),
+    [
+        ("€100", "$100", False),
+        ("It costs 100 euros.", "$100", False),
+        ("100%", "$100", False),
+        ("(100)", "100", False),
+        ("100", "(100)", False),
+        ("$100", "-$100", False),
+        ("$100", "100", True),
+        ("100 dollars", "$100", True),
+        ("The balance is (1,100).", "(1100)", True),
+        ("-100", "(100)", True),
+        ("The total (100) is at the top.", "100", True),
+    ],
+)
+def test_currencies_and_bracketed_negatives(response, answer, right):
+    assert is_correct(response, answer, "How much?") == right

@@ -24,7 +24,8 @@ class Listener(ThreadingHTTPServer):
 class FakeServer:
     """`faults[path]` lists what the next calls of that path meet.
 
-    A fault is None, a status, "hang", "cut", "restart", or a function that changes the reply in place.
+    A fault is None, a status, "hang", "cut", "restart", the reply's bytes, or a function that changes the
+    reply in place; or a pair of one of those and headers.
     """
 
     def __init__(self, model, prompts):
@@ -75,14 +76,17 @@ class FakeServer:
             return self.closing.wait()
         if fault == "restart":
             return self.stop(for_seconds=0.3)
+        fault, headers = fault if isinstance(fault, tuple) else (fault, {})
         if isinstance(fault, int):
             status, reply = fault, {"error": f"scripted, for {http.headers.get('Authorization')}"}
         else:
             status, reply = 200, self.answer(path, body)
         if callable(fault):
             fault(reply)
-        content = json.dumps(reply).encode()
+        content = fault if isinstance(fault, bytes) else json.dumps(reply).encode()
         http.send_response(status)
+        for name, value in headers.items():
+            http.send_header(name, value)
         http.send_header("Content-Length", str(len(content)))
         http.end_headers()
         http.wfile.write(content[: len(content) // 2] if fault == "cut" else content)

@@ -1,23 +1,28 @@
 """The engine against servers that misbehave."""
 
+import json
 import pickle
+import time
 import weakref
+from email.utils import formatdate
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from megatron_opdv.cli import main
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import ImageLimits
 from megatron_opdv.errors import RunError, UserError
 from megatron_opdv.hub import find_model
+from megatron_opdv.rollout import servers
 from megatron_opdv.rollout.options import ServerOptions, StaleWeights
 from megatron_opdv.rollout.protocol import Request, Response, Sampling
 from megatron_opdv.rollout.push import buckets
 from megatron_opdv.rollout.vllm import VllmEngine
 from tests.rollout.fake_server import CHAT
-from tests.rollout.samples import question
+from tests.rollout.samples import question, write_rows
 
 WEIGHTS = {"model.embed_tokens.weight": torch.rand(4, 3), "model.norm.weight": torch.rand(5, 2).T}
 
@@ -45,6 +50,7 @@ ONE = {"content": [{"logprob": -1.0}]}
 FAULTS = {
     "500": (500, "answered 500"),
     "429": (429, "answered 429"),
+    "nested deep": (b"[" * 200_000, "JSON object"),
     "cut off": ("cut", "broke off"),
     "too few responses": (lambda reply: reply["choices"].pop(), "1 responses instead of 2"),
     "no ids": (first(token_ids=None), "without token ids"),
@@ -269,3 +275,40 @@ def test_a_wrong_address_fails_at_once_and_missing_extras_do_not(fake_server, tm
     server.stop()
     with pytest.raises(UserError, match="cannot connect"):
         check(connect(server), server)
+
+
+def test_retries_span_half_a_minute_and_obey_retry_after(fake_server, monkeypatch):
+    server, pauses = fake_server(), []
+
+    async def note(seconds):
+        pauses.append(seconds)
+
+    monkeypatch.setattr(servers, "FIRST_PAUSE", 0.25)
+    monkeypatch.setattr(servers.asyncio, "sleep", note)
+    later = formatdate(time.time() + 100, usegmt=True)
+    server.faults[CHAT] = [500] * 3
+    assert_draws(connect(server), server)
+    server.faults[CHAT] = [(429, {"Retry-After": text}) for text in ("7", later, "9" * 30)]
+    assert_draws(connect(server), server)
+    assert pauses == [0.25, 2.5, 25, 7, pytest.approx(90, abs=10), 600]
+
+
+@pytest.mark.parametrize(
+    "info", [{"vllm_config": "text"}, {"vllm_config": {"model_config": [1]}}, {"vllm_env": 3}]
+)
+def test_server_info_of_another_shape_is_named(fake_server, tmp_path, info):
+    server = fake_server()
+    server.faults["/server_info"] = [lambda reply: reply.update(info)]
+    with pytest.raises(UserError, match="/server_info gives"):
+        check(connect(server, folder=tmp_path), server)
+
+
+def test_an_evaluation_checks_every_length_before_its_first_question(fake_server, tmp_path, capsys):
+    server, rows = fake_server(), write_rows(tmp_path / "data", 3)
+    records = [json.loads(line) | {"answer": "7"} for line in rows.read_text().splitlines()]
+    records[2]["problem"] += "x" * 9000
+    rows.write_text("\n".join(map(json.dumps, records)))
+    flags = "--hf-model", server.model.folder, "--data-path", rows, "--output", tmp_path / "eval"
+    assert main(["eval", *map(str, flags), "--rollout-url", server.url, "--rollout-concurrency=1"]) == 2
+    assert "takes 9216 tokens. Start it with --max-model-len 10" in capsys.readouterr().err
+    assert not server.bodies(CHAT)

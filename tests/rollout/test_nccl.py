@@ -97,6 +97,9 @@ def test_the_calls_and_requests_of_a_push(fake_server, calls, tmp_path):
     sent = ["float32 from 0: 0000803f000040400000004000008040", "bfloat16 from 0: 803f"]
     assert calls() == ["join 0 of 5, id ends in 254", "sum of 1", *sent, *sent, "abort 1"]
     for server, offset in zip(servers, (1, 3), strict=True):
+        # One without the other fails, after which a tensor-parallel server's replies are out of step.
+        pairs = [path for path, _ in server.calls if path.endswith("_weight_update")]
+        assert pairs == ["/start_weight_update", "/finish_weight_update"] * 2
         (body,) = server.bodies("/init_weight_transfer_engine")
         assert base64.b64decode(body["init_info"].pop("nccl_unique_id_b64")) == bytes(range(0, 256, 2))
         assert body["init_info"] == {"rank_offset": offset, "world_size": 5, "packed": False}
@@ -123,6 +126,9 @@ def test_a_transfer_that_hangs_is_aborted(fake_server, calls, tmp_path, monkeypa
         connect(server, folder=tmp_path, push="nccl", timeout=2).update_weights(iter(WEIGHTS), 0)
     assert calls()[2:] == ["abort 1"]
     assert server.stamp == "opdv-loading"
+    monkeypatch.delenv("HANG")
+    connect(server, folder=tmp_path, push="nccl").update_weights(iter(WEIGHTS), 0)
+    assert len(server.bodies("/finish_weight_update")) == len(server.bodies("/start_weight_update")) == 2
 
 
 def test_only_auto_falls_back_to_the_disk(fake_server, calls, tmp_path, monkeypatch, caplog):

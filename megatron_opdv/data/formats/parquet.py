@@ -13,7 +13,7 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from megatron_opdv.data.fields import KNOWN_NAMES, NAMES, plain_name
+from megatron_opdv.data.columns import NAMES, Columns
 from megatron_opdv.data.formats import MAX_ROW_BYTES
 from megatron_opdv.errors import RunError, UserError
 
@@ -25,7 +25,7 @@ _CACHE_PIECES, _CACHE_BYTES = 16, 2**30
 
 
 class ParquetRecords:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, columns: Columns) -> None:
         self._path, self._stamp = path, path.stat()
         try:
             self._file = pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
@@ -34,9 +34,12 @@ class ParquetRecords:
             self._groups = [(group.num_rows, group.total_byte_size) for group in groups]
         except (pa.ArrowException, OSError, ValueError) as error:
             raise self._damaged(error) from None
-        self._columns = [name for name in names if plain_name(name) in KNOWN_NAMES]
-        if not any(plain_name(name) in NAMES["problem"] for name in names):
-            raise UserError(f"{path} has no `problem`, `prompt` or `messages` column, only {names[:12]}")
+        self._columns = [name for name in names if columns.meaning(name)]
+        if not any(columns.meaning(name) in NAMES["problem"] for name in names):
+            raise UserError(
+                f"{path} has no `problem`, `prompt` or `messages` column, only {names[:12]}; "
+                "name the question's with --column problem=NAME"
+            )
         self._unread = dict.fromkeys(name for name in names if name not in self._columns)
         self._starts = [0, *accumulate(rows for rows, _ in self._groups)]
         if (

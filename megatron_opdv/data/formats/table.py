@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Iterable, Iterator
 from functools import partial
 
-from megatron_opdv.data.fields import BOX_NAMES, KNOWN_NAMES, NAMES, plain_name
+from megatron_opdv.data.columns import BOX_NAMES, KNOWN_NAMES, NAMES, Columns, plain_name
 from megatron_opdv.data.formats import MAX_ROW_BYTES
 from megatron_opdv.data.formats.text import SPACE, Span, TextFile, TextRecords
 from megatron_opdv.errors import UserError
@@ -19,28 +19,37 @@ _QUOTES = 'put a cell that holds the separator, a line break or a " in quotes, a
 csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
 
 
-def open_table(file: TextFile) -> TextRecords | None:
+def open_table(file: TextFile, columns: Columns) -> TextRecords | None:
     """None if no line near the top is a header that names the question's column."""
     candidates = []
     for line, text in enumerate(re.split(r"\r\n|\r|\n", file.head)[:_TITLE_LINES], 1):
         for delimiter in _DELIMITERS:
             cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
             names = [_name(cell) for cell in cells]
-            if set(names) & set(NAMES["problem"]):
-                candidates.append((len(KNOWN_NAMES.intersection(names)), line, delimiter, names))
+            if set(map(columns.meaning, names)) & set(NAMES["problem"]):
+                candidates.append((len(KNOWN_NAMES.intersection(names)), line, delimiter, cells))
     if not candidates:
         return None
-    _, line, delimiter, names = max(candidates, key=lambda candidate: candidate[0])
+    _, line, delimiter, cells = max(candidates, key=lambda candidate: candidate[0])
+    names = [_name(cell) for cell in cells]
     while not names[-1]:
         names.pop()
-    if twice := [name for name in KNOWN_NAMES if names.count(name) > 1]:
+    if twice := [name for name in names if names.count(name) > 1 and columns.meaning(name)]:
         raise UserError(f"{file.path}, line {line}: there are two `{min(twice)}` columns; keep one")
     spans = _rows(file, line, delimiter, names)
-    return TextRecords(file, spans, partial(_parse, delimiter=delimiter, names=names))
+    # An unknown column keeps the spelling by which the user knows it.
+    keys = [
+        name if name in KNOWN_NAMES else _text(cell).strip() for name, cell in zip(names, cells, strict=False)
+    ]
+    return TextRecords(file, spans, partial(_parse, delimiter=delimiter, names=keys))
 
 
 def _name(cell: str) -> str:
-    return plain_name(cell[:100].encode("latin-1").decode(errors="replace"))
+    return plain_name(_text(cell))
+
+
+def _text(cell: str) -> str:
+    return cell[:100].encode("latin-1").decode(errors="replace")
 
 
 def _reader(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
