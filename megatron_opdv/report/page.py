@@ -130,8 +130,8 @@ def _warnings(run: Run) -> list[tuple[str, str]]:
         (f"Step {step}" if step == first[kind] else f"From step {first[kind]}, last at step {step}", message)
         for kind, (step, message) in latest.items()
     ]
-    for message in learnt_nothing(run.metrics), got_worse(run.series("eval/accuracy"), run.folder):
-        found += [("The whole run", message)] if message else []
+    for verdict in learnt_nothing(run.metrics), got_worse(run.series("eval/accuracy"), run.folder):
+        found += [("The whole run", verdict)] if verdict else []
     if run.damaged_lines:
         found.append(("metrics.jsonl", f"Damaged lines were left out: {run.damaged_lines}."))
     return found

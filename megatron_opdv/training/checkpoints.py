@@ -33,11 +33,9 @@ class Checkpoint:
     def read(path: Path) -> Checkpoint:
         try:
             record = read_record(path / MANIFEST)
+            values = {key: record[key] for key in ("step", "updates", "kinds", "identity", "files")}
             return Checkpoint(
-                path,
-                *(record[key] for key in ("step", "updates", "kinds", "identity", "files")),
-                record.get("left_out"),
-                record.get("image_limits"),
+                path, **values, left_out=record.get("left_out"), image_limits=record.get("image_limits")
             )
         except (UserError, KeyError) as error:
             if "format version" in str(error):
