@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatron_opdv.data.types import Prompt
 from megatron_opdv.models.flops import Flops
@@ -64,9 +64,9 @@ class Vision:
                 device = model.embedding.weight.device
                 encoded = torch.cat([features.to(device, non_blocking=True) for features in each], dim=1)
             projected = model.projector(encoded)
-        self.flops += self._flops.projector(projected.shape[1]) * (
-            1 + projected.requires_grad + encoded.requires_grad
-        )
+        # A lone linear layer after a frozen encoder needs no gradient of its input.
+        passes = 2 if isinstance(model.projector, nn.Linear) and not encoded.requires_grad else 3
+        self.flops += self._flops.projector(projected.shape[1]) * (passes if projected.requires_grad else 1)
         return projected
 
     def _encode(self, model: VisionLanguageModel, prompts: list[Prompt]) -> Tensor:

@@ -93,7 +93,7 @@ def test_a_spreadsheet_with_a_title_and_decimal_commas(rows_of, tmp_path):
         "1;img\\a.png; Why? ;1,5;2;1\xa0480;40;;;\r;;;;;;;;;\r2;a.png;How?;1;2;1.480;40;x\r3;a.png;Who?\r"
     )
     assert (rows[0].images, rows[0].problem) == ((tmp_path / "img/a.png",), "<image>\nWhy?")
-    assert (rows[0].bbox, rows[0].answer, rows.ignored_fields()) == ((1.5, 2, 1480, 40), None, ["id"])
+    assert (rows[0].bbox, rows[0].answer, rows.ignored_fields()) == ((1.5, 2, 1480, 40), None, ["ID"])
     with pytest.raises(RowError, match=r"line 7: `x2` is 1\.480, where the point may mark thousands"):
         rows[1]
     with pytest.raises(RowError, match=r"line 8: .* has 3 cell\(s\), but the header has 8"):

@@ -66,7 +66,9 @@ def responses(trained, output, *arguments):
 def test_a_run_answers_as_its_export_does_under_its_own_image_limits(base, trained, tmp_path):
     before, after = responses(trained, tmp_path / "runs", base, trained / "run")
     assert [before, after] == responses(trained, tmp_path / "hf", base, trained / "hf", "--max-pixels", 1024)
-    assert before != after != responses(trained, tmp_path / "full", trained / "hf")[0]
+    assert [after] == responses(trained, tmp_path / "alone", trained / "hf")
+    opdv("export", "--load", trained / "run", "--output", tmp_path / "source", "--source-image-limits")
+    assert before != after != responses(trained, tmp_path / "full", tmp_path / "source")[0]
     assert responses(trained, tmp_path / "step", trained / "run/iter_0000002") == [after]
     assert responses(trained, tmp_path / "runs", trained / "run", "--weights", "teacher") != [after]
     assert not list((tmp_path / "runs").glob(".*"))

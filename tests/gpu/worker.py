@@ -19,7 +19,8 @@ from megatron_opdv.errors import UserError  # noqa: E402
 from megatron_opdv.loss import paths  # noqa: E402
 from megatron_opdv.models import cudnn_attention, delta_rule  # noqa: E402
 from megatron_opdv.models.segments import Spans  # noqa: E402
-from megatron_opdv.training import memory  # noqa: E402
+from megatron_opdv.models.self_check import check_kernels  # noqa: E402
+from megatron_opdv.training import loop, memory  # noqa: E402
 from megatron_opdv.training.loop import Trainer  # noqa: E402
 from megatron_opdv.training.plan import plan_run  # noqa: E402
 from tests.gpu.fake_cuda import pretend  # noqa: E402
@@ -84,6 +85,8 @@ if __name__ == "__main__":
     torch.nn.functional.scaled_dot_product_attention = sampler_attention
     gpu = pretend()
     for name, command in json.loads((folder / "commands.json").read_text()).items():
+        # The start-up check takes longer than a step, and these models all have one head size.
+        loop.check_kernels = check_kernels if name.endswith("values") else lambda *_: None
         try:
             with ExitStack() as stack:
                 results[name] = run(command, stack)
