@@ -11,10 +11,7 @@ source examples/common.sh
 
 opdv data demo "$out/data"
 head -n 50 "$out/data/test.jsonl" >"$out/data/held_out.jsonl"
-# A crop is one large digit, so the teachers can read it at a quarter of the student's pixels.
-teachers=(--teacher-max-pixels 65536)
-if [[ $* =~ --(method|positive-view) ]]; then teachers=(); fi # these may have no crop, or no teacher
-train_and_export --hf-model HuggingFaceTB/SmolVLM-256M-Instruct --max-pixels 262144 "${teachers[@]}" \
+train_and_export --hf-model HuggingFaceTB/SmolVLM-256M-Instruct --max-pixels 262144 \
     --data-path "$out/data/train.jsonl" --valid-data-path "$out/data/held_out.jsonl" \
     --train-iters 6 --global-batch-size 3 --max-response-length 8 --lr 4e-5 --lr-warmup-iters 0 \
     --lr-decay-style linear "$@"

@@ -55,8 +55,9 @@ def main(argv: Sequence[str]) -> None:
     if any(program.resolve().parent.parent.glob("lib/python*/site-packages/vllm-*+cpu.dist-info")):
         defaults |= CPU_DEFAULTS
         command += ["--dtype", "float32", "--enforce-eager", "--skip-mm-profiling"]
-        if model.family != "qwen3_5":  # whose prefix cache needs chunks
-            command += ["--no-enable-chunked-prefill"]  # the CPU backend dies on part of a seeded prompt
+        command += ["--no-enable-chunked-prefill"]  # the CPU backend dies on part of a seeded prompt
+        if model.family == "qwen3_5":  # whose prefix cache needs chunks
+            command += ["--no-enable-prefix-caching"]
     else:
         # A push needs room for NCCL and for the largest layer.
         command += ["--weight-transfer-config", '{"backend": "nccl"}', "--gpu-memory-utilization", "0.85"]
