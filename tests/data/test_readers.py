@@ -243,7 +243,8 @@ def test_a_changed_file_is_noticed(writer, rows_of):
         first[0]
 
 
-TEXTS = st.text(st.characters(codec="utf-8", exclude_characters="\r") | st.sampled_from('"\\,;\t\n[]{}'))
+# Without "<", as marks and placeholders are no plain text.
+TEXTS = st.text(st.characters(codec="utf-8", exclude_characters="\r<") | st.sampled_from('"\\,;\t\n[]{}'))
 
 
 @seeded(200)
