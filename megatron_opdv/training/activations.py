@@ -16,11 +16,13 @@ class Activations:
     def __init__(self, plan: Plan, stage: int) -> None:
         self._plan, self._layout = plan, plan.settings.layout
         stages = self._layout.stages(plan.family.text.num_hidden_layers)
-        self._layers, self._first, self._last = stages[stage], stage == 0, stage == len(stages) - 1
+        self._first, self._last = stage == 0, stage == len(stages) - 1
         self._in_flight = len(stages) - stage  # packs between their forward and backward passes
         self._trains_encoder = self._first and plan.settings.vision_encoder == "trained"
         self._width = 2 if self._layout.bf16 else 4
         self._ranks = self._layout.tensor_model_parallel_size
+        self._hidden = plan.family.text.hidden_size / (self._ranks if self._layout.sequence_parallel else 1)
+        self._layers = [self._text_layer(layer) for layer in stages[stage]]
 
     def most(self, tokens: int, patches: float) -> float:
         """Bytes, with the most recomputation that the flags allow."""
@@ -33,10 +35,8 @@ class Activations:
 
     def of(self, tokens: int, patches: float, text: int, vision: int) -> float:
         """Bytes, with the first `text` and `vision` layers recomputed."""
-        family = self._plan.family
-        hidden = family.text.hidden_size / (self._ranks if self._layout.sequence_parallel else 1)
-        layers = [self._text_layer(layer, hidden) for layer in self._layers]
-        kept = tokens * (text * hidden + sum(layers[text:]) + 4 * family.text.hidden_size)
+        family, layers = self._plan.family, self._layers
+        kept = tokens * (text * self._hidden + sum(layers[text:]) + 4 * family.text.hidden_size)
         passing = tokens * max(layers) * (1.5 if text else 0.5)  # a layer's recomputation and its gradients
         if self._first:
             width, levels = family.vision.hidden_size, 1 + family.deepstack_levels
@@ -53,7 +53,7 @@ class Activations:
         choices = [(count, math.ceil(count * vision / text)) for count in range(text + 1)]
         return next((each for each in choices if self.of(tokens, patches, *each) <= room), choices[-1])
 
-    def _text_layer(self, layer: int, hidden: float) -> float:
+    def _text_layer(self, layer: int) -> float:
         """Numbers a token."""
         family, text = self._plan.family, self._plan.family.text
         # Our zero-centred norm keeps its input in float32.
@@ -67,7 +67,7 @@ class Activations:
             queries, keys = (n * text.head_dim for n in (text.num_attention_heads, text.num_key_value_heads))
             gate = 2 * queries * bool(family.options.get("attention_output_gate"))
             mixer = (2 + norm) * queries + (3 + norm) * keys + gate + 4 * text.head_dim * self._ranks
-        return (2 + 2 * norm) * hidden + (mixer + mlp) / self._ranks
+        return (2 + 2 * norm) * self._hidden + (mixer + mlp) / self._ranks
 
     def _ends(self, tokens: int) -> float:
         """Bytes for the embedding's gradient, a chunk of logits, and the teacher's states of a whole step."""
