@@ -3,6 +3,7 @@
 import reprlib
 from typing import Any
 
+from megatron_opdv.data.columns import IMAGE_KEYS
 from megatron_opdv.data.types import IMAGE_MARK
 
 _ROLES = {"human": "user", "gpt": "assistant", "developer": "system"}
@@ -42,7 +43,7 @@ def _part(part: Any, images: list[Any]) -> str:
         case {"type": "text", "value": str(text)}:
             return text
         case {"type": "image" | "image_url" | "input_image"}:
-            if any(part.get(key) for key in ("bytes", "image", "path", "image_url", "url", "value")):
+            if any(part.get(key) for key in IMAGE_KEYS):
                 images.append(part)
             return IMAGE_MARK
     raise ValueError(f"a message holds only text and images, not {reprlib.repr(part)}")

@@ -17,6 +17,7 @@ NAMES = {
     "answer": ("answer", "ground_truth", "solution"),
     "options": ("options", "choices"),
 }
+IMAGE_KEYS = ("bytes", "image", "path", "image_url", "url", "value")  # of an image given as an object
 NESTED_ANSWERS = {"reward_model": "ground_truth", "extra_info": "answer"}
 BOX_COLUMNS = {
     ("x1", "y1", "x2", "y2"): "xyxy",

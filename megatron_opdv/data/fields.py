@@ -12,7 +12,15 @@ from urllib.parse import unquote
 
 from megatron_opdv.data.boxes import to_pixels
 from megatron_opdv.data.chat import read_chat
-from megatron_opdv.data.columns import BOX_COLUMNS, IMAGE_COLUMNS, NAMES, NESTED_ANSWERS, OTHER_MEDIA, Columns
+from megatron_opdv.data.columns import (
+    BOX_COLUMNS,
+    IMAGE_COLUMNS,
+    IMAGE_KEYS,
+    NAMES,
+    NESTED_ANSWERS,
+    OTHER_MEDIA,
+    Columns,
+)
 from megatron_opdv.data.images import image_size
 from megatron_opdv.data.question import checked_text, marked, read_options, refuse_placeholders, with_options
 from megatron_opdv.data.types import Box, ImageSource, Row
@@ -145,7 +153,7 @@ def _source(value: Any, folder: Path) -> ImageSource:
     if isinstance(value, bytes):
         return value
     if isinstance(value, dict):
-        for key in ("bytes", "image", "path", "image_url", "url", "value"):
+        for key in IMAGE_KEYS:
             if value.get(key):
                 return _source(value[key], folder)
     if not isinstance(value, str) or not value.strip() or "\0" in value:
