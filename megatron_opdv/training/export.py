@@ -21,7 +21,7 @@ from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import ImageLimits
 from megatron_opdv.errors import RunError, UserError
 from megatron_opdv.formats import read_record
-from megatron_opdv.training import checkpoints, model_copy
+from megatron_opdv.training import checkpoints, model_copy, run_folder
 
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
 
@@ -113,8 +113,9 @@ def _declare_dtype(path: Path, dtype: str) -> None:
 def _limits_of(checkpoint: checkpoints.Checkpoint) -> ImageLimits:
     if checkpoint.image_limits:
         return ImageLimits(**checkpoint.image_limits)
-    config = checkpoint.path.parent / "config.json"  # where the first release kept them
-    return ImageLimits.of(read_record(config)["settings"] if checkpoint.step and config.exists() else {})
+    # The first release kept them only in the run's config.
+    config = run_folder.read_config(checkpoint.path.parent) if checkpoint.step else {}
+    return ImageLimits.of(config.get("settings", {}))
 
 
 def _declare_limits(folder: Path, limits: ImageLimits) -> None:
