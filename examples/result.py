@@ -6,15 +6,12 @@ import sys
 from pathlib import Path
 
 from megatron_opdv.evaluation.intervals import paired
+from megatron_opdv.run.reader import accuracy, first_and_last_validation
 
 run = Path(sys.argv[1])
-files = sorted(run.glob("validation/step_*.jsonl"))
-before, after = (
-    {row["row"]: row for row in map(json.loads, file.read_text().splitlines())}
-    for file in (files[0], files[-1])
-)
-pairs = [(before[row], after[row]) for row in after if row in before]
-if len(files) < 2 or not pairs:
+before, after = first_and_last_validation(run)
+pairs = [(before[row], after[row]) for row in after]
+if not pairs:
     sys.exit(f"error: no held-out row of {run} was answered both before and after training.")
 
 
@@ -27,8 +24,8 @@ def only_format(old):
 
 gain = paired([old["correct"] for old, _ in pairs], [new["correct"] for _, new in pairs])
 result = {
-    "accuracy_before": sum(old["correct"] for old, _ in pairs) / len(pairs),
-    "accuracy_after": sum(new["correct"] for _, new in pairs) / len(pairs),
+    "accuracy_before": accuracy([*before.values()]),
+    "accuracy_after": accuracy([*after.values()]),
     "rows": len(pairs),
     "gained_by_format": sum(new["correct"] and not old["correct"] and only_format(old) for old, new in pairs),
     "gain_interval": [gain.low, gain.high],

@@ -1,5 +1,8 @@
 """Errors that commands show as one message, with no traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class UserError(Exception):
     """A mistake that the user can cure. The message names the file, row or flag, and the cure."""
@@ -16,6 +19,15 @@ class RunError(UserError):
     """The run cannot go on, though its input was right: a lost server, a full disk, a drifted sampler."""
 
     exit_status = 1
+
+
+@contextmanager
+def blaming(where: str) -> Iterator[None]:
+    """Turn a UserError into the fault of the row at `where`."""
+    try:
+        yield
+    except UserError as error:
+        raise (error if isinstance(error, RowError) else RowError(f"{where}: {error}")) from None
 
 
 def first_line(error: Exception) -> str:

@@ -1,7 +1,10 @@
+import json
 import os
 from functools import cache
 
+import numpy as np
 import pytest
+from PIL import Image
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -14,7 +17,7 @@ def tiny_model(tmp_path_factory):
 
     @cache
     def make(family, tied=False):
-        from megatron_opdv.bench.random_models import write_random_model
+        from megatron_opdv.verify.random_models import write_random_model
 
         return write_random_model(tmp_path_factory.mktemp(family), family, tied=tied)
 
@@ -24,3 +27,29 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(params=FAMILIES)
 def family(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def rows(tmp_path_factory):
+    """Five rows with boxes, so that steps of two cross an epoch's end."""
+    folder, generator, lines = tmp_path_factory.mktemp("rows"), np.random.default_rng(0), []
+    for index in range(5):
+        Image.fromarray(generator.integers(0, 256, (40, 30 + 8 * index, 3), np.uint8)).save(
+            folder / f"{index}.png"
+        )
+        row = {"images": [str(folder / f"{index}.png")], "problem": "<image>What?", "bbox": [2, 3, 22, 19]}
+        lines.append(json.dumps(row | {"answer": str(index)}) + "\n")
+    (folder / "rows.jsonl").write_text("".join(lines))
+    return folder / "rows.jsonl"
+
+
+@pytest.fixture(scope="session")
+def flags(tiny_model, rows):
+    """flags(folder, ...) trains for six steps with the embedded engine. Later flags win."""
+
+    def make(folder, *more):
+        sizes = "--train-iters=6 --global-batch-size=2 --max-response-length=5 --lr=3e-3 --lr-warmup-iters=2"
+        paths = f"--hf-model={tiny_model('qwen3_vl', True)}", f"--data-path={rows}", f"--save={folder}"
+        return [*paths, *sizes.split(), *map(str, more)]
+
+    return make

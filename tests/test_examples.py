@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from tests.processes import ROOT, Forked, run
 from tests.rollout.samples import write_rows
-from tests.training.processes import ROOT, Forked, run
 
 
 def result_of(folder, answer, before, after):

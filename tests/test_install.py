@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from megatron_opdv.bench.parity import awkward_case
-from tests.training.processes import ROOT, lines, run
+from megatron_opdv.verify.parity import awkward_case
+from tests.processes import ROOT, lines, run
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from megatron_opdv.config.flags import positive_int
 from megatron_opdv.errors import UserError
-from megatron_opdv.flag_types import positive_int
 
 OURS = {
     "floor": "bare matrix products",

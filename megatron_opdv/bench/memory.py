@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from megatron_opdv.bench.cases import random_responses, write_case
 from megatron_opdv.bench.meters import peak_bytes
-from megatron_opdv.bench.random_models import Size, write_random_model
 from megatron_opdv.bench.step import RESPONSE_LENGTH, RESPONSES, SHAPES, trainer_for
+from megatron_opdv.verify.cases import random_responses, write_case
+from megatron_opdv.verify.random_models import Size, write_random_model
 
 _SIZE = Size(heads=2, kv_heads=1, vision_layers=2, vision_heads=1, deepstack=(0,), max_pixels=2**20)
 _IMAGE, _CROP = (296, 240), (184, 88)  # three such images make a prompt of the paper's length
@@ -45,7 +45,7 @@ def print_table(families: list[str]) -> None:
                     peaks.append(peak_bytes(partial(trainer.step, row + 1), trainer.world.device) / 2**20)
                     cells = (
                         family,
-                        trainer.plan.schedule.checker.lengths[row],
+                        trainer.plan.schedule.checked.lengths[row],
                         RESPONSES * times,
                         round(peaks[-1]),
                     )

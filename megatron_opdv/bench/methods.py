@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import argparse
 import gc
-import json
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from megatron_opdv.arguments import parse_settings
 from megatron_opdv.data.demo import write_demo
 from megatron_opdv.data.readers import open_rows
 from megatron_opdv.errors import RunError, UserError
 from megatron_opdv.evaluation.intervals import paired, wilson
-from megatron_opdv.formats import read_record
 from megatron_opdv.gpu import has_fast_bf16
+from megatron_opdv.run.reader import accuracy, first_and_last_validation
+from megatron_opdv.storage import RUN_FOLDER, Record
 from megatron_opdv.training.loop import train
+from megatron_opdv.training.planning.arguments import parse_settings
 from megatron_opdv.training.vision import FeatureCache
 
 _DEMO = """--hf-model HuggingFaceTB/SmolVLM-256M-Instruct --max-pixels 262144 --max-response-length 8
@@ -52,14 +52,13 @@ def main(argv: Sequence[str]) -> None:
     cache = FeatureCache(4096)  # all runs have the same frozen encoder and images
     print(f"| run | seed | before | after | 95% interval | less {args.runs[0]}'s, on the same rows |")
     print("| --- " * 6 + "|")
-    first: dict[int, dict[int, bool]] = {}
+    first: dict[int, dict[int, Record]] = {}
     for name, seed in ((name, seed) for name in args.runs for seed in args.seeds):
         run = args.output / f"{name}-{seed}"
         flags = [*_recipe(name, bool(args.data)), f"--seed={seed}", f"--save={run}"]
         flags += [f"--data-path={data}/train.jsonl", f"--valid-data-path={data}/test.jsonl"]
         _train_once(run, [*flags, "--save-interval=999", *extra], cache)
-        scored = sorted(run.glob("validation/step_*.jsonl"))
-        before, after = _marks(scored[0]), _marks(scored[-1])
+        before, after = first_and_last_validation(run)
         print(f"| {name} | {seed} | {_cells(before, after, first.setdefault(seed, after))} |", flush=True)
 
 
@@ -79,7 +78,7 @@ def _train_once(run: Path, flags: list[str], cache: FeatureCache) -> None:
     if (run / "finished").exists():
         # Or a table of other rows would show the runs that an earlier one left here.
         rows = open_rows(settings.data_path, settings.box_format).fingerprint
-        if read_record(run / "config.json")["identity"]["data_path"] != rows:
+        if RUN_FOLDER.read(run / "config.json")["identity"]["data_path"] != rows:
             raise UserError(f"--output: {run} was trained on other rows. Choose another folder.")
         return
     train(settings, cache)
@@ -90,15 +89,11 @@ def _train_once(run: Path, flags: list[str], cache: FeatureCache) -> None:
         shutil.rmtree(checkpoint)  # over 2 GB each
 
 
-def _marks(path: Path) -> dict[int, bool]:
-    return {record["row"]: record["correct"] for record in map(json.loads, path.read_text().splitlines())}
-
-
-def _cells(before: dict[int, bool], after: dict[int, bool], first: dict[int, bool]) -> str:
-    shares = " | ".join(f"{100 * sum(marks.values()) / len(marks):.0f}" for marks in (before, after))
-    low, high = wilson(sum(after.values()), len(after))
+def _cells(before: dict[int, Record], after: dict[int, Record], first: dict[int, Record]) -> str:
+    shares = " | ".join(f"{100 * (accuracy([*each.values()]) or 0):.0f}" for each in (before, after))
+    low, high = wilson(sum(each["correct"] for each in after.values()), len(after))
     both = sorted(first.keys() & after.keys())
-    gap = paired([first[row] for row in both], [after[row] for row in both])
+    gap = paired([first[row]["correct"] for row in both], [after[row]["correct"] for row in both])
     against = f"{100 * gap.difference:+.0f} ({100 * gap.low:+.0f} to {100 * gap.high:+.0f})" * (
         first is not after
     )

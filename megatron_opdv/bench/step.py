@@ -16,15 +16,15 @@ from typing import Any
 
 import torch
 
-from megatron_opdv.arguments import parse_settings
-from megatron_opdv.bench.cases import Case, random_responses, write_case
 from megatron_opdv.bench.meters import seconds
-from megatron_opdv.bench.plain import PlainTrainer
-from megatron_opdv.bench.random_models import Size, write_random_model
 from megatron_opdv.errors import UserError
 from megatron_opdv.training.clock import PHASES
 from megatron_opdv.training.loop import Trainer
-from megatron_opdv.training.plan import plan_run
+from megatron_opdv.training.planning.arguments import parse_settings
+from megatron_opdv.training.planning.plan import plan_run
+from megatron_opdv.verify.cases import Case, random_responses, write_case
+from megatron_opdv.verify.plain import PlainTrainer
+from megatron_opdv.verify.random_models import Size, write_random_model
 
 RESPONSES, RESPONSE_LENGTH = 8, 141
 QUESTION = "<image>What is it?"

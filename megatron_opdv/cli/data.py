@@ -8,12 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from megatron_opdv.data.boxes import BOX_FORMATS
-from megatron_opdv.data.columns import add_column_argument
-from megatron_opdv.data.prompts import PromptBuilder, add_image_arguments, image_limits
-from megatron_opdv.data.types import ImageLimits
+from megatron_opdv.config.flags import positive_int, run_plugins
+from megatron_opdv.config.settings import IMAGE_FLAGS, ImageLimits, add_trainer_flags
+from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.errors import UserError
-from megatron_opdv.flag_types import positive_int, run_plugins
 
 if TYPE_CHECKING:
     from megatron_opdv.data.readers import Rows
@@ -50,11 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     add("file", type=Path, metavar="FILE", help="JSON lines, a JSON array, parquet, CSV or TSV")
     add("--dump-views", type=Path, metavar="DIR", help="write DIR/<row>/{student,positive,negative}.png")
     add("--contact-sheet", type=Path, metavar="PNG", help="draw a dozen rows' views on one picture")
-    add("--box-format", choices=BOX_FORMATS, default="xyxy", help="default: xyxy, in pixels")
-    add("--positive-view", default="zoom", metavar="NAME", help="zoom (default), repeat or original")
-    add("--negative-view", default="mask", metavar="NAME", help="mask (default), blur, prune or none")
-    add("--plugin", type=Path, nargs="+", action="extend", default=[], help="Python files that add views")
-    add("--seed", type=int, default=1234, help="the run's seed, which places the masks (default: 1234)")
+    add_trainer_flags(check, "box_format", "column", "positive_view", "negative_view", "plugin", "seed")
     add("--step", type=int, default=1, help="the step whose masks are drawn (default: 1)")
     add(
         "--workers",
@@ -64,8 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--hf-model", help="also count this model's prompt tokens; loads no weights")
     add("--max-prompt-length", type=positive_int, help="longer prompts are bad rows (default: 8192)")
-    add_column_argument(check)
-    add_image_arguments(check)
+    add_trainer_flags(check, *IMAGE_FLAGS)
     check.set_defaults(run=_check)
     return parser
 
@@ -100,7 +93,7 @@ def _check(args: argparse.Namespace) -> None:
 
     if args.contact_sheet and args.contact_sheet.suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise UserError(f"--contact-sheet: {args.contact_sheet} must end in .png or .jpg")
-    run_plugins(args.plugin)
+    run_plugins(args.plugin or ())
     rows = open_rows(args.file, args.box_format, args.column)
     choice = ViewChoice(args.positive_view, args.negative_view, args.seed, args.step)
     result = survey(
@@ -128,12 +121,12 @@ def _check(args: argparse.Namespace) -> None:
 
 def _builder(args: argparse.Namespace) -> PromptBuilder | None:
     if args.hf_model is None:
-        if args.max_prompt_length or image_limits(args) != ImageLimits():
+        if args.max_prompt_length or ImageLimits.of(vars(args)) != ImageLimits():
             raise UserError("limits on tokens and pixels have no effect without --hf-model; name the model")
         return None
-    from megatron_opdv.hub import find_model
+    from megatron_opdv.models.hub import find_model
 
-    return PromptBuilder(find_model(args.hf_model).folder, image_limits(args))
+    return PromptBuilder(find_model(args.hf_model).folder, ImageLimits.of(vars(args)))
 
 
 def _summarise(rows: "Rows", result: "Survey", box_format: str) -> None:

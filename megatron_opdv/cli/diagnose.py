@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megatron_opdv.cli import subjects
+from megatron_opdv.config.flags import positive_int
 from megatron_opdv.errors import RowError, RunError, UserError
-from megatron_opdv.flag_types import positive_int
 
 if TYPE_CHECKING:
+    from megatron_opdv.config.settings import ImageLimits
     from megatron_opdv.data.prompts import PromptBuilder
-    from megatron_opdv.data.types import ImageLimits, Prompt, Row
+    from megatron_opdv.data.types import Prompt, Row
     from megatron_opdv.evaluation.diagnosis import Trajectory
     from megatron_opdv.rollout.embedded import EmbeddedEngine
 
@@ -155,8 +156,8 @@ def _measure(
 ) -> Iterator[Trajectory]:
     from megatron_opdv.evaluation.attention import encode_images, read_responses
     from megatron_opdv.evaluation.diagnosis import Trajectory
-    from megatron_opdv.evaluation.scoring import is_correct
     from megatron_opdv.rollout.protocol import Request, Sampling
+    from megatron_opdv.scoring.answers import is_correct
 
     features = {"student": encode_images(engine.model, prompts["student"])}
     seed = random.Random(f"{args.seed}/{row.index}").getrandbits(62)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 
+from megatron_opdv.config.flags import positive_int
 from megatron_opdv.errors import UserError
-from megatron_opdv.flag_types import positive_int
 
 
 def main(argv: Sequence[str]) -> int:
@@ -35,7 +35,7 @@ def main(argv: Sequence[str]) -> int:
 
     import torch
 
-    from megatron_opdv.doctor import checkup, rows
+    from megatron_opdv.doctor import checkup, findings
     from megatron_opdv.gpu import has_gpu
 
     if args.gpu and not has_gpu():
@@ -57,7 +57,7 @@ def main(argv: Sequence[str]) -> int:
     minutes = (args.minutes or (9 if device.type == "cuda" else 30)) - (time.monotonic() - started + 10) / 60
     checks = checkup.proof(args.loss_only, minutes) if full else checkup.loss_checks(device, False)
     for row in chain(checkup.machine(), checks):
-        failed |= row.verdict == rows.FAILED
+        failed |= row.verdict == findings.FAILED
         cells = *row, f"{time.monotonic() - started:.0f}"
         show("| " + " | ".join(" ".join(cell.split()).replace("|", r"\|") for cell in cells) + " |")
     return int(failed)

@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatron_opdv.cli import subjects
+from megatron_opdv.config.flags import given_in, positive_int
+from megatron_opdv.config.servers import add_server_arguments, server_options
 from megatron_opdv.errors import UserError
 from megatron_opdv.evaluation.benchmarks import BENCHMARKS, open_benchmark
 from megatron_opdv.evaluation.journal import open_journal
 from megatron_opdv.evaluation.questions import QuestionSet, digest, file_name, open_data_file
 from megatron_opdv.evaluation.results import Graded, format_results, summarise
-from megatron_opdv.evaluation.scoring import grade
-from megatron_opdv.flag_types import positive_int
-from megatron_opdv.formats import FORMAT_VERSION
-from megatron_opdv.hub import HfModel, find_model
-from megatron_opdv.rollout.options import add_server_arguments, server_options
+from megatron_opdv.models.hub import HfModel, find_model
+from megatron_opdv.scoring.answers import grade
+from megatron_opdv.storage import EVALUATION
 
 if TYPE_CHECKING:
     from megatron_opdv.data.prompts import PromptBuilder
@@ -64,7 +64,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     subjects.add_subject_arguments(parser)
     add_server_arguments(parser)
     args = parser.parse_args(argv)
-    args.servers = server_options(args)
+    args.servers = server_options(given_in(args))
     args.runs = [name for name in args.hf_model if subjects.is_run(name)]
     mistakes = {
         "--judge-url and --judge-model go together": bool(args.judge_url) != bool(args.judge_model),
@@ -106,7 +106,7 @@ def main(argv: Sequence[str]) -> None:
             for s, record in unread
         ]
         subjects.write_json(
-            folders[name] / "unread.json", {"format_version": FORMAT_VERSION, "unread": listed}
+            folders[name] / "unread.json", {"format_version": EVALUATION.version, "unread": listed}
         )
         if unread:
             print(
@@ -169,7 +169,7 @@ def _evaluate(
     }
     folder = args.output / f"{file_name(Path(name).resolve().name)}-{digest([identity])[:8]}"
     subjects.write_json(
-        folder / "settings.json", {"format_version": FORMAT_VERSION, "model": name, **identity}
+        folder / "settings.json", {"format_version": EVALUATION.version, "model": name, **identity}
     )
     print(f"{name}: responses in {folder}", file=sys.stderr)
     engines: list[Engine] = []
@@ -220,7 +220,7 @@ def _start_engine(
     from safetensors import safe_open
 
     from megatron_opdv.evaluation.answering import longest_length
-    from megatron_opdv.rollout.vllm import VllmEngine
+    from megatron_opdv.rollout.vllm.engine import VllmEngine
 
     # Now, not hours later at the first large image.
     length = longest_length(sets, builder, subjects.longest_prompt(model, args)) + args.max_response_length

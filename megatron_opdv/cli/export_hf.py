@@ -22,7 +22,7 @@ def main(argv: Sequence[str]) -> None:
         "--source-image-limits", action="store_true", help="keep the source's pixel limits, not the run's"
     )
     args = parser.parse_args(argv)
-    from megatron_opdv.training.export import export
+    from megatron_opdv.checkpoint.export import export
 
     export(args.load, args.output, args.weights, args.dtype, args.source_image_limits)
     print(f"Wrote {args.output}.")

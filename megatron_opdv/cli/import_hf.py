@@ -16,7 +16,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--save", required=True, type=Path, help="a new folder")
     args = parser.parse_args(argv)
     quiet_megatron()
-    from megatron_opdv.training.import_hf import import_model
+    from megatron_opdv.checkpoint.import_hf import import_model
 
     import_model(args.hf_model, args.save)
     print(f"Wrote {args.save}. Train from it with --load.")

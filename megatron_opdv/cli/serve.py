@@ -41,7 +41,7 @@ def main(argv: Sequence[str]) -> None:
         raise UserError(f"--port must be from 1 to 65535, not {args.port}")
     program = find_vllm(args.vllm)
 
-    from megatron_opdv.hub import find_model
+    from megatron_opdv.models.hub import find_model
 
     model = find_model(args.hf_model)
     length = args.max_model_len or min(_LENGTH, model.config.get_text_config().max_position_embeddings)

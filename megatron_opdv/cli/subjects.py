@@ -11,14 +11,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from megatron_opdv.data.columns import add_column_argument
-from megatron_opdv.data.prompts import add_image_arguments, image_limits
-from megatron_opdv.data.types import ImageLimits
+from megatron_opdv.checkpoint.folders import TRACKER
+from megatron_opdv.config.flags import positive_int
+from megatron_opdv.config.settings import IMAGE_FLAGS, ImageLimits, add_trainer_flags
 from megatron_opdv.errors import RowError, RunError, UserError
-from megatron_opdv.flag_types import positive_int
-from megatron_opdv.formats import write_whole
-from megatron_opdv.hub import HfModel, find_model
-from megatron_opdv.training.checkpoints import TRACKER
+from megatron_opdv.models.hub import HfModel, find_model
+from megatron_opdv.storage import write_whole
 
 if TYPE_CHECKING:
     import torch
@@ -30,13 +28,10 @@ def add_subject_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--weights", choices=("student", "teacher"), help="of a run folder (default: student)"
     )
+    add_trainer_flags(parser, "box_format", "column", "on_bad_row", *IMAGE_FLAGS)
     parser.add_argument(
         "--max-response-length", type=positive_int, default=1024, metavar="TOKENS", help="default: 1024"
     )
-    parser.add_argument("--box-format", default="xyxy", help="as in training (default: xyxy)")
-    parser.add_argument("--on-bad-row", choices=("error", "skip"), default="error", help="default: error")
-    add_column_argument(parser)
-    add_image_arguments(parser)
 
 
 def skipper(args: argparse.Namespace) -> Callable[[RowError], None] | None:
@@ -60,7 +55,7 @@ def is_run(name: str) -> bool:
 
 def run_settings(name: str) -> dict[str, Any]:
     """Empty for what is not a run."""
-    from megatron_opdv.report.runs import read_config
+    from megatron_opdv.run.reader import read_config
 
     folder = _run_folder(name)
     return read_config(folder)["settings"] if is_run(name) and (folder / "config.json").exists() else {}
@@ -68,7 +63,7 @@ def run_settings(name: str) -> dict[str, Any]:
 
 def limits_of(args: argparse.Namespace, settings: dict[str, Any]) -> ImageLimits:
     """The image flags if any is given, else those that the run was trained with."""
-    if (given := image_limits(args)) != ImageLimits():
+    if (given := ImageLimits.of(vars(args))) != ImageLimits():
         return given
     return ImageLimits.of(settings)
 
@@ -79,7 +74,7 @@ def open_model(name: str, args: argparse.Namespace) -> Iterator[HfModel]:
     if not is_run(name):
         yield find_model(name)
         return
-    from megatron_opdv.training.export import export
+    from megatron_opdv.checkpoint.export import export
 
     with tempfile.TemporaryDirectory(prefix=".export-", dir=args.output) as folder:
         export(Path(name), Path(folder) / "hf", weights=args.weights or "student", source_limits=True)

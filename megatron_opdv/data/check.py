@@ -1,20 +1,28 @@
 """Find every bad row before it costs a run anything."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tqdm import tqdm
 
-from megatron_opdv.data.boxes import Size, crop_box
+from megatron_opdv.config.settings import Settings
+from megatron_opdv.data.boxes import Size, usable_size
 from megatron_opdv.data.images import image_size
-from megatron_opdv.data.readers import Rows
-from megatron_opdv.data.types import Row
-from megatron_opdv.data.views import NO_ANSWER, NO_ZOOM
-from megatron_opdv.errors import RowError
+from megatron_opdv.data.prompts import PromptBuilder
+from megatron_opdv.data.types import IMAGE_MARK, Row, RowSource
+from megatron_opdv.data.views import NO_ANSWER, NO_ZOOM, positive_sizes
+from megatron_opdv.errors import RowError, UserError, blaming
 
-_THREADS = 16  # they mostly wait for the file system
+THREADS = 16  # they mostly wait for the file system
+
+
+class Checked(NamedTuple):
+    row: int
+    sizes: list[Size]  # of its images
+    length: int  # of the student's prompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,31 +31,60 @@ class Fault:
     message: str  # starts with the file and line
 
 
-def check_rows(rows: Rows, *, needs_zoom: bool, needs_answer: bool) -> list[Fault]:
-    """The cheap check: fields, image headers and boxes, with no pixel decoded. One fault a bad row."""
+@dataclass(frozen=True)
+class RowCheck:
+    """What a run needs of a row, checked from its fields and image headers, with no pixel decoded."""
 
-    def check(row: Row) -> None:
-        check_row(row, needs_zoom=needs_zoom, needs_answer=needs_answer)
+    positive_view: str | None = None  # None where no teacher sees one
+    needs_answer: bool = False
+    trains_on_answer: bool = False
+    prompts: PromptBuilder | None = None  # without them, lengths are not checked
+    teacher_prompts: PromptBuilder | None = None
+    max_prompt_length: int = Settings.max_prompt_length
 
-    return [result for result in map_rows(check, rows, _THREADS, batch=32) if result is not None]
-
-
-def check_row(row: Row, *, needs_zoom: bool, needs_answer: bool) -> list[Size]:
-    """Raise RowError if the row is bad; else give the sizes of its images."""
-    sizes = [image_size(source, row.where) for source in row.images]
-    for source in row.negative_images + (row.teacher_images if needs_zoom else ()):
-        image_size(source, row.where)
-    if needs_zoom and row.images and not row.teacher_images:
-        if row.bbox is None:
+    def __call__(self, row: Row) -> Checked:
+        """Raise RowError if the row is bad."""
+        sizes = [image_size(source, row.where) for source in row.images]
+        for source in row.negative_images:
+            image_size(source, row.where)
+        if self.positive_view == "zoom" and row.images and not row.teacher_images and row.bbox is None:
             raise RowError(f"{row.where}: {NO_ZOOM}")
-        crop_box(row.bbox, sizes[0], row.where)
-    if needs_answer and row.answer is None:
-        raise RowError(f"{row.where}: {NO_ANSWER}")
-    return sizes
+        seen = positive_sizes(self.positive_view, row, sizes) if row.images else []
+        if self.needs_answer and row.answer is None:
+            raise RowError(f"{row.where}: {NO_ANSWER}")
+        if not self.prompts:
+            return Checked(row.index, sizes, 0)
+        with blaming(row.where):
+            length = self.prompts.count_tokens(row.problem, [usable_size(size) for size in sizes])
+            self.require_length(length)
+            if seen:
+                text = row.problem.replace(IMAGE_MARK, IMAGE_MARK * (1 + len(seen) - len(sizes)), 1)
+                self.require_length((self.teacher_prompts or self.prompts).count_tokens(text, seen), True)
+            if self.trains_on_answer:
+                self.prompts.check_answer(row.answer or "")
+        return Checked(row.index, sizes, length)
+
+    def require_length(self, length: int, teacher: bool = False) -> None:
+        if length > self.max_prompt_length:
+            whose, flag = ("teacher's ", "--teacher-max-pixels") if teacher else ("", "--max-pixels")
+            raise UserError(
+                f"its {whose}prompt has {length} tokens, above --max-prompt-length {self.max_prompt_length}; "
+                f"raise that, or lower {flag}"
+            )
+
+
+def check_rows(rows: RowSource, *, needs_zoom: bool, needs_answer: bool) -> list[Fault]:
+    check = RowCheck("zoom" if needs_zoom else None, needs_answer)
+    return [result for result in map_rows(check, rows, THREADS, batch=32) if isinstance(result, Fault)]
 
 
 def map_rows[T](
-    function: Callable[[Row], T], rows: Rows, threads: int, batch: int = 1
+    function: Callable[[Row], T],
+    rows: RowSource,
+    threads: int,
+    batch: int = 1,
+    only: Sequence[int] | None = None,
+    quiet: bool = False,
 ) -> Iterator[T | Fault]:
     """Apply `function` to each row in threads, in order, with only a few batches in flight."""
 
@@ -62,8 +99,10 @@ def map_rows[T](
         progress.update(len(results))
         return results
 
-    indices = range(len(rows))
-    progress = tqdm(total=len(indices), desc="checking", unit="row", delay=2, leave=False, disable=None)
+    indices = range(len(rows)) if only is None else only
+    progress = tqdm(
+        total=len(indices), desc="checking", unit="row", delay=2, leave=False, disable=quiet or None
+    )
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[list[T | Fault]]] = deque()
     try:

@@ -1,11 +1,12 @@
 """The names under which users' files hold each field, and the flag that adds one."""
 
-import argparse
 import re
 import shlex
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
+
+from megatron_opdv.errors import UserError
 
 # Each field's names; the first that a record fills is used.
 NAMES = {
@@ -47,6 +48,10 @@ class Columns:
 
     def __init__(self, pairs: Iterable[str] = ()) -> None:
         split = [pair.partition("=") for pair in pairs]
+        for field, sign, name in split:
+            if field not in NAMES or not name.strip():
+                pair = field + sign + name
+                raise UserError(f"--column {pair!r} is not FIELD=NAME, with a FIELD of {', '.join(NAMES)}")
         self.mapped = {plain_name(name): field for field, _, name in split}
         self._displaced = {name for field in self.mapped.values() for name in NAMES[field]}
 
@@ -69,21 +74,3 @@ class Columns:
         return (
             likely and f"if the column {likely!r} holds it, pass --column {shlex.quote(f'images={likely}')}"
         )
-
-
-def add_column_argument(parser: Any) -> None:
-    parser.add_argument(
-        "--column",
-        type=_pair,
-        nargs="+",
-        action="extend",
-        metavar="FIELD=NAME",
-        help="read a field from a column of another name, as in images=file_name",
-    )
-
-
-def _pair(text: str) -> str:
-    field, _, name = text.partition("=")
-    if field not in NAMES or not name.strip():
-        raise argparse.ArgumentTypeError(f"{text!r} is not FIELD=NAME, with a FIELD of {', '.join(NAMES)}")
-    return text

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import hashlib
 import math
 from collections.abc import Sequence
@@ -11,18 +10,9 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from megatron_opdv.data.types import IMAGE_MARK, ImageLimits, Prompt, View
+from megatron_opdv.config.settings import ImageLimits
+from megatron_opdv.data.types import IMAGE_MARK, Prompt, View
 from megatron_opdv.errors import UserError
-
-
-def add_image_arguments(parser: Any) -> None:
-    parser.add_argument("--max-pixels", type=int, help="most pixels of an image (default: the model's own)")
-    parser.add_argument("--min-pixels", type=int, help="fewest pixels of an image (Qwen models)")
-    parser.add_argument("--no-image-splitting", action="store_true", help="one tile an image (SmolVLM)")
-
-
-def image_limits(args: argparse.Namespace) -> ImageLimits:
-    return ImageLimits(args.max_pixels, args.min_pixels, not args.no_image_splitting)
 
 
 def chat_messages(view: View) -> list[dict[str, Any]]:

@@ -11,10 +11,10 @@ from typing import Any
 from megatron_opdv.data.boxes import BOX_FORMATS
 from megatron_opdv.data.columns import Columns, plain_name
 from megatron_opdv.data.fields import make_row
-from megatron_opdv.data.formats import Records
-from megatron_opdv.data.formats.json import open_json
-from megatron_opdv.data.formats.table import open_table
-from megatron_opdv.data.formats.text import SPACE, TextFile
+from megatron_opdv.data.sources import Records
+from megatron_opdv.data.sources.json import open_json
+from megatron_opdv.data.sources.table import open_table
+from megatron_opdv.data.sources.text import SPACE, TextFile
 from megatron_opdv.data.types import Row
 from megatron_opdv.errors import RowError, UserError
 
@@ -119,7 +119,7 @@ def _open_records(path: Path, columns: Columns) -> Records:
     with path.open("rb") as stream:
         magic = stream.read(64)
     if magic.startswith(b"PAR1"):
-        from megatron_opdv.data.formats.parquet import ParquetRecords  # pyarrow takes a while to import
+        from megatron_opdv.data.sources.parquet import ParquetRecords  # pyarrow takes a while to import
 
         return ParquetRecords(path, columns)
     for start, cure in _OTHER_FILES.items():

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from megatron_opdv.data.boxes import Size
-from megatron_opdv.data.check import Fault, check_row, map_rows
+from megatron_opdv.data.check import Fault, RowCheck, map_rows
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.readers import Rows
 from megatron_opdv.data.types import IMAGE_MARK, Row, View
@@ -70,7 +70,7 @@ def survey(
     """Faults go to `on_fault` as they are found, in row order."""
 
     def look(row: Row) -> _Seen:
-        sizes = check_row(row, needs_zoom=choice.positive == "zoom", needs_answer=False)
+        sizes = RowCheck(choice.positive)(row).sizes
         views = choice.build(row)
         if dump is not None:
             _dump(views, dump / str(row.index))

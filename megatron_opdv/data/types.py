@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -31,6 +30,15 @@ class Row:
     answer: str | None = None
 
 
+class RowSource(Protocol):
+    """Rows by index, each parsed when it is asked for. Threads may share one."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Row:
+        """Raises RowError if this row is bad; the other rows stay readable."""
+
+
 @dataclass(frozen=True)
 class View:
     """What a model is shown: text with one IMAGE_MARK for each upright RGB image."""
@@ -48,19 +56,3 @@ class Prompt:
     view: View
     token_ids: Tensor  # [length], image placeholders expanded
     pixels: dict[str, Tensor]  # the processor's image outputs; empty without images
-
-
-@dataclass(frozen=True)
-class ImageLimits:
-    """Flags that override the model's own processor settings; the defaults change nothing."""
-
-    max_pixels: int | None = None
-    min_pixels: int | None = None
-    splitting: bool = True  # False stops SmolVLM from cutting an image into tiles
-
-    @staticmethod
-    def of(settings: Mapping[str, Any]) -> ImageLimits:
-        """From a run's stored settings."""
-        return ImageLimits(
-            settings.get("max_pixels"), settings.get("min_pixels"), not settings.get("no_image_splitting")
-        )

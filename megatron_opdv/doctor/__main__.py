@@ -4,9 +4,9 @@ import importlib
 import logging
 import sys
 
-from megatron_opdv.doctor.rows import send
+from megatron_opdv.distributed.failures import follow_launcher
+from megatron_opdv.doctor.findings import send
 from megatron_opdv.quiet import quiet_megatron
-from megatron_opdv.training.failures import follow_launcher
 
 if __name__ == "__main__":
     follow_launcher()

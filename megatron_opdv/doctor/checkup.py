@@ -11,14 +11,15 @@ from functools import partial
 
 import torch
 
-from megatron_opdv.bench import accuracy, loss
-from megatron_opdv.doctor.rows import FAILED, NOTE, OK, Row, guarded, in_process
+from megatron_opdv.bench import loss
+from megatron_opdv.doctor.findings import FAILED, NOTE, OK, Finding, guarded, in_process
 from megatron_opdv.errors import UserError
 from megatron_opdv.gpu import has_gpu
 from megatron_opdv.loss import describe_path, topk_jsd
 from megatron_opdv.loss.build import find_nvcc
 from megatron_opdv.loss.kernels import Kernels
 from megatron_opdv.loss.paths import steps_for
+from megatron_opdv.verify import loss_accuracy
 
 PACKAGES = {
     "megatron-core": "needed to train",
@@ -31,43 +32,49 @@ PACKAGES = {
 }
 
 
-def machine() -> Iterator[Row]:
-    yield Row("Python", OK, f"{platform.python_version()} on {platform.system()} {platform.machine()}")
+def machine() -> Iterator[Finding]:
+    yield Finding("Python", OK, f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     cores = f"{os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}"
-    yield Row(
+    yield Finding(
         "CPU",
         OK,
         f"{cores}; {memory:.0f} GiB of memory; {shutil.disk_usage('.').free / 2**30:.0f} GiB free here",
     )
-    yield Row("torch", OK, f"{torch.__version__}, built for CUDA {torch.version.cuda or 'none'}")
+    yield Finding("torch", OK, f"{torch.__version__}, built for CUDA {torch.version.cuda or 'none'}")
     gpus = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
     names = "; ".join(f"{g.name}, sm_{g.major}{g.minor}, {g.total_memory / 2**30:.0f} GiB" for g in gpus)
     try:
-        yield Row("GPU", OK if has_gpu() else NOTE, names or "none: training runs on the CPU")
+        yield Finding("GPU", OK if has_gpu() else NOTE, names or "none: training runs on the CPU")
     except UserError as error:
-        yield Row("GPU", FAILED, str(error))
+        yield Finding("GPU", FAILED, str(error))
     backend = "nccl" if gpus else "gloo"
-    yield Row("collectives", OK if torch.distributed.is_backend_available(backend) else FAILED, backend)
+    yield Finding("collectives", OK if torch.distributed.is_backend_available(backend) else FAILED, backend)
     nvcc = find_nvcc()
-    yield Row("nvcc", OK if nvcc else NOTE, nvcc or "not found; only building the CUDA kernels needs it")
+    yield Finding("nvcc", OK if nvcc else NOTE, nvcc or "not found; only building the CUDA kernels needs it")
     for package, without in PACKAGES.items():
         try:
-            yield Row(package, OK, importlib.metadata.version(package))
+            yield Finding(package, OK, importlib.metadata.version(package))
         except importlib.metadata.PackageNotFoundError:
-            yield Row(package, NOTE, f"not installed: {without}")
+            yield Finding(package, NOTE, f"not installed: {without}")
 
 
-def loss_checks(device: torch.device, full: bool) -> Iterator[Row]:
+def loss_checks(device: torch.device, full: bool) -> Iterator[Finding]:
     def path() -> tuple[str, str]:
         as_meant = device.type != "cuda" or isinstance(steps_for(device), Kernels)
         return OK if as_meant else FAILED if full else NOTE, describe_path(device)
 
     yield guarded("loss path", path)
-    cases = accuracy.standard_cases() if full else [accuracy.Case(dtype=dtype) for dtype in accuracy.DTYPES]
+    cases = (
+        loss_accuracy.standard_cases()
+        if full
+        else [loss_accuracy.Case(dtype=dtype) for dtype in loss_accuracy.DTYPES]
+    )
     if full and device.type == "cuda":  # enough rows to fill the GPU; the padding makes for several chunks
-        cases.append(accuracy.Case(49280, 2**19, 1500, rows="tied", dtype=torch.bfloat16, main_grad=True))
-    for dtype in accuracy.DTYPES:
+        cases.append(
+            loss_accuracy.Case(49280, 2**19, 1500, rows="tied", dtype=torch.bfloat16, main_grad=True)
+        )
+    for dtype in loss_accuracy.DTYPES:
         own = [case for case in cases if case.dtype == dtype]
         yield guarded(
             f"loss against float64, {str(dtype).removeprefix('torch.')}", partial(_accuracy, own, device)
@@ -76,9 +83,9 @@ def loss_checks(device: torch.device, full: bool) -> Iterator[Row]:
         yield guarded("loss repeats", partial(_repeats, device))
 
 
-def _accuracy(cases: list[accuracy.Case], device: torch.device) -> tuple[str, str]:
-    measured = [(case, accuracy.measure(case, device)) for case in cases]
-    wrong = [failure for case, errors in measured for failure in accuracy.failures(case, errors)]
+def _accuracy(cases: list[loss_accuracy.Case], device: torch.device) -> tuple[str, str]:
+    measured = [(case, loss_accuracy.measure(case, device)) for case in cases]
+    wrong = [failure for case, errors in measured for failure in loss_accuracy.failures(case, errors)]
     if wrong:
         return FAILED, f"{len(wrong)} wrong, first: {wrong[0]}"
     worst = max(max(errors.values()) for _, errors in measured)
@@ -88,8 +95,8 @@ def _accuracy(cases: list[accuracy.Case], device: torch.device) -> tuple[str, st
 def _repeats(device: torch.device) -> tuple[str, str]:
     """Races show on a busy GPU, so there this runs many rows, and on a stream of its own too."""
     gpu = device.type == "cuda"
-    case = accuracy.Case(151936, tokens=3000 if gpu else 6, size=64, rows="rising", dtype=torch.bfloat16)
-    inputs = [tensor.to(device) for tensor in accuracy.draw_inputs(case)[:5]]
+    case = loss_accuracy.Case(151936, tokens=3000 if gpu else 6, size=64, rows="rising", dtype=torch.bfloat16)
+    inputs = [tensor.to(device) for tensor in loss_accuracy.draw_inputs(case)[:5]]
 
     def run() -> list[torch.Tensor]:
         student = [tensor.clone().requires_grad_() for tensor in inputs[:2]]
@@ -108,7 +115,7 @@ def _repeats(device: torch.device) -> tuple[str, str]:
     return OK, "three runs gave the same bits"
 
 
-def loss_floor() -> Iterator[Row]:
+def loss_floor() -> Iterator[Finding]:
     small = [] if torch.cuda.is_available() else ["--tokens=64", "--hidden-size=64"]
     report = loss.run(loss.parse(["--peers", "eager", *small]))
     times = {name: result["seconds"] for name, result in report["results"].items()}
@@ -117,25 +124,27 @@ def loss_floor() -> Iterator[Row]:
         f"{report['setting']}: {1000 * times['ours']:.1f} ms, {ratio:.2f}× them (the goal on a GPU is 1.15×)"
     )
     detail += f"; eager takes {times['eager'] / times['ours']:.1f}× as long" if "eager" in times else ""
-    yield Row("loss against its matrix products", OK if ratio <= 1.15 else NOTE, detail)
+    yield Finding("loss against its matrix products", OK if ratio <= 1.15 else NOTE, detail)
 
 
-def whole_loss() -> Iterator[Row]:
+def whole_loss() -> Iterator[Finding]:
     return loss_checks(torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu"), True)
 
 
-def proof(loss_only: bool, minutes: float) -> Iterator[Row]:
+def proof(loss_only: bool, minutes: float) -> Iterator[Finding]:
     """Every group of checks, the most important first, each in its own process."""
     deadline = time.monotonic() + 60 * minutes
 
-    def group(name: str, function: str, *launcher: str) -> Iterator[Row]:
+    def group(name: str, function: str, *launcher: str) -> Iterator[Finding]:
         left = min(deadline - time.monotonic(), 30 * minutes)  # no group may take the others' time
         return in_process(name, [*launcher, "-m", "megatron_opdv.doctor", function], left)
 
     yield from group("the loss", "checkup.whole_loss")
     missing = [name for name in ("megatron", "transformers") if importlib.util.find_spec(name) is None]
     if missing and not loss_only:
-        yield Row("training steps", FAILED, f"not run without {' and '.join(missing)}; see docs/hardware.md")
+        yield Finding(
+            "training steps", FAILED, f"not run without {' and '.join(missing)}; see docs/hardware.md"
+        )
     if missing or loss_only:
         yield from group("the loss's speed", "checkup.loss_floor")
         return
@@ -150,7 +159,7 @@ def proof(loss_only: bool, minutes: float) -> Iterator[Row]:
     yield from group("steps in float32", "steps.in_float32")
     cards = torch.cuda.device_count() or 2  # a CPU rehearses with two processes
     if cards == 1:
-        yield Row("more ranks", NOTE, "not run: there is one GPU")
+        yield Finding("more ranks", NOTE, "not run: there is one GPU")
     for ranks in (each for each in (2, 4) if each <= cards):
         launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
         yield from group(f"{ranks} ranks", "steps.in_ranks", *launcher, f"--nproc-per-node={ranks}")

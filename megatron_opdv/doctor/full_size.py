@@ -12,14 +12,14 @@ from statistics import fmean
 
 import torch
 
-from megatron_opdv.bench.cases import Case, random_responses, write_case
 from megatron_opdv.bench.meters import seconds
-from megatron_opdv.bench.plain import PlainTrainer
-from megatron_opdv.bench.random_models import Size, write_random_model
 from megatron_opdv.bench.step import QUESTION, RESPONSE_LENGTH, RESPONSES, trainer_for
-from megatron_opdv.doctor.rows import FAILED, NOTE, OK, Row
-from megatron_opdv.models.device import prepare
-from megatron_opdv.training import memory
+from megatron_opdv.distributed.device import prepare
+from megatron_opdv.doctor.findings import FAILED, NOTE, OK, Finding
+from megatron_opdv.training.planning import footprint
+from megatron_opdv.verify.cases import Case, random_responses, write_case
+from megatron_opdv.verify.plain import PlainTrainer
+from megatron_opdv.verify.random_models import Size, write_random_model
 
 _QWEN3_VL_4B = Size(
     vocab=151936, hidden=2560, ffn=9728, layers=36, heads=32, kv_heads=8, head_dim=128, patch=16,
@@ -30,7 +30,7 @@ _GOALS = {"mfu": 0.35, "speedup": 6.0}
 _GIB = 2**30
 
 
-def step() -> Iterator[Row]:
+def step() -> Iterator[Finding]:
     device = prepare()
     on_gpu = device.type == "cuda"
     size = _deepest(torch.cuda.mem_get_info(device)[0]) if on_gpu else Size()
@@ -47,7 +47,7 @@ def step() -> Iterator[Row]:
         if on_gpu:
             peak = steps[-1]["memory_peak_mb"] * 2**20
             detail = f"{peak / _GIB:.1f} GiB, against an estimate of {estimate / _GIB:.1f}"
-            yield Row("its peak memory", OK if peak < 1.05 * estimate else FAILED, detail)
+            yield Finding("its peak memory", OK if peak < 1.05 * estimate else FAILED, detail)
         _release(device)
         plain = PlainTrainer(model, case.data, train_encoder=True, dtype=torch.bfloat16, device=device.type)
         plain.step(case.steps[0])
@@ -56,7 +56,7 @@ def step() -> Iterator[Row]:
     detail = (
         f"{theirs:.2f} s in bf16: ours is {ratio:.1f}× as fast (the goal on a GPU is {_GOALS['speedup']:g}×)"
     )
-    yield Row("the same step in transformers", OK if ratio >= _GOALS["speedup"] else NOTE, detail)
+    yield Finding("the same step in transformers", OK if ratio >= _GOALS["speedup"] else NOTE, detail)
 
 
 def _deepest(free: int) -> Size:
@@ -88,12 +88,12 @@ def _ours(case: Case, run: Path) -> tuple[list[dict[str, float]], float]:
         for number in range(1, len(case.steps) + 1):
             trainer.step(number)
         assert trainer.recompute
-        estimate = memory.estimate(trainer.plan, 0) | {"activations": trainer.recompute.most}
+        estimate = footprint.estimate(trainer.plan, 0) | {"activations": trainer.recompute.most}
     lines = (run / "metrics.jsonl").read_text().splitlines()
     return [json.loads(line) for line in lines[_WARM_UP:]], sum(estimate.values())
 
 
-def _speed_row(name: str, mean: dict[str, float], prompts: int) -> Row:
+def _speed_row(name: str, mean: dict[str, float], prompts: int) -> Finding:
     parts = ", ".join(
         f"{each} {mean[f'time/{each}']:.2f}" for each in ("vision", "teacher", "student", "optimizer")
     )
@@ -104,8 +104,8 @@ def _speed_row(name: str, mean: dict[str, float], prompts: int) -> Row:
         f"(the goal is {_GOALS['mfu']:.0%})"
     )
     if mean["skipped"]:
-        return Row(name, FAILED, "its gradient is not finite")
-    return Row(name, OK if mean["mfu/trainer"] >= _GOALS["mfu"] else NOTE, detail)
+        return Finding(name, FAILED, "its gradient is not finite")
+    return Finding(name, OK if mean["mfu/trainer"] >= _GOALS["mfu"] else NOTE, detail)
 
 
 def _release(device: torch.device) -> None:

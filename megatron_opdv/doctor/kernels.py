@@ -8,25 +8,26 @@ import torch
 from torch import Tensor
 
 from megatron_opdv.bench.meters import seconds
-from megatron_opdv.doctor.rows import FAILED, NOTE, OK, Row, guarded
-from megatron_opdv.models import cudnn_attention, self_check
-from megatron_opdv.models.attention import segment_attention
-from megatron_opdv.models.delta_rule import fla_kernel, forked_delta_rule, triton_fault
-from megatron_opdv.models.device import prepare
-from megatron_opdv.models.layout import FUSIONS
-from megatron_opdv.models.segments import Segments
+from megatron_opdv.config.layout import FUSIONS
+from megatron_opdv.distributed.device import prepare
+from megatron_opdv.doctor.findings import FAILED, NOTE, OK, Finding, guarded
+from megatron_opdv.models import self_check
+from megatron_opdv.models.kernels import cudnn_attention
+from megatron_opdv.models.kernels.attention import segment_attention
+from megatron_opdv.models.kernels.delta_rule import fla_kernel, forked_delta_rule, triton_fault
+from megatron_opdv.models.kernels.segments import Segments
 
 BF16 = torch.bfloat16
 HEADS = [(128, True), (256, True), (64, False), (72, False)]  # each size, and whether it is causal
 
 
-def attention() -> Iterator[Row]:
+def attention() -> Iterator[Finding]:
     device = prepare()
     for kernel in ("flash2", "cudnn", "flash3") if device.type == "cuda" else ("on the CPU",):
         yield guarded(f"attention against float64, bf16, {kernel}", partial(_attention, kernel, device))
 
 
-def others() -> Iterator[Row]:
+def others() -> Iterator[Finding]:
     device = prepare()
     yield guarded("gated delta rule against float64, bf16", partial(_delta_rule, device))
     for name in FUSIONS:

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_opdv.arguments import parse_settings
-from megatron_opdv.bench import parity
-from megatron_opdv.bench.cases import Case
-from megatron_opdv.bench.plain import PlainTrainer
-from megatron_opdv.bench.random_models import write_random_model
-from megatron_opdv.doctor.rows import FAILED, NOTE, OK, Row, guarded
+from megatron_opdv.distributed.world import join_processes
+from megatron_opdv.doctor.findings import FAILED, NOTE, OK, Finding, guarded
 from megatron_opdv.training.loop import train
-from megatron_opdv.training.world import join_processes
+from megatron_opdv.training.planning.arguments import parse_settings
+from megatron_opdv.verify import parity
+from megatron_opdv.verify.cases import Case
+from megatron_opdv.verify.plain import PlainTrainer
+from megatron_opdv.verify.random_models import write_random_model
 
 FAMILIES = ("qwen3_vl", "qwen3_5", "smolvlm")
 TOLERANCE = 1e-4
@@ -33,21 +33,21 @@ _LAYOUTS = {
 }
 
 
-def in_bf16() -> Iterator[Row]:
+def in_bf16() -> Iterator[Finding]:
     for family in FAMILIES:
         yield guarded(f"{family} step against transformers, bf16", partial(_bf16, family))
     yield guarded("embedded sampler, bf16", _sampler)
 
 
-def in_float32() -> Iterator[Row]:
+def in_float32() -> Iterator[Finding]:
     for family in FAMILIES:
         yield guarded(f"{family} steps against transformers, float32", partial(_float32, family, ""))
 
 
-def in_ranks() -> Iterator[Row]:
+def in_ranks() -> Iterator[Finding]:
     # Not guarded: after one rank's error the others would wait for it.
     for name, flags in _LAYOUTS[int(os.environ["WORLD_SIZE"])].items():
-        yield Row(f"qwen3_vl steps against transformers, float32, {name}", *_float32("qwen3_vl", flags))
+        yield Finding(f"qwen3_vl steps against transformers, float32, {name}", *_float32("qwen3_vl", flags))
 
 
 @contextmanager

@@ -1,5 +1,5 @@
 """Benchmarks, answer scoring and the attention ratio."""
 
-from megatron_opdv.evaluation.choices import extract_choice
+from megatron_opdv.scoring.choices import extract_choice
 
 __all__ = ["extract_choice"]

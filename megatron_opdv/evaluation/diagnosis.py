@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from megatron_opdv.evaluation.results import markdown
-from megatron_opdv.formats import FORMAT_VERSION
+from megatron_opdv.storage import DIAGNOSIS
 
 ROLES = {"negative": "Negative Teacher", "student": "Student", "positive": "Positive Teacher"}
 RESAMPLES = 2000
@@ -84,7 +84,7 @@ def diagnose(trajectories: Sequence[Trajectory], bins: int = 5) -> dict[str, Any
         for inside in (interval == index for index in np.unique(interval))
     ]
     found = {
-        "format_version": FORMAT_VERSION,
+        "format_version": DIAGNOSIS.version,
         "rows": len({t.row for t in trajectories}),
         "ratios": {role: mean(values) for role, values in ratios.items()},
         "ratio_gap": mean(gap),

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from megatron_opdv.errors import RunError, UserError
-from megatron_opdv.formats import FORMAT_VERSION, check_version
+from megatron_opdv.storage import EVALUATION
 
 
 class Journal:
@@ -24,7 +24,7 @@ class Journal:
             with suppress(ValueError, RecursionError):
                 record = json.loads(line)
             if isinstance(record, dict):
-                check_version(record, path)
+                EVALUATION.check(record, path)
             kinds = {"row": int, **fields}.items()
             if not (
                 isinstance(record, dict) and all(isinstance(record.get(key), kind) for key, kind in kinds)
@@ -36,7 +36,7 @@ class Journal:
         file.truncate(len(whole) + bool(whole))  # a line that a kill cut short
 
     def add(self, record: dict[str, Any]) -> None:
-        line = json.dumps({"format_version": FORMAT_VERSION, **record}, ensure_ascii=False) + "\n"
+        line = json.dumps({"format_version": EVALUATION.version, **record}, ensure_ascii=False) + "\n"
         data = line.encode(errors="replace")
         try:
             while data:

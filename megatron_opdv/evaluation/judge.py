@@ -14,7 +14,7 @@ from megatron_opdv.data.types import IMAGE_MARK
 from megatron_opdv.errors import RunError, UserError
 from megatron_opdv.evaluation.journal import Journal
 from megatron_opdv.evaluation.questions import Question
-from megatron_opdv.evaluation.text import answer_text
+from megatron_opdv.scoring.text import answer_text
 
 KEY_VARIABLE = "JUDGE_API_KEY"
 PAUSES = (1.0, 5.0, 20.0)  # seconds before each further try

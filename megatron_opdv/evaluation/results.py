@@ -9,8 +9,8 @@ from typing import Any
 
 from megatron_opdv.evaluation.intervals import average, paired, score_interval
 from megatron_opdv.evaluation.questions import Question, QuestionSet
-from megatron_opdv.evaluation.scoring import exact_match
-from megatron_opdv.formats import FORMAT_VERSION
+from megatron_opdv.scoring.answers import exact_match
+from megatron_opdv.storage import EVALUATION
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Graded:
 def summarise(sets: Sequence[QuestionSet], models: Mapping[str, Sequence[Graded]]) -> dict[str, Any]:
     """What results.json holds. Each model after the first is compared with the first."""
     summary: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
+        "format_version": EVALUATION.version,
         "titles": {s.name: s.title for s in sets},
         "models": {},
     }

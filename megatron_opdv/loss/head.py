@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron_opdv.loss.products import add_hidden_gradient, add_weight_gradient, operand_dtype
-from megatron_opdv.loss.shard import Scan, Shard
+from megatron_opdv.loss.shard import Scan, VocabShard
 
 
 class HeadOutput(NamedTuple):
@@ -35,7 +35,7 @@ Objective = Callable[[Tensor, Tensor, Tensor, Scan], Terms]
 
 def run_head(
     objective: Objective,
-    shard: Shard,
+    shard: VocabShard,
     hidden: Tensor,
     weight: Tensor,
     token_ids: Tensor | None,

@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 
 from megatron_opdv.loss.head import HeadOutput, Terms, run_head
 from megatron_opdv.loss.paths import steps_for
-from megatron_opdv.loss.shard import Scan, Shard
+from megatron_opdv.loss.shard import Scan, VocabShard
 from megatron_opdv.loss.steps import take_out
 
 MAX_ROLLOUT_RATIO = 2.0
@@ -50,7 +50,7 @@ def score_tokens(
     sequence_parallel: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Each row's log-sum-exp, and the log-probability of its token: float32 [T], with no gradient."""
-    shard = Shard(weight, vocab_size, group, steps_for(weight.device))
+    shard = VocabShard(weight, vocab_size, group, steps_for(weight.device))
     tokens = _count_tokens(weight, token_ids=token_ids)
     token_ids = shard.checked_ids(token_ids)
     states = shard.states("hidden", hidden, tokens, sequence_parallel)
@@ -93,7 +93,7 @@ def distill(
     if rollout_logprobs is not None and token_ids is None:
         raise ValueError("rollout_logprobs needs token_ids")
     steps = steps_for(student_weight.device)
-    student, teacher = (Shard(w, vocab_size, group, steps) for w in (student_weight, teacher_weight))
+    student, teacher = (VocabShard(w, vocab_size, group, steps) for w in (student_weight, teacher_weight))
     same_rows = student.vocab_size == teacher.vocab_size and student.first == teacher.first
     if not same_rows or teacher_weight.device != student_weight.device:
         raise ValueError(
@@ -151,7 +151,7 @@ def policy_loss(
         raise ValueError("old_logprobs has no effect without clip")
     if clip is not None and min(clip) < 0:
         raise ValueError(f"clip holds two distances from 1, such as (0.2, 0.28), not {clip}")
-    shard = Shard(weight, vocab_size, group, steps_for(weight.device))
+    shard = VocabShard(weight, vocab_size, group, steps_for(weight.device))
     _count_tokens(weight, token_weights=token_weights, token_ids=token_ids, old_logprobs=old_logprobs)
 
     def objective(rows: Tensor, ids: Tensor, weights: Tensor, scan: Scan) -> Terms:

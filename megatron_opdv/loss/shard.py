@@ -23,7 +23,7 @@ class Scan(NamedTuple):
     buckets: Tensor  # the logits at top_ids, then the log-sum-exp of the rest
 
 
-class Shard:
+class VocabShard:
     """Lives for one call, and reuses one buffer for every chunk's logits."""
 
     def __init__(

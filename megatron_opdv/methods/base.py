@@ -10,11 +10,13 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from megatron_opdv.config import Settings
+from megatron_opdv.config.settings import Settings
+from megatron_opdv.data.check import RowCheck
+from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import Row, View
 from megatron_opdv.data.views import Sample
-from megatron_opdv.evaluation.scoring import is_correct
 from megatron_opdv.loss import HeadOutput
+from megatron_opdv.scoring.answers import is_correct
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,11 @@ class Method(ABC):
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+
+    def row_check(self, prompts: PromptBuilder | None, teacher_prompts: PromptBuilder | None) -> RowCheck:
+        view = self.settings.positive_view if "positive_view" in self.uses else None
+        longest = self.settings.max_prompt_length
+        return RowCheck(view, self.needs_answer, not self.samples, prompts, teacher_prompts, longest)
 
     @abstractmethod
     def teacher_views(self, sample: Sample, step: int) -> list[View]: ...

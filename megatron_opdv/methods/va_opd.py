@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from megatron_opdv.config import Settings
+from megatron_opdv.config.settings import Settings
 from megatron_opdv.data.types import View
 from megatron_opdv.data.views import Sample, pixelated, positive_view
 from megatron_opdv.loss import HeadOutput

@@ -9,8 +9,8 @@ from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
 from torch import Tensor, nn
 from torch.nn import functional
 
-from megatron_opdv.models.delta_rule import forked_delta_rule
-from megatron_opdv.models.segments import Segments
+from megatron_opdv.models.kernels.delta_rule import forked_delta_rule
+from megatron_opdv.models.kernels.segments import Segments
 
 _LENGTH_STEP = 512
 

@@ -14,8 +14,8 @@ from collections.abc import Iterable
 import torch
 
 from megatron_opdv.errors import UserError
-from megatron_opdv.models.family import Family
-from megatron_opdv.models.segments import Segments
+from megatron_opdv.models.families.base import Family
+from megatron_opdv.models.kernels.segments import Segments
 
 # Dense bf16 TFLOP/s with float32 sums, from NVIDIA's data sheets. The first name that fits counts.
 _PEAKS = {

@@ -19,8 +19,8 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 from torch import Tensor, nn
 from torch.nn import functional
 
-from megatron_opdv.models.attention import SegmentAttention
-from megatron_opdv.models.layout import Layout
+from megatron_opdv.config.layout import Layout
+from megatron_opdv.models.kernels.attention import SegmentAttention
 
 
 class Norm(nn.Module):
@@ -50,7 +50,7 @@ class Norm(nn.Module):
 
 
 @dataclass(frozen=True)
-class Parts:
+class LayerClasses:
     """A layer's classes. Transformer Engine's column-parallel layer holds the norm before it."""
 
     column: type = ColumnParallelLinear
@@ -59,12 +59,12 @@ class Parts:
     norm_before_column: type = Norm
 
     @staticmethod
-    def of(layout: Layout) -> Parts:
+    def of(layout: Layout) -> LayerClasses:
         if not layout.transformer_engine:
-            return Parts()
+            return LayerClasses()
         from megatron.core.extensions import transformer_engine as te
 
-        return Parts(te.TELayerNormColumnParallelLinear, te.TERowParallelLinear, te.TENorm, IdentityOp)
+        return LayerClasses(te.TELayerNormColumnParallelLinear, te.TERowParallelLinear, te.TENorm, IdentityOp)
 
 
 class Attention(SelfAttention):
@@ -83,7 +83,7 @@ class Layer(TransformerLayer):
         return hidden_states + context[0], context[1:] if len(context) > 1 else None
 
 
-def attention_spec(parts: Parts, causal: bool, qk_norm: bool = False) -> ModuleSpec:
+def attention_spec(parts: LayerClasses, causal: bool, qk_norm: bool = False) -> ModuleSpec:
     norm = parts.norm if qk_norm else None
     return ModuleSpec(
         Attention,
@@ -94,7 +94,7 @@ def attention_spec(parts: Parts, causal: bool, qk_norm: bool = False) -> ModuleS
 
 def build_block(
     config: TransformerConfig,
-    parts: Parts,
+    parts: LayerClasses,
     mixers: list[ModuleSpec],
     first: bool = True,
     final_norm: bool = True,

@@ -16,13 +16,13 @@ from megatron.core.models.common.embeddings import rope_utils
 from torch import Tensor
 from torch.nn import attention, functional
 
+from megatron_opdv.config.layout import Layout
 from megatron_opdv.errors import RunError, UserError, first_line
-from megatron_opdv.models import cudnn_attention
-from megatron_opdv.models.attention import segment_attention
-from megatron_opdv.models.delta_rule import fla_kernel, forked_delta_rule, triton_fault
-from megatron_opdv.models.family import Family
-from megatron_opdv.models.layout import Layout
-from megatron_opdv.models.segments import Segments
+from megatron_opdv.models.families.base import Family
+from megatron_opdv.models.kernels import cudnn_attention
+from megatron_opdv.models.kernels.attention import segment_attention
+from megatron_opdv.models.kernels.delta_rule import fla_kernel, forked_delta_rule, triton_fault
+from megatron_opdv.models.kernels.segments import Segments
 
 log = logging.getLogger(__name__)
 

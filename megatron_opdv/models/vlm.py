@@ -13,10 +13,10 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor, nn
 from torch.nn import functional
 
-from megatron_opdv.models.family import HEAD, Family
-from megatron_opdv.models.layers import Parts, base_config, build_block
-from megatron_opdv.models.layout import Layout
-from megatron_opdv.models.segments import Segments
+from megatron_opdv.config.layout import Layout
+from megatron_opdv.models.families.base import HEAD, Family
+from megatron_opdv.models.kernels.segments import Segments
+from megatron_opdv.models.layers import LayerClasses, base_config, build_block
 from megatron_opdv.models.weight_map import Rule, local_name
 
 
@@ -40,7 +40,7 @@ class VisionLanguageModel(MegatronModule):
             self.encoder = shared_encoder or family.encoder(layout)
             self.projector = family.projector(layout)
             self.embedding = tensor_parallel.VocabParallelEmbedding(*table, init_method=None, config=config)
-        parts = Parts.of(layout)
+        parts = LayerClasses.of(layout)
         mixers = [family.mixer(layer, parts) for layer in self.stage_layers]
         self.decoder = build_block(config, parts, mixers, self.pre_process, self.post_process)
         if self.post_process and not (tied and self.pre_process):

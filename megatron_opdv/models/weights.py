@@ -13,8 +13,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from megatron_opdv.errors import UserError
-from megatron_opdv.hub import HfModel
-from megatron_opdv.models.family import EMBEDDING, HEAD, Family
+from megatron_opdv.models.families.base import EMBEDDING, HEAD, Family
+from megatron_opdv.models.hub import HfModel
 from megatron_opdv.models.vlm import VisionLanguageModel
 from megatron_opdv.models.weight_map import Block, Rule
 

@@ -13,9 +13,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from megatron_opdv.errors import UserError
 from megatron_opdv.report.charts import figure, line_chart, percent
-from megatron_opdv.report.runs import Run, read_runs
 from megatron_opdv.report.samples import LEVELS, read_samples
-from megatron_opdv.report.warnings import WINDOW, find_warnings, got_worse, learnt_nothing
+from megatron_opdv.run.reader import Run, read_runs
+from megatron_opdv.run.warnings import WINDOW, find_warnings, got_worse, learnt_nothing
 
 # key: title, what it is, how a value is shown
 CURVES: dict[str, tuple[str, str, Callable[[float], str]]] = {

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_opdv.formats import check_version
-from megatron_opdv.report.runs import Run, parse_object
-from megatron_opdv.report.warnings import number
+from megatron_opdv.run.reader import Run
+from megatron_opdv.run.warnings import number
+from megatron_opdv.storage import RUN_FOLDER, parse_object
 
 # These bound the page's size, however long the run.
 MAX_STEPS, MAX_ROWS, MAX_RESPONSES, MAX_TOKENS, MAX_CHARACTERS, MAX_IMAGE_BYTES = 4, 4, 8, 1024, 4000, 500_000
@@ -71,7 +71,7 @@ def _read_sample(folder: Path) -> Sample | None:
     content = parse_object(_read(folder / "sample.json", 2**26))
     if content is None:
         return None
-    check_version(content, folder / "sample.json")
+    RUN_FOLDER.check(content, folder / "sample.json")
     replies: dict[tuple[Token, ...], Reply] = {}
     for response in _list(content.get("responses")):
         if not isinstance(response, dict):

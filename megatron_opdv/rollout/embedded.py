@@ -14,7 +14,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.utils import logging
 
 from megatron_opdv.data.types import Prompt
-from megatron_opdv.hub import HfModel
+from megatron_opdv.models.hub import HfModel
 from megatron_opdv.rollout.protocol import Request, Response, Sampling, Weights
 
 _BATCH_TOKENS = 8192  # of keys and values, for prompts that share a batch

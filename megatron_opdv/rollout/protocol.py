@@ -7,11 +7,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from megatron_opdv.data.types import Prompt
+from megatron_opdv.errors import RunError
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 type Weights = Iterable[tuple[str, Tensor]]  # whole tensors under their Hugging Face checkpoint names
+
+
+class StaleWeights(RunError):
+    """A server lacks the latest push, as after a restart. Push again, then repeat the call."""
 
 
 @dataclass(frozen=True)

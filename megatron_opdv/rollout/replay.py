@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from megatron_opdv.errors import UserError
-from megatron_opdv.formats import check_version, read_record
 from megatron_opdv.rollout.protocol import Request, Response, Sampling, Weights
+from megatron_opdv.storage import ROLLOUT_LINE, Record, read_lines, read_run_config
 
 DATA_MARK = 16  # characters of the data file's fingerprint that each line carries
 
@@ -26,8 +26,8 @@ class ReplayEngine:
         self._data = data and data[:DATA_MARK]
         # The first release's lines do not say which data they answer, but their run folder does.
         run = (folder if folder.is_dir() else folder.parent).resolve()
-        if run.name == "rollouts" and (config := run.parent / "config.json").exists():
-            self._require_data(read_record(config)["identity"]["data_path"][:DATA_MARK], run)
+        if run.name == "rollouts" and (config := read_run_config(run.parent)):
+            self._require_data(config["identity"]["data_path"][:DATA_MARK], run)
         # step -> (row, group) -> the file and offset of each response
         self._places: dict[int, dict[tuple[int, int], list[tuple[Path, int]]]] = defaultdict(
             lambda: defaultdict(list)
@@ -60,24 +60,18 @@ class ReplayEngine:
         pass
 
     def _index(self, file: Path) -> None:
-        with file.open("rb") as lines:
-            for number, line in enumerate(iter(lines.readline, b""), start=1):
-                if line.strip():
-                    record = self._checked(line, f"{file}, line {number}")
-                    group = record["row"], record.get("group", 0)
-                    self._places[record["step"]][group].append((file, lines.tell() - len(line)))
-                    self.longest = max(self.longest, len(record["response_ids"]))
+        for line in read_lines(file):
+            record = self._checked(line.record, f"{file}, line {line.number}")
+            self._places[record["step"]][record["row"], record.get("group", 0)].append((file, line.offset))
+            self.longest = max(self.longest, len(record["response_ids"]))
 
-    def _checked(self, line: bytes, where: str) -> dict[str, Any]:
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
+    def _checked(self, record: Record | None, where: str) -> Record:
+        if record is None:
             raise UserError(
-                f"{where}: not JSON ({error}). Rollouts are UTF-8, one response a line."
-            ) from None
-        if not isinstance(record, dict):
-            raise UserError(f"{where}: not an object with `step`, `row` and `response_ids`.")
-        check_version(record, where)
+                f"{where}: not JSON, or no object with `step`, `row` and `response_ids`. "
+                "Rollouts are UTF-8, one response a line."
+            )
+        ROLLOUT_LINE.check(record, where)
         self._require_data(record.get("data"), where)
         ids = record.get("response_ids")
         for right, cure in [

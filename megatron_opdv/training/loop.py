@@ -10,30 +10,31 @@ from dataclasses import asdict
 
 from torch import Tensor
 
-from megatron_opdv.config import Settings
+from megatron_opdv.checkpoint import store
+from megatron_opdv.checkpoint.folders import Checkpoint
+from megatron_opdv.config.settings import Settings
+from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import RunError, UserError
 from megatron_opdv.loss import describe_path
 from megatron_opdv.models.flops import Flops, peak_flops
 from megatron_opdv.models.self_check import check_kernels
-from megatron_opdv.training import tensor_store
-from megatron_opdv.training.checkpoints import Checkpoint
+from megatron_opdv.run.outcome import Stops
+from megatron_opdv.run.progress import progress_bar
+from megatron_opdv.run.recorder import Recorder
+from megatron_opdv.storage import Record
+from megatron_opdv.training.batches.generation import Generation
+from megatron_opdv.training.batches.loader import Loader
+from megatron_opdv.training.batches.sampler import Sampler
 from megatron_opdv.training.clock import Clock
-from megatron_opdv.training.forecast import forecast
-from megatron_opdv.training.loader import Loader
-from megatron_opdv.training.memory import describe, fit
-from megatron_opdv.training.metrics import Record, speeds, summarize
+from megatron_opdv.training.metrics import speeds, summarize
 from megatron_opdv.training.passes import Passes
-from megatron_opdv.training.plan import Plan, plan_run
-from megatron_opdv.training.progress import progress_bar
-from megatron_opdv.training.recorder import Recorder
-from megatron_opdv.training.rollouts import Rollouts
-from megatron_opdv.training.sampler import Sampler
-from megatron_opdv.training.stops import Stops
+from megatron_opdv.training.planning.footprint import describe, fit
+from megatron_opdv.training.planning.forecast import forecast
+from megatron_opdv.training.planning.plan import Plan, plan_run
 from megatron_opdv.training.student import Student
 from megatron_opdv.training.teacher import Teacher
 from megatron_opdv.training.validation import validate
 from megatron_opdv.training.vision import FeatureCache, Vision
-from megatron_opdv.training.world import World
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ def train(settings: Settings, cache: FeatureCache | None = None) -> None:
             log.info("Nothing to do: %s has all %d steps.", plan.start.path, plan.settings.train_iters)
             (settings.save / "finished").touch()
             return
-        with world.together():
+        with world.failing_together():
             if world.rank == 0:
                 forecast(plan)
         stops = Stops(plan.settings, world)
@@ -83,7 +84,7 @@ class Trainer:
         self._skipped_in_a_row = 0
         self._undone: UserError | None = None  # why the latest steps or validation did not happen
         self.recompute = fit(plan, world)
-        with world.together():
+        with world.failing_together():
             self._recorder = (
                 stack.enter_context(closing(Recorder(plan, self.done))) if world.rank == 0 else None
             )
@@ -104,7 +105,7 @@ class Trainer:
             self.sampler = stack.enter_context(closing(Sampler(plan, self.student, self.vision, world)))
             if plan.start or self.settings.servers:
                 self.sampler.update_weights()
-        self.rollouts = Rollouts(plan, self.loader, self.sampler, self.clock, world)
+        self.rollouts = Generation(plan, self.loader, self.sampler, self.clock, world)
 
     def run(self, stops: Stops) -> None:
         last = self.settings.train_iters
@@ -123,7 +124,7 @@ class Trainer:
             if error.agreed and self._unsaved:
                 self.save()
             raise
-        with self.world.together():
+        with self.world.failing_together():
             if self._undone:
                 raise self._undone
             _require_an_update(self.student.updates, self.settings)
@@ -158,7 +159,7 @@ class Trainer:
         self._write(Recorder.flush)
         state = self._state()
         writes = self.student.sharded_over is not None or self.world.replica == 0
-        blocks = tensor_store.state_blocks(self.student.shards, state if writes else {}, self.world)
+        blocks = store.state_blocks(self.student.shards, state if writes else {}, self.world)
         manifest = {
             "step": self.done,
             "updates": self.student.updates,
@@ -167,7 +168,7 @@ class Trainer:
             "left_out": self.plan.schedule.left_out,
             "image_limits": asdict(self.settings.image_limits),
         }
-        tensor_store.save(
+        store.save(
             self.settings.save, blocks, manifest, self.settings.keep_checkpoints, self.world, self.plan.spared
         )
         log.info("Saved step %d.", self.done)
@@ -185,7 +186,7 @@ class Trainer:
         log.info("%s from %s.", "Resuming" if checkpoint.step else "Starting", checkpoint.path)
         self._settle()
         state = {kind: tensors for kind, tensors in self._state().items() if kind in checkpoint.kinds}
-        tensor_store.load(checkpoint.path, tensor_store.state_blocks(self.student.shards, state))
+        store.load(checkpoint.path, store.state_blocks(self.student.shards, state))
         self.student.publish()
         self.student.set_updates(checkpoint.updates)
         if self.teacher:
@@ -193,7 +194,7 @@ class Trainer:
 
     def _refuse_drift(self, metrics: Record) -> None:
         gap = metrics["rollout_logprob_gap"]
-        with self.world.together():
+        with self.world.failing_together():
             if not self.plan.replay and gap is not None and gap > self.settings.max_logprob_gap:
                 raise RunError(
                     f"the sampler has drifted from the student: at step {metrics['step']}, "
@@ -227,7 +228,7 @@ class Trainer:
 
     def _record(self, metrics: Record) -> None:
         step, settings = metrics["step"], self.settings
-        (flops,) = self.world.total([self.passes.sums["flops"]])
+        (flops,) = self.world.all_reduce([self.passes.sums["flops"]])
         metrics |= speeds(metrics, flops, self.clock.read(), self._peak and self._peak * self.world.size)
         metrics["bad_rows"] = len(self.loader.faults)
         due = step == settings.train_iters or (settings.eval_interval and step % settings.eval_interval == 0)
@@ -247,6 +248,6 @@ class Trainer:
         return {"eval/accuracy": accuracy, "eval/rows": len(records)}
 
     def _write(self, write: Callable[[Recorder], None]) -> None:
-        with self.world.together():
+        with self.world.failing_together():
             if self._recorder:
                 write(self._recorder)

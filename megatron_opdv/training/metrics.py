@@ -7,14 +7,11 @@ from typing import Any
 
 import torch
 
-from megatron_opdv.evaluation.scoring import is_correct
-from megatron_opdv.formats import FORMAT_VERSION
-from megatron_opdv.training.batch import Batch, Group, Target
+from megatron_opdv.distributed.world import World
+from megatron_opdv.scoring.answers import is_correct
+from megatron_opdv.storage import ROLLOUT_LINE, Record
+from megatron_opdv.training.batches.batch import Batch, Group, Target
 from megatron_opdv.training.passes import Targets
-from megatron_opdv.training.world import World
-
-type Record = dict[str, Any]
-
 
 _SUMS = "loss", "head_tokens", "entropy", "gap", "gap_tokens", "tokens/student", "tokens/teacher"
 
@@ -28,7 +25,7 @@ def summarize(
         record for group in batch.groups if speaks for record in _records(batch.step, group, targets[group])
     ]
     own = [float(sums.get(name, 0)) if speaks else 0.0 for name in _SUMS]
-    total = dict(zip(_SUMS, world.total(own), strict=True))
+    total = dict(zip(_SUMS, world.all_reduce(own), strict=True))
     records_of, peaks = zip(*world.gather((records, _peak_mb(world.device))), strict=True)
     records = sorted((record for each in records_of for record in each), key=lambda record: record["group"])
     return records, {
@@ -62,7 +59,7 @@ def _records(step: int, group: Group, target: Target) -> list[Record]:
     margins = None if target.margins is None else target.margins.split(group.lengths)
     return [
         {
-            "format_version": FORMAT_VERSION,
+            "format_version": ROLLOUT_LINE.version,
             "step": step,
             "row": row.index,
             "group": group.slot,

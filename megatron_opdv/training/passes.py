@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import UserError
 from megatron_opdv.loss import HeadOutput, distill, policy_loss, score_tokens
 from megatron_opdv.methods.base import Method, Scores
 from megatron_opdv.models.flops import Flops
-from megatron_opdv.training.activations import AsNeeded
-from megatron_opdv.training.batch import Batch, Group, Target
-from megatron_opdv.training.packing import Job, Pack, make_packs
+from megatron_opdv.training.batches.batch import Batch, Group, Target
+from megatron_opdv.training.batches.packing import Job, Pack, make_packs
 from megatron_opdv.training.pipeline import run_packs
+from megatron_opdv.training.planning.activations import AsNeeded
 from megatron_opdv.training.student import Student
 from megatron_opdv.training.teacher import Teacher
 from megatron_opdv.training.vision import Vision
-from megatron_opdv.training.world import World
 
 type Targets = dict[Group, Target]
 

@@ -9,7 +9,7 @@ import torch
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
-from megatron_opdv.training.packing import Pack
+from megatron_opdv.training.batches.packing import Pack
 from megatron_opdv.training.vision import Vision
 
 

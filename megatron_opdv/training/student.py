@@ -15,15 +15,15 @@ from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig, get_m
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import Tensor
 
-from megatron_opdv.config import Settings
-from megatron_opdv.hub import HfModel
-from megatron_opdv.models.device import cuda_type_names
-from megatron_opdv.models.family import Family
+from megatron_opdv.config.settings import Settings
+from megatron_opdv.distributed.device import cuda_type_names
+from megatron_opdv.distributed.grad_reduce import OrderedReduction
+from megatron_opdv.distributed.world import World
+from megatron_opdv.models.families.base import Family
+from megatron_opdv.models.hub import HfModel
 from megatron_opdv.models.vlm import VisionLanguageModel
 from megatron_opdv.models.weights import load_weights, own_blocks, read_blocks
-from megatron_opdv.training.overlap import OrderedReduction
-from megatron_opdv.training.shards import find_shards, write_own
-from megatron_opdv.training.world import World
+from megatron_opdv.training.trainable import find_shards, write_own
 
 
 class Student:

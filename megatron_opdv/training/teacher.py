@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_opdv.config import Settings
+from megatron_opdv.config.settings import Settings
 from megatron_opdv.models.vlm import VisionLanguageModel
-from megatron_opdv.training.shards import write_own
 from megatron_opdv.training.student import Student
+from megatron_opdv.training.trainable import write_own
 
 
 class Teacher:

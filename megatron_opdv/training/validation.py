@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from megatron_opdv.data.views import Sample, original_view
+from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import RowError
-from megatron_opdv.evaluation.scoring import exact_match, is_correct
 from megatron_opdv.rollout.protocol import Request, Sampling
-from megatron_opdv.training.loader import Loader
-from megatron_opdv.training.plan import Plan
-from megatron_opdv.training.progress import with_time_left
-from megatron_opdv.training.sampler import Sampler
-from megatron_opdv.training.world import World
+from megatron_opdv.run.progress import with_time_left
+from megatron_opdv.scoring.answers import exact_match, is_correct
+from megatron_opdv.training.batches.loader import Loader
+from megatron_opdv.training.batches.sampler import Sampler
+from megatron_opdv.training.planning.plan import Plan
 
 
 def validate(
@@ -37,15 +37,15 @@ def validate(
     records, faults = [], dict(plan.held_out.faults)
     for start in with_time_left(range(0, len(indices), at_once), "validating", world.rank):
         own = indices[start : start + at_once][world.replica :: world.replicas]
-        with world.together():
+        with world.failing_together():
             built = list(loader.pool.map(request, own))
         lost = {index: each for index, each in zip(own, built, strict=True) if isinstance(each, str)}
-        faults |= {index: fault for each in world.exchange_rare(lost) for index, fault in each.items()}
+        faults |= {index: fault for each in world.all_gather_nonempty(lost) for index, fault in each.items()}
         requests = [each for each in built if isinstance(each, Request) and each.row not in faults]
         for each, (response,) in zip(requests, sampler.draw(requests, sampling), strict=True):
             row, text = rows[each.row], plan.prompts.decode(response.token_ids)
             answer = row.answer or ""
             marks = {"correct": is_correct(text, answer, row.problem), "exact": exact_match(text, answer)}
             records.append({"row": row.index, "text": text, "answer": answer, **marks})
-    gathered = world.exchange(records if world.leads_replica else [])
+    gathered = world.all_gather(records if world.leads_replica else [])
     return sorted((record for each in gathered for record in each), key=lambda record: record["row"]), faults

@@ -21,7 +21,7 @@ from megatron_opdv.data.readers import open_rows
 from megatron_opdv.data.survey import ViewChoice
 from megatron_opdv.data.views import Sample, positive_sizes, positive_view
 from megatron_opdv.errors import RowError, UserError
-from megatron_opdv.evaluation.scoring import is_correct
+from megatron_opdv.scoring.answers import is_correct
 
 CASES = Path(__file__).with_name("cases")
 A, CROP = str(CASES / "a.png"), str(CASES / "crop.png")

@@ -3,8 +3,9 @@ import random
 import pytest
 from PIL import Image
 
+from megatron_opdv.config.settings import ImageLimits
 from megatron_opdv.data.prompts import PromptBuilder
-from megatron_opdv.data.types import ImageLimits, View
+from megatron_opdv.data.types import View
 from megatron_opdv.errors import UserError
 
 

@@ -13,9 +13,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_opdv.data.formats import json as json_format
-from megatron_opdv.data.formats import parquet, table, text
 from megatron_opdv.data.readers import open_rows
+from megatron_opdv.data.sources import json as json_format
+from megatron_opdv.data.sources import parquet, table, text
 from megatron_opdv.errors import RowError, UserError
 from tests.data.samples import encoded, noise, seeded, write_jsonl
 

@@ -9,10 +9,10 @@ from safetensors.torch import load_file
 
 from megatron_opdv.cli import main
 from tests.evaluation.test_diagnose import noise
+from tests.processes import Forked
 from tests.rollout.conftest import fake_server  # noqa: F401
 from tests.rollout.fake_server import CHAT
 from tests.rollout.real_server import RealServer, needs_vllm, write_model
-from tests.training.processes import Forked
 
 
 def opdv(*arguments):

@@ -6,15 +6,15 @@ import pytest
 import torch
 
 from megatron_opdv.cli import main
-from megatron_opdv.doctor import kernels, rows
+from megatron_opdv.doctor import findings, kernels
 from megatron_opdv.errors import UserError
 from megatron_opdv.gpu import has_gpu
 from megatron_opdv.loss import steps as loss_steps
-from megatron_opdv.models import delta_rule
-from tests.training.processes import Forked, run
+from megatron_opdv.models.kernels import delta_rule
+from tests.processes import Forked, run
 
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
-SENDS = "from megatron_opdv.doctor.rows import *; print('noise', end=''); send([Row('a', OK, 'b')]); "
+SENDS = "from megatron_opdv.doctor.findings import *; print('noise', end=''); send([Finding('a', OK, 'b')]); "
 
 
 def test_doctor_passes_here_and_writes_its_table(tmp_path, capsys):
@@ -35,12 +35,12 @@ def test_doctor_fails_on_a_wrong_loss_and_refuses_mistakes(capsys, monkeypatch, 
 
 
 def test_a_group_that_crashes_or_hangs_keeps_its_rows_and_fails():
-    first, crash = rows.in_process("group", ["-c", SENDS + "raise OSError('out of memory')"], 60)
+    first, crash = findings.in_process("group", ["-c", SENDS + "raise OSError('out of memory')"], 60)
     assert (first, crash) == (("a", "ok", "b"), ("group", "FAILED", "exit status 1: OSError: out of memory"))
-    started, hanging = time.monotonic(), rows.in_process("group", ["-c", SENDS + "signal.pause()"], 5)
+    started, hanging = time.monotonic(), findings.in_process("group", ["-c", SENDS + "signal.pause()"], 5)
     assert next(hanging) == first and time.monotonic() < started + 5
     assert [row[:2] for row in hanging] == [("group", "FAILED")]
-    assert [row.verdict for row in rows.in_process("group", ["-c", SENDS], 0)] == ["FAILED"]
+    assert [row.verdict for row in findings.in_process("group", ["-c", SENDS], 0)] == ["FAILED"]
 
 
 @no_gpu

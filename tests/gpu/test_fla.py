@@ -3,7 +3,7 @@
 import os
 import sys
 
-from tests.training.processes import run
+from tests.processes import run
 
 
 def errors():
@@ -12,8 +12,8 @@ def errors():
     from fla.ops.common import chunk_delta_h
     from triton.runtime.autotuner import Autotuner
 
-    from megatron_opdv.models import delta_rule
-    from megatron_opdv.models.segments import Segments
+    from megatron_opdv.models.kernels import delta_rule
+    from megatron_opdv.models.kernels.segments import Segments
 
     Autotuner._bench = lambda *_, **__: [0.0] * 3  # there is no GPU to time on, so the first setting wins
     # Compiled, a loop's counter is a tensor and can be cast. The interpreter's is a Python int.

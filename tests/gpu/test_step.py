@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from megatron_opdv.bench import parity
-from megatron_opdv.bench.cases import random_responses, write_case
-from megatron_opdv.bench.random_models import Size, write_random_model
+from megatron_opdv.verify import parity
+from megatron_opdv.verify.cases import random_responses, write_case
+from megatron_opdv.verify.random_models import Size, write_random_model
 from tests.conftest import FAMILIES
 from tests.loss import emulated
+from tests.processes import lines, run
 from tests.training.plain_methods import PLAIN
-from tests.training.processes import lines, run
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="`opdv doctor --gpu` tries a real GPU")
 

@@ -1,4 +1,5 @@
 """`python -m tests.gpu.worker FOLDER` runs the commands of its commands.json on the fake GPU."""
+# ruff: noqa: E402
 
 import gc
 import json
@@ -12,18 +13,19 @@ from megatron_opdv.quiet import quiet_megatron
 
 quiet_megatron()
 
-from fla.ops.utils import prepare_chunk_indices  # noqa: E402  (it must not see a GPU as it loads)
+from fla.ops.utils import prepare_chunk_indices  # (it must not see a GPU as it loads)
 
-from megatron_opdv.arguments import parse_settings  # noqa: E402
-from megatron_opdv.errors import UserError  # noqa: E402
-from megatron_opdv.loss import paths  # noqa: E402
-from megatron_opdv.models import cudnn_attention, delta_rule  # noqa: E402
-from megatron_opdv.models.segments import Spans  # noqa: E402
-from megatron_opdv.models.self_check import check_kernels  # noqa: E402
-from megatron_opdv.training import loop, memory  # noqa: E402
-from megatron_opdv.training.loop import Trainer  # noqa: E402
-from megatron_opdv.training.plan import plan_run  # noqa: E402
-from tests.gpu.fake_cuda import pretend  # noqa: E402
+from megatron_opdv.errors import UserError
+from megatron_opdv.loss import paths
+from megatron_opdv.models.kernels import cudnn_attention, delta_rule
+from megatron_opdv.models.kernels.segments import Spans
+from megatron_opdv.models.self_check import check_kernels
+from megatron_opdv.training import loop
+from megatron_opdv.training.loop import Trainer
+from megatron_opdv.training.planning import footprint
+from megatron_opdv.training.planning.arguments import parse_settings
+from megatron_opdv.training.planning.plan import plan_run
+from tests.gpu.fake_cuda import pretend
 
 
 class DeltaRule(torch.autograd.Function):
@@ -74,7 +76,7 @@ def run(command, stack):
         if plan.settings.save_interval == 1:
             trainer.save()
     plans = {"convolved": len(gpu.convolved), "planned": list(gpu.planned)}
-    return {"steps": steps, "estimate": memory.estimate(plan, 0), **plans}
+    return {"steps": steps, "estimate": footprint.estimate(plan, 0), **plans}
 
 
 if __name__ == "__main__":

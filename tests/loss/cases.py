@@ -1,9 +1,9 @@
-"""Seeded random cases for `megatron_opdv.bench.accuracy.measure`."""
+"""Seeded random cases for `megatron_opdv.verify.loss_accuracy.measure`."""
 
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from megatron_opdv.bench.accuracy import DTYPES, ROWS, Case
+from megatron_opdv.verify.loss_accuracy import DTYPES, ROWS, Case
 
 CASES = st.builds(
     Case,

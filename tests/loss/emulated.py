@@ -14,11 +14,11 @@ from unittest import mock
 
 import torch
 
-from megatron_opdv.bench.accuracy import Case, failures, measure, standard_cases
 from megatron_opdv.loss import objectives, products
 from megatron_opdv.loss.build import SOURCES
 from megatron_opdv.loss.kernels import Kernels
 from megatron_opdv.loss.paths import check_kernels
+from megatron_opdv.verify.loss_accuracy import Case, failures, measure, standard_cases
 from tests.loss.cases import random_cases
 
 # The fibers switch stacks behind the sanitizer's back, so it watches heap and shared memory only.

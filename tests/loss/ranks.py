@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from megatron_opdv.bench.accuracy import Case, failures, measure, standard_cases
 from megatron_opdv.loss import shard
+from megatron_opdv.verify.loss_accuracy import Case, failures, measure, standard_cases
 from tests.loss.cases import random_cases
 from tests.loss.emulated import as_on_a_gpu
 

@@ -12,8 +12,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megatron_opdv.bench.accuracy import Case, draw_inputs
 from megatron_opdv.loss import policy_loss
+from megatron_opdv.verify.loss_accuracy import Case, draw_inputs
 
 
 def test_a_scaled_loss_is_refused():
@@ -79,7 +79,7 @@ def work(rank, folder):
 
 
 if __name__ == "__main__":
-    from megatron_opdv.models.device import prepare
+    from megatron_opdv.distributed.device import prepare
 
     torch.set_num_threads(1)
     prepare()

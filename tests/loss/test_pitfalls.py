@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from megatron_opdv.bench.accuracy import Case, draw_inputs, failures, measure
 from megatron_opdv.loss import distill, score_tokens, topk_jsd
 from megatron_opdv.loss.formula import plain_jsd
+from megatron_opdv.verify.loss_accuracy import Case, draw_inputs, failures, measure
 
 pytestmark = pytest.mark.usefixtures("either_path")
 

@@ -9,10 +9,10 @@ import torch
 from hypothesis import given, settings
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megatron_opdv.bench.accuracy import DTYPES, Case, draw_inputs, failures, measure, standard_cases
 from megatron_opdv.bench.meters import peak_bytes
 from megatron_opdv.loss import distill, policy_loss, score_tokens, shard, topk_jsd
 from megatron_opdv.loss.formula import plain_jsd
+from megatron_opdv.verify.loss_accuracy import DTYPES, Case, draw_inputs, failures, measure, standard_cases
 from tests.loss.cases import CASES
 from tests.loss.emulated import widening_products
 

@@ -14,15 +14,15 @@ from megatron.core import parallel_state
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_submodules
 from PIL import Image
 
-from megatron_opdv.bench.cases import write_case
-from megatron_opdv.bench.plain import PlainTrainer
-from megatron_opdv.hub import find_model
-from megatron_opdv.models.layout import Layout
-from megatron_opdv.models.registry import family_of
+from megatron_opdv.config.layout import Layout
+from megatron_opdv.distributed.world import World
+from megatron_opdv.models.families.registry import family_of
+from megatron_opdv.models.hub import find_model
 from megatron_opdv.models.vlm import VisionLanguageModel
 from megatron_opdv.models.weight_map import local_name
-from megatron_opdv.training.world import World
-from tests.training.processes import train_each
+from megatron_opdv.verify.cases import write_case
+from megatron_opdv.verify.plain import PlainTrainer
+from tests.processes import train_each
 
 SMALL_EYE = {
     "depth": 24,

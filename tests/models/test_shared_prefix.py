@@ -7,13 +7,14 @@ from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 from torch.nn import functional
 
-from megatron_opdv.hub import find_model
-from megatron_opdv.models import attention_kernels, self_check
-from megatron_opdv.models.attention import segment_attention
+from megatron_opdv.models import self_check
 from megatron_opdv.models.delta_net import forked_convolution
-from megatron_opdv.models.delta_rule import forked_delta_rule
-from megatron_opdv.models.registry import family_of
-from megatron_opdv.models.segments import Segments
+from megatron_opdv.models.families.registry import family_of
+from megatron_opdv.models.hub import find_model
+from megatron_opdv.models.kernels import flash_attention
+from megatron_opdv.models.kernels.attention import segment_attention
+from megatron_opdv.models.kernels.delta_rule import forked_delta_rule
+from megatron_opdv.models.kernels.segments import Segments
 
 CPU = torch.device("cpu")
 LENGTHS = st.sampled_from([1, 2, 3, 7, 31, 32, 33, 64, 65, 130])
@@ -116,8 +117,8 @@ def test_the_cuda_calls_fit_pytorchs_own_shape_rules(dtype):
         spans = segments.groups, segments.prompts
         for each in spans:
             each.offsets = torch.empty(3, dtype=torch.int32, device="cuda")
-        out, lse = attention_kernels.attend(q, k, k, *spans, False)
-        grads = attention_kernels.attend_backward(out, q, k, k, out, lse, *spans, False)
+        out, lse = flash_attention.attend(q, k, k, *spans, False)
+        grads = flash_attention.attend_backward(out, q, k, k, out, lse, *spans, False)
     assert (out.shape, lse.shape, lse.dtype) == (q.shape, (17, 4), torch.float32)
     assert [each.shape for each in grads] == [q.shape, k.shape, k.shape]
 

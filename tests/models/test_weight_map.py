@@ -4,9 +4,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_opdv.hub import find_model
-from megatron_opdv.models.registry import family_of
-from megatron_opdv.training.packing import balance
+from megatron_opdv.models.families.registry import family_of
+from megatron_opdv.models.hub import find_model
+from megatron_opdv.training.batches.packing import balance
 
 
 @settings(max_examples=20, derandomize=True, deadline=None)

@@ -12,7 +12,7 @@ from megatron_opdv.evaluation.diagnosis import Trajectory, diagnose
 from megatron_opdv.report import write_report
 from megatron_opdv.report.charts import figure, line_chart
 from megatron_opdv.report.page import CURVES, MORE_CURVES, write_diagnosis
-from megatron_opdv.report.runs import read_runs
+from megatron_opdv.run.reader import read_runs
 from tests.report.runs import healthy, write_run, write_sample
 
 HOSTILE = "</style></p>\"'><script>alert(1)</script><img src=x onerror=alert(1)>{{ 7 * 7 }}&amp;"

@@ -3,14 +3,14 @@ from functools import cache
 import pytest
 
 from megatron_opdv.data.prompts import PromptBuilder
-from megatron_opdv.hub import find_model
+from megatron_opdv.models.hub import find_model
 from tests.rollout.fake_server import FakeServer
 
 
 @pytest.fixture
 def fake_server(tiny_model, monkeypatch):
     """fake_server() starts one more, for a tied Qwen3.5 model."""
-    monkeypatch.setattr("megatron_opdv.rollout.servers.FIRST_PAUSE", 0.01)
+    monkeypatch.setattr("megatron_opdv.rollout.vllm.servers.FIRST_PAUSE", 0.01)
     started = []
 
     def start():

@@ -13,7 +13,7 @@ import httpx
 import pytest
 import torch
 
-from megatron_opdv.bench.random_models import Size, write_random_model
+from megatron_opdv.verify.random_models import Size, write_random_model
 
 ROOT = Path(__file__).parents[2]
 VLLM = ROOT / ".venv-vllm"

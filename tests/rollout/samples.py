@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 from megatron_opdv.data.types import View
-from tests.training.processes import Forked
+from tests.processes import Forked
 
 
 def noise(width, height, seed=0):

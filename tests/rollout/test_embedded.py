@@ -8,7 +8,7 @@ from PIL import Image
 
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import View
-from megatron_opdv.hub import find_model
+from megatron_opdv.models.hub import find_model
 from megatron_opdv.rollout.embedded import EmbeddedEngine, batches, model_inputs
 from megatron_opdv.rollout.protocol import Request, Sampling
 

@@ -12,15 +12,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_opdv.cli import main
+from megatron_opdv.config.servers import ServerOptions
+from megatron_opdv.config.settings import ImageLimits
 from megatron_opdv.data.prompts import PromptBuilder
-from megatron_opdv.data.types import ImageLimits
 from megatron_opdv.errors import RunError, UserError
-from megatron_opdv.hub import find_model
-from megatron_opdv.rollout import servers
-from megatron_opdv.rollout.options import ServerOptions, StaleWeights
-from megatron_opdv.rollout.protocol import Request, Response, Sampling
-from megatron_opdv.rollout.push import buckets
-from megatron_opdv.rollout.vllm import VllmEngine
+from megatron_opdv.models.hub import find_model
+from megatron_opdv.rollout.protocol import Request, Response, Sampling, StaleWeights
+from megatron_opdv.rollout.vllm import servers
+from megatron_opdv.rollout.vllm.engine import VllmEngine
+from megatron_opdv.rollout.vllm.push import buckets
 from tests.rollout.fake_server import CHAT
 from tests.rollout.samples import question, write_rows
 

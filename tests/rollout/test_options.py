@@ -2,14 +2,15 @@ import argparse
 
 import pytest
 
+from megatron_opdv.config.flags import given_in
+from megatron_opdv.config.servers import ServerOptions, add_server_arguments, server_options
 from megatron_opdv.errors import UserError
-from megatron_opdv.rollout.options import ServerOptions, add_server_arguments, server_options
 
 
 def parse(*words):
     parser = argparse.ArgumentParser()
     add_server_arguments(parser)
-    return server_options(parser.parse_args(words))
+    return server_options(given_in(parser.parse_args(words)))
 
 
 def test_no_url_means_no_servers():

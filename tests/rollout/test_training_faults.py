@@ -4,11 +4,12 @@ from collections import defaultdict
 
 import pytest
 
-from megatron_opdv.bench import overlap, parity
-from megatron_opdv.bench.plain import PlainTrainer
+from megatron_opdv.bench import overlap
+from megatron_opdv.verify import parity
+from megatron_opdv.verify.plain import PlainTrainer
+from tests.processes import lines
 from tests.rollout.fake_server import CHAT
 from tests.rollout.samples import SMALL, metrics, train, write_rows
-from tests.training.processes import lines
 
 
 @pytest.mark.parametrize("mode", [[], pytest.param(["--overlap-rollouts"], marks=pytest.mark.slow)])

@@ -7,13 +7,14 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText
 
+from megatron_opdv.config.servers import ServerOptions
+from megatron_opdv.config.settings import ImageLimits
 from megatron_opdv.data.prompts import PromptBuilder
-from megatron_opdv.data.types import ImageLimits, View
+from megatron_opdv.data.types import View
 from megatron_opdv.errors import RunError
-from megatron_opdv.hub import find_model
-from megatron_opdv.rollout.options import ServerOptions
+from megatron_opdv.models.hub import find_model
 from megatron_opdv.rollout.protocol import Request, Sampling
-from megatron_opdv.rollout.vllm import VllmEngine
+from megatron_opdv.rollout.vllm.engine import VllmEngine
 from tests.rollout.real_server import RealServer, needs_vllm, write_model
 from tests.rollout.samples import metrics, noise, start_training, train
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from megatron_opdv.bench.plain import PlainTrainer
 from megatron_opdv.data.views import HINT
-from megatron_opdv.evaluation.scoring import is_correct
+from megatron_opdv.scoring.answers import is_correct
+from megatron_opdv.verify.plain import PlainTrainer
 
 
 class VisionOpd(PlainTrainer):

@@ -5,13 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from megatron_opdv.arguments import parse_settings
 from megatron_opdv.methods.base import METHODS
-from megatron_opdv.models.registry import family_of
-from megatron_opdv.training import memory
-from megatron_opdv.training.activations import Activations
+from megatron_opdv.models.families.registry import family_of
+from megatron_opdv.training.planning import footprint
+from megatron_opdv.training.planning.activations import Activations
+from megatron_opdv.training.planning.arguments import parse_settings
 from tests.models.test_backbones import true_config
-from tests.training.processes import ROOT, Forked
+from tests.processes import ROOT, Forked
 
 RECIPES = {"Qwen3-VL-4B": "3vl_4b", "Qwen3-VL-8B": "3vl_8b", "Qwen3.5-4B": "35_4b", "Qwen3.5-9B": "35_9b"}
 REQUIRED = ["--hf-model=m", "--data-path=d", "--save=s"]
@@ -31,9 +31,9 @@ def test_each_recipe_fits_and_a_typical_pack_recomputes_less(name):
         source=SimpleNamespace(tied=config.tie_word_embeddings),
         method=METHODS["opd-v"],
         needs_sampler=False,
-        schedule=SimpleNamespace(checker=SimpleNamespace(lengths={0: 3366})),
+        schedule=SimpleNamespace(checked=SimpleNamespace(lengths={0: 3366})),
     )
-    sizes, room = memory.estimate(plan, 0), memory.room(plan, None)
+    sizes, room = footprint.estimate(plan, 0), footprint.room(plan, None)
     state, layers = sum(sizes.values()) - sizes["activations"], config.text_config.num_hidden_layers
     typical, fullest = (
         Activations(plan, 0).recomputed(3366 + 8 * n, 4 * 3350, room - state) for n in (141, 1024)

@@ -6,9 +6,9 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from megatron_opdv.arguments import parse_settings
 from megatron_opdv.errors import UserError
-from tests.training.processes import Forked, lines, run, torchrun
+from megatron_opdv.training.planning.arguments import parse_settings
+from tests.processes import Forked, lines, run, torchrun
 
 
 def refused(*arguments):

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from megatron_opdv.bench.parity import FLAGS, PLAIN_OPTIONS, awkward_case
-from megatron_opdv.bench.plain import PlainTrainer
-from tests.training.processes import ROOT, Forked, lines
+from megatron_opdv.verify.parity import FLAGS, PLAIN_OPTIONS, awkward_case
+from megatron_opdv.verify.plain import PlainTrainer
+from tests.processes import ROOT, Forked, lines
 
 PLUGIN = "--plugin", ROOT / "examples/plugin.py"
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from megatron_opdv.bench.random_models import Size, write_random_model
-from tests.training.processes import Forked, train_each
-from tests.training.test_resume import assert_same_run
+from megatron_opdv.verify.random_models import Size, write_random_model
+from tests.processes import Forked, train_each
+from tests.run.test_resume import assert_same_run
 
 SHARDED = "--use-distributed-optimizer", "--vision-encoder=trained", "--micro-batch-size=1"
 OVERLAP = "--overlap-grad-reduce", "--overlap-param-gather", "--ddp-bucket-size=9000"
@@ -15,10 +15,10 @@ import json, sys
 from collections import Counter
 from contextlib import ExitStack
 import torch.distributed as dist
-from megatron_opdv.arguments import parse_settings
+from megatron_opdv.training.planning.arguments import parse_settings
 from megatron_opdv.training.loop import Trainer
-from megatron_opdv.training.plan import plan_run
-from megatron_opdv.training.stops import Stops
+from megatron_opdv.training.planning.plan import plan_run
+from megatron_opdv.run.outcome import Stops
 
 calls = Counter()
 def count(name, real):

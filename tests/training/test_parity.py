@@ -7,12 +7,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from megatron_opdv.bench import parity
-from megatron_opdv.bench.plain import PlainTrainer
-from megatron_opdv.training.export import export
+from megatron_opdv.checkpoint.export import export
+from megatron_opdv.verify import parity
+from megatron_opdv.verify.plain import PlainTrainer
 from tests.conftest import FAMILIES
+from tests.processes import train_each
 from tests.training.plain_methods import PLAIN
-from tests.training.processes import train_each
 
 TOLERANCE = 1e-4
 TP, PP = "--tensor-model-parallel-size=2", "--pipeline-model-parallel-size=2"

@@ -5,9 +5,9 @@ import json
 import pytest
 import torch
 
-from megatron_opdv.bench.parity import awkward_case
 from megatron_opdv.models.flops import peak_flops
-from tests.training.processes import Forked, lines
+from megatron_opdv.verify.parity import awkward_case
+from tests.processes import Forked, lines
 
 COUNTER = """
 import json, os, sys
@@ -15,9 +15,9 @@ from contextlib import ExitStack, nullcontext
 os.environ.update(OPDV_ONEDNN="0", OPDV_PEAK_TFLOPS="0.001")
 import torch
 from torch.utils.flop_counter import FlopCounterMode
-from megatron_opdv.arguments import parse_settings
+from megatron_opdv.training.planning.arguments import parse_settings
 from megatron_opdv.training.loop import Trainer
-from megatron_opdv.training.plan import plan_run
+from megatron_opdv.training.planning.plan import plan_run
 
 def forward(q, k, v, dropout=0, causal=False, **_):
     return 4 * q[1] * q[3] * (q[2] * (q[2] + 1) // 2 if causal else q[2] * k[2])

@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from megatron_opdv.arguments import parse_settings
 from megatron_opdv.errors import UserError
+from megatron_opdv.training.batches.packing import Job, make_packs
 from megatron_opdv.training.loop import Trainer, train
-from megatron_opdv.training.packing import Job, make_packs
 from megatron_opdv.training.pipeline import run_packs
-from megatron_opdv.training.plan import plan_run
+from megatron_opdv.training.planning.arguments import parse_settings
+from megatron_opdv.training.planning.plan import plan_run
 
 
 def save_logits(trainer):
@@ -30,7 +30,7 @@ def save_logits(trainer):
     jobs = [Job(group, group.prompt) for group in trainer.rollouts.generate(1).groups]
     with torch.no_grad():
         run_packs(model, trainer.vision, make_packs(jobs, plan.family, plan.settings, world.device), keep)
-    whole = {row: part for each in world.exchange(found) for row, part in each.items()}
+    whole = {row: part for each in world.all_gather(found) for row, part in each.items()}
     if world.rank == 0:
         torch.save(whole, plan.settings.save / "logits.pt")
 

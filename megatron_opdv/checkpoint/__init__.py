@@ -1,0 +1,1 @@
+"""Checkpoints: their folders and tensors, and conversion from and to Hugging Face."""

@@ -1,0 +1,138 @@
+"""From a checkpoint of any layout to a Hugging Face folder, in one process, one file at a time."""
+
+from __future__ import annotations
+
+import json
+import math
+import shutil
+import tempfile
+import warnings
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from megatron_opdv.checkpoint import folders, model_copy
+from megatron_opdv.config.settings import ImageLimits
+from megatron_opdv.data.prompts import PromptBuilder
+from megatron_opdv.errors import RunError, UserError
+from megatron_opdv.storage import MODEL_COPY, read_run_config
+
+_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
+
+
+def export(
+    load: Path, output: Path, weights: str = "student", dtype: str = "auto", source_limits: bool = False
+) -> None:
+    """`dtype` is source, float32 or bfloat16; auto is float32 after float32 training, and else source."""
+    checkpoint = folders.require_latest(load)
+    kind = weights if checkpoint.step else "student"  # before training, the two are the same
+    if kind not in checkpoint.kinds:
+        raise UserError(f"--weights {weights}: the method of {checkpoint.path} has no teacher.")
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise UserError(f"--output: {output} already exists. Remove it, or choose another folder.")
+    model = checkpoint.path.parent / model_copy.FOLDER
+    if not (model / model_copy.INDEX).exists():
+        raise UserError(
+            f"--load: {model} is missing. Copy a run's model/ folder together with its checkpoint."
+        )
+    tensors = MODEL_COPY.read(model / model_copy.INDEX)["tensors"]
+    model_copy.verify(model)
+    checkpoint.verify()
+    if dtype == "auto":
+        # Rounding to bf16 would lose most of what a float32 run has learnt at a small learning rate.
+        dtype = "float32" if checkpoint.step and not checkpoint.identity["bf16"] else "source"
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=output.parent) as scratch:
+            partial = Path(scratch) / "model"
+            model_copy.copy_assets(model, partial)
+            _write_weights(partial, tensors, checkpoint.path, kind, getattr(torch, dtype, None))
+            if dtype != "source":
+                _declare_dtype(partial / "config.json", dtype)
+            if not source_limits:
+                _declare_limits(partial, _limits_of(checkpoint))
+            partial.rename(output)
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"cannot export to {output}: {error}") from None
+
+
+def _write_weights(
+    folder: Path, tensors: dict[str, Any], path: Path, kind: str, dtype: torch.dtype | None
+) -> None:
+    stored = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+    total = 0
+    with safe_open(path.parent / model_copy.FOLDER / model_copy.UNTRAINED, "pt") as untrained:
+        for file, names in groupby(tensors, key=lambda name: tensors[name]["file"]):
+            values: dict[str, Tensor] = {}
+            wanted: dict[str, Tensor] = {}
+            for name in names:
+                key, shape = f"{kind}/{tensors[name].get('same_as', name)}", tensors[name]["shape"]
+                if key in stored:
+                    matrix = torch.empty(
+                        shape[0], math.prod(shape[1:]), dtype=dtype or _DTYPES[tensors[name]["dtype"]]
+                    )
+                    values[name] = wanted.setdefault(key, matrix).view(shape)
+                else:
+                    value = untrained.get_tensor(name)
+                    values[name] = value.to(dtype) if dtype and value.is_floating_point() else value
+            with warnings.catch_warnings(action="ignore"):  # that there is one process
+                dcp.load(wanted, checkpoint_id=path, no_dist=True)
+            values = {
+                name: each.clone() if "same_as" in tensors[name] else each for name, each in values.items()
+            }
+            save_file(values, folder / Path(file).name, metadata={"format": "pt"})
+            shutil.copymode(folder / "config.json", folder / Path(file).name)  # safetensors makes it private
+            total += sum(value.nbytes for value in values.values())
+    files = {name: entry["file"] for name, entry in tensors.items()}
+    if set(files.values()) != {"model.safetensors"}:
+        index = {"metadata": {"total_size": total}, "weight_map": files}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _declare_dtype(path: Path, dtype: str) -> None:
+    config = json.loads(path.read_bytes())
+    parts = [config, *(config.get(name) or {} for name in ("text_config", "vision_config"))]
+    outdated = [
+        (part, key)
+        for part in parts
+        for key in ("dtype", "torch_dtype")
+        if part.get(key) not in (None, dtype)
+    ]
+    for part, key in outdated:
+        part[key] = dtype
+    if outdated:
+        path.write_text(json.dumps(config, indent=2))
+
+
+def _limits_of(checkpoint: folders.Checkpoint) -> ImageLimits:
+    if checkpoint.image_limits:
+        return ImageLimits(**checkpoint.image_limits)
+    # The first release kept them only in the run's config.
+    config = read_run_config(checkpoint.path.parent) if checkpoint.step else {}
+    return ImageLimits.of(config.get("settings", {}))
+
+
+def _declare_limits(folder: Path, limits: ImageLimits) -> None:
+    """Make the processor resize images as training did, wherever it is loaded."""
+    if limits == ImageLimits():
+        return
+    prompts = PromptBuilder(folder, limits)
+    changes = prompts.processor_kwargs
+    for path in filter(
+        Path.exists, (folder / f"{name}_config.json" for name in ("preprocessor", "processor"))
+    ):
+        config = json.loads(path.read_bytes())
+        images = config if path.name.startswith("pre") else config.get("image_processor", {})
+        images.update(changes)
+        for old, edge in ("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge"):
+            if old in images and "size" in changes:  # the older names would win
+                images[old] = changes["size"].get(edge)
+        if "max_image_size" in changes and not path.name.startswith("pre"):
+            config["image_seq_len"] = prompts.processor.image_seq_len
+        path.write_text(json.dumps(config, indent=2))

@@ -1,0 +1,36 @@
+"""From a Hugging Face model to a Megatron checkpoint of step 0, which any layout can load."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+from pathlib import Path
+
+from safetensors import safe_open
+
+from megatron_opdv.checkpoint import model_copy, store
+from megatron_opdv.config.layout import Layout
+from megatron_opdv.distributed.world import World
+from megatron_opdv.errors import UserError
+from megatron_opdv.models.families.registry import family_of
+from megatron_opdv.models.hub import find_model
+from megatron_opdv.models.weight_map import Block
+from megatron_opdv.models.weights import check_tensors
+
+
+def import_model(name: str, folder: Path) -> None:
+    source = find_model(name)
+    family = family_of(source.config)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"--save: {folder} already exists. Remove it, or choose another folder.")
+    check_tensors(family, source)
+    world = World(Layout(), timedelta(hours=1))
+    if world.size > 1:
+        raise UserError("the conversion runs in one process; start it with python, not torchrun.")
+    blocks = []
+    for part in {part.name: part for rule in family.rules(1).values() for part in rule.parts}.values():
+        with safe_open(source.tensor_files[part.name], "pt") as file:  # mapped, not read into memory
+            blocks.append(("student", Block(part, 0, 0, file.get_tensor(part.name).view(part.matrix))))
+    with world.failing_together():
+        model_copy.keep_source(folder, source, family.always_trained())
+    manifest = {"step": 0, "updates": 0, "kinds": ["student"], "identity": {"hf_model": source.fingerprint}}
+    store.save(folder, blocks, manifest, 0, world)

@@ -1,0 +1,1 @@
+"""The trainer's flags and settings. Importing them needs no torch."""

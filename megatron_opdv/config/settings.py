@@ -1,0 +1,183 @@
+"""The settings of a training run, a class for each topic. Each field declares the flag of its name."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megatron_opdv.config.flags import Need, add_flags, flag, flags_of, megatron_flag, with_flag
+from megatron_opdv.config.layout import Layout
+from megatron_opdv.config.servers import ServerOptions
+
+_NOT_REPLAYED: Need = lambda s: not s.replay_rollouts, "with --replay-rollouts"
+_CONSTANT = "with --lr-decay-style constant"
+
+
+@dataclass(frozen=True)
+class ImageLimits:
+    """Overrides of the model's own processor settings; the defaults change nothing."""
+
+    max_pixels: int | None = None
+    min_pixels: int | None = None
+    splitting: bool = True  # False stops SmolVLM from cutting an image into tiles
+
+    @staticmethod
+    def of(flags: Mapping[str, Any]) -> ImageLimits:
+        """From a command's flags, or a run's stored settings."""
+        return ImageLimits(
+            flags.get("max_pixels"), flags.get("min_pixels"), not flags.get("no_image_splitting")
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MethodSettings:
+    hf_model: str = flag(help="a Hugging Face hub name or folder")
+    method: str = flag("opd-v", "opd-v, vision-opd, opsd, va-opd, grpo or sft", fixed=True)
+    positive_view: str = flag("zoom", "zoom, repeat or original; va-opd starts from original", fixed=True)
+    negative_view: str = flag("mask", "mask, blur, prune or none", fixed=True)
+    distill_top_k: int = flag(100, "tokens compared one by one; the rest form one tail", fixed=True)
+    jsd_alpha: float = flag(0.5, "0 is KL(teacher, student), 1 the reverse", zero=True, most=1, fixed=True)
+    teacher_ema_rate: float = flag(0.05, "how far each step moves the teacher", zero=True, most=1)
+    loss_aggregation: str = flag(
+        "response", "mean over responses, or over tokens", choices=("response", "token"), fixed=True
+    )
+    vision_encoder: str = flag(
+        "shared", "one frozen encoder, or trained as in the paper", choices=("shared", "trained"), fixed=True
+    )
+    reward: str = flag("correct", "grpo's reward", fixed=True)
+    plugin: tuple[Path, ...] = flag((), "Python files that add methods, views or rewards")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings:
+    data_path: Path = megatron_flag(help="the training rows: one file")
+    valid_data_path: Path | None = megatron_flag(None, "held-out rows with answers")
+    box_format: str = flag("xyxy", "xyxy, xywh or cxcywh; in pixels, or with -1 or -1000", fixed=True)
+    column: tuple[str, ...] = flag(
+        (), "read a field from a column of another name, as in images=file_name", metavar="FIELD=NAME"
+    )
+    on_bad_row: str = flag("error", "stop, or list the row and go on", choices=("error", "skip"))
+    max_pixels: int | None = flag(None, "most pixels of an image (default: the model's own)")
+    min_pixels: int | None = flag(None, "fewest pixels of an image (Qwen models)")
+    teacher_max_pixels: int | None = flag(None, "--max-pixels for the teacher's views")
+    no_image_splitting: bool = flag(False, "one tile an image (SmolVLM)")
+    max_prompt_length: int = flag(8192, "most tokens in a prompt")
+    max_response_length: int = flag(1024, "most tokens in a response")
+    num_workers: int = megatron_flag(2, "threads that decode images ahead of the step")
+    feature_cache_mb: int = flag(
+        0,
+        "host memory for a frozen encoder's outputs (embedded engine: 2048)",
+        zero=True,
+        needs=[(lambda s: s.vision_encoder != "trained", "with --vision-encoder trained")],
+    )
+
+    @property
+    def image_limits(self) -> ImageLimits:
+        return ImageLimits.of(vars(self))
+
+    @property
+    def teacher_image_limits(self) -> ImageLimits:
+        return ImageLimits.of(vars(self) | {"max_pixels": self.teacher_max_pixels or self.max_pixels})
+
+
+@dataclass(frozen=True, kw_only=True)
+class RolloutSettings:
+    """A method that draws no responses refuses all of these."""
+
+    rollouts_per_prompt: int = flag(8, "responses drawn for each prompt")
+    replay_rollouts: Path | None = flag(None, "train on saved rollouts: a file, or a run's rollouts/")
+    overlap_rollouts: bool = flag(
+        False,
+        "draw the next step's rollouts while this one trains",
+        needs=[_NOT_REPLAYED, (lambda s: s.servers, "without --rollout-url")],
+    )
+    max_logprob_gap: float = flag(0.1, "stop when rollout_logprob_gap passes this", needs=[_NOT_REPLAYED])
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerSettings:
+    seed: int = megatron_flag(
+        1234,
+        "orders the rows, places the masks and draws the responses",
+        zero=True,
+        most=2**32 - 1,
+        fixed=True,
+    )
+    train_iters: int = megatron_flag(130)
+    global_batch_size: int = megatron_flag(48, "prompts in a step", fixed=True)
+    micro_batch_size: int | None = megatron_flag(None, "most prompts in a pack")
+    max_tokens_per_pack: int = flag(8192, "tokens in one forward pass; a longer group goes alone")
+    lr: float = megatron_flag(2e-6, "learning rate (grpo: 1e-6)", zero=True)
+    min_lr: float = megatron_flag(
+        0.0, zero=True, needs=[(lambda s: s.lr_decay_style != "constant", _CONSTANT)]
+    )
+    lr_decay_style: str = megatron_flag("constant")
+    lr_decay_iters: int | None = megatron_flag(
+        None,
+        needs=[(lambda s: s.lr_decay_style != "constant" or s.lr_warmup_fraction is not None, _CONSTANT)],
+    )
+    lr_warmup_iters: int = megatron_flag(10, zero=True)
+    lr_warmup_fraction: float | None = megatron_flag(
+        None, "the warm-up as a share of the steps, in place of --lr-warmup-iters", zero=True, most=1
+    )
+    lr_warmup_init: float = megatron_flag(
+        0.0, zero=True, needs=[(lambda s: s.warmup_steps, "without a warm-up")]
+    )
+    weight_decay: float = megatron_flag(0.01, zero=True)
+    adam_beta1: float = megatron_flag(0.9, zero=True, most=0.999999)
+    adam_beta2: float = megatron_flag(0.999, zero=True, most=0.999999)
+    adam_eps: float = megatron_flag(1e-8)
+    clip_grad: float = megatron_flag(1.0, zero=True)
+
+    @property
+    def warmup_steps(self) -> float:
+        if self.lr_warmup_fraction is None:
+            return self.lr_warmup_iters
+        return self.lr_warmup_fraction * (self.lr_decay_iters or self.train_iters)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    save: Path = megatron_flag(help="the run folder; if it holds a checkpoint, the run resumes")
+    load: Path | None = megatron_flag(None, "a run or an imported model to start from")
+    finetune: bool = megatron_flag(
+        False, "take only the weights from --load, and start at step 0", needs=[with_flag("load")]
+    )
+    save_interval: int = megatron_flag(10)
+    keep_checkpoints: int = flag(0, "checkpoints to keep; 0 is all (without --save-interval: 2)", zero=True)
+    exit_interval: int | None = megatron_flag(None)
+    exit_duration_in_mins: int | None = megatron_flag(None)
+    distributed_timeout_minutes: int = megatron_flag(60)
+    eval_interval: int | None = megatron_flag(None, needs=[with_flag("valid_data_path")])
+    tensorboard_dir: Path | None = megatron_flag(None)
+    wandb_project: str | None = megatron_flag(None)
+    wandb_exp_name: str | None = megatron_flag(None, needs=[with_flag("wandb_project")])
+    wandb_entity: str | None = megatron_flag(None, needs=[with_flag("wandb_project")])
+    wandb_save_dir: Path | None = megatron_flag(None, needs=[with_flag("wandb_project")])
+    gpu_memory_gb: float | None = flag(None, "plan for a GPU of this many GiB, not for what is free here")
+    dry_run: bool = flag(False, "check flags, layout and data, estimate memory, load no weights")
+    world_size: int | None = flag(None, "the number of processes to plan for", needs=[with_flag("dry_run")])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(MethodSettings, DataSettings, RolloutSettings, OptimizerSettings, RunSettings):
+    given: frozenset[str] = frozenset()  # the flags that the user set
+    layout: Layout = field(default_factory=Layout)
+    servers: ServerOptions | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        values = asdict(self)
+        del values["given"]
+        return json.loads(json.dumps(values.pop("layout") | values, default=str))
+
+
+def add_trainer_flags(parser: Any, *names: str) -> None:
+    """Give another command some of the trainer's flags, with their defaults."""
+    flags = flags_of(Settings)
+    add_flags(parser, (flags[name] for name in names))
+
+
+IMAGE_FLAGS = "max_pixels", "min_pixels", "no_image_splitting"

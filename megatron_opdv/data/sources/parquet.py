@@ -1,0 +1,139 @@
+"""Parquet, with images as paths or as bytes, read one piece at a time."""
+
+import tempfile
+import threading
+import weakref
+from array import array
+from bisect import bisect_right
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
+from typing import IO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from megatron_opdv.data.columns import NAMES, Columns
+from megatron_opdv.data.sources import MAX_ROW_BYTES
+from megatron_opdv.errors import RunError, UserError
+
+# Parquet can only be entered at the start of a row group. A small group is read whole for any of its
+# rows; a larger one is copied once, in small pieces, to a temporary file.
+_SMALL_ROWS, _SMALL_BYTES = 10_000, 256 * 2**20
+_PIECE_BYTES = 2**18
+_CACHE_PIECES, _CACHE_BYTES = 16, 2**30
+
+
+class ParquetRecords:
+    def __init__(self, path: Path, columns: Columns) -> None:
+        self._path, self._stamp = path, path.stat()
+        try:
+            self._file = pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
+            names = self._file.schema_arrow.names
+            groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
+            self._groups = [(group.num_rows, group.total_byte_size) for group in groups]
+        except (pa.ArrowException, OSError, ValueError) as error:
+            raise self._damaged(error) from None
+        self._columns = [name for name in names if columns.meaning(name)]
+        if not any(columns.meaning(name) in NAMES["problem"] for name in names):
+            raise UserError(
+                f"{path} has no `problem`, `prompt` or `messages` column, only {names[:12]}; "
+                "name the question's with --column problem=NAME"
+            )
+        self._unread = dict.fromkeys(name for name in names if name not in self._columns)
+        self._starts = [0, *accumulate(rows for rows, _ in self._groups)]
+        if (
+            not all(0 <= rows < 2**40 for rows, _ in self._groups)
+            or len(self) != self._file.metadata.num_rows
+        ):
+            raise self._damaged("its row counts disagree")
+        self._copies: dict[int, tuple[array[int], array[int]]] = {}  # each piece's first row and offset
+        self._cache: dict[tuple[int, int], tuple[pa.Table, int]] = {}
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def place(self, index: int) -> str:
+        return f"row {index + 1}"
+
+    def read(self, index: int) -> object:
+        group = bisect_right(self._starts, index) - 1
+        try:
+            with self._lock:
+                table, offset = self._find(group, index - self._starts[group])
+            row = table.slice(offset, 1)
+            row.validate(full=True)
+        except (pa.ArrowException, OSError, ValueError) as error:
+            raise self._damaged(error) from None
+        if not row.num_rows:
+            raise self._damaged("it has fewer rows than it says")
+        if table.get_total_buffer_size() > MAX_ROW_BYTES and row.nbytes > MAX_ROW_BYTES:
+            raise ValueError(f"the row is over {MAX_ROW_BYTES // 2**20} MiB; keep its images in files")
+        try:
+            return row.to_pylist()[0] | self._unread
+        except (pa.ArrowException, OverflowError) as error:
+            raise ValueError(f"a value cannot be read ({error}); store text and numbers only") from None
+
+    def _find(self, group: int, row: int) -> tuple[pa.Table, int]:
+        rows, size = self._groups[group]
+        if rows <= _SMALL_ROWS and size <= _SMALL_BYTES:
+            key, first = (group, -1), 0
+        else:
+            if group not in self._copies:
+                self._copies[group] = self._copy(
+                    group, max(1, _PIECE_BYTES * rows // max(size, 256 * rows, 1))
+                )
+            firsts = self._copies[group][0]
+            piece = bisect_right(firsts, row) - 1
+            key, first = (group, piece), firsts[piece]
+        if key not in self._cache:
+            table = self._load(*key)
+            self._cache[key] = table, table.get_total_buffer_size()
+            while len(self._cache) > _CACHE_PIECES or (
+                len(self._cache) > 1 and sum(size for _, size in self._cache.values()) > _CACHE_BYTES
+            ):
+                del self._cache[next(iter(self._cache))]
+        return self._cache[key][0], row - first
+
+    def _load(self, group: int, piece: int) -> pa.Table:
+        if piece < 0:
+            self._require_unchanged()
+            return self._file.read_row_group(group, self._columns, use_threads=False)
+        self._scratch.seek(self._copies[group][1][piece])
+        return pa.ipc.open_stream(self._scratch).read_all()
+
+    def _copy(self, group: int, piece_rows: int) -> tuple["array[int]", "array[int]"]:
+        self._require_unchanged()
+        firsts, offsets, row = array("Q"), array("Q"), 0
+        for batch in self._file.iter_batches(piece_rows, [group], self._columns, use_threads=False):
+            try:
+                firsts.append(row)
+                offsets.append(self._scratch.seek(0, 2))
+                with pa.ipc.new_stream(self._scratch, batch.schema) as writer:
+                    writer.write_batch(batch)
+            except OSError as error:
+                raise RunError(
+                    f"{self._path}: no room for a working copy in {tempfile.gettempdir()} ({error}); "
+                    "set TMPDIR to a larger disk, or write the file with smaller row groups"
+                ) from None
+            row += batch.num_rows
+        if row != self._groups[group][0]:
+            raise self._damaged("it has fewer rows than it says")
+        return firsts, offsets
+
+    @cached_property
+    def _scratch(self) -> IO[bytes]:
+        file = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as this object)
+        weakref.finalize(self, file.close)
+        return file
+
+    def _require_unchanged(self) -> None:
+        # A file that was deleted or replaced is still ours to read; one written over is not.
+        old, new = self._stamp, self._path.stat() if self._path.exists() else self._stamp
+        if new.st_ino == old.st_ino and (new.st_size, new.st_mtime_ns) != (old.st_size, old.st_mtime_ns):
+            raise UserError(f"{self._path} was changed while in use; start again")
+
+    def _damaged(self, reason: object) -> UserError:
+        reason = str(reason).strip().partition("\n")[0]
+        return UserError(f"{self._path} is damaged or cut short ({reason}); copy or write it again")

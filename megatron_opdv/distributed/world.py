@@ -1,0 +1,122 @@
+"""The processes of a run: where this one stands among them, and how they agree on an error."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+
+from megatron_opdv.config.layout import Layout
+from megatron_opdv.distributed.device import prepare
+from megatron_opdv.errors import RunError, UserError
+
+
+def join_processes(timeout: timedelta) -> torch.device:
+    """Join the processes that torchrun started, or be the only one."""
+    local = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if torch.cuda.is_available() and local > torch.cuda.device_count():
+        raise UserError(
+            f"{local} processes share {torch.cuda.device_count()} GPU(s). Lower --nproc-per-node."
+        )
+    device = prepare()
+    if not dist.is_initialized():
+        alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        launched = "RANK" in os.environ and "MASTER_ADDR" in os.environ
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo", timeout=timeout, **({} if launched else alone)
+        )
+    return device
+
+
+class World:
+    def __init__(self, layout: Layout, timeout: timedelta) -> None:
+        self.device = join_processes(timeout)
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        # Small Python objects travel apart from the GPUs' collectives.
+        self._control: Any = dist.new_group(backend="gloo", timeout=timeout)
+        parallel_state.destroy_model_parallel()
+        parallel_state.initialize_model_parallel(
+            tensor_model_parallel_size=layout.tensor_model_parallel_size,
+            pipeline_model_parallel_size=layout.pipeline_model_parallel_size,
+            distributed_timeout_minutes=int(timeout.total_seconds() / 60),
+        )
+        if self.device.type == "cuda":
+            # Megatron wants a state; no layer draws from it.
+            tensor_parallel.model_parallel_cuda_manual_seed(1)
+        self.tensor = parallel_state.get_tensor_model_parallel_group()
+        self.data = parallel_state.get_data_parallel_group()
+        self.replica, self.replicas = self.data.rank(), self.data.size()
+        self.stage = parallel_state.get_pipeline_model_parallel_rank()
+        self.first_stage = parallel_state.is_pipeline_first_stage()
+        self.last_stage = parallel_state.is_pipeline_last_stage()
+        self.leads_replica = self.first_stage and self.tensor.rank() == 0
+        replica_of = self.all_gather(self.replica)
+        members = [[r for r, each in enumerate(replica_of) if each == one] for one in range(self.replicas)]
+        self._own_replica: Any = None
+        if layout.replica_size > 1:
+            self._own_replica, _ = dist.new_subgroups_by_enumeration(members, timeout, backend="gloo")
+
+    def all_gather[T](self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self._control)
+        return values
+
+    def all_gather_nonempty[T](self, value: T) -> list[T]:
+        """Every rank's value that is not empty. While all are, nothing is pickled."""
+        return [each for each in self.all_gather(value) if each] if self.all_reduce([bool(value)])[0] else []
+
+    def all_reduce(self, numbers: list[float]) -> list[float]:
+        """The sums over all ranks, on every rank."""
+        sums = torch.tensor(numbers, dtype=torch.float64)
+        if self.size > 1:
+            dist.all_reduce(sums, group=self._control)
+        return sums.tolist()
+
+    def gather[T](self, value: T) -> list[T]:
+        """Every rank's value on the first rank; the others get their own alone."""
+        values = [value] * (1 if self.rank else self.size)
+        if self.size > 1:
+            dist.gather_object(value, None if self.rank else values, group=self._control, group_dst=0)
+        return values
+
+    def broadcast_in_replica[T](self, value: T) -> T:
+        """The value of the rank that leads this replica."""
+        values = [value]
+        if self._own_replica:
+            dist.broadcast_object_list(values, group=self._own_replica, group_src=0)
+        return values[0]
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If the block raises a UserError or an OSError on any rank, raise it on all, marked as `agreed`."""
+        failure: UserError | None = None
+        try:
+            yield
+        except UserError as error:
+            failure = error
+        except OSError as error:
+            failure = explain(error)
+        if failures := self.all_gather_nonempty(failure):
+            first = failures[0]
+            assert first
+            first.agreed = True
+            raise first
+
+
+def explain(error: OSError) -> RunError:
+    where = f" at {error.filename}" if error.filename else ""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return RunError(
+            f"the disk is full{where} ({error.strerror}). The last whole checkpoint is kept: make room, "
+            "or lower --keep-checkpoints, and run the same command again."
+        )
+    return RunError(f"{error.strerror or error}{where}. Cure that, and run the same command again.")

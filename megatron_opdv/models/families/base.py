@@ -1,0 +1,161 @@
+"""What a model family defines, with the parts that all their language models share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import torch
+from megatron.core.transformer import ModuleSpec
+from torch import Tensor, nn
+
+from megatron_opdv.config.layout import Layout
+from megatron_opdv.data.types import Prompt
+from megatron_opdv.errors import UserError
+from megatron_opdv.models.layers import LayerClasses, attention_spec
+from megatron_opdv.models.weight_map import Part, Rule, column_linear, norm, row_linear
+
+HEAD = "output_layer.weight"
+EMBEDDING = "embedding.weight"
+
+
+class Family(ABC):
+    text_prefix: ClassVar[str]  # of the language model's tensors
+    options: ClassVar[dict[str, Any]] = {}  # for Megatron's TransformerConfig
+    deepstack_levels = 0
+    merged_width: int  # of a visual token, as the encoder leaves it
+
+    def __init__(self, config: Any) -> None:
+        self.config, self.text, self.vision = config, config.text_config, config.vision_config
+        supported: list[tuple[str, Any, list[Any]]] = [
+            ("rope_type", self.text.rope_parameters["rope_type"], ["default"]),
+            ("hidden_act", self.text.hidden_act, ["silu"]),
+            ("vision hidden_act", self.vision.hidden_act, ["gelu", "gelu_pytorch_tanh"]),
+            ("attention_bias", self.text.attention_bias, [False]),
+            ("mlp_bias", getattr(self.text, "mlp_bias", False), [False]),
+            ("text model_type", self.text.model_type, ["llama", "qwen3_vl_text", "qwen3_5_text"]),
+        ]
+        for setting, value, known in supported:
+            if value not in known:
+                raise UserError(
+                    f"--hf-model: its config has {setting} {value!r}; only {known} can be trained."
+                )
+
+    @abstractmethod
+    def encoder(self, layout: Layout) -> nn.Module:
+        """Maps a list of prompts' pixels to [levels, visual tokens, width]."""
+
+    @abstractmethod
+    def projector(self, layout: Layout) -> nn.Module:
+        """Maps the encoder's output to [levels, visual tokens, hidden]; later levels are DeepStack's."""
+
+    @abstractmethod
+    def vision_rules(self) -> Iterator[Rule]: ...
+
+    @abstractmethod
+    def patches(self, pixels: dict[str, Tensor]) -> list[int]:
+        """How many the encoder sees of each image or tile."""
+
+    @property
+    def recurrent_layers(self) -> int:
+        return list(getattr(self.text, "layer_types", None) or ()).count("linear_attention")
+
+    def mixer(self, layer: int, parts: LayerClasses) -> ModuleSpec:
+        return attention_spec(parts, causal=True, qk_norm=self.options.get("qk_layernorm", False))
+
+    def positions(self, prompt: Prompt) -> Tensor:
+        """[3, length]: each token's time, row and column."""
+        return torch.arange(len(prompt.token_ids)).expand(3, -1)
+
+    def angles(self, positions: Tensor) -> Tensor:
+        """Rotary angles, [tokens, 1, 1, rotated size]. M-RoPE deals the frequencies out to the three axes."""
+        rope = self.text.rope_parameters
+        size = int(self.text.head_dim * rope.get("partial_rotary_factor", 1.0))
+        sections = rope.get("mrope_section", (0, 0, 0))
+        axes = [index % 3 if index < 3 * sections[index % 3] else 0 for index in range(size // 2)]
+        rates, rows = (
+            each.to(positions.device, non_blocking=True)
+            for each in (frequencies(rope["rope_theta"], size), torch.tensor(axes))
+        )
+        return rotary_angles(positions[rows].T * rates)
+
+    def divided_sizes(self) -> dict[str, int]:
+        """What the tensor-parallel size must divide."""
+        return {
+            "key-value heads": self.text.num_key_value_heads,
+            "MLP units": self.text.intermediate_size,
+            "vision heads": self.vision.num_attention_heads,
+            "vision MLP units": self.vision.intermediate_size,
+        }
+
+    def padded_vocab_size(self, ranks: int) -> int:
+        unit = 8 * ranks  # keeps each shard aligned for tensor cores
+        return -(-self.text.vocab_size // unit) * unit
+
+    def rules(self, ranks: int) -> dict[str, Rule]:
+        """Every parameter of the whole model, at a tensor-parallel size."""
+        hidden, ffn = self.text.hidden_size, self.text.intermediate_size
+        embedding = f"{self.text_prefix}.embed_tokens.weight"
+        head = embedding if self.config.tie_word_embeddings else "lm_head.weight"
+        rules = [*self.vision_rules(), *norm("decoder.final_layernorm", f"{self.text_prefix}.norm", hidden)]
+        for name, source in (EMBEDDING, embedding), (HEAD, head):
+            part = Part(source, (self.text.vocab_size, hidden), length=self.padded_vocab_size(ranks))
+            rules.append(Rule(name, (part,), dim=0))
+        for layer in range(self.text.num_hidden_layers):
+            ours, theirs = f"decoder.layers.{layer}", f"{self.text_prefix}.layers.{layer}"
+            gate_and_up = [Part(f"{theirs}.mlp.{name}_proj", (ffn, hidden)) for name in ("gate", "up")]
+            rules += [
+                *norm(f"{ours}.input_layernorm", f"{theirs}.input_layernorm", hidden),
+                *self.mixer_rules(layer, f"{ours}.self_attention", theirs),
+                *norm(f"{ours}.pre_mlp_layernorm", f"{theirs}.post_attention_layernorm", hidden),
+                *column_linear(f"{ours}.mlp.linear_fc1", gate_and_up),
+                *row_linear(f"{ours}.mlp.linear_fc2", f"{theirs}.mlp.down_proj", hidden, ffn),
+            ]
+        return {rule.name: rule for rule in rules}
+
+    def always_trained(self) -> set[str]:
+        """The Hugging Face tensors outside the vision encoder."""
+        rules = (rule for rule in self.rules(1).values() if not rule.name.startswith("encoder."))
+        return {part.name for rule in rules for part in rule.parts}
+
+    def mixer_rules(self, layer: int, ours: str, theirs: str) -> Iterator[Rule]:
+        hidden, size, groups = self.text.hidden_size, self.text.head_dim, self.text.num_key_value_heads
+        width, theirs = self.text.num_attention_heads * size, f"{theirs}.self_attn"
+        parts = [Part(f"{theirs}.q_proj", (width, hidden))]
+        if self.options.get("attention_output_gate"):
+            # Hugging Face puts each head's gate after its query; Megatron, a group's gates after its queries.
+            parts = [
+                Part(f"{theirs}.q_proj", (2 * width, hidden), start, size, 2 * size) for start in (0, size)
+            ]
+        parts += [Part(f"{theirs}.{name}_proj", (groups * size, hidden)) for name in "kv"]
+        yield from column_linear(f"{ours}.linear_qkv", parts, groups)
+        yield from row_linear(f"{ours}.linear_proj", f"{theirs}.o_proj", hidden, width)
+        for name in "qk" if self.options.get("qk_layernorm") else "":
+            yield from norm(f"{ours}.{name}_layernorm", f"{theirs}.{name}_norm", size)
+
+    def vision_layer_rules(self, layer: int, qkv: list[Part], others: list[str]) -> Iterator[Rule]:
+        """`others` name the two norms, the attention's output and the MLP's two layers."""
+        ours, hidden, ffn = (
+            f"encoder.block.layers.{layer}",
+            self.vision.hidden_size,
+            self.vision.intermediate_size,
+        )
+        norm1, norm2, proj, fc1, fc2 = others
+        yield from norm(f"{ours}.input_layernorm", norm1, hidden, bias=True)
+        yield from column_linear(
+            f"{ours}.self_attention.linear_qkv", qkv, self.vision.num_attention_heads, bias=True
+        )
+        yield from row_linear(f"{ours}.self_attention.linear_proj", proj, hidden, hidden, bias=True)
+        yield from norm(f"{ours}.pre_mlp_layernorm", norm2, hidden, bias=True)
+        yield from column_linear(f"{ours}.mlp.linear_fc1", [Part(fc1, (ffn, hidden))], bias=True)
+        yield from row_linear(f"{ours}.mlp.linear_fc2", fc2, hidden, ffn, bias=True)
+
+
+def frequencies(theta: float, size: int) -> Tensor:
+    return 1.0 / theta ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
+
+
+def rotary_angles(half: Tensor) -> Tensor:
+    """From [tokens, pairs] to the shape that Megatron's attention takes."""
+    return half.repeat(1, 2)[:, None, None]

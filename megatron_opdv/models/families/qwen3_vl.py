@@ -1,0 +1,151 @@
+"""Qwen3-VL: a native-resolution encoder that feeds DeepStack, interleaved M-RoPE, and QK norm."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from operator import methodcaller
+from typing import Any, ClassVar
+
+import torch
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.vision_utils import get_vision_interpolation_indices_and_weights, get_vision_position_ids
+
+from megatron_opdv.config.layout import Layout
+from megatron_opdv.data.types import Prompt
+from megatron_opdv.models.families.base import Family, frequencies, rotary_angles
+from megatron_opdv.models.kernels.segments import Segments
+from megatron_opdv.models.layers import LayerClasses, Norm, attention_spec, build_block, vision_config
+from megatron_opdv.models.weight_map import Part, Rule, column_linear, norm, row_linear, whole
+
+_EPS = 1e-6  # of every vision norm; the config does not state it
+
+
+class Encoder(nn.Module):
+    def __init__(self, vision: Any, taps: list[int], layout: Layout) -> None:
+        super().__init__()
+        config, parts = vision_config(layout, vision, _EPS), LayerClasses.of(layout)
+        self.vision, self.taps = vision, set(taps)
+        inputs = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
+        self.patches = nn.Linear(inputs, vision.hidden_size, dtype=config.params_dtype)
+        self.places = nn.Embedding(
+            vision.num_position_embeddings, vision.hidden_size, dtype=config.params_dtype
+        )
+        mixers = [attention_spec(parts, causal=False)] * config.num_layers
+        self.block = build_block(config, parts, mixers, final_norm=False)
+
+    def forward(self, pixels: list[dict[str, Tensor]]) -> Tensor:
+        grids, merge = torch.cat([each["image_grid_thw"] for each in pixels]), self.vision.spatial_merge_size
+        upload = methodcaller("to", self.patches.weight.device, non_blocking=True)
+        values = torch.cat([upload(each["pixel_values"]) for each in pixels])
+        hidden = self.patches(values.to(self.patches.weight.dtype))
+        device, side = hidden.device, int(self.vision.num_position_embeddings**0.5)
+        corners, shares = get_vision_interpolation_indices_and_weights(
+            grids, side, align_corners=True, spatial_merge_size=merge
+        )
+        places = (self.places(upload(corners)) * upload(shares)[..., None]).sum(1)
+        rates = frequencies(self.vision.rope_parameters["rope_theta"], self.block.config.kv_channels // 2)
+        angles = (get_vision_position_ids(grids, merge)[..., None] * rates).flatten(1)
+        output = self.block(
+            (hidden + places.to(hidden.dtype))[:, None],
+            None,
+            rotary_pos_emb=rotary_angles(upload(angles)),
+            packed_seq_params=Segments(grids.prod(-1).tolist(), [], device),
+            extract_layer_indices=self.taps,
+        )
+        last, inner = output if self.taps else (output, [])
+        return torch.stack([last, *inner]).view(1 + len(inner), len(hidden) // merge**2, -1)
+
+
+class Merger(nn.Module):
+    def __init__(self, config: Any, normed: int, width: int, out: int) -> None:
+        super().__init__()
+        shared = {"config": config, "init_method": config.init_method, "bias": True, "skip_bias_add": False}
+        self.norm = Norm(config, normed, _EPS)
+        self.linear_fc1 = ColumnParallelLinear(width, width, **shared)
+        self.linear_fc2 = RowParallelLinear(width, out, input_is_parallel=True, **shared)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.norm(x.view(-1, len(self.norm.weight))).view(len(x), 1, -1)
+        return self.linear_fc2(functional.gelu(self.linear_fc1(x)[0]))[0].squeeze(1)
+
+
+class Projector(nn.ModuleList):
+    def forward(self, features: Tensor) -> Tensor:
+        return torch.stack([merger(level) for merger, level in zip(self, features, strict=True)])
+
+
+class Qwen3Vl(Family):
+    text_prefix = "model.language_model"
+    options: ClassVar[dict[str, Any]] = {"qk_layernorm": True}
+    default_sections: ClassVar[list[int]] = [24, 20, 20]
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.text.rope_parameters.setdefault("mrope_section", self.default_sections)
+        self.vision.num_hidden_layers = (
+            self.vision.depth
+        )  # one setting's two names, from transformers 5.27 on
+        self.merged_width = self.vision.hidden_size * self.vision.spatial_merge_size**2
+        self.deepstack_levels = len(self.taps())
+
+    def taps(self) -> list[int]:
+        """The encoder layers whose outputs DeepStack takes."""
+        return list(self.vision.deepstack_visual_indexes)
+
+    def encoder(self, layout: Layout) -> nn.Module:
+        return Encoder(self.vision, self.taps(), layout)
+
+    def projector(self, layout: Layout) -> nn.Module:
+        config, out = vision_config(layout, self.vision, _EPS), self.vision.out_hidden_size
+        return Projector(Merger(config, normed, self.merged_width, out) for _, normed in self._mergers())
+
+    def patches(self, pixels: dict[str, Tensor]) -> list[int]:
+        return pixels["image_grid_thw"].prod(-1).tolist()
+
+    def positions(self, prompt: Prompt) -> Tensor:
+        positions = super().positions(prompt).clone()
+        visual = (prompt.token_ids == self.config.image_token_id).nonzero()[:, 0]
+        for _, *patches in prompt.pixels["image_grid_thw"].tolist() if prompt.pixels else []:
+            rows, columns = (count // self.vision.spatial_merge_size for count in patches)
+            cells = torch.arange(rows * columns)
+            start, end = int(visual[0]), int(visual[0]) + len(cells)
+            # An image takes as many positions as its longer side has tokens.
+            positions[:, end:] -= len(cells) - max(rows, columns)
+            positions[:, start:end] = positions[0, start] + torch.stack(
+                [cells * 0, cells // columns, cells % columns]
+            )
+            visual = visual[len(cells) :]
+        return positions
+
+    def vision_rules(self) -> Iterator[Rule]:
+        root, vision, hidden, width = "model.visual", self.vision, self.vision.hidden_size, self.merged_width
+        kernel = vision.in_channels, vision.temporal_patch_size, vision.patch_size, vision.patch_size
+        yield whole("encoder.patches.weight", f"{root}.patch_embed.proj.weight", hidden, *kernel)
+        yield whole("encoder.patches.bias", f"{root}.patch_embed.proj.bias", hidden)
+        yield whole(
+            "encoder.places.weight", f"{root}.pos_embed.weight", vision.num_position_embeddings, hidden
+        )
+        for layer in range(vision.depth):
+            theirs = f"{root}.blocks.{layer}"
+            qkv = [
+                Part(f"{theirs}.attn.qkv", (3 * hidden, hidden), third * hidden, hidden) for third in range(3)
+            ]
+            others = ["norm1", "norm2", "attn.proj", "mlp.linear_fc1", "mlp.linear_fc2"]
+            yield from self.vision_layer_rules(layer, qkv, [f"{theirs}.{name}" for name in others])
+        for level, (name, normed) in enumerate(self._mergers()):
+            ours, theirs = f"projector.{level}", f"{root}.{name}"
+            yield from norm(f"{ours}.norm", f"{theirs}.norm", normed, bias=True)
+            yield from column_linear(
+                f"{ours}.linear_fc1", [Part(f"{theirs}.linear_fc1", (width, width))], bias=True
+            )
+            yield from row_linear(
+                f"{ours}.linear_fc2", f"{theirs}.linear_fc2", vision.out_hidden_size, width, True
+            )
+
+    def _mergers(self) -> list[tuple[str, int]]:
+        """Each level's merger and its norm's width: only DeepStack's normalise after merging."""
+        taps = self.taps()
+        inner = [(f"deepstack_merger_list.{taps.index(layer)}", self.merged_width) for layer in sorted(taps)]
+        return [("merger", self.vision.hidden_size), *inner]

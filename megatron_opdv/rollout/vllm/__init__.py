@@ -1,0 +1,1 @@
+"""Rollouts from vLLM servers, and the ways in which weights reach them."""

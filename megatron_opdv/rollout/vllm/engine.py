@@ -1,0 +1,161 @@
+"""The engine behind --rollout-url."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from megatron_opdv.config.servers import ServerOptions
+from megatron_opdv.data.prompts import PromptBuilder
+from megatron_opdv.data.types import Prompt
+from megatron_opdv.errors import RunError, UserError
+from megatron_opdv.models.hub import HfModel
+from megatron_opdv.rollout.protocol import Request, Response, Sampling, StaleWeights, Weights
+from megatron_opdv.rollout.vllm import completions, preflight, push
+from megatron_opdv.rollout.vllm.nccl import NcclGroup
+from megatron_opdv.rollout.vllm.servers import Server, Servers, concurrently
+
+log = logging.getLogger(__name__)
+
+
+class VllmEngine:
+    """Draws responses from vLLM servers. Many engines may share them, of which one pushes weights.
+
+    A trainer gives `push_dir` on every rank. That says that weights will be pushed, and so `generate`
+    raises StaleWeights when a server lacks them, however they travel. An evaluation leaves it out.
+    """
+
+    def __init__(
+        self, options: ServerOptions, model: HfModel, prompts: PromptBuilder, *, push_dir: Path | None = None
+    ) -> None:
+        if "max_image_size" in prompts.processor_kwargs:
+            side = prompts.processor.image_processor.max_image_size["longest_edge"]
+            raise UserError(f"vLLM cannot shrink this model's tiles: --max-pixels must be {side**2} or more")
+        if push_dir is None and (options.push in ("nccl", "disk") or options.push_dir):
+            raise UserError("--weight-push and --weight-push-dir have no effect: this command pushes nothing")
+        self.needs_frozen = False  # whether the next push must hold the frozen tensors too
+        self._options, self._model, self._prompts = options, model, prompts
+        self._servers = Servers(options)
+        self._push_dir = (options.push_dir or push_dir or Path()).resolve()
+        self._pushing = push_dir is not None and options.push != "off"
+        self._nccl = options.push == "nccl"
+        self._group: NcclGroup | None = None
+        self._stamp: str | None = None  # of our latest push
+
+    def check(self, prompt: Prompt, max_length: int | None = None) -> None:
+        """Raise UserError unless every server fits. `max_length` counts prompt and response tokens."""
+        request, sampling = Request(prompt, seed=0, row=0), Sampling(n=1, max_tokens=1)
+        body = completions.request_body(request, sampling, self._model, self._prompts)
+
+        async def inspect(server: Server) -> preflight.Facts:
+            facts = await preflight.inspect(server, self._model, self._pushing)
+            if max_length and facts.max_length and facts.max_length < max_length:
+                raise UserError(
+                    f"{server.url} takes {facts.max_length} tokens. Start it with "
+                    f"--max-model-len {max_length}, or lower the limits on prompt and response."
+                )
+            if self._nccl and not facts.has_nccl:
+                raise UserError(
+                    f"--weight-push nccl: {server.url} has no NCCL transfer engine. Start it with "
+                    "`opdv serve` on a GPU, or use --weight-push disk."
+                )
+            if facts.stamp != push.UNTOUCHED and not self._pushing and self._options.push != "off":
+                raise UserError(
+                    f"{server.url} holds weights that a training run pushed, not {self._model.name}'s. "
+                    "Start it again, or say `--weight-push off` to use it as it is."
+                )
+            if facts.stamp != push.LOADING:  # after a push that broke off, only another push wakes it
+                reply = await server.call("/v1/chat/completions", body)
+                completions.read_reply(reply, server.url, request, sampling, self._model, self._prompts)
+            elif not self._pushing:
+                raise UserError(f"{server.url} holds half of a weight push. Start it again.")
+            return facts
+
+        try:
+            found = Servers(replace(self._options, wait=0)).on_each(inspect)
+        except RunError as error:
+            raise UserError(f"--rollout-url: {error}") from None
+        # Another run may have trained the tensors that this one freezes.
+        self.needs_frozen = any(facts.stamp != push.UNTOUCHED for facts in found)
+        if self._options.push == "auto":
+            self._nccl = torch.cuda.is_available() and all(facts.has_nccl for facts in found)
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Response]]:
+        async def draw(request: Request, servers: list[Server], room: asyncio.Semaphore) -> list[Response]:
+            async def ask(server: Server) -> list[Response]:
+                await self._require_current(server)
+                reply = await server.call("/v1/chat/completions", body)
+                await self._require_current(server)
+                return completions.read_reply(
+                    reply, server.url, request, sampling, self._model, self._prompts
+                )
+
+            async with room:
+                body = await asyncio.to_thread(
+                    completions.request_body, request, sampling, self._model, self._prompts
+                )
+                return await self._servers.retry(servers, ask)
+
+        async def draw_all(servers: list[Server]) -> list[list[Response]]:
+            # Engines with few requests each must not all start on one server.
+            first = requests[0].row % len(servers)
+            servers = servers[first:] + servers[:first]
+            room = asyncio.Semaphore(self._options.concurrency * len(servers))
+            return await concurrently(draw(request, servers, room) for request in requests)
+
+        return self._servers.run(draw_all) if requests else []
+
+    def update_weights(self, weights: Weights, version: int) -> None:
+        if not self._pushing:
+            for _ in weights:  # other ranks wait in the collectives behind it
+                pass
+            return
+        name = f"{version}-{secrets.token_hex(4)}"
+        stamp = push.STAMP_PREFIX + name
+        whole = push.with_tied_head(weights) if self._model.tied else weights
+        parts = push.buckets(whole, self._options.bucket_mb * 2**20)
+        if group := self._join_nccl():
+            self._group = None  # a push that fails closes it
+            group.push(parts, stamp)
+            self._group = group
+        else:
+            push.push_by_disk(self._servers, parts, stamp, self._push_dir / f"push-{name}")
+        self._stamp, self.needs_frozen = stamp, False
+
+    def close(self) -> None:
+        if self._group:
+            self._group.close()
+            self._group = None
+
+    async def _require_current(self, server: Server) -> None:
+        if not self._pushing:
+            return
+        stamp = await push.read_stamp(server)
+        if not stamp.startswith(push.STAMP_PREFIX):
+            raise StaleWeights(f"{server.url} lacks the current weights; it has probably started again")
+        if self._stamp not in (None, stamp):
+            raise RunError(
+                f"another run has pushed its weights to {server.url}; give each run its own servers"
+            )
+
+    def _join_nccl(self) -> NcclGroup | None:
+        if self._group and any(stamp != self._stamp for stamp in self._servers.on_each(push.read_stamp)):
+            self.close()  # a server that started again has left the group
+        if self._nccl and not self._group:
+            device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else None
+            try:
+                self._group = NcclGroup(self._servers, device or torch.device("cpu"))
+            except RunError as error:
+                if self._options.push == "nccl":
+                    raise RunError(
+                        f"cannot push weights over NCCL: {error}. Try --weight-push disk."
+                    ) from None
+                log.warning("pushing weights through %s, as NCCL failed: %s", self._push_dir, error)
+                self._nccl = False
+        return self._group

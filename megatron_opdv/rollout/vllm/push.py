@@ -1,0 +1,96 @@
+"""What both kinds of weight push share, and the push through a shared disk.
+
+Each server carries a stamp in vLLM's weight version. It is taken off before the first tensor changes and
+put on after the caches are reset, and a restart loses it. So a stamp vouches for a whole push.
+"""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from megatron_opdv.errors import RunError
+from megatron_opdv.rollout.protocol import Weights
+from megatron_opdv.rollout.vllm.servers import PassingError, Server, Servers
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+type Bucket = list[tuple[str, Tensor]]
+
+UNTOUCHED = "default"  # vLLM's version until someone sets one
+LOADING = "opdv-loading"
+STAMP_PREFIX = "opdv:"
+
+
+async def read_stamp(server: Server) -> str:
+    return str((await server.call("/weight_info")).get("weight_version"))
+
+
+async def begin(server: Server) -> None:
+    await server.call("/update_weight_version", {"new_version": LOADING})
+    # This ends any request that we gave up on, and lets the reload borrow the KV cache's memory.
+    await server.call("/pause?mode=abort", {})
+
+
+async def finish(server: Server, stamp: str) -> None:
+    if not (await server.call("/reset_prefix_cache?reset_running_requests=true", {})).get("success"):
+        raise PassingError(f"{server.url} could not reset its prefix cache")
+    await server.call("/reset_mm_cache", {})
+    await server.call("/reset_encoder_cache", {})
+    await server.call("/resume", {})
+    await server.call("/update_weight_version", {"new_version": stamp})
+
+
+def with_tied_head(weights: Weights) -> Iterator[tuple[str, Tensor]]:
+    """vLLM reloads a tied head as a layer of its own, and may keep a packed copy of it. So send it too."""
+    for name, tensor in weights:
+        if name != "lm_head.weight":
+            yield name, tensor
+        if name.startswith("model.") and name.endswith(".embed_tokens.weight"):
+            yield "lm_head.weight", tensor
+
+
+def buckets(weights: Weights, limit: float) -> Iterator[Bucket]:
+    """Runs of at most `limit` bytes; a larger tensor goes alone. Each is emptied before the next."""
+    bucket: Bucket = []
+    size = 0
+    for name, tensor in weights:
+        if bucket and size + tensor.nbytes > limit:
+            yield bucket
+            bucket.clear()
+            size = 0
+        bucket.append((name, tensor.detach()))
+        size += tensor.nbytes
+    if bucket:
+        yield bucket
+
+
+def push_by_disk(servers: Servers, parts: Iterator[Bucket], stamp: str, folder: Path) -> None:
+    """`folder` must be new: a network file system may show another host an old folder's old content."""
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    async def load(server: Server) -> None:
+        await begin(server)
+        try:
+            call = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+            await server.call("/collective_rpc", call)
+        except PassingError as fault:
+            raise type(fault)(f"{fault} (it must be able to read {folder}; see --weight-push-dir)") from None
+        await finish(server, stamp)
+
+    try:
+        try:
+            folder.mkdir(parents=True)
+            for index, bucket in enumerate(parts):
+                path = folder / f"model-{index:05}.safetensors"
+                save_file({name: t.to("cpu", copy=True).contiguous() for name, t in bucket}, path)
+                path.chmod(folder.stat().st_mode & 0o666)  # written private; the server may be another user's
+        except (OSError, SafetensorError) as error:
+            raise RunError(f"cannot write the weights to {folder}: {error}; see --weight-push-dir") from None
+        servers.on_each(load)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""Whether a response gives the right answer."""

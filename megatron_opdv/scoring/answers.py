@@ -1,0 +1,164 @@
+"""Whether a response is right: the one rule behind `accuracy`, GRPO's reward and `opdv eval`."""
+
+import re
+import unicodedata
+from collections.abc import Mapping
+from decimal import Decimal
+from itertools import pairwise
+from string import ascii_uppercase
+
+from megatron_opdv.scoring.choices import extract_choice
+from megatron_opdv.scoring.text import answer_text, plain
+
+_LABEL = re.compile(r"(?:^|(?<=[\s?:;,。]))(?:[(\[]([A-Z])[)\]][.:]?|([A-Z])(?:[):、]|\.(?![A-Z]\.)))")
+_NUMBER = r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
+_TOKEN = re.compile(rf"{_NUMBER}|[一-鿿]|(?:(?![一-鿿])[^\W\d_])+(?:'t)?|[+#<>=]")
+_STATED = re.compile(r"(?i)(?:\banswer\**(?: is\b:?|:)|答案(?:是:?|为:?|:))[\s*]*([^\n]*)")
+_IN_BRACKETS = re.compile(r"[$€£¥]?\([$€£¥]? ?(\d[\d,]*(?:\.\d+)?)\)")  # as accounts write a negative number
+_UNITS = {"$": r"\b(usd|dollars?)\b", "€": r"\b(eur|euros?)\b", "£": r"\bgbp\b", "%": r"%|\bper ?cent\b"}
+_SPELLED = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
+_NUMERALS = {
+    **{
+        word: str(n)
+        for n, word in enumerate((_SPELLED + "sixteen seventeen eighteen nineteen twenty").split())
+    },
+    **{word: str(n) for n, word in enumerate("零一二三四五六七八九十")},
+    "两": "2",
+}
+_ARTICLES = {"a", "an", "the"}
+_DOUBT = {"not", "no", "never", "or", "cannot", "can't", "isn't", "don't", "than", "不", "没", "非", "或"}
+# Words that frame an answer and could not be another one.
+_FILLER = (
+    "a an the it its s this that there they is are was were be of in on at to has have says reads shows "
+    "shown written appears seems looks like i see can think answer final image picture photo text word color "
+    "colour colored 是 为 的 了 有 在 这 那 它 个 图 片 中 上 面 写 着 答 案 显 示 颜"
+)
+_FRAMING = set(_FILLER.split())
+
+
+def list_options(problem: str) -> dict[str, str]:
+    """The options that a problem lists as "A. red", "(A) red" and the like; empty when it lists none."""
+    text = plain(problem)
+    runs: list[list[re.Match[str]]] = []
+    labels = list(_LABEL.finditer(text))
+    # Options on lines of their own go first: their texts may hold "plan B." or "J. Smith".
+    for candidates in ([m for m in labels if m.start() == 0 or text[m.start() - 1] == "\n"], labels):
+        for label in candidates:
+            letter = label[1] or label[2]
+            if letter == "A":
+                runs.append([label])
+            elif runs and ascii_uppercase.index(letter) == len(runs[-1]):
+                runs[-1].append(label)
+        for run in reversed(runs):
+            ends = [label.start() for label in run[1:]] + [len(text)]
+            texts = [text[m.end() : end].strip().partition("\n")[0] for m, end in zip(run, ends, strict=True)]
+            if len(run) > 1 and all(texts):
+                return {key: value.strip(" ,;") for key, value in zip(ascii_uppercase, texts, strict=False)}
+        runs = []
+    return {}
+
+
+def is_correct(response: str, answer: str, problem: str) -> bool:
+    """Multiple choice when the problem lists options; else the response must give the answer and no other."""
+    return grade(response, answer, problem, list_options(problem)) is True
+
+
+def grade(response: str, answer: str, problem: str, options: Mapping[str, str]) -> bool | None:
+    """Right, wrong, or None where the rule cannot read one answer from the response."""
+    if options and (key := extract_choice(answer, options)):
+        choice = extract_choice(response, options)
+        return None if choice is None else choice == key
+    if exact_match(response, answer):
+        return True
+    text = answer_text(response)
+    if stated := _STATED.findall(text):
+        text = stated[-1]
+    if _other_unit(text, answer):
+        return False
+    if _IN_BRACKETS.fullmatch(plain(answer).strip(" .")):
+        text = _IN_BRACKETS.sub(r" -\1", text)
+    said, wanted, asked = _tokens(text), _essence(answer), _tokens(problem.replace("<image>", " "))
+    if not said or not wanted:
+        return None
+    if wanted in (["yes"], ["no"]):
+        return said[:1] == wanted if {"yes", "no"} & set(said) == {said[0]} else None
+    if len(wanted) == 1 and _is_number(wanted[0]):
+        number = _number_given(said, asked)
+        return None if number is None else number == wanted[0]
+    echo = _FRAMING | (set(asked) - _DOUBT - _alternatives(asked))
+    for start in range(len(said) - len(wanted) + 1):
+        if said[start : start + len(wanted)] == wanted:
+            return set(said) - set(wanted) <= echo or None
+    news = [token for token in said if token not in echo]
+    return False if len(news) <= len(wanted) + 1 and not _DOUBT & set(news) else None
+
+
+def exact_match(response: str, answer: str) -> bool:
+    """Whether the response is the answer alone, but for case, spacing, punctuation and a leading article."""
+    wanted = _essence(answer)
+    return not _other_unit(response, answer) and (
+        _essence(response) == wanted if wanted else bool(answer.strip()) and plain(response) == plain(answer)
+    )
+
+
+def _other_unit(response: str, answer: str) -> bool:
+    """Either may leave its currency out, but they must not name different ones."""
+    said, wanted = (
+        {sign for sign, names in _UNITS.items() if re.search(names, plain(text), re.IGNORECASE)}
+        | {sign for sign in plain(text) if unicodedata.category(sign) == "Sc"}
+        for text in (response, answer)
+    )
+    return bool(said and wanted and not said & wanted)
+
+
+def _tokens(text: str) -> list[str]:
+    text = plain(text).casefold()
+    if alone := _IN_BRACKETS.fullmatch(text.strip(" .")):
+        text = f"-{alone[1]}"
+    tokens = _TOKEN.findall(re.sub(r"-[$€£¥] ?(?=\d)", "-", text))
+    return [_canonical(token) if _is_number(token) else token for token in tokens]
+
+
+def _is_number(token: str) -> bool:
+    return token[-1].isdecimal()
+
+
+def _canonical(number: str) -> str:
+    """1,000.50 is 1000.5. Leading zeros stay: they matter on a plate or a door."""
+    number = number.replace(",", "")
+    return f"{Decimal(number):f}".rstrip("0").rstrip(".") if "." in number else number
+
+
+def _essence(text: str) -> list[str]:
+    tokens = _tokens(text)
+    if len(tokens) > 1 and tokens[0] in _ARTICLES and tokens[1].isalpha():
+        tokens = tokens[1:]
+    return [_NUMERALS.get(tokens[0], tokens[0])] if len(tokens) == 1 else tokens
+
+
+def _number_given(said: list[str], asked: list[str]) -> str | None:
+    # Beside digits, "one" is a pronoun and 一 a part of many words.
+    vague = (
+        {"one", "一"} if any(_is_number(t) or t in _NUMERALS.keys() - {"one", "一"} for t in said) else set()
+    )
+    said = [token if token in vague else _NUMERALS.get(token, token) for token in said]
+    # A number is the question's, not a candidate, where it follows the same word: "row 2".
+    echoes = set(pairwise(asked))
+    numbers = {
+        token
+        for previous, token in pairwise(["", *said])
+        if _is_number(token)
+        and not (
+            (previous, token) in echoes and previous not in _FRAMING | _DOUBT and not _is_number(previous)
+        )
+    }
+    if len(numbers) != 1:
+        return None
+    place = said.index(numbers.pop())
+    return None if _DOUBT & {*said[max(0, place - 3) : place], *said[place + 1 : place + 2]} else said[place]
+
+
+def _alternatives(asked: list[str]) -> set[str]:
+    """The words around "or" in a question are its candidates: "Is it red or blue?"."""
+    places = [i for i, token in enumerate(asked) if token in ("or", "或", "还")]
+    return {token for i in places for token in asked[max(0, i - 1) : i + 4]}

@@ -1,0 +1,1 @@
+"""From rows to a step's batch: order, decoding, responses and packing."""

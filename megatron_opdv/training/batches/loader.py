@@ -1,0 +1,93 @@
+"""Decodes this replica's rows into groups, in threads, ahead of the step that needs them."""
+
+from __future__ import annotations
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+
+import torch
+
+from megatron_opdv.data.prompts import PromptBuilder
+from megatron_opdv.data.types import Prompt, View
+from megatron_opdv.data.views import Sample, original_view
+from megatron_opdv.distributed.world import World
+from megatron_opdv.errors import RowError, blaming
+from megatron_opdv.rollout.protocol import Response
+from megatron_opdv.training.batches.batch import Group
+from megatron_opdv.training.batches.packing import balance
+from megatron_opdv.training.planning.plan import Plan
+
+_TYPICAL_RESPONSE = 141  # tokens, in the paper's runs; the true lengths come too late to share the work by
+
+
+class Loader:
+    def __init__(self, plan: Plan, world: World) -> None:
+        self._plan, self._settings, self._world = plan, plan.settings, world
+        self.pool = ThreadPoolExecutor(plan.settings.num_workers)
+        self._ahead: dict[int, dict[int, Future[Group]]] = {}
+        self.faults = dict(plan.schedule.checked.faults)  # of every row skipped so far
+
+    def take(self, step: int) -> list[Group]:
+        for each in range(step, min(step + 1, self._settings.train_iters) + 1):
+            if each not in self._ahead:
+                self._ahead[each] = self._start(each)
+        groups, faults = [], {}
+        rows = dict(self._plan.schedule.rows(step))
+        with self._world.failing_together():
+            for slot, future in self._ahead.pop(step).items():
+                try:
+                    groups.append(future.result())
+                except RowError as error:
+                    if self._settings.on_bad_row == "error":
+                        raise RowError(
+                            f"{error}\nMend its image, or pass --on-bad-row skip, and run again. "
+                            "If you change the "
+                            f"data file itself, go on with --load {self._settings.save} and a new --save."
+                        ) from None
+                    faults[rows[slot]] = str(error)
+        # A flaky disk can fail one rank alone, and its peers must drop the same row.
+        faults = {
+            row: fault for each in self._world.all_gather_nonempty(faults) for row, fault in each.items()
+        }
+        self.faults |= faults
+        return [group for group in groups if group.row.index not in faults]
+
+    def build(self, builder: PromptBuilder, view: View) -> Prompt:
+        prompt = builder.build(view)
+        if not prompt.pixels:
+            return prompt
+        # Only the first stage reads pixels, and only in the model's precision.
+        values = prompt.pixels["pixel_values"] if self._world.first_stage else torch.empty(0)
+        values = values.bfloat16() if self._settings.layout.bf16 else values
+        return replace(prompt, pixels=prompt.pixels | {"pixel_values": values})
+
+    def close(self) -> None:
+        self.pool.shutdown(cancel_futures=True)
+
+    def _start(self, step: int) -> dict[int, Future[Group]]:
+        settings, schedule = self._settings, self._plan.schedule
+        rows = schedule.rows(step)
+        responses = settings.rollouts_per_prompt * min(_TYPICAL_RESPONSE, settings.max_response_length)
+        shares = balance([schedule.checked.lengths[row] + responses for _, row in rows], self._world.replicas)
+        own = (rows[index] for index in shares[self._world.replica])
+        return {slot: self.pool.submit(self._load, step, slot, row) for slot, row in own}
+
+    def _load(self, step: int, slot: int, index: int) -> Group:
+        plan = self._plan
+        sample = Sample(plan.schedule.checked.rows[index])
+        check = plan.schedule.checked.row_check
+        with blaming(sample.row.where):
+            group = Group(slot, sample.row, self.build(plan.prompts, original_view(sample)), [])
+            check.require_length(len(group.prompt.token_ids))
+            for view in plan.method.teacher_views(sample, step):
+                built = [*group.views, *([group.prompt] if plan.teacher_prompts is plan.prompts else [])]
+                same = next((prompt for prompt in built if prompt.view == view), None)
+                group.views.append(same or self.build(plan.teacher_prompts, view))
+                check.require_length(len(group.views[-1].token_ids), teacher=True)
+            if not plan.method.samples:
+                ids = plan.prompts.answer_ids(
+                    sample.row.problem, sample.row.answer or "", plan.source.end_ids
+                )
+                most = self._settings.max_response_length
+                group.responses = [Response(tuple(ids[:most]), truncated=len(ids) > most)]
+        return group

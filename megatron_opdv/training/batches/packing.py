@@ -1,0 +1,137 @@
+"""Shares groups among replicas by cost, and packs them into rows that hold each prompt once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from megatron_opdv.config.settings import Settings
+from megatron_opdv.data.types import Prompt, View
+from megatron_opdv.models.families.base import Family
+from megatron_opdv.models.kernels.segments import Segments
+from megatron_opdv.rollout.protocol import Response
+from megatron_opdv.training.batches.batch import Group
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """A group's responses after one of its prompts."""
+
+    group: Group
+    prompt: Prompt
+
+    @property
+    def inputs(self) -> list[tuple[int, ...]]:
+        """The distinct sequences to feed after the prompt."""
+        return list(dict.fromkeys(_fed(response) for response in self.group.responses))
+
+    @property
+    def is_negative(self) -> bool:
+        return all(self.prompt is not each for each in [self.group.prompt, *self.group.views[:1]])
+
+    @property
+    def size(self) -> int:
+        return len(self.prompt.token_ids) + sum(map(len, self.inputs))
+
+
+@dataclass(frozen=True)
+class Pack:
+    jobs: list[Job]  # empty in a replica that has no work, but must take part in the collectives
+    token_ids: Tensor
+    positions: Tensor  # [3, tokens]
+    segments: Segments
+    visual_rows: Tensor  # where the images' features go
+    visual_kept: Tensor | None  # which of the features, where a view drops some
+    rows: Tensor  # for each response token, job by job, the row that predicts it
+    labels: Tensor  # those tokens
+
+
+def balance(costs: Sequence[float], replicas: int) -> list[list[int]]:
+    """Give each item, dearest first, to the replica that has least so far."""
+    shares: list[list[int]] = [[] for _ in range(replicas)]
+    loads = [0.0] * replicas
+    for item in sorted(range(len(costs)), key=lambda item: -costs[item]):
+        lightest = loads.index(min(loads))
+        shares[lightest].append(item)
+        loads[lightest] += costs[item]
+    return [sorted(share) for share in shares]
+
+
+def make_packs(jobs: list[Job], family: Family, settings: Settings, device: torch.device) -> list[Pack]:
+    """First fit, longest job first. There is always at least one pack."""
+    bins: list[list[Job]] = []
+    room: list[int] = []
+    for size, job in sorted(((job.size, job) for job in jobs), key=lambda sized: -sized[0]):
+        fits = (
+            i for i, left in enumerate(room) if size <= left and len(bins[i]) != settings.micro_batch_size
+        )
+        index = next(fits, len(bins))
+        if index == len(bins):
+            bins.append([])
+            room.append(settings.max_tokens_per_pack)
+        bins[index].append(job)
+        room[index] -= size
+    layout = settings.layout
+    multiple = layout.tensor_model_parallel_size if layout.sequence_parallel else 1
+    return [_pack(each, family, multiple, device) for each in bins or [[]]]
+
+
+def _fed(response: Response) -> tuple[int, ...]:
+    """A last token predicts nothing; but the kernels want no empty segment."""
+    return response.token_ids[:-1] or (0,)
+
+
+def _kept(view: View, visual: Tensor) -> Tensor:
+    """Which of a prompt's tokens stay, given which are visual."""
+    places = visual.nonzero()[:, 0]
+    order = torch.randperm(len(places), generator=torch.Generator().manual_seed(view.drop_seed))
+    return torch.ones_like(visual).index_fill_(
+        0, places[order[: int(len(places) * view.drop_fraction)]], False
+    )
+
+
+def _pack(jobs: list[Job], family: Family, multiple: int, device: torch.device) -> Pack:
+    prompts = [job.prompt for job in jobs] or [Prompt(View(""), torch.zeros(1, dtype=torch.long), {})]
+    inputs = [job.inputs for job in jobs] or [[(0,)]]
+    ids, positions, visual, features_kept, next_positions = [], [], [], [], []
+    for prompt in prompts:
+        is_visual = prompt.token_ids == family.config.image_token_id
+        kept, places = _kept(prompt.view, is_visual), family.positions(prompt)
+        ids.append(prompt.token_ids[kept])
+        positions.append(places[:, kept])
+        visual.append(is_visual[kept])
+        features_kept.append(kept[is_visual])
+        next_positions.append(int(places.max()) + 1)
+
+    prompt_lengths = [len(each) for each in ids]
+    lengths = [[len(sequence) for sequence in each] for each in inputs]
+    cursor = sum(prompt_lengths)
+    rows: list[int] = []
+    for index, sequences in enumerate(inputs):
+        starts = {}
+        for sequence in sequences:
+            ids.append(torch.tensor(sequence))
+            positions.append(next_positions[index] + torch.arange(len(sequence)).expand(3, -1))
+            starts[sequence], cursor = cursor, cursor + len(sequence)
+        for response in jobs[index].group.responses if jobs else []:
+            start = starts[_fed(response)]
+            rows += [sum(prompt_lengths[: index + 1]) - 1, *range(start, start + len(response.token_ids) - 1)]
+
+    # Padding for sequence parallelism continues the last response, where no other token can see it.
+    padding = torch.zeros(-cursor % multiple, dtype=torch.long)
+    lengths[-1][-1] += len(padding)
+    labels = [token for job in jobs for response in job.group.responses for token in response.token_ids]
+    kept = torch.cat(features_kept)
+    return Pack(
+        jobs,
+        torch.cat([*ids, padding]).to(device),
+        torch.cat([*positions, padding.expand(3, -1)], dim=1).to(device),
+        Segments(prompt_lengths, lengths, device),
+        torch.cat(visual).nonzero()[:, 0].to(device),
+        None if kept.all() else kept.nonzero()[:, 0].to(device),
+        torch.tensor(rows, dtype=torch.long, device=device),
+        torch.tensor(labels, dtype=torch.long, device=device),
+    )

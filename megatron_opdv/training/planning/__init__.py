@@ -1,0 +1,1 @@
+"""All that is decided and checked before weights load."""

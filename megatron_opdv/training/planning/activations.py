@@ -1,0 +1,97 @@
+"""The memory that a pack takes besides weights and state, and how many layers to recompute to fit it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from megatron_opdv.loss.shard import CHUNK_LOGITS
+from megatron_opdv.training.batches.packing import Pack
+from megatron_opdv.training.planning.plan import Plan, world_size
+
+
+class Activations:
+    """Of one pipeline stage on a GPU, counted from what each layer keeps for its backward pass."""
+
+    def __init__(self, plan: Plan, stage: int) -> None:
+        self._plan, self._layout = plan, plan.settings.layout
+        stages = self._layout.stages(plan.family.text.num_hidden_layers)
+        self._first, self._last = stage == 0, stage == len(stages) - 1
+        self._in_flight = len(stages) - stage  # packs between their forward and backward passes
+        self._trains_encoder = self._first and plan.settings.vision_encoder == "trained"
+        self._width = 2 if self._layout.bf16 else 4
+        self._ranks = self._layout.tensor_model_parallel_size
+        self._hidden = plan.family.text.hidden_size / (self._ranks if self._layout.sequence_parallel else 1)
+        self._layers = [self._text_layer(layer) for layer in stages[stage]]
+
+    def most(self, tokens: int, patches: float) -> float:
+        """Bytes, with the most recomputation that the flags allow."""
+        layout, count = self._layout, len(self._layers)
+        if layout.recompute_granularity != "full":
+            return self.of(tokens, patches, 0, 0)
+        some = layout.recompute_method == "block" and not layout.recompute_as_needed
+        text = min(count, layout.recompute_num_layers or 0) if some else count
+        return self.of(tokens, patches, text, self._plan.family.vision.num_hidden_layers)
+
+    def of(self, tokens: int, patches: float, text: int, vision: int) -> float:
+        """Bytes, with the first `text` and `vision` layers recomputed."""
+        family, layers = self._plan.family, self._layers
+        kept = tokens * (text * self._hidden + sum(layers[text:]) + 4 * family.text.hidden_size)
+        passing = tokens * max(layers) * (1.5 if text else 0.5)  # a layer's recomputation and its gradients
+        if self._first:
+            width, levels = family.vision.hidden_size, 1 + family.deepstack_levels
+            layer = 4 * width + (4 * width + 2 * family.vision.intermediate_size) / self._ranks
+            kept += levels * (4 * patches * width + 2 * tokens * family.text.hidden_size)
+            if self._trains_encoder:
+                kept += patches * ((6 + vision) * width + (family.vision.num_hidden_layers - vision) * layer)
+            passing = max(passing, patches * layer * 1.5)
+        return self._width * (self._in_flight * kept + passing) + self._ends(tokens)
+
+    def recomputed(self, tokens: int, patches: float, room: float) -> tuple[int, int]:
+        """The fewest text and vision layers to recompute. Both save about as much memory for their work."""
+        text, vision = len(self._layers), self._plan.family.vision.num_hidden_layers * self._trains_encoder
+        choices = [(count, math.ceil(count * vision / text)) for count in range(text + 1)]
+        return next((each for each in choices if self.of(tokens, patches, *each) <= room), choices[-1])
+
+    def _text_layer(self, layer: int) -> float:
+        """Numbers a token."""
+        family, text = self._plan.family, self._plan.family.text
+        # Our zero-centred norm keeps its input in float32.
+        in_float = family.options.get("layernorm_zero_centered_gamma") and not self._layout.transformer_engine
+        norm = 4 / self._width if in_float else 1
+        mlp = (3 if self._layout.fuses("bias_swiglu") else 5) * text.intermediate_size
+        if family.recurrent_layers and text.layer_types[layer] == "linear_attention":
+            keys = text.linear_num_key_heads * text.linear_key_head_dim
+            mixer = 8 * keys + 15 * text.linear_num_value_heads * text.linear_value_head_dim
+        else:
+            queries, keys = (n * text.head_dim for n in (text.num_attention_heads, text.num_key_value_heads))
+            gate = 2 * queries * bool(family.options.get("attention_output_gate"))
+            mixer = (2 + norm) * queries + (3 + norm) * keys + gate + 4 * text.head_dim * self._ranks
+        return (2 + 2 * norm) * self._hidden + (mixer + mlp) / self._ranks
+
+    def _ends(self, tokens: int) -> float:
+        """Bytes for the embedding's gradient, a chunk of logits, and the teacher's states of a whole step."""
+        settings, text = self._plan.settings, self._plan.family.text
+        vocabulary = text.vocab_size / self._ranks
+        prompts = math.ceil(settings.global_batch_size * self._layout.replica_size / world_size(settings))
+        states = prompts * settings.rollouts_per_prompt * settings.max_response_length * text.hidden_size
+        gradient = self._width * vocabulary * text.hidden_size * self._first
+        logits = 4 * min(CHUNK_LOGITS["cuda"], tokens * vocabulary) * self._last
+        return max(gradient, logits) + self._width * states * (self._last and self._plan.method.has_teacher)
+
+
+class AsNeeded:
+    """Sets, before each pack, how many of the student's layers Megatron recomputes."""
+
+    def __init__(self, activations: Activations, room: float) -> None:
+        self._activations, self._room = activations, room
+        self.most = 0.0  # the largest estimate of a pack so far
+
+    def __call__(self, model: Any, pack: Pack) -> None:
+        images = (job.prompt.pixels for job in pack.jobs if job.prompt.pixels and model.pre_process)
+        patches = sum(sum(model.family.patches(pixels)) for pixels in images)
+        text, vision = self._activations.recomputed(len(pack.token_ids), patches, self._room)
+        self.most = max(self.most, self._activations.of(len(pack.token_ids), patches, text, vision))
+        model.config.recompute_num_layers = text
+        if model.pre_process:
+            model.encoder.block.config.recompute_num_layers = vision

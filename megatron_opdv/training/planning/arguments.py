@@ -1,0 +1,76 @@
+"""From a command line to settings, with the defaults that depend on the method and on the machine."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from megatron_opdv.config.flags import dashed, field_values, flags_of, refuse_idle, run_plugins
+from megatron_opdv.config.layout import layout_of
+from megatron_opdv.config.parser import read_flags
+from megatron_opdv.config.servers import server_options
+from megatron_opdv.config.settings import RolloutSettings, Settings
+from megatron_opdv.data.views import NEGATIVE_VIEWS, POSITIVE_VIEWS
+from megatron_opdv.errors import UserError
+from megatron_opdv.methods.base import METHODS, REWARDS
+
+_REGISTRIES: dict[str, Collection[str]] = {
+    "method": METHODS,
+    "reward": REWARDS,
+    "positive_view": POSITIVE_VIEWS,
+    "negative_view": NEGATIVE_VIEWS,
+}
+
+
+def parse_settings(argv: Sequence[str]) -> Settings:
+    given = read_flags(argv)
+    if missing := [dashed(name) for name in ("hf_model", "data_path", "save") if not given.get(name)]:
+        raise UserError(f"{' and '.join(missing)} must be given. See --help.")
+    values = field_values(Settings, given)
+    run_plugins(values.get("plugin", ()))
+    for name, known in _REGISTRIES.items():
+        if name in given and given[name] not in known:
+            raise UserError(f"{dashed(name)} {given[name]} is unknown. Choose from {', '.join(known)}.")
+    gpu = torch.cuda.is_available()
+    # A dry run with no GPU plans for one.
+    layout = layout_of(given, gpu or "dry_run" in given, gpu and find_spec("transformer_engine") is not None)
+    settings = Settings(
+        given=frozenset(given), layout=layout, servers=server_options(given), **_defaults(given) | values
+    )
+    _refuse_unused(settings)
+    refuse_idle(settings, given)
+    refuse_idle(layout, given)
+    if settings.lr_warmup_fraction is not None and given.get("lr_warmup_iters"):
+        raise UserError("--lr-warmup-fraction and --lr-warmup-iters both set the warm-up; remove one.")
+    if max(settings.min_lr, settings.lr_warmup_init) > settings.lr:
+        raise UserError("--min-lr and --lr-warmup-init must not be above --lr.")
+    if settings.lr_decay_style == "WSD":
+        raise UserError("--lr-decay-style WSD is not supported. Use constant, linear or cosine.")
+    if settings.wandb_project and not find_spec("wandb"):
+        raise UserError("--wandb-project needs Weights & Biases: pip install wandb")
+    return settings
+
+
+def _defaults(given: dict[str, Any]) -> dict[str, Any]:
+    embedded = not ({"rollout_url", "replay_rollouts"} & given.keys())
+    defaults = {
+        "keep_checkpoints": 0 if "save_interval" in given else 2,
+        "feature_cache_mb": 2048 if embedded and given.get("vision_encoder") != "trained" else 0,
+    }
+    own = METHODS[given.get("method", Settings.method)].defaults
+    return defaults | {name: own[name] for name in own.keys() & flags_of(Settings)}
+
+
+def _refuse_unused(settings: Settings) -> None:
+    """Refuse the flags that the method would ignore."""
+    method, why = METHODS[settings.method], f"with --method {settings.method}"
+    unused = {name: why for each in METHODS.values() for name in each.uses - method.uses}
+    if not method.samples:
+        unused |= dict.fromkeys(flags_of(RolloutSettings), why)
+    if not settings.valid_data_path and (settings.replay_rollouts or not method.samples):
+        unused["rollout_url"] = "with --replay-rollouts" if method.samples else why
+    for name in sorted(unused.keys() & settings.given):
+        raise UserError(f"{dashed(name)} has no effect {unused[name]}; remove it.")

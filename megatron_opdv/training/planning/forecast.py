@@ -1,0 +1,64 @@
+"""What can be said before step 1 of a schedule that learns little, and of a disk that will fill."""
+
+from __future__ import annotations
+
+import logging
+import math
+import shutil
+
+from megatron_opdv.checkpoint import folders
+from megatron_opdv.config.settings import Settings
+from megatron_opdv.errors import UserError
+from megatron_opdv.training.planning.plan import Plan
+
+log = logging.getLogger(__name__)
+
+
+def forecast(plan: Plan) -> None:
+    if warning := schedule_warning(plan.settings):
+        log.warning("%s", warning)
+    check_disk(plan)
+
+
+def schedule_warning(settings: Settings) -> str | None:
+    steps, warmup = settings.train_iters, settings.warmup_steps
+    cure = "Lower --lr-warmup-iters or --lr-warmup-fraction, or raise --train-iters."
+    if not settings.lr:
+        return "--lr is 0, so nothing will be learnt."
+    if steps == 1 and warmup and not settings.lr_warmup_init:
+        return f"the warm-up gives the only step a learning rate of 0, so nothing will be learnt. {cure}"
+    if warmup >= steps:
+        return f"the warm-up, {warmup:g} steps, is as long as the run, which so never reaches --lr. {cure}"
+    ends = settings.lr_decay_iters or steps
+    if ends + 1 < steps and not settings.min_lr and settings.lr_decay_style in ("linear", "cosine"):
+        return f"the learning rate is 0 after step {ends}. Raise --lr-decay-iters or --min-lr."
+    return None
+
+
+def check_disk(plan: Plan) -> None:
+    """An old checkpoint goes only once the new one is whole, so there must be room for one more."""
+    settings, done = plan.settings, plan.start.step if plan.start else 0
+    rules = plan.family.rules(1).values()
+    trained = (
+        rule for rule in rules if settings.vision_encoder == "trained" or not rule.name.startswith("encoder.")
+    )
+    shapes = {part.name: part.shape for rule in trained for part in rule.parts}
+    each = (12 + 4 * plan.method.has_teacher) * sum(map(math.prod, shapes.values()))
+    saves = math.ceil(settings.train_iters / settings.save_interval) - done // settings.save_interval
+    replaced = [step for step in folders.saved_steps(settings.save) if step and step not in plan.spared]
+    more = min(
+        saves, max(1, settings.keep_checkpoints + 1 - len(replaced)) if settings.keep_checkpoints else saves
+    )
+    folder = next(
+        path for path in [settings.save.absolute(), *settings.save.absolute().parents] if path.exists()
+    )
+    free = shutil.disk_usage(folder).free
+    said = f"checkpoints need {more * each / 1e9:.1f} GB more ({more} of {each / 1e9:.1f}), "
+    said += f"and {free / 1e9:.1f} GB are free"
+    if more * each <= free:
+        log.info("Disk: %s.", said)
+        return
+    said += f" in {folder}. Make room, choose another --save, or keep fewer with --keep-checkpoints."
+    if not settings.dry_run:  # which may plan for another machine
+        raise UserError(said)
+    log.warning("%s", said)
