@@ -45,7 +45,7 @@ def print_table(families: list[str]) -> None:
                     peaks.append(peak_bytes(partial(trainer.step, row + 1), trainer.world.device) / 2**20)
                     cells = (
                         family,
-                        trainer.plan.schedule.checked.lengths[row],
+                        trainer.plan.data.schedule.checked.lengths[row],
                         RESPONSES * times,
                         round(peaks[-1]),
                     )

@@ -18,8 +18,8 @@ import torch
 
 from megatron_opdv.bench.meters import seconds
 from megatron_opdv.errors import UserError
-from megatron_opdv.training.clock import PHASES
 from megatron_opdv.training.loop import Trainer
+from megatron_opdv.training.meter import PHASES
 from megatron_opdv.training.planning.arguments import parse_settings
 from megatron_opdv.training.planning.plan import plan_run
 from megatron_opdv.verify.cases import Case, random_responses, write_case
@@ -110,7 +110,7 @@ def measure(family: str, encoder: str, repeats: int, profile: bool) -> dict[str,
                 case.data,
                 train_encoder=encoder == "trained",
                 device=device.type,
-                teacher_image_options=plan.teacher_prompts.processor_kwargs,
+                teacher_image_options=plan.data.teacher_prompts.processor_kwargs,
                 lr=ours.settings.lr,
             )
             timed = []

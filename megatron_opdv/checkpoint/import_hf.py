@@ -13,6 +13,7 @@ from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import UserError
 from megatron_opdv.models.families.registry import family_of
 from megatron_opdv.models.hub import find_model
+from megatron_opdv.models.trainable import Trainable
 from megatron_opdv.models.weight_map import Block
 from megatron_opdv.models.weights import check_tensors
 
@@ -31,6 +32,6 @@ def import_model(name: str, folder: Path) -> None:
         with safe_open(source.tensor_files[part.name], "pt") as file:  # mapped, not read into memory
             blocks.append(("student", Block(part, 0, 0, file.get_tensor(part.name).view(part.matrix))))
     with world.failing_together():
-        model_copy.keep_source(folder, source, family.always_trained())
+        model_copy.keep_source(folder, source, Trainable(family))
     manifest = {"step": 0, "updates": 0, "kinds": ["student"], "identity": {"hf_model": source.fingerprint}}
     store.save(folder, blocks, manifest, 0, world)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 import shutil
-from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -15,6 +15,7 @@ from megatron_opdv.checkpoint.folders import checksum
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.errors import RunError, UserError
 from megatron_opdv.models.hub import HfModel
+from megatron_opdv.models.trainable import Trainable
 from megatron_opdv.storage import MODEL_COPY, flush
 
 FOLDER = "model"
@@ -23,8 +24,9 @@ UNTRAINED = "untrained.safetensors"  # the vision encoder, and tensors that we d
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack", ".index.json")
 
 
-def keep_source(run: Path, source: HfModel, always_trained: Collection[str]) -> None:
-    folder = run / FOLDER
+def keep_source(run: Path, source: HfModel, trainable: Trainable) -> None:
+    # The copy is the same whether or not the encoder trains, so that a new start can keep it.
+    folder, always_trained = run / FOLDER, replace(trainable, encoder=False).tensors()
     if (folder / INDEX).exists() and MODEL_COPY.read(folder / INDEX)["fingerprint"] == source.fingerprint:
         with suppress(UserError):  # a damaged copy is made again, while the source is at hand
             return verify(folder)

@@ -7,37 +7,20 @@ from __future__ import annotations
 
 import shutil
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing import ShardedTensor
-from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException
 
 from megatron_opdv.checkpoint import folders
 from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import RunError
 from megatron_opdv.models.weight_map import Block
-from megatron_opdv.models.weights import own_blocks
-from megatron_opdv.training.trainable import Shard
 
 type Blocks = Iterable[tuple[str, Block]]  # each with its kind
-
-
-def state_blocks(
-    shards: list[Shard], state: dict[str, list[Tensor]], writer: World | None = None
-) -> Iterator[tuple[str, Block]]:
-    """With `writer`, only the blocks that this rank writes: one copy of each is enough."""
-    for kind, tensors in state.items():
-        for shard, tensor in zip(shards, tensors, strict=True):
-            if writer and (
-                getattr(shard.parameter, "shared", False) or (shard.rule.dim is None and writer.tensor.rank())
-            ):
-                continue
-            for block in own_blocks(shard.rule, tensor.detach().view(-1), shard.start):
-                yield kind, block
 
 
 def save(

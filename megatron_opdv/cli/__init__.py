@@ -2,12 +2,11 @@
 
 import argparse
 import importlib
-import os
 import sys
-import time
 from collections.abc import Sequence
 
 from megatron_opdv import __version__
+from megatron_opdv.distributed.failures import show_once
 from megatron_opdv.errors import UserError
 
 COMMANDS = {
@@ -39,10 +38,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return importlib.import_module(f"{__name__}.{module}").main(arguments[1:]) or 0
     except UserError as error:
-        if os.environ.get("LOCAL_RANK", "0") != "0":
-            # If the first rank has the same error, torchrun ends this one before it repeats it.
-            time.sleep(30)
-        print(f"error: {error}", file=sys.stderr)
-        return error.exit_status
+        return show_once(error)
     except KeyboardInterrupt:
         return 130

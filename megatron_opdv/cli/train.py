@@ -1,9 +1,13 @@
 """`opdv train`, and what torchrun starts."""
 
+import logging
 import os
 from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 
 from megatron_opdv.distributed.failures import ending_together, follow_launcher
+from megatron_opdv.errors import UserError
 from megatron_opdv.quiet import quiet_megatron
 
 
@@ -30,5 +34,15 @@ def main(argv: Sequence[str]) -> None:
         footprint.check_dry_run(planned)
         return
     with ending_together():
-        loop.train(settings)
+        loop.train(settings, report=partial(_write_report, settings.save))
     dist.destroy_process_group()
+
+
+def _write_report(run: Path) -> None:
+    from megatron_opdv.report import write_report
+
+    try:
+        if any(run.glob("rollouts/*")):
+            write_report([run], run / "report.html")
+    except (OSError, UserError) as error:  # must not hide the reason why the run stopped
+        logging.getLogger(__name__).warning("no report was written: %s", error)

@@ -57,7 +57,10 @@ class DataSettings:
     valid_data_path: Path | None = megatron_flag(None, "held-out rows with answers")
     box_format: str = flag("xyxy", "xyxy, xywh or cxcywh; in pixels, or with -1 or -1000", fixed=True)
     column: tuple[str, ...] = flag(
-        (), "read a field from a column of another name, as in images=file_name", metavar="FIELD=NAME"
+        (),
+        "read a field from a column of another name, as in images=file_name",
+        metavar="FIELD=NAME",
+        fixed=True,
     )
     on_bad_row: str = flag("error", "stop, or list the row and go on", choices=("error", "skip"))
     max_pixels: int | None = flag(None, "most pixels of an image (default: the model's own)")
@@ -73,6 +76,10 @@ class DataSettings:
         zero=True,
         needs=[(lambda s: s.vision_encoder != "trained", "with --vision-encoder trained")],
     )
+
+    @property
+    def has_held_out_rows(self) -> bool:
+        return self.valid_data_path is not None
 
     @property
     def image_limits(self) -> ImageLimits:
@@ -151,7 +158,9 @@ class RunSettings:
     exit_interval: int | None = megatron_flag(None)
     exit_duration_in_mins: int | None = megatron_flag(None)
     distributed_timeout_minutes: int = megatron_flag(60)
-    eval_interval: int | None = megatron_flag(None, needs=[with_flag("valid_data_path")])
+    eval_interval: int | None = megatron_flag(
+        None, needs=[(lambda s: s.has_held_out_rows, "without --valid-data-path")]
+    )
     tensorboard_dir: Path | None = megatron_flag(None)
     wandb_project: str | None = megatron_flag(None)
     wandb_exp_name: str | None = megatron_flag(None, needs=[with_flag("wandb_project")])

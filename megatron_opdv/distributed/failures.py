@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from threading import Thread
-from typing import Any, NoReturn
+from typing import Any
 
 from megatron_opdv.errors import RunError, UserError
 
@@ -35,8 +35,7 @@ def follow_launcher() -> None:
 
 @contextmanager
 def ending_together() -> Iterator[None]:
-    many = int(os.environ.get("WORLD_SIZE", "1")) > 1
-    if many:
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         Thread(target=_watch_peers, daemon=True).start()
     try:
         try:
@@ -48,39 +47,36 @@ def ending_together() -> Iterator[None]:
                 raise RunError(_OUT_OF_MEMORY) from None
             raise
     except Exception as error:
-        if many and _store():
-            _fail(error)
+        if _store():
+            os._exit(show_once(error))  # a clean exit could wait for ever on a collective
         raise
 
 
+def show_once(error: Exception) -> int:
+    """Show the error of the first rank to fail, as the others' follow from it. Return the exit status."""
+    status, text = 1, f"rank {os.environ.get('RANK')} failed:\n{''.join(traceback.format_exception(error))}"
+    if isinstance(error, UserError):
+        status, text = error.exit_status, f"error: {error}"
+    store = _store()
+    # Let the first rank go first where it has the same error: it may still be writing the report.
+    shared = not store or getattr(error, "agreed", False)
+    if shared and os.environ.get("RANK" if store else "LOCAL_RANK", "0") != "0":
+        time.sleep(30)
+    with suppress(RuntimeError):  # the store has gone, with the rank that showed its error
+        if store and store.add("opdv/failed", 1) > 1:
+            time.sleep(5)  # torchrun ends all ranks once one exits, so let the first finish
+            return status
+        print(text, file=sys.stderr, flush=True)
+        if store:
+            store.add("opdv/exit", status)
+    return status
+
+
 def _store() -> Any:
-    import torch.distributed as dist
-
-    return dist.distributed_c10d._get_default_store() if dist.is_initialized() else None
-
-
-def _fail(error: Exception) -> NoReturn:
-    """The first rank to fail speaks. The others' errors are the same one, or follow from it."""
-    status = error.exit_status if isinstance(error, UserError) else 1
-    with suppress(RuntimeError):  # the store has gone, with a rank that spoke
-        if isinstance(error, UserError) and error.agreed and os.environ["RANK"] != "0":
-            time.sleep(20)  # the first rank is still writing the report
-        if _store().add("opdv/failed", 1) == 1:
-            text = (
-                f"error: {error}\n"
-                if isinstance(error, UserError)
-                else "".join(traceback.format_exception(error))
-            )
-            print(
-                text if isinstance(error, UserError) else f"rank {os.environ['RANK']} failed:\n{text}",
-                end="",
-                file=sys.stderr,
-            )
-            sys.stderr.flush()
-            _store().add("opdv/exit", status)
-        else:
-            time.sleep(5)  # torchrun ends all ranks once one exits, so let the first finish speaking
-    os._exit(status)  # a clean exit could wait for ever on a collective
+    """The store that several ranks share, once they have joined."""
+    dist = sys.modules.get("torch.distributed")
+    joined = dist and dist.is_initialized() and dist.get_world_size() > 1
+    return dist.distributed_c10d._get_default_store() if dist and joined else None
 
 
 def _watch_peers() -> None:

@@ -1,4 +1,4 @@
-"""The processes of a run: where this one stands among them, and how they agree on an error."""
+"""The processes of a run: how they exchange small values, and how they agree on an error."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import tensor_parallel
 
 from megatron_opdv.config.layout import Layout
 from megatron_opdv.distributed.device import prepare
+from megatron_opdv.distributed.dims import ParallelDims
 from megatron_opdv.errors import RunError, UserError
 
 
@@ -41,24 +42,12 @@ class World:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         # Small Python objects travel apart from the GPUs' collectives.
         self._control: Any = dist.new_group(backend="gloo", timeout=timeout)
-        parallel_state.destroy_model_parallel()
-        parallel_state.initialize_model_parallel(
-            tensor_model_parallel_size=layout.tensor_model_parallel_size,
-            pipeline_model_parallel_size=layout.pipeline_model_parallel_size,
-            distributed_timeout_minutes=int(timeout.total_seconds() / 60),
-        )
+        self.dims = ParallelDims.create(layout, timeout)
         if self.device.type == "cuda":
             # Megatron wants a state; no layer draws from it.
             tensor_parallel.model_parallel_cuda_manual_seed(1)
-        self.tensor = parallel_state.get_tensor_model_parallel_group()
-        self.data = parallel_state.get_data_parallel_group()
-        self.replica, self.replicas = self.data.rank(), self.data.size()
-        self.stage = parallel_state.get_pipeline_model_parallel_rank()
-        self.first_stage = parallel_state.is_pipeline_first_stage()
-        self.last_stage = parallel_state.is_pipeline_last_stage()
-        self.leads_replica = self.first_stage and self.tensor.rank() == 0
-        replica_of = self.all_gather(self.replica)
-        members = [[r for r, each in enumerate(replica_of) if each == one] for one in range(self.replicas)]
+        replica_of = self.all_gather(self.dims.data.rank())
+        members = [[r for r, each in enumerate(replica_of) if each == one] for one in sorted(set(replica_of))]
         self._own_replica: Any = None
         if layout.replica_size > 1:
             self._own_replica, _ = dist.new_subgroups_by_enumeration(members, timeout, backend="gloo")

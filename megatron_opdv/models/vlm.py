@@ -5,16 +5,19 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 import torch
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import tensor_parallel
 from megatron.core.enums import ModelType
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor, nn
 from torch.nn import functional
 
 from megatron_opdv.config.layout import Layout
+from megatron_opdv.distributed.dims import ParallelDims
 from megatron_opdv.models.families.base import HEAD, Family
+from megatron_opdv.models.flops import Flops
 from megatron_opdv.models.kernels.segments import Segments
 from megatron_opdv.models.layers import LayerClasses, base_config, build_block
 from megatron_opdv.models.weight_map import Rule, local_name
@@ -25,19 +28,16 @@ class VisionLanguageModel(MegatronModule):
 
     model_type = ModelType.encoder_or_decoder
 
-    def __init__(self, family: Family, layout: Layout, shared_encoder: nn.Module | None = None) -> None:
+    def __init__(self, family: Family, layout: Layout, dims: ParallelDims) -> None:
         config = _language_config(family, layout)
         super().__init__(config)
-        self.family = family
-        self.pre_process = parallel_state.is_pipeline_first_stage()
-        self.post_process = parallel_state.is_pipeline_last_stage()
+        self.family, self.dims, self.flops = family, dims, Flops(family)
+        self.pre_process, self.post_process = dims.first_stage, dims.last_stage
         self.share_embeddings_and_output_weights = tied = bool(family.config.tie_word_embeddings)
-        self.stage_layers = layout.stages(config.num_layers)[
-            parallel_state.get_pipeline_model_parallel_rank()
-        ]
+        self.stage_layers = layout.stages(config.num_layers)[dims.pipeline.rank()]
         table = family.padded_vocab_size(layout.tensor_model_parallel_size), config.hidden_size
         if self.pre_process:
-            self.encoder = shared_encoder or family.encoder(layout)
+            self.encoder = family.encoder(layout)
             self.projector = family.projector(layout)
             self.embedding = tensor_parallel.VocabParallelEmbedding(*table, init_method=None, config=config)
         parts = LayerClasses.of(layout)
@@ -56,6 +56,15 @@ class VisionLanguageModel(MegatronModule):
 
     def shared_embedding_or_output_weight(self) -> Tensor:
         return self.embedding.weight if self.pre_process else self.output_layer.weight
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @property
+    def vocabulary(self) -> dict[str, Any]:
+        """What the loss must know of the head's rows."""
+        return {"vocab_size": self.family.text.vocab_size, "group": self.dims.tensor}
 
     @property
     def head_weight(self) -> Tensor:
@@ -98,7 +107,7 @@ class VisionLanguageModel(MegatronModule):
     @cached_property
     def parameters_by_stage(self) -> list[list[tuple[str, torch.dtype, bool]]]:
         """Each one's name and type, and whether it trains. All stages must first ask at the same time."""
-        pipeline = parallel_state.get_pipeline_model_parallel_group()
+        pipeline = self.dims.pipeline
         own = [(rule.name, each.dtype, each.requires_grad) for rule, each in self.mapped_parameters()]
         lists = [own] * pipeline.size()
         if pipeline.size() > 1:

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
 from safetensors import safe_open
 from torch import Tensor
 
+from megatron_opdv.distributed.dims import ParallelDims
 from megatron_opdv.errors import UserError
 from megatron_opdv.models.families.base import EMBEDDING, HEAD, Family
 from megatron_opdv.models.hub import HfModel
@@ -19,9 +19,8 @@ from megatron_opdv.models.vlm import VisionLanguageModel
 from megatron_opdv.models.weight_map import Block, Rule
 
 
-def own_blocks(rule: Rule, flat: Tensor, start: int = 0) -> Iterator[Block]:
-    group = parallel_state.get_tensor_model_parallel_group()
-    return rule.blocks(flat, group.rank(), group.size(), start)
+def own_blocks(rule: Rule, flat: Tensor, dims: ParallelDims, start: int = 0) -> Iterator[Block]:
+    return rule.blocks(flat, dims.tensor.rank(), dims.tensor.size(), start)
 
 
 def check_tensors(family: Family, source: HfModel) -> None:
@@ -63,19 +62,16 @@ def read_blocks(source: HfModel, blocks: Iterable[Block]) -> None:
 def load_weights(model: VisionLanguageModel, source: HfModel) -> None:
     for rule, parameter in model.mapped_parameters():
         # A file is opened for each parameter, so that its mapped pages do not pile up in this process.
-        read_blocks(source, own_blocks(rule, parameter.zero_().view(-1)))
+        read_blocks(source, own_blocks(rule, parameter.zero_().view(-1), model.dims))
 
 
 @torch.no_grad()
 def gather_tensors(model: VisionLanguageModel, frozen: bool = False) -> Iterator[tuple[str, Tensor]]:
     """Yield whole Hugging Face tensors on a replica's first rank. All its ranks must iterate to the end."""
-    tensor, pipeline = (
-        parallel_state.get_tensor_model_parallel_group(),
-        parallel_state.get_pipeline_model_parallel_group(),
-    )
+    tensor, pipeline = model.dims.tensor, model.dims.pipeline
     own = {rule.name: parameter for rule, parameter in model.mapped_parameters()}
     tied = model.share_embeddings_and_output_weights
-    rules, device = model.family.rules(tensor.size()), next(model.parameters()).device
+    rules, device = model.family.rules(tensor.size()), model.device
     for stage, names in enumerate(model.parameters_by_stage):
         for name, dtype, trained in names:
             if not (trained or frozen) or (tied and name == HEAD):

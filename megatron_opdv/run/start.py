@@ -6,58 +6,18 @@ import errno
 import fcntl
 import logging
 import math
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
 from megatron_opdv.checkpoint import folders, model_copy
 from megatron_opdv.checkpoint.folders import Checkpoint
-from megatron_opdv.config.flags import dashed
 from megatron_opdv.config.settings import Settings
-from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.errors import UserError
+from megatron_opdv.run import identity
 from megatron_opdv.storage import read_run_config
 
 log = logging.getLogger(__name__)
-
-# With any of these changed, a run would not be the same run. Some are compared by content.
-_IDENTITY = (
-    "hf_model",
-    "data_path",
-    "method",
-    "vision_encoder",
-    "positive_view",
-    "negative_view",
-    "reward",
-    "distill_top_k",
-    "jsd_alpha",
-    "loss_aggregation",
-    "box_format",
-    "seed",
-    "global_batch_size",
-    "column",
-    "chat_template",
-)
-_BY_CONTENT = {
-    "hf_model": "--hf-model has other content",
-    "data_path": "--data-path has other content",
-    "chat_template": "--hf-model has another chat template or tokenizer",
-}
-_FOR_WEIGHTS = ("hf_model", "vision_encoder")  # what --load into a new folder must still share
-
-
-def identity(
-    settings: Settings, model_fingerprint: str | None, data_fingerprint: str, template: str
-) -> dict[str, Any]:
-    values = {name: getattr(settings, name) for name in _IDENTITY if name not in _BY_CONTENT}
-    return values | {
-        "hf_model": model_fingerprint,
-        "data_path": data_fingerprint,
-        "chat_template": template,
-        "column": sorted(settings.column),
-        "bf16": settings.layout.bf16,
-    }
 
 
 def lock(folder: Path) -> IO[bytes]:
@@ -138,7 +98,9 @@ def _refuse_going_back(settings: Settings, config: dict[str, Any], latest: Check
 
 
 def _loaded(settings: Settings, checkpoint: Checkpoint, current: dict[str, Any]) -> Checkpoint:
-    if changes := _changes(checkpoint.identity, current, _FOR_WEIGHTS, checkpoint.path.parent):
+    if changes := identity.changes(
+        checkpoint.identity, current, checkpoint.path.parent, identity.FOR_WEIGHTS
+    ):
         raise UserError(f"this command does not fit --load {settings.load}: {'; '.join(changes)}.")
     if settings.finetune:
         return replace(checkpoint, step=0, updates=0, kinds=["student"], left_out=None)
@@ -148,27 +110,14 @@ def _loaded(settings: Settings, checkpoint: Checkpoint, current: dict[str, Any])
             "leaves nothing to train. Pass --finetune to start at step 0 with its weights, "
             "or raise --train-iters."
         )
-    for change in _changes(checkpoint.identity, current, _IDENTITY, checkpoint.path.parent):
+    for change in identity.changes(checkpoint.identity, current, checkpoint.path.parent):
         log.warning("since --load %s, %s", settings.load, change)
     same_rows = checkpoint.identity.get("data_path") == current["data_path"]
     return checkpoint if same_rows else replace(checkpoint, left_out=None)
 
 
-def _changes(before: dict[str, Any], now: dict[str, Any], names: tuple[str, ...], run: Path) -> list[str]:
-    if "chat_template" in names and "data_path" in before and "chat_template" not in before:
-        # What the first release implied. It kept the template, if not its hash.
-        before = before | {"column": []}
-        with suppress(UserError):
-            before["chat_template"] = PromptBuilder(run / model_copy.FOLDER).fingerprint
-    return [
-        _BY_CONTENT.get(name) or f"{dashed(name)} was {before[name]} and is {now[name]}"
-        for name in names
-        if name in before and now[name] is not None and before[name] != now[name]
-    ]
-
-
 def _require_same(before: dict[str, Any], now: dict[str, Any], run: Path) -> None:
-    if changes := _changes(before, now, _IDENTITY, run):
+    if changes := identity.changes(before, now, run):
         raise UserError(
             f"this command does not fit the run in {run}: {'; '.join(changes)}. Undo the change, or choose "
             f"another --save; with --load {run} it goes on from this run's checkpoint."

@@ -9,8 +9,23 @@ import torch
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
-from megatron_opdv.training.batches.packing import Pack
+from megatron_opdv.config.settings import Settings
+from megatron_opdv.models.vlm import VisionLanguageModel
+from megatron_opdv.training.batches.packing import Job, Pack, make_packs
+from megatron_opdv.training.meter import Meter
 from megatron_opdv.training.vision import Vision
+
+
+def counted_packs(
+    jobs: list[Job], model: VisionLanguageModel, settings: Settings, meter: Meter, whose: str
+) -> list[Pack]:
+    """Pack the student's or the teacher's jobs, and count their tokens and their decoder's work."""
+    packs = make_packs(jobs, model.family, settings, model.device)
+    fed = [each.segments for each in packs if each.jobs]
+    meter.sums[f"tokens/{whose}"] = sum(segments.all.total for segments in fed)
+    if model.post_process:
+        meter.sums["flops"] += sum(map(model.flops.decoder, fed)) * (3 if whose == "student" else 1)
+    return packs
 
 
 def run_packs(
@@ -25,14 +40,13 @@ def run_packs(
     With gradients enabled it returns the pack's share of the loss, and gradients are reduced at the end.
     """
     bare: Any = getattr(model, "module", model)
+    bare.config.no_sync_func = getattr(model, "no_sync", None)
 
     def forward(queue: Iterator[Pack], model: nn.Module) -> tuple[Tensor, Callable[[Tensor], Any]]:
         pack = next(queue)
         if before:
             before(bare, pack)
-        prompts = [job.prompt for job in pack.jobs]
-        keep = [not job.is_negative for job in pack.jobs]
-        visual = vision.features(bare, prompts, keep) if bare.pre_process else None
+        visual = vision.features(bare, [job.prompt for job in pack.jobs]) if bare.pre_process else None
         if visual is not None and pack.visual_kept is not None:
             visual = visual[:, pack.visual_kept]
         output = model(pack.token_ids, pack.positions, pack.segments, pack.visual_rows, visual)

@@ -1,172 +1,139 @@
-"""The model that learns: Megatron's DDP, optimizer and learning-rate schedule around it."""
+"""The model that learns, and its training step."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from megatron.core.distributed import (
-    DistributedDataParallel,
-    DistributedDataParallelConfig,
-    finalize_model_grads,
-)
-from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig, get_megatron_optimizer
-from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import Tensor
 
-from megatron_opdv.config.settings import Settings
-from megatron_opdv.distributed.device import cuda_type_names
-from megatron_opdv.distributed.grad_reduce import OrderedReduction
 from megatron_opdv.distributed.world import World
-from megatron_opdv.models.families.base import Family
-from megatron_opdv.models.hub import HfModel
+from megatron_opdv.errors import UserError
+from megatron_opdv.loss import HeadOutput, distill, policy_loss
 from megatron_opdv.models.vlm import VisionLanguageModel
-from megatron_opdv.models.weights import load_weights, own_blocks, read_blocks
-from megatron_opdv.training.trainable import find_shards, write_own
+from megatron_opdv.models.weights import load_weights
+from megatron_opdv.training.batches.batch import Batch, Group, Stats, Target, Targets
+from megatron_opdv.training.batches.packing import Job, Pack
+from megatron_opdv.training.meter import Meter
+from megatron_opdv.training.optimizer import Optimizer
+from megatron_opdv.training.pipeline import counted_packs, run_packs
+from megatron_opdv.training.planning.activations import AsNeeded
+from megatron_opdv.training.planning.plan import Plan
+from megatron_opdv.training.vision import Vision
+
+_SUMS = "loss", "head_tokens", "entropy", "gap", "gap_tokens", "tokens/student", "tokens/teacher"
 
 
 class Student:
-    def __init__(self, settings: Settings, source: HfModel, family: Family, world: World) -> None:
-        self._settings = settings
-        self.model = VisionLanguageModel(family, settings.layout).to(world.device)
-        load_weights(self.model, source)
-        if self.model.pre_process and settings.vision_encoder == "shared":
-            self.model.encoder.requires_grad_(False).eval()
-        self.model.config.finalize_model_grads_func = finalize_model_grads
-        self.ddp = _wrap(self.model, settings, world)
-        self._reduction = OrderedReduction(self.ddp) if settings.layout.overlap_grad_reduce else None
-        self._gathering = (
-            False  # whether the other replicas' shares of the last update are still on their way
-        )
-        with cuda_type_names(self.model.parameters()):
-            (self._optimizer,) = get_megatron_optimizer(
-                _optimizer_config(settings), [self.ddp]
-            ).chained_optimizers
-        self._adam = self._optimizer.optimizer
-        self._optimizer.init_state_fn(self._adam, self._optimizer.config)
-        self._schedule = _schedule(self._optimizer, settings)
-        self.shards = find_shards(self.model, self._optimizer)
-        self.sharded_over = (
-            world.data if settings.layout.use_distributed_optimizer and world.replicas > 1 else None
-        )
-        if settings.layout.bf16:  # the source may be more exact than the parameters
-            for shard in self.shards:
-                read_blocks(source, own_blocks(shard.rule, shard.master.detach().view(-1), shard.start))
-        self.set_updates(0)
-
-    @property
-    def lr(self) -> float:
-        return float(self._schedule.get_lr({}))
-
-    def state(self) -> dict[str, list[Tensor]]:
-        """Float32 tensors that a checkpoint holds, one for each shard."""
-        moments = {
-            name: [
-                self._adam.state[shard.master][name] if shard.master.numel() else shard.master
-                for shard in self.shards
-            ]
-            for name in ("exp_avg", "exp_avg_sq")
-        }
-        return {"student": [shard.master for shard in self.shards], **moments}
-
-    def publish(self) -> None:
-        """Set the parameters from the master weights, after those were loaded."""
-        masters, parameters = zip(*((shard.master, shard.parameter) for shard in self.shards), strict=True)
-        write_own(self.shards, masters, parameters)
-        if self.sharded_over is not None:
-            self.ddp.start_param_sync(force_sync=True)
+    def __init__(
+        self, plan: Plan, world: World, vision: Vision, meter: Meter, recompute: AsNeeded | None
+    ) -> None:
+        self._settings, self._method, self._world = plan.settings, plan.method, world
+        self._vision, self._meter, self._recompute = vision, meter, recompute
+        self.model = VisionLanguageModel(plan.family, plan.settings.layout, world.dims).to(world.device)
+        load_weights(self.model, plan.source)
+        for rule, parameter in self.model.mapped_parameters():
+            parameter.requires_grad_(rule in plan.trainable)
+        self.optimizer = Optimizer(self.model, plan.settings, plan.source)
 
     def gathered(self) -> VisionLanguageModel:
         """The model, once it has all of the last update. Whatever reads its weights must get it here."""
-        for group in self.ddp.bucket_groups if self._gathering else ():
-            group.finish_param_sync(skip_next_bucket_dispatch=True)
-        self._gathering = False
+        self.optimizer.wait()
         return self.model
 
-    def set_updates(self, updates: int) -> None:
-        """Put the schedule and Adam's bias correction where this many updates leave them."""
-        self.updates = self._schedule.num_steps = updates
-        self._schedule.step(0)
-        for group in self._adam.param_groups:
-            if not isinstance(self._adam, torch.optim.Adam | torch.optim.AdamW):
-                group["step"] = updates  # where Transformer Engine and Apex keep it
-                continue
-            group["fused"] = True
-            for master in group["params"]:
-                self._adam.state[master]["step"] = torch.tensor(float(updates), device=master.device)
+    def train_step(self, batch: Batch, targets: Targets) -> Stats:
+        """There is no update without rows, with a gradient that is not finite, or after a drift."""
+        settings, meter, dims = self._settings, self._meter, self._world.dims
+        with meter("student"):
+            self.optimizer.zero_gradients()
+            jobs = [Job(group, group.prompt) for group in batch.groups]
+            packs = counted_packs(jobs, self.model, settings, meter, "student")
+            run_packs(
+                self.optimizer.ddp, self._vision, packs, partial(self._loss, batch, targets), self._recompute
+            )
+        speaks = dims.last_stage and dims.tensor.rank() == 0  # for its replica
+        own = [float(meter.sums[name]) if speaks else 0.0 for name in _SUMS]
+        sums = dict(zip(_SUMS, self._world.all_reduce(own), strict=True))
+        gap = sums["gap"] / sums["gap_tokens"] if sums["gap_tokens"] else None
+        drifted = gap is not None and gap > settings.max_logprob_gap and not settings.replay_rollouts
+        lr, applies = self.optimizer.lr, batch.responses > 0 and not drifted
+        with meter("optimizer"):
+            norm = self.optimizer.step() if applies else 0.0
+        return Stats(sums, gap, drifted, lr, norm, applies and math.isfinite(norm))
 
-    def zero_gradients(self) -> None:
-        self.gathered()
-        if self._reduction:
-            self._reduction.reset()
-        self.ddp.zero_grad_buffer()
-        self._optimizer.zero_grad()
+    def _loss(self, batch: Batch, targets: Targets, pack: Pack, hidden: Tensor) -> Tensor:
+        """The pack's share of the whole step's loss."""
+        if not pack.jobs:
+            return hidden.sum()
+        groups, sums = [job.group for job in pack.jobs], self._meter.sums
+        sampled = _sampler_logprobs(groups, hidden.device)
+        weights = torch.cat([targets.of[group].weights / self._divisors(group, batch) for group in groups])
+        head = _Head(
+            student=(hidden, self.model.head_weight),
+            teacher_weight=targets.teacher_head,
+            targets=[targets.of[group] for group in groups],
+            labels=pack.labels,
+            weights=weights.to(hidden.device, non_blocking=True),
+            old_logprobs=sampled if batch.stale else None,
+            options=self.model.vocabulary | {"accumulate_main_grad": True},
+        )
+        output = self._method.loss(head)
+        sums["loss"] += output.loss.detach().double()
+        sums["head_tokens"] += len(output.rows)
+        sums["flops"] += 3 * self.model.flops.head(len(output.rows))
+        sums["entropy"] += output.entropy.sum()
+        if sampled is not None:
+            sums["gap_tokens"] += len(output.rows)
+            sums["gap"] += (output.logprobs - sampled[output.rows]).abs().sum()
+        return output.loss
 
-    @torch.no_grad()
-    def update(self) -> float:
-        """Clip the gradient and step, unless it is not finite. Return its norm, which all ranks agree on."""
-        self._optimizer.prepare_grads()
-        norm = float(self._optimizer.clip_grad_norm(self._settings.clip_grad))
-        if math.isfinite(norm):
-            self._optimizer.step_with_ready_grads()
-            if self._settings.layout.overlap_param_gather:
-                self.ddp.start_param_sync()
-                self._gathering = True
-            self._schedule.step(1)
-            self.updates += 1
-        return norm
-
-
-def _wrap(model: VisionLanguageModel, settings: Settings, world: World) -> Any:
-    layout = settings.layout
-    # As in Megatron, only a first stage has several buckets: the others have time to spare as it finishes.
-    in_buckets = layout.overlap_grad_reduce and world.first_stage
-    size = (layout.ddp_bucket_size or max(40_000_000, 1_000_000 * world.replicas)) if in_buckets else None
-    config = DistributedDataParallelConfig(
-        grad_reduce_in_fp32=True,
-        use_distributed_optimizer=layout.use_distributed_optimizer,
-        overlap_grad_reduce=layout.overlap_grad_reduce,
-        overlap_param_gather=layout.overlap_param_gather,
-        bucket_size=size,
-    )
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    places = (
-        DistributedOptimizer.compute_full_param_layout(trained, size, world.replicas, config)
-        if layout.use_distributed_optimizer
-        else None
-    )
-    ddp = DistributedDataParallel(model.config, config, model, full_param_layout=places)
-    if layout.overlap_grad_reduce:
-        model.config.no_sync_func = ddp.no_sync
-    if layout.overlap_param_gather:
-        # Its hooks wait in the student's forward pass, but the sampler and the head read weights without one.
-        ddp.disable_forward_pre_hook(param_sync=False)
-    return ddp
+    def _divisors(self, group: Group, batch: Batch) -> Tensor | int:
+        if self._settings.loss_aggregation == "token":
+            return batch.tokens
+        lengths = torch.tensor(group.lengths)
+        return (lengths * batch.responses).repeat_interleave(lengths)
 
 
-def _optimizer_config(settings: Settings) -> OptimizerConfig:
-    names = "lr", "min_lr", "weight_decay", "adam_beta1", "adam_beta2", "adam_eps", "clip_grad"
-    return OptimizerConfig(
-        bf16=settings.layout.bf16,
-        params_dtype=torch.bfloat16 if settings.layout.bf16 else torch.float32,
-        use_distributed_optimizer=settings.layout.use_distributed_optimizer,
-        overlap_param_gather=settings.layout.overlap_param_gather,
-        **{name: getattr(settings, name) for name in names},
-    )
+@dataclass(frozen=True)
+class _Head:
+    student: tuple[Tensor, Tensor]
+    teacher_weight: Tensor | None
+    targets: list[Target]
+    labels: Tensor
+    weights: Tensor
+    old_logprobs: Tensor | None
+    options: dict[str, Any]
+
+    def distill(self, top_k: int, alpha: float) -> HeadOutput:
+        hidden = [target.teacher_hidden for target in self.targets if target.teacher_hidden is not None]
+        lse = [target.teacher_lse for target in self.targets if target.teacher_lse is not None]
+        if self.teacher_weight is None or len(hidden) != len(self.targets):
+            raise UserError("a method that distils must have a teacher, and give it a view of every row.")
+        return distill(
+            *self.student,
+            torch.cat(hidden),
+            self.teacher_weight,
+            self.weights,
+            token_ids=self.labels,
+            teacher_lse=torch.cat(lse),
+            rollout_logprobs=self.old_logprobs,
+            top_k=top_k,
+            alpha=alpha,
+            **self.options,
+        )
+
+    def policy(self, clip: tuple[float, float] | None = None) -> HeadOutput:
+        old = self.old_logprobs if clip else None
+        return policy_loss(
+            *self.student, self.labels, self.weights, old_logprobs=old, clip=clip, **self.options
+        )
 
 
-def _schedule(optimizer: Any, settings: Settings) -> OptimizerParamScheduler:
-    return OptimizerParamScheduler(
-        optimizer,
-        init_lr=settings.lr_warmup_init,
-        max_lr=settings.lr,
-        min_lr=settings.lr if settings.lr_decay_style == "constant" else settings.min_lr,
-        lr_warmup_steps=settings.warmup_steps,
-        lr_decay_steps=max(settings.lr_decay_iters or settings.train_iters, settings.warmup_steps + 1),
-        lr_decay_style=settings.lr_decay_style,
-        start_wd=settings.weight_decay,
-        end_wd=settings.weight_decay,
-        wd_incr_steps=settings.train_iters,
-        wd_incr_style="constant",
-    )
+def _sampler_logprobs(groups: list[Group], device: torch.device) -> Tensor | None:
+    lists = [response.logprobs for group in groups for response in group.responses]
+    if None in lists:
+        return None
+    return torch.tensor([logprob for each in lists for logprob in each or ()]).to(device, non_blocking=True)

@@ -74,7 +74,7 @@ def run(command, stack):
             counts | {"peak": gpu.peak, "recomputed": trainer.student.model.config.recompute_num_layers}
         )
         if plan.settings.save_interval == 1:
-            trainer.save()
+            trainer.save(step)
     plans = {"convolved": len(gpu.convolved), "planned": list(gpu.planned)}
     return {"steps": steps, "estimate": footprint.estimate(plan, 0), **plans}
 

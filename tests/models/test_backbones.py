@@ -68,21 +68,19 @@ def true_config(name):
 
 
 @pytest.fixture(scope="module")
-def _one_process():
-    World(Layout(), timedelta(minutes=5))
-    yield
+def dims():
+    yield World(Layout(), timedelta(minutes=5)).dims
     parallel_state.destroy_model_parallel()
     dist.destroy_process_group()
 
 
-@pytest.mark.usefixtures("_one_process")
 @pytest.mark.parametrize("name", BACKBONES)
-def test_every_tensor_maps_both_ways(name):
+def test_every_tensor_maps_both_ways(name, dims):
     config = true_config(name)
     family = family_of(config)
     with torch.device("meta"):
         theirs = dict(hf.AutoModelForImageTextToText.from_config(config).named_parameters())
-        ours = VisionLanguageModel(family, Layout())
+        ours = VisionLanguageModel(family, Layout(), dims)
     assert sum(each.numel() for each in ours.parameters()) == BACKBONES[name][-1]
     assert sum(each.numel() for each in theirs.values()) == BACKBONES[name][-1]
     rules = [

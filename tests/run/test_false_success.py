@@ -64,7 +64,10 @@ def test_rows_with_no_image_are_refused_and_a_flag_maps_them(flags, tmp_path):
     for more in "--positive-view=original", "--method=sft":
         with pytest.raises(UserError, match=r"no row has an image.*--column images=img_path"):
             planned([*command, more])
-    assert len(planned([*command, "--method=sft", "--column=images=img_path"]).schedule.checked.lengths) == 4
+    assert (
+        len(planned([*command, "--method=sft", "--column=images=img_path"]).data.schedule.checked.lengths)
+        == 4
+    )
 
 
 @pytest.mark.parametrize("steps", [2, 3, 6])
@@ -132,7 +135,7 @@ def test_a_resume_keeps_old_checkpoints_and_drops_a_cut_line(flags, run):
 
 def test_a_row_that_turns_bad_or_good_moves_no_other(flags, own_rows, tmp_path):
     def order():
-        schedule = planned(command).schedule
+        schedule = planned(command).data.schedule
         return [schedule.rows(step) for step in range(2, 7)]
 
     command = flags(

@@ -7,6 +7,7 @@ import pytest
 
 from megatron_opdv.methods.base import METHODS
 from megatron_opdv.models.families.registry import family_of
+from megatron_opdv.models.trainable import Trainable
 from megatron_opdv.training.planning import footprint
 from megatron_opdv.training.planning.activations import Activations
 from megatron_opdv.training.planning.arguments import parse_settings
@@ -28,10 +29,11 @@ def test_each_recipe_fits_and_a_typical_pack_recomputes_less(name):
     plan = SimpleNamespace(
         settings=settings,
         family=family_of(config),
+        trainable=Trainable(family_of(config), encoder=True),
         source=SimpleNamespace(tied=config.tie_word_embeddings),
         method=METHODS["opd-v"],
         needs_sampler=False,
-        schedule=SimpleNamespace(checked=SimpleNamespace(lengths={0: 3366})),
+        data=SimpleNamespace(schedule=SimpleNamespace(checked=SimpleNamespace(lengths={0: 3366}))),
     )
     sizes, room = footprint.estimate(plan, 0), footprint.room(plan, None)
     state, layers = sum(sizes.values()) - sizes["activations"], config.text_config.num_hidden_layers

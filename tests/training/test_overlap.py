@@ -18,7 +18,6 @@ import torch.distributed as dist
 from megatron_opdv.training.planning.arguments import parse_settings
 from megatron_opdv.training.loop import Trainer
 from megatron_opdv.training.planning.plan import plan_run
-from megatron_opdv.run.outcome import Stops
 
 calls = Counter()
 def count(name, real):
@@ -31,7 +30,7 @@ for command in json.loads(sys.argv[1]):
         for step in (1, 2):
             calls.clear()
             trainer.step(step)
-            Stops(trainer.settings, trainer.world).reason(step)
+            trainer.outcome.after(step)
     if dist.get_rank() == 0:
         print("calls", json.dumps(calls), flush=True)
 """

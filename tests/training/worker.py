@@ -21,8 +21,8 @@ def save_logits(trainer):
 
     def keep(pack, hidden):
         shard = hidden @ model.head_weight.T
-        shards = [torch.empty_like(shard) for _ in range(world.tensor.size())]
-        dist.all_gather(shards, shard, group=world.tensor)
+        shards = [torch.empty_like(shard) for _ in range(world.dims.tensor.size())]
+        dist.all_gather(shards, shard, group=world.dims.tensor)
         logits = torch.cat(shards, 1)[:, : plan.source.vocab_size].cpu()
         parts = logits.split([sum(job.group.lengths) for job in pack.jobs])
         found.update({job.group.row.index: part for job, part in zip(pack.jobs, parts, strict=True)})
@@ -37,11 +37,11 @@ def save_logits(trainer):
 
 def late_gathers(trainer):
     """The student's gather starts only once it is awaited, so whatever reads too early gets old weights."""
-    trainer.student.ddp.start_param_sync = lambda: None
+    trainer.student.optimizer.ddp.start_param_sync = lambda: None
     for step in range(1, trainer.settings.train_iters + 1):
         trainer.step(step)
-    assert trainer.student._reduction._started > 3  # buckets left during the backward pass
-    trainer.save()
+    assert trainer.student.optimizer._reduction._started > 3  # buckets left during the backward pass
+    trainer.save(step)
 
 
 def three_steps(trainer):
@@ -49,12 +49,12 @@ def three_steps(trainer):
     for step in (1, 2, 3):
         trainer.step(step)
         if step != 2:
-            trainer.save()
+            trainer.save(step)
 
 
 def everything(trainer):
     save_logits(trainer)
-    trainer.save()
+    trainer.save(0)
     three_steps(trainer)
 
 

@@ -114,11 +114,6 @@ class Family(ABC):
             ]
         return {rule.name: rule for rule in rules}
 
-    def always_trained(self) -> set[str]:
-        """The Hugging Face tensors outside the vision encoder."""
-        rules = (rule for rule in self.rules(1).values() if not rule.name.startswith("encoder."))
-        return {part.name for rule in rules for part in rule.parts}
-
     def mixer_rules(self, layer: int, ours: str, theirs: str) -> Iterator[Rule]:
         hidden, size, groups = self.text.hidden_size, self.text.head_dim, self.text.num_key_value_heads
         width, theirs = self.text.num_attention_heads * size, f"{theirs}.self_attn"

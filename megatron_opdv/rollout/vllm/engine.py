@@ -18,7 +18,8 @@ from megatron_opdv.errors import RunError, UserError
 from megatron_opdv.models.hub import HfModel
 from megatron_opdv.rollout.protocol import Request, Response, Sampling, StaleWeights, Weights
 from megatron_opdv.rollout.vllm import completions, preflight, push
-from megatron_opdv.rollout.vllm.nccl import NcclGroup
+from megatron_opdv.rollout.vllm.disk import DiskTransport
+from megatron_opdv.rollout.vllm.nccl import NcclTransport
 from megatron_opdv.rollout.vllm.servers import Server, Servers, concurrently
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ class VllmEngine:
         self._push_dir = (options.push_dir or push_dir or Path()).resolve()
         self._pushing = push_dir is not None and options.push != "off"
         self._nccl = options.push == "nccl"
-        self._group: NcclGroup | None = None
+        self._transport: push.WeightTransport | None = None  # that of the last push, if it succeeded
         self._stamp: str | None = None  # of our latest push
 
     def check(self, prompt: Prompt, max_length: int | None = None) -> None:
@@ -116,22 +117,15 @@ class VllmEngine:
             for _ in weights:  # other ranks wait in the collectives behind it
                 pass
             return
-        name = f"{version}-{secrets.token_hex(4)}"
-        stamp = push.STAMP_PREFIX + name
-        whole = push.with_tied_head(weights) if self._model.tied else weights
-        parts = push.buckets(whole, self._options.bucket_mb * 2**20)
-        if group := self._join_nccl():
-            self._group = None  # a push that fails closes it
-            group.push(parts, stamp)
-            self._group = group
-        else:
-            push.push_by_disk(self._servers, parts, stamp, self._push_dir / f"push-{name}")
-        self._stamp, self.needs_frozen = stamp, False
+        stamp = f"{push.STAMP_PREFIX}{version}-{secrets.token_hex(4)}"
+        transport, self._transport = self._connect(), None
+        transport.push(push.with_tied_head(weights) if self._model.tied else weights, stamp)
+        self._transport, self._stamp, self.needs_frozen = transport, stamp, False
 
     def close(self) -> None:
-        if self._group:
-            self._group.close()
-            self._group = None
+        if self._transport:
+            self._transport.close()
+            self._transport = None
 
     async def _require_current(self, server: Server) -> None:
         if not self._pushing:
@@ -144,13 +138,13 @@ class VllmEngine:
                 f"another run has pushed its weights to {server.url}; give each run its own servers"
             )
 
-    def _join_nccl(self) -> NcclGroup | None:
-        if self._group and any(stamp != self._stamp for stamp in self._servers.on_each(push.read_stamp)):
+    def _connect(self) -> push.WeightTransport:
+        if self._nccl and self._transport and set(self._servers.on_each(push.read_stamp)) != {self._stamp}:
             self.close()  # a server that started again has left the group
-        if self._nccl and not self._group:
+        if self._nccl and not self._transport:
             device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else None
             try:
-                self._group = NcclGroup(self._servers, device or torch.device("cpu"))
+                return NcclTransport(self._servers, device or torch.device("cpu"))
             except RunError as error:
                 if self._options.push == "nccl":
                     raise RunError(
@@ -158,4 +152,4 @@ class VllmEngine:
                     ) from None
                 log.warning("pushing weights through %s, as NCCL failed: %s", self._push_dir, error)
                 self._nccl = False
-        return self._group
+        return self._transport or DiskTransport(self._servers, self._push_dir)

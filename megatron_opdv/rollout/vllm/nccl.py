@@ -20,7 +20,8 @@ from typing import Any
 import torch
 
 from megatron_opdv.errors import RunError
-from megatron_opdv.rollout.vllm.push import LOADING, Bucket, begin, finish, read_stamp
+from megatron_opdv.rollout.protocol import Weights
+from megatron_opdv.rollout.vllm.push import LOADING, Bucket, begin, buckets, finish, read_stamp
 from megatron_opdv.rollout.vllm.servers import PassingError, Server, Servers, concurrently
 
 _TYPES = {torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}  # ncclDataType_t
@@ -86,8 +87,8 @@ class Communicator:
             raise PassingError(f"{name} failed: {self._library.ncclGetErrorString(status).decode()}")
 
 
-class NcclGroup:
-    """Any RunError leaves the group closed; make another."""
+class NcclTransport:
+    """Joins the servers when it is made. Any RunError leaves it closed; make another."""
 
     def __init__(self, servers: Servers, device: torch.device) -> None:
         async def release(server: Server) -> int:
@@ -117,7 +118,7 @@ class NcclGroup:
             min(_JOIN_SECONDS, servers.options.timeout),
         )
 
-    def push(self, parts: Iterator[Bucket], stamp: str) -> None:
+    def push(self, weights: Weights, stamp: str) -> None:
         """Nothing here is retried: a server that restarts has left the group."""
 
         async def start(server: Server) -> None:
@@ -130,7 +131,7 @@ class NcclGroup:
 
         try:
             self._servers.run(lambda servers: concurrently(map(start, servers)))
-            for bucket in parts:
+            for bucket in buckets(weights, self._servers.options.bucket_mb * 2**20):
                 self._send(bucket)
             self._servers.run(lambda servers: concurrently(map(end, servers)))
         except BaseException:

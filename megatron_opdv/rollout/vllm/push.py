@@ -1,4 +1,4 @@
-"""What both kinds of weight push share, and the push through a shared disk.
+"""What all ways of pushing weights to a server share.
 
 Each server carries a stamp in vLLM's weight version. It is taken off before the first tensor changes and
 put on after the caches are reset, and a restart loses it. So a stamp vouches for a whole push.
@@ -6,14 +6,11 @@ put on after the caches are reset, and a restart loses it. So a stamp vouches fo
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
-from megatron_opdv.errors import RunError
 from megatron_opdv.rollout.protocol import Weights
-from megatron_opdv.rollout.vllm.servers import PassingError, Server, Servers
+from megatron_opdv.rollout.vllm.servers import PassingError, Server
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,6 +20,15 @@ type Bucket = list[tuple[str, Tensor]]
 UNTOUCHED = "default"  # vLLM's version until someone sets one
 LOADING = "opdv-loading"
 STAMP_PREFIX = "opdv:"
+
+
+class WeightTransport(Protocol):
+    """One way for weights to reach the servers."""
+
+    def push(self, weights: Weights, stamp: str) -> None:
+        """Read the weights once. Each server must get `begin`, then the weights, then `finish`."""
+
+    def close(self) -> None: ...
 
 
 async def read_stamp(server: Server) -> str:
@@ -66,31 +72,3 @@ def buckets(weights: Weights, limit: float) -> Iterator[Bucket]:
         size += tensor.nbytes
     if bucket:
         yield bucket
-
-
-def push_by_disk(servers: Servers, parts: Iterator[Bucket], stamp: str, folder: Path) -> None:
-    """`folder` must be new: a network file system may show another host an old folder's old content."""
-    from safetensors import SafetensorError
-    from safetensors.torch import save_file
-
-    async def load(server: Server) -> None:
-        await begin(server)
-        try:
-            call = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-            await server.call("/collective_rpc", call)
-        except PassingError as fault:
-            raise type(fault)(f"{fault} (it must be able to read {folder}; see --weight-push-dir)") from None
-        await finish(server, stamp)
-
-    try:
-        try:
-            folder.mkdir(parents=True)
-            for index, bucket in enumerate(parts):
-                path = folder / f"model-{index:05}.safetensors"
-                save_file({name: t.to("cpu", copy=True).contiguous() for name, t in bucket}, path)
-                path.chmod(folder.stat().st_mode & 0o666)  # written private; the server may be another user's
-        except (OSError, SafetensorError) as error:
-            raise RunError(f"cannot write the weights to {folder}: {error}; see --weight-push-dir") from None
-        servers.on_each(load)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)

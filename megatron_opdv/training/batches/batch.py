@@ -10,6 +10,14 @@ from megatron_opdv.data.types import Prompt, Row
 from megatron_opdv.rollout.protocol import Response
 
 
+@dataclass(frozen=True, eq=False)
+class KeyedPrompt(Prompt):
+    """A prompt as the feature cache wants it."""
+
+    key: bytes  # a hash of its pixels
+    recurs: bool  # whether those may come again; a negative view's do not
+
+
 @dataclass(eq=False)
 class Group:
     """One prompt, the teacher's views of it, and its responses: the unit of all work."""
@@ -43,3 +51,21 @@ class Target:
     margins: Tensor | None  # on the host
     teacher_hidden: Tensor | None
     teacher_lse: Tensor | None
+
+
+@dataclass(frozen=True)
+class Targets:
+    of: dict[Group, Target]
+    teacher_head: Tensor | None  # the weight that makes logits of the teacher's hidden states
+
+
+@dataclass(frozen=True)
+class Stats:
+    """What a training step found, the same on every rank."""
+
+    sums: dict[str, float]  # over all replicas
+    gap: float | None  # between the sampler's log-probabilities and the student's
+    drifted: bool  # whether that gap kept the step from being applied
+    lr: float
+    grad_norm: float
+    updated: bool

@@ -7,94 +7,94 @@ import random
 from collections.abc import Callable
 
 from megatron_opdv.distributed.world import World
-from megatron_opdv.errors import UserError
 from megatron_opdv.rollout.protocol import Request, Sampling, StaleWeights
+from megatron_opdv.run.outcome import Outcome
+from megatron_opdv.storage import Record
 from megatron_opdv.training.batches.batch import Batch, Group
 from megatron_opdv.training.batches.loader import Loader
 from megatron_opdv.training.batches.sampler import Drawn, Sampler
-from megatron_opdv.training.clock import Clock
+from megatron_opdv.training.batches.validation import validate
+from megatron_opdv.training.meter import Meter
 from megatron_opdv.training.planning.plan import Plan
 
 log = logging.getLogger(__name__)
 
 
 class Generation:
-    """A failure after a step's update is kept until the next step asks, so that the step is not lost."""
-
     def __init__(
-        self, plan: Plan, loader: Loader, sampler: Sampler | None, clock: Clock, world: World
+        self, plan: Plan, world: World, sampler: Sampler | None, meter: Meter, outcome: Outcome
     ) -> None:
-        self._plan, self._loader, self._sampler, self._clock, self._world = (
-            plan,
-            loader,
-            sampler,
-            clock,
-            world,
-        )
+        self._plan, self._world, self._sampler, self._meter = plan, world, sampler, meter
+        self._outcome, self._loader = outcome, Loader(plan, world)
         self._sampling = Sampling(plan.settings.rollouts_per_prompt, plan.settings.max_response_length)
         # With overlap: the next step's groups, the draw under way for them, and then its result.
         self._next: list[Group] | None = None
         self._under_way: Callable[[], Drawn] | None = None
         self._drawn: Drawn | None = None
-        self.failure: UserError | None = None
+
+    @property
+    def faults(self) -> dict[int, str]:
+        """Of every training row skipped so far."""
+        return self._loader.faults
 
     def generate(self, step: int) -> Batch:
-        if self.failure:
-            raise self.failure
-        with self._clock("data"):
+        with self._meter("data"):
             groups = self._loader.take(step) if self._next is None else self._next
         drawn, stale = self._drawn, self._drawn is not None
         self._next = self._drawn = None
-        with self._clock("rollout"):
+        with self._meter("rollout"):
             for group, responses in zip(
                 groups, self._draw(step, groups) if drawn is None else drawn, strict=True
             ):
                 group.responses = responses
-                group.texts = [self._plan.prompts.decode(response.token_ids) for response in responses]
+                group.texts = [self._plan.data.prompts.decode(response.token_ids) for response in responses]
             own = (
-                [length for group in groups for length in group.lengths] if self._world.leads_replica else []
+                [length for group in groups for length in group.lengths]
+                if self._world.dims.leads_replica
+                else []
             )
             count, tokens = map(int, self._world.all_reduce([len(own), sum(own)]))
         if self._sampler and self._plan.settings.overlap_rollouts and step < self._plan.settings.train_iters:
-            self.keeping_failure(lambda: self._start_next(step + 1))
+            with self._outcome.deferring_failure():
+                self._start_next(step + 1)
         return Batch(step, groups, count, tokens, stale)
 
-    def update_weights(self, changed: bool) -> None:
+    def update_weights(self) -> None:
         """Wait for the draw under way, if any, then give the sampler the student's weights."""
-        self.keeping_failure(self._finish_next)
-        if changed and self._sampler and not self.failure:
-            with self._clock("weight_sync"):
-                self.keeping_failure(self._sampler.update_weights)
+        with self._outcome.deferring_failure():
+            self._finish_next()
+            if self._sampler and self._sampler.is_behind and not self._outcome.failed:
+                with self._meter("weight_sync"):
+                    self._sampler.update_weights()
+
+    def answer_held_out(self) -> tuple[list[Record], dict[int, str]]:
+        assert self._sampler
+        return validate(self._plan, self._loader, self._sampler, self._world)
+
+    def close(self) -> None:
+        self._loader.close()
 
     def _draw(self, step: int, groups: list[Group]) -> Drawn:
-        if self._plan.replay:
-            return self._plan.replay.generate(self._requests(step, groups), self._sampling)
+        if self._plan.data.replay:
+            return self._plan.data.replay.generate(self._requests(step, groups), self._sampling)
         if self._sampler and self._plan.method.samples:
             return self._sampler.draw(self._requests(step, groups), self._sampling)
         return [group.responses for group in groups]
 
     def _start_next(self, step: int) -> None:
         assert self._sampler
-        with self._clock("data"):
+        with self._meter("data"):
             self._next = self._loader.take(step)
         self._under_way = self._sampler.start(self._requests(step, self._next), self._sampling)
 
     def _finish_next(self) -> None:
         under_way, self._under_way = self._under_way, None
         if self._sampler and under_way:
-            with self._clock("rollout"):
+            with self._meter("rollout"):
                 try:
                     self._drawn = self._sampler.finish(under_way)
                 except StaleWeights as error:
                     log.warning("%s: the next step draws again", error)
-
-    def keeping_failure(self, work: Callable[[], None]) -> None:
-        try:
-            work()
-        except UserError as error:
-            if not error.agreed:
-                raise
-            self.failure = self.failure or error
 
     def _requests(self, step: int, groups: list[Group]) -> list[Request]:
         seed = self._plan.settings.seed

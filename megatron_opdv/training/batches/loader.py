@@ -16,6 +16,7 @@ from megatron_opdv.rollout.protocol import Response
 from megatron_opdv.training.batches.batch import Group
 from megatron_opdv.training.batches.packing import balance
 from megatron_opdv.training.planning.plan import Plan
+from megatron_opdv.training.vision import with_key
 
 _TYPICAL_RESPONSE = 141  # tokens, in the paper's runs; the true lengths come too late to share the work by
 
@@ -25,14 +26,14 @@ class Loader:
         self._plan, self._settings, self._world = plan, plan.settings, world
         self.pool = ThreadPoolExecutor(plan.settings.num_workers)
         self._ahead: dict[int, dict[int, Future[Group]]] = {}
-        self.faults = dict(plan.schedule.checked.faults)  # of every row skipped so far
+        self.faults = dict(plan.data.schedule.checked.faults)  # of every row skipped so far
 
     def take(self, step: int) -> list[Group]:
         for each in range(step, min(step + 1, self._settings.train_iters) + 1):
             if each not in self._ahead:
                 self._ahead[each] = self._start(each)
         groups, faults = [], {}
-        rows = dict(self._plan.schedule.rows(step))
+        rows = dict(self._plan.data.schedule.rows(step))
         with self._world.failing_together():
             for slot, future in self._ahead.pop(step).items():
                 try:
@@ -52,40 +53,48 @@ class Loader:
         self.faults |= faults
         return [group for group in groups if group.row.index not in faults]
 
-    def build(self, builder: PromptBuilder, view: View) -> Prompt:
+    def build(self, builder: PromptBuilder, view: View, recurs: bool = True) -> Prompt:
         prompt = builder.build(view)
         if not prompt.pixels:
             return prompt
         # Only the first stage reads pixels, and only in the model's precision.
-        values = prompt.pixels["pixel_values"] if self._world.first_stage else torch.empty(0)
+        values = prompt.pixels["pixel_values"] if self._world.dims.first_stage else torch.empty(0)
         values = values.bfloat16() if self._settings.layout.bf16 else values
-        return replace(prompt, pixels=prompt.pixels | {"pixel_values": values})
+        prompt = replace(prompt, pixels=prompt.pixels | {"pixel_values": values})
+        return with_key(prompt, recurs) if self._settings.feature_cache_mb else prompt
 
     def close(self) -> None:
         self.pool.shutdown(cancel_futures=True)
 
     def _start(self, step: int) -> dict[int, Future[Group]]:
-        settings, schedule = self._settings, self._plan.schedule
+        settings, schedule = self._settings, self._plan.data.schedule
         rows = schedule.rows(step)
         responses = settings.rollouts_per_prompt * min(_TYPICAL_RESPONSE, settings.max_response_length)
-        shares = balance([schedule.checked.lengths[row] + responses for _, row in rows], self._world.replicas)
-        own = (rows[index] for index in shares[self._world.replica])
+        shares = balance(
+            [schedule.checked.lengths[row] + responses for _, row in rows], self._world.dims.data.size()
+        )
+        own = (rows[index] for index in shares[self._world.dims.data.rank()])
         return {slot: self.pool.submit(self._load, step, slot, row) for slot, row in own}
 
     def _load(self, step: int, slot: int, index: int) -> Group:
         plan = self._plan
-        sample = Sample(plan.schedule.checked.rows[index])
-        check = plan.schedule.checked.row_check
+        sample = Sample(plan.data.schedule.checked.rows[index])
+        check = plan.data.schedule.checked.row_check
         with blaming(sample.row.where):
-            group = Group(slot, sample.row, self.build(plan.prompts, original_view(sample)), [])
+            group = Group(slot, sample.row, self.build(plan.data.prompts, original_view(sample)), [])
             check.require_length(len(group.prompt.token_ids))
             for view in plan.method.teacher_views(sample, step):
-                built = [*group.views, *([group.prompt] if plan.teacher_prompts is plan.prompts else [])]
+                built = [
+                    *group.views,
+                    *([group.prompt] if plan.data.teacher_prompts is plan.data.prompts else []),
+                ]
                 same = next((prompt for prompt in built if prompt.view == view), None)
-                group.views.append(same or self.build(plan.teacher_prompts, view))
+                group.views.append(
+                    same or self.build(plan.data.teacher_prompts, view, recurs=not group.views)
+                )
                 check.require_length(len(group.views[-1].token_ids), teacher=True)
             if not plan.method.samples:
-                ids = plan.prompts.answer_ids(
+                ids = plan.data.prompts.answer_ids(
                     sample.row.problem, sample.row.answer or "", plan.source.end_ids
                 )
                 most = self._settings.max_response_length

@@ -29,10 +29,6 @@ class Job:
         return list(dict.fromkeys(_fed(response) for response in self.group.responses))
 
     @property
-    def is_negative(self) -> bool:
-        return all(self.prompt is not each for each in [self.group.prompt, *self.group.views[:1]])
-
-    @property
     def size(self) -> int:
         return len(self.prompt.token_ids) + sum(map(len, self.inputs))
 

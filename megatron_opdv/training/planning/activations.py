@@ -18,7 +18,7 @@ class Activations:
         stages = self._layout.stages(plan.family.text.num_hidden_layers)
         self._first, self._last = stage == 0, stage == len(stages) - 1
         self._in_flight = len(stages) - stage  # packs between their forward and backward passes
-        self._trains_encoder = self._first and plan.settings.vision_encoder == "trained"
+        self._trains_encoder = self._first and plan.trainable.encoder
         self._width = 2 if self._layout.bf16 else 4
         self._ranks = self._layout.tensor_model_parallel_size
         self._hidden = plan.family.text.hidden_size / (self._ranks if self._layout.sequence_parallel else 1)

@@ -70,7 +70,7 @@ def _refuse_unused(settings: Settings) -> None:
     unused = {name: why for each in METHODS.values() for name in each.uses - method.uses}
     if not method.samples:
         unused |= dict.fromkeys(flags_of(RolloutSettings), why)
-    if not settings.valid_data_path and (settings.replay_rollouts or not method.samples):
+    if not settings.has_held_out_rows and (settings.replay_rollouts or not method.samples):
         unused["rollout_url"] = "with --replay-rollouts" if method.samples else why
     for name in sorted(unused.keys() & settings.given):
         raise UserError(f"{dashed(name)} has no effect {unused[name]}; remove it.")

@@ -11,6 +11,7 @@ import torch
 from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import UserError
 from megatron_opdv.models.families.base import HEAD
+from megatron_opdv.models.trainable import count, shapes
 from megatron_opdv.models.vlm import stage_of
 from megatron_opdv.training.planning.activations import Activations, AsNeeded
 from megatron_opdv.training.planning.plan import Plan, world_size
@@ -28,7 +29,7 @@ _SAVINGS = {
 
 
 def describe(plan: Plan) -> str:
-    settings, layout, checked = plan.settings, plan.settings.layout, plan.schedule.checked
+    settings, layout, checked = plan.settings, plan.settings.layout, plan.data.schedule.checked
     lines = [
         f"{settings.hf_model}: {plan.source.family}, {parameter_count(plan):,} parameters, "
         f"{'bf16' if layout.bf16 else 'float32'}, {layout.transformer_impl} layers, method {settings.method}",
@@ -56,8 +57,7 @@ def memory_table(plan: Plan) -> str:
 
 
 def parameter_count(plan: Plan) -> int:
-    shapes = {part.name: part.shape for rule in plan.family.rules(1).values() for part in rule.parts}
-    return sum(map(math.prod, shapes.values()))
+    return count(shapes(plan.family.rules(1).values()))
 
 
 def estimate(plan: Plan, stage: int) -> dict[str, float]:
@@ -67,7 +67,7 @@ def estimate(plan: Plan, stage: int) -> dict[str, float]:
     trained = frozen = 0
     for name, rule in plan.family.rules(ranks).items():
         if stage_of(name, stages) == stage and not (name == HEAD and plan.source.tied and len(stages) == 1):
-            is_frozen = name.startswith("encoder.") and settings.vision_encoder == "shared"
+            is_frozen = rule not in plan.trainable
             size = math.prod(rule.local_matrix(ranks))
             trained, frozen = trained + size * (not is_frozen), frozen + size * is_frozen
     width = 2 if layout.bf16 else 4
@@ -96,16 +96,19 @@ def room(plan: Plan, device: torch.device) -> float | None:
 def fit(plan: Plan, world: World) -> AsNeeded | None:
     """Before weights load, check that the run fits. Return what chooses its recomputation, if anything."""
     # The fullest GPU of a stage counts: its tensor-parallel ranks must recompute the same layers.
-    rooms = world.all_gather((world.stage, room(plan, world.device)))
+    rooms = world.all_gather((world.dims.pipeline.rank(), room(plan, world.device)))
     least = min(
-        (each for stage, each in rooms if stage == world.stage and each is not None), default=math.inf
+        (each for stage, each in rooms if stage == world.dims.pipeline.rank() and each is not None),
+        default=math.inf,
     )
     with world.failing_together():
-        check_fit(plan, world.stage, least)
-    sizes = estimate(plan, world.stage)
+        check_fit(plan, world.dims.pipeline.rank(), least)
+    sizes = estimate(plan, world.dims.pipeline.rank())
     left = least - sum(sizes.values()) + sizes["activations"]
     return (
-        AsNeeded(Activations(plan, world.stage), left) if plan.settings.layout.recompute_as_needed else None
+        AsNeeded(Activations(plan, world.dims.pipeline.rank()), left)
+        if plan.settings.layout.recompute_as_needed
+        else None
     )
 
 
@@ -154,7 +157,7 @@ def _cure(plan: Plan, stage: int, room: float) -> str:
 def _fullest_pack(plan: Plan) -> int:
     settings = plan.settings
     group = (
-        max(plan.schedule.checked.lengths.values())
+        max(plan.data.schedule.checked.lengths.values())
         + settings.rollouts_per_prompt * settings.max_response_length
     )
     return max(
@@ -166,5 +169,5 @@ def _fullest_pack(plan: Plan) -> int:
 def _most_patches(plan: Plan) -> float:
     """As if the prompts of a pack were all image."""
     shared = min(_fullest_pack(plan), plan.settings.max_tokens_per_pack)
-    visual = max(*plan.schedule.checked.lengths.values(), shared)
+    visual = max(*plan.data.schedule.checked.lengths.values(), shared)
     return visual * plan.family.merged_width / plan.family.vision.hidden_size

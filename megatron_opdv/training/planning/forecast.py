@@ -9,6 +9,7 @@ import shutil
 from megatron_opdv.checkpoint import folders
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.errors import UserError
+from megatron_opdv.models.trainable import count
 from megatron_opdv.training.planning.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -37,13 +38,8 @@ def schedule_warning(settings: Settings) -> str | None:
 
 def check_disk(plan: Plan) -> None:
     """An old checkpoint goes only once the new one is whole, so there must be room for one more."""
-    settings, done = plan.settings, plan.start.step if plan.start else 0
-    rules = plan.family.rules(1).values()
-    trained = (
-        rule for rule in rules if settings.vision_encoder == "trained" or not rule.name.startswith("encoder.")
-    )
-    shapes = {part.name: part.shape for rule in trained for part in rule.parts}
-    each = (12 + 4 * plan.method.has_teacher) * sum(map(math.prod, shapes.values()))
+    settings, done = plan.settings, plan.done
+    each = (12 + 4 * plan.method.has_teacher) * count(plan.trainable.tensors())
     saves = math.ceil(settings.train_iters / settings.save_interval) - done // settings.save_interval
     replaced = [step for step in folders.saved_steps(settings.save) if step and step not in plan.spared]
     more = min(

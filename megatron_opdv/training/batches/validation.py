@@ -19,33 +19,33 @@ def validate(
     plan: Plan, loader: Loader, sampler: Sampler, world: World
 ) -> tuple[list[dict[str, Any]], dict[int, str]]:
     """One record for each row that could be read, and the others' faults, on every rank."""
-    assert plan.held_out
-    settings, rows, indices = plan.settings, plan.held_out.rows, sorted(plan.held_out.lengths)
+    assert plan.data.held_out
+    settings, rows, indices = plan.settings, plan.data.held_out.rows, sorted(plan.data.held_out.lengths)
     sampling = Sampling(n=1, max_tokens=settings.max_response_length, temperature=0)
-    at_once = (64 if settings.servers else 16) * world.replicas
+    at_once = (64 if settings.servers else 16) * world.dims.data.size()
 
     def request(index: int) -> Request | str:
         try:
             return Request(
-                loader.build(plan.prompts, original_view(Sample(rows[index]))), settings.seed, index
+                loader.build(plan.data.prompts, original_view(Sample(rows[index]))), settings.seed, index
             )
         except RowError as error:
             if settings.on_bad_row == "error":
                 raise RowError(f"{error}\nMend it, or pass --on-bad-row skip, and run again.") from None
             return str(error)
 
-    records, faults = [], dict(plan.held_out.faults)
+    records, faults = [], dict(plan.data.held_out.faults)
     for start in with_time_left(range(0, len(indices), at_once), "validating", world.rank):
-        own = indices[start : start + at_once][world.replica :: world.replicas]
+        own = indices[start : start + at_once][world.dims.data.rank() :: world.dims.data.size()]
         with world.failing_together():
             built = list(loader.pool.map(request, own))
         lost = {index: each for index, each in zip(own, built, strict=True) if isinstance(each, str)}
         faults |= {index: fault for each in world.all_gather_nonempty(lost) for index, fault in each.items()}
         requests = [each for each in built if isinstance(each, Request) and each.row not in faults]
         for each, (response,) in zip(requests, sampler.draw(requests, sampling), strict=True):
-            row, text = rows[each.row], plan.prompts.decode(response.token_ids)
+            row, text = rows[each.row], plan.data.prompts.decode(response.token_ids)
             answer = row.answer or ""
             marks = {"correct": is_correct(text, answer, row.problem), "exact": exact_match(text, answer)}
             records.append({"row": row.index, "text": text, "answer": answer, **marks})
-    gathered = world.all_gather(records if world.leads_replica else [])
+    gathered = world.all_gather(records if world.dims.leads_replica else [])
     return sorted((record for each in gathered for record in each), key=lambda record: record["row"]), faults

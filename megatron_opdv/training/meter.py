@@ -1,6 +1,7 @@
-"""Where a step's time goes."""
+"""Measures a step: the seconds of each phase, and sums such as its tokens."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
@@ -11,10 +12,10 @@ import torch
 PHASES = ("data", "rollout", "vision", "teacher", "student", "optimizer", "weight_sync")
 
 
-class Clock:
+class Meter:
     """Time in a phase within a phase counts for the inner one alone.
 
-    On a GPU each change of phase is an event in its stream, so the host waits only when the clock is read.
+    On a GPU each change of phase is an event in its stream, so the host waits only in `read`.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -23,6 +24,7 @@ class Clock:
 
     def restart(self) -> None:
         self._started = time.perf_counter()
+        self.sums: Any = Counter()  # of this rank; a value may be a tensor, which spares a read-back
         self._phases: list[str] = []
         self._marks: list[tuple[Any, str | None]] = []  # each a moment, and the phase that starts then
 

@@ -1,4 +1,4 @@
-"""The optimizer's float32 weights, which the teacher and the checkpoints follow shard for shard."""
+"""The optimizer's float32 weights. The teacher's average and the checkpoints are cut in the same shards."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from torch import Tensor
 
 from megatron_opdv.models.vlm import VisionLanguageModel
 from megatron_opdv.models.weight_map import Rule
+
+type StateDict = dict[str, list[Tensor]]  # for each kind of tensor, one for each shard
 
 
 @dataclass(frozen=True)

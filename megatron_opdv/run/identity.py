@@ -1,0 +1,54 @@
+"""What makes a run the same run: its fixed flags, and the content of its model, template and rows."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from megatron_opdv.checkpoint import model_copy
+from megatron_opdv.config.flags import dashed, flags_of
+from megatron_opdv.config.settings import Settings
+from megatron_opdv.data.prompts import PromptBuilder
+from megatron_opdv.errors import UserError
+from megatron_opdv.storage import Record
+
+_BY_CONTENT = {
+    "hf_model": "--hf-model has other content",
+    "data_path": "--data-path has other content",
+    "chat_template": "--hf-model has another chat template or tokenizer",
+}
+_FIXED = {name: each.default for name, each in flags_of(Settings).items() if each.fixed}
+FOR_WEIGHTS = ("hf_model", "vision_encoder")  # what --load into a new folder must still share
+
+
+def identity(settings: Settings, model: str | None, data: str, template: str) -> Record:
+    """Given fingerprints. A dry run reads no weights, so it has none of the model."""
+    fixed = {name: _stored(getattr(settings, name)) for name in _FIXED}
+    return fixed | {
+        "hf_model": model,
+        "data_path": data,
+        "chat_template": template,
+        "bf16": settings.layout.bf16,
+    }
+
+
+def changes(
+    before: Record, now: Record, run: Path, names: Collection[str] = (*_BY_CONTENT, *_FIXED)
+) -> list[str]:
+    """How `now` differs from what the folder `run` has stored."""
+    if "data_path" in before:  # an imported model has no identity but its weights'
+        before = {name: _stored(default) for name, default in _FIXED.items()} | before
+        if "chat_template" in names and "chat_template" not in before:
+            with suppress(UserError):  # the first release kept the template, but not its hash
+                before["chat_template"] = PromptBuilder(run / model_copy.FOLDER).fingerprint
+    return [
+        _BY_CONTENT.get(name) or f"{dashed(name)} was {before[name]} and is {now[name]}"
+        for name in names
+        if name in before and before[name] != now[name] and not (name == "hf_model" and now[name] is None)
+    ]
+
+
+def _stored(value: Any) -> Any:
+    return sorted(value) if isinstance(value, tuple) else value

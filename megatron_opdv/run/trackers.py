@@ -1,0 +1,44 @@
+"""Sends a run's figures to TensorBoard, and to Weights & Biases where that was asked for."""
+
+from torch.utils.tensorboard import SummaryWriter
+
+from megatron_opdv.config.settings import Settings
+from megatron_opdv.storage import Record
+
+
+class Trackers:
+    def __init__(self, settings: Settings, run_id: str, done: int) -> None:
+        self._board = SummaryWriter(
+            settings.tensorboard_dir or settings.save / "tensorboard", purge_step=done + 1
+        )
+        self._wandb = None
+        if settings.wandb_project:
+            import wandb
+
+            self._wandb = wandb.init(
+                project=settings.wandb_project,
+                entity=settings.wandb_entity,
+                name=settings.wandb_exp_name or settings.save.name,
+                dir=settings.wandb_save_dir or settings.save,
+                id=run_id,
+                resume="allow",
+                config=settings.as_json(),
+            )
+            self._wandb.define_metric(
+                "*", step_metric="step"
+            )  # its own counter cannot go back after a resume
+
+    def add(self, metrics: Record) -> None:
+        numbers = {key: value for key, value in metrics.items() if value is not None and key != "step"}
+        for key, value in numbers.items():
+            self._board.add_scalar(key, value, metrics["step"])
+        if self._wandb:
+            self._wandb.log(numbers | {"step": metrics["step"]})
+
+    def flush(self) -> None:
+        self._board.flush()
+
+    def close(self) -> None:
+        if self._wandb:
+            self._wandb.finish()
+        self._board.close()

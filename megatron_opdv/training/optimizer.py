@@ -1,0 +1,160 @@
+"""Megatron's DDP, optimizer and learning-rate schedule, around the parameters that train."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+
+from megatron_opdv.config.settings import Settings
+from megatron_opdv.distributed.device import cuda_type_names
+from megatron_opdv.distributed.dims import ParallelDims
+from megatron_opdv.distributed.grad_reduce import OrderedReduction
+from megatron_opdv.models.hub import HfModel
+from megatron_opdv.models.vlm import VisionLanguageModel
+from megatron_opdv.models.weights import own_blocks, read_blocks
+from megatron_opdv.training.shards import StateDict, find_shards, write_own
+
+
+class Optimizer:
+    def __init__(self, model: VisionLanguageModel, settings: Settings, source: HfModel) -> None:
+        self._settings, dims = settings, model.dims
+        model.config.finalize_model_grads_func = finalize_model_grads
+        self.ddp = _wrap(model, settings, dims)
+        self._reduction = OrderedReduction(self.ddp) if settings.layout.overlap_grad_reduce else None
+        self._gathering = False  # whether other replicas' shards of the last update are still on their way
+        with cuda_type_names(model.parameters()):
+            (self._optimizer,) = get_megatron_optimizer(
+                _optimizer_config(settings), [self.ddp]
+            ).chained_optimizers
+        self._adam = self._optimizer.optimizer
+        self._optimizer.init_state_fn(self._adam, self._optimizer.config)
+        self._schedule = _schedule(self._optimizer, settings)
+        self.shards = find_shards(model, self._optimizer)
+        self.sharded = settings.layout.use_distributed_optimizer and dims.data.size() > 1
+        if settings.layout.bf16:  # the source may be more exact than the parameters
+            for shard in self.shards:
+                read_blocks(source, own_blocks(shard.rule, shard.master.detach().view(-1), dims, shard.start))
+        self.set_updates(0)
+
+    @property
+    def lr(self) -> float:
+        return float(self._schedule.get_lr({}))
+
+    def state_dict(self) -> StateDict:
+        """Float32 tensors that a checkpoint holds, one for each shard."""
+        self.wait()  # in float32 they lie in the buffers that are being gathered
+        moments = {
+            name: [
+                self._adam.state[shard.master][name] if shard.master.numel() else shard.master
+                for shard in self.shards
+            ]
+            for name in ("exp_avg", "exp_avg_sq")
+        }
+        return {"student": [shard.master for shard in self.shards], **moments}
+
+    def write_parameters(self) -> None:
+        """Set the parameters from the master weights, after those were loaded."""
+        masters, parameters = zip(*((shard.master, shard.parameter) for shard in self.shards), strict=True)
+        write_own(self.shards, masters, parameters)
+        if self.sharded:
+            self.ddp.start_param_sync(force_sync=True)
+
+    def wait(self) -> None:
+        """Until the parameters have all of the last update."""
+        for group in self.ddp.bucket_groups if self._gathering else ():
+            group.finish_param_sync(skip_next_bucket_dispatch=True)
+        self._gathering = False
+
+    def set_updates(self, updates: int) -> None:
+        """Put the schedule and Adam's bias correction where this many updates leave them."""
+        self.updates = self._schedule.num_steps = updates
+        self._schedule.step(0)
+        for group in self._adam.param_groups:
+            if not isinstance(self._adam, torch.optim.Adam | torch.optim.AdamW):
+                group["step"] = updates  # where Transformer Engine and Apex keep it
+                continue
+            group["fused"] = True
+            for master in group["params"]:
+                self._adam.state[master]["step"] = torch.tensor(float(updates), device=master.device)
+
+    def zero_gradients(self) -> None:
+        self.wait()
+        if self._reduction:
+            self._reduction.reset()
+        self.ddp.zero_grad_buffer()
+        self._optimizer.zero_grad()
+
+    @torch.no_grad()
+    def step(self) -> float:
+        """Clip the gradient and step, unless it is not finite. Return its norm, which all ranks agree on."""
+        self._optimizer.prepare_grads()
+        norm = float(self._optimizer.clip_grad_norm(self._settings.clip_grad))
+        if math.isfinite(norm):
+            self._optimizer.step_with_ready_grads()
+            if self._settings.layout.overlap_param_gather:
+                self.ddp.start_param_sync()
+                self._gathering = True
+            self._schedule.step(1)
+            self.updates += 1
+        return norm
+
+
+def _wrap(model: VisionLanguageModel, settings: Settings, dims: ParallelDims) -> Any:
+    layout = settings.layout
+    # As in Megatron, only a first stage has several buckets: the others have time to spare as it finishes.
+    in_buckets = layout.overlap_grad_reduce and dims.first_stage
+    size = (layout.ddp_bucket_size or max(40_000_000, 1_000_000 * dims.data.size())) if in_buckets else None
+    config = DistributedDataParallelConfig(
+        grad_reduce_in_fp32=True,
+        use_distributed_optimizer=layout.use_distributed_optimizer,
+        overlap_grad_reduce=layout.overlap_grad_reduce,
+        overlap_param_gather=layout.overlap_param_gather,
+        bucket_size=size,
+    )
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    places = (
+        DistributedOptimizer.compute_full_param_layout(trained, size, dims.data.size(), config)
+        if layout.use_distributed_optimizer
+        else None
+    )
+    ddp = DistributedDataParallel(model.config, config, model, full_param_layout=places)
+    if layout.overlap_param_gather:
+        # Its hooks wait in the student's forward pass, but the sampler and the head read weights without one.
+        ddp.disable_forward_pre_hook(param_sync=False)
+    return ddp
+
+
+def _optimizer_config(settings: Settings) -> OptimizerConfig:
+    names = "lr", "min_lr", "weight_decay", "adam_beta1", "adam_beta2", "adam_eps", "clip_grad"
+    return OptimizerConfig(
+        bf16=settings.layout.bf16,
+        params_dtype=torch.bfloat16 if settings.layout.bf16 else torch.float32,
+        use_distributed_optimizer=settings.layout.use_distributed_optimizer,
+        overlap_param_gather=settings.layout.overlap_param_gather,
+        **{name: getattr(settings, name) for name in names},
+    )
+
+
+def _schedule(optimizer: Any, settings: Settings) -> OptimizerParamScheduler:
+    return OptimizerParamScheduler(
+        optimizer,
+        init_lr=settings.lr_warmup_init,
+        max_lr=settings.lr,
+        min_lr=settings.lr if settings.lr_decay_style == "constant" else settings.min_lr,
+        lr_warmup_steps=settings.warmup_steps,
+        lr_decay_steps=max(settings.lr_decay_iters or settings.train_iters, settings.warmup_steps + 1),
+        lr_decay_style=settings.lr_decay_style,
+        start_wd=settings.weight_decay,
+        end_wd=settings.weight_decay,
+        wd_incr_steps=settings.train_iters,
+        wd_incr_style="constant",
+    )
