@@ -1,5 +1,6 @@
 import math
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,6 +8,8 @@ from hypothesis import strategies as st
 from megatron_opdv.models.families.registry import family_of
 from megatron_opdv.models.hub import find_model
 from megatron_opdv.training.batches.packing import balance
+
+pytestmark = pytest.mark.fast
 
 
 @settings(max_examples=20, derandomize=True, deadline=None)

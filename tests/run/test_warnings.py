@@ -3,6 +3,8 @@ import pytest
 from megatron_opdv.run.warnings import find_warnings
 from tests.report.runs import healthy
 
+pytestmark = pytest.mark.fast
+
 
 @pytest.mark.parametrize(
     ("change", "kind", "cure"),

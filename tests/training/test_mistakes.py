@@ -17,6 +17,7 @@ def refused(*arguments):
     return message
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     ("wrong", "message"),
     [
@@ -45,6 +46,7 @@ def test_wrong_flags(wrong, message):
         parse_settings(["--hf-model=m", "--data-path=d", "--save=s", *wrong.split()])
 
 
+@pytest.mark.fast
 def test_defaults_are_the_papers_recipe():
     required = ["--hf-model=m", "--data-path=d", "--save=s"]
     settings = parse_settings(required).as_json()

@@ -6,6 +6,8 @@ from megatron_opdv.config.flags import given_in
 from megatron_opdv.config.servers import ServerOptions, add_server_arguments, server_options
 from megatron_opdv.errors import UserError
 
+pytestmark = pytest.mark.fast
+
 
 def parse(*words):
     parser = argparse.ArgumentParser()

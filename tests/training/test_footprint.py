@@ -1,4 +1,4 @@
-"""The recipes on 80 GB cards, by the estimate that tests/gpu/test_step.py checks."""
+"""The memory estimate. tests/gpu/test_step.py compares it with a step's peak."""
 
 import re
 from types import SimpleNamespace
@@ -11,32 +11,62 @@ from megatron_opdv.models.trainable import Trainable
 from megatron_opdv.training.planning import footprint
 from megatron_opdv.training.planning.activations import Activations
 from megatron_opdv.training.planning.arguments import parse_settings
-from tests.models.test_backbones import true_config
+from megatron_opdv.training.planning.plan import Plan
+from tests.models.test_backbones import BACKBONES, true_config
 from tests.processes import ROOT, Forked
 
 RECIPES = {"Qwen3-VL-4B": "3vl_4b", "Qwen3-VL-8B": "3vl_8b", "Qwen3.5-4B": "35_4b", "Qwen3.5-9B": "35_9b"}
 REQUIRED = ["--hf-model=m", "--data-path=d", "--save=s"]
 
 
+def plan_of(name, *flags):
+    settings, config = parse_settings([*REQUIRED, "--dry-run", *flags]), true_config(name)
+    family, checked = family_of(config), SimpleNamespace(lengths={0: 3366})
+    source, data = (
+        SimpleNamespace(tied=config.tie_word_embeddings),
+        SimpleNamespace(schedule=SimpleNamespace(checked=checked), held_out=None, replay=None),
+    )
+    trainable = Trainable(family, settings.vision_encoder == "trained")
+    return Plan(settings, source, family, trainable, METHODS[settings.method](settings), data, {}, None, [])
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize(
+    ("flags", "each"),
+    [
+        ("", 20),
+        ("--bf16", 24),
+        ("--bf16 --method=grpo", 18),
+        ("--bf16 --use-distributed-optimizer --world-size=4", 12),
+    ],
+)
+def test_state_is_so_many_bytes_for_each_of_transformers_parameters(flags, each):
+    sizes = footprint.estimate(plan_of("Qwen3-VL-4B", "--vision-encoder=trained", *flags.split()), 0)
+    assert (
+        sum(sizes[name] for name in ("weights", "gradients", "optimizer", "teacher"))
+        == each * BACKBONES["Qwen3-VL-4B"][-1]
+    )
+
+
+@pytest.mark.fast
+def test_stages_share_the_weights_and_recomputation_saves_activations():
+    whole = footprint.estimate(plan_of("Qwen3-VL-8B"), 0)
+    cut = plan_of("Qwen3-VL-8B", "--pipeline-model-parallel-size=3")
+    assert sum(footprint.estimate(cut, stage)["weights"] for stage in range(3)) == whole["weights"]
+    lean = footprint.estimate(plan_of("Qwen3-VL-8B", "--recompute-granularity=full"), 0)
+    assert lean["activations"] < whole["activations"] / 4
+
+
+@pytest.mark.fast
 @pytest.mark.parametrize("name", RECIPES)
 def test_each_recipe_fits_and_a_typical_pack_recomputes_less(name):
     script = (ROOT / f"slurm/opdv_qwen{RECIPES[name]}.sh").read_text()
     tensor = int(re.search(r"TP:=(\d)", script)[1])
     flags = " ".join(re.findall(r"RECIPE_FLAGS\+?=\((.*)\)", script)).split()
     flags += [f"--tensor-model-parallel-size={tensor}", *["--sequence-parallel"] * (tensor > 1), "--bf16"]
-    settings = parse_settings([*REQUIRED, *flags, "--dry-run", "--world-size=6", "--gpu-memory-gb=79"])
-    config = true_config(name)
-    plan = SimpleNamespace(
-        settings=settings,
-        family=family_of(config),
-        trainable=Trainable(family_of(config), encoder=True),
-        source=SimpleNamespace(tied=config.tie_word_embeddings),
-        method=METHODS["opd-v"],
-        needs_sampler=False,
-        data=SimpleNamespace(schedule=SimpleNamespace(checked=SimpleNamespace(lengths={0: 3366}))),
-    )
+    plan = plan_of(name, *flags, "--world-size=6", "--gpu-memory-gb=79", "--rollout-url=server")
     sizes, room = footprint.estimate(plan, 0), footprint.room(plan, None)
-    state, layers = sum(sizes.values()) - sizes["activations"], config.text_config.num_hidden_layers
+    state, layers = sum(sizes.values()) - sizes["activations"], plan.family.text.num_hidden_layers
     typical, fullest = (
         Activations(plan, 0).recomputed(3366 + 8 * n, 4 * 3350, room - state) for n in (141, 1024)
     )
@@ -46,6 +76,7 @@ def test_each_recipe_fits_and_a_typical_pack_recomputes_less(name):
     assert sum(sizes.values()) < room and typical[0] < fullest[0] < layers
 
 
+@pytest.mark.fast
 def test_a_users_own_recomputation_wins_over_the_recipes():
     def chosen(*flags):
         layout = parse_settings([*REQUIRED, "--recompute-as-needed", *flags]).layout

@@ -1,0 +1,76 @@
+"""Packs hold each prompt once, and every response token is predicted from its own past."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from megatron_opdv.config.layout import Layout
+from megatron_opdv.data.types import Prompt, View
+from megatron_opdv.rollout.protocol import Response
+from megatron_opdv.training.batches.batch import Group
+from megatron_opdv.training.batches.packing import Job, balance, make_packs
+
+pytestmark = pytest.mark.fast
+
+IMAGE = 9
+FAMILY = SimpleNamespace(
+    config=SimpleNamespace(image_token_id=IMAGE),
+    positions=lambda prompt: torch.arange(len(prompt.token_ids)).expand(3, -1),
+)
+RESPONSES = st.lists(st.lists(st.integers(1, 2), min_size=1, max_size=5), min_size=1, max_size=4)
+GROUPS = st.lists(st.tuples(st.lists(st.sampled_from([3, 4, IMAGE]), min_size=1, max_size=9), RESPONSES))
+
+
+def packs_of(groups, tokens=99, prompts=None, ranks=1, view=View("")):  # noqa: B008
+    jobs = []
+    for slot, (ids, responses) in enumerate(groups):
+        prompt = Prompt(view, torch.tensor(ids), {})
+        jobs.append(Job(Group(slot, None, prompt, [], [Response(tuple(each)) for each in responses]), prompt))
+    layout = Layout(tensor_model_parallel_size=ranks, sequence_parallel=ranks > 1)
+    limits = SimpleNamespace(max_tokens_per_pack=tokens, micro_batch_size=prompts, layout=layout)
+    return make_packs(jobs, FAMILY, limits, torch.device("cpu"))
+
+
+def visible(pack, row):
+    """The rows that one may attend to, by the rule of `Segments`."""
+    spans, prompts = torch.arange(len(pack.token_ids)).split(pack.segments.all.lengths), len(pack.jobs)
+    index = next(index for index, span in enumerate(spans) if row in span)
+    before = spans[pack.segments.parents[index - prompts]].tolist() if index >= prompts else []
+    return before + [each for each in spans[index].tolist() if each <= row]
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(GROUPS, st.integers(1, 40), st.none() | st.integers(1, 3), st.integers(1, 4))
+def test_each_token_sees_its_own_past_and_the_limits_hold(groups, tokens, prompts, ranks):
+    packs = packs_of(groups, tokens, prompts, ranks)
+    assert packs and sorted(job.group.slot for pack in packs for job in pack.jobs) == [*range(len(groups))]
+    for pack in packs:
+        assert len(pack.token_ids) % ranks == 0 and len(pack.jobs) <= (prompts or len(groups))
+        assert len(pack.jobs) <= 1 or len(pack.token_ids) < tokens + ranks
+        own = [groups[job.group.slot] for job in pack.jobs]
+        wanted = [(ids + each[:i], each[i]) for ids, group in own for each in group for i in range(len(each))]
+        pasts = [visible(pack, row) for row in pack.rows.tolist()]
+        got = zip((pack.token_ids[past].tolist() for past in pasts), pack.labels.tolist(), strict=True)
+        assert list(got) == wanted
+        assert all(pack.positions[0, past].tolist() == [*range(len(past))] for past in pasts)
+        assert pack.visual_rows.tolist() == (pack.token_ids == IMAGE).nonzero()[:, 0].tolist()
+
+
+def test_equal_responses_are_fed_once_and_a_pruned_view_keeps_its_positions():
+    (pack,) = packs_of([([3, 4], [[1, 2, 1], [1, 2, 2], [1, 2, 1]])])
+    assert pack.token_ids.tolist() == [3, 4, 1, 2]
+    (pack,) = packs_of([([3, *[IMAGE] * 10, 4], [[1, 2]])], view=View("", drop_fraction=0.3))
+    assert len(pack.visual_kept) == 7
+    assert pack.positions[0].tolist() == [0, *(pack.visual_kept + 1).tolist(), 11, 12]
+
+
+@settings(derandomize=True, max_examples=60)
+@given(st.lists(st.integers(1, 100)), st.integers(1, 5))
+def test_replicas_get_every_item_once_and_differ_by_at_most_one_item(costs, replicas):
+    shares = balance(costs, replicas)
+    assert sorted(item for share in shares for item in share) == [*range(len(costs))]
+    loads = [sum(costs[item] for item in share) for share in shares]
+    assert len(loads) == replicas and max(loads) - min(loads) <= max(costs, default=0)
