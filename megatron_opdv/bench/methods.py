@@ -8,8 +8,8 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from megatron_opdv.data.demo import write_demo
 from megatron_opdv.data.readers import open_rows
+from megatron_opdv.data.sets.demo import write_demo
 from megatron_opdv.errors import RunError, UserError
 from megatron_opdv.evaluation.intervals import paired, wilson
 from megatron_opdv.gpu import has_fast_bf16

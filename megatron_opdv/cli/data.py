@@ -64,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _demo(args: argparse.Namespace) -> None:
-    from megatron_opdv.data.demo import write_demo
+    from megatron_opdv.data.sets.demo import write_demo
 
     write_demo(args.folder, seed=args.seed)
     print(f"wrote {args.folder / 'train.jsonl'} and {args.folder / 'test.jsonl'}")
@@ -72,8 +72,8 @@ def _demo(args: argparse.Namespace) -> None:
 
 def _fetch(args: argparse.Namespace) -> None:
     from megatron_opdv.data.check import check_rows
-    from megatron_opdv.data.fetch import DATASET, fetch
     from megatron_opdv.data.readers import open_rows
+    from megatron_opdv.data.sets.fetch import DATASET, fetch
 
     rows = open_rows(fetch(args.folder, args.source or DATASET, keep_archives=args.keep_archives))
     if faults := check_rows(rows, needs_zoom=True, needs_answer=False):

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from megatron_opdv.data.boxes import BOX_FORMATS
-from megatron_opdv.data.columns import Columns, plain_name
-from megatron_opdv.data.fields import make_row
+from megatron_opdv.data.records.columns import Columns, plain_name
+from megatron_opdv.data.records.fields import make_row
 from megatron_opdv.data.sources import Records
 from megatron_opdv.data.sources.json import open_json
 from megatron_opdv.data.sources.table import open_table

@@ -10,8 +10,8 @@ import huggingface_hub
 import pytest
 
 from megatron_opdv.cli import main
-from megatron_opdv.data.archives import unpack
 from megatron_opdv.data.readers import open_rows
+from megatron_opdv.data.sets.archives import unpack
 from megatron_opdv.data.views import Sample, positive_view
 from megatron_opdv.errors import UserError
 from tests.data.samples import noise, write_jsonl

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_opdv.data.columns import KNOWN_NAMES
 from megatron_opdv.data.readers import BOX_FORMATS, open_rows
+from megatron_opdv.data.records.columns import KNOWN_NAMES
 from megatron_opdv.data.types import Row
 from megatron_opdv.errors import RowError
 from tests.data.samples import encoded, noise, seeded, write_jsonl

@@ -13,7 +13,7 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from megatron_opdv.data.columns import NAMES, Columns
+from megatron_opdv.data.records.columns import NAMES, Columns
 from megatron_opdv.data.sources import MAX_ROW_BYTES
 from megatron_opdv.errors import RunError, UserError
 

@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Iterable, Iterator
 from functools import partial
 
-from megatron_opdv.data.columns import BOX_NAMES, KNOWN_NAMES, NAMES, Columns, plain_name
+from megatron_opdv.data.records.columns import BOX_NAMES, KNOWN_NAMES, NAMES, Columns, plain_name
 from megatron_opdv.data.sources import MAX_ROW_BYTES
 from megatron_opdv.data.sources.text import SPACE, Span, TextFile, TextRecords
 from megatron_opdv.errors import UserError

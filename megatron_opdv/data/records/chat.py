@@ -3,7 +3,7 @@
 import reprlib
 from typing import Any
 
-from megatron_opdv.data.columns import IMAGE_KEYS
+from megatron_opdv.data.records.columns import IMAGE_KEYS
 from megatron_opdv.data.types import IMAGE_MARK
 
 _ROLES = {"human": "user", "gpt": "assistant", "developer": "system"}

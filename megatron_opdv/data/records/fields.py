@@ -11,8 +11,9 @@ from typing import Any
 from urllib.parse import unquote
 
 from megatron_opdv.data.boxes import to_pixels
-from megatron_opdv.data.chat import read_chat
-from megatron_opdv.data.columns import (
+from megatron_opdv.data.images import image_size
+from megatron_opdv.data.records.chat import read_chat
+from megatron_opdv.data.records.columns import (
     BOX_COLUMNS,
     IMAGE_COLUMNS,
     IMAGE_KEYS,
@@ -21,8 +22,13 @@ from megatron_opdv.data.columns import (
     OTHER_MEDIA,
     Columns,
 )
-from megatron_opdv.data.images import image_size
-from megatron_opdv.data.question import checked_text, marked, read_options, refuse_placeholders, with_options
+from megatron_opdv.data.records.question import (
+    checked_text,
+    marked,
+    read_options,
+    refuse_placeholders,
+    with_options,
+)
 from megatron_opdv.data.types import Box, ImageSource, Row
 from megatron_opdv.errors import RowError
 

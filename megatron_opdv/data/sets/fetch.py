@@ -4,7 +4,7 @@ import re
 import shutil
 from pathlib import Path
 
-from megatron_opdv.data.archives import unpack
+from megatron_opdv.data.sets.archives import unpack
 from megatron_opdv.errors import RunError, UserError, first_line
 
 DATASET = "yuanqianhao/Vision-OPD-6K"

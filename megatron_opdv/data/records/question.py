@@ -7,7 +7,7 @@ from itertools import takewhile
 from string import ascii_uppercase
 from typing import Any
 
-from megatron_opdv.data.columns import OPTION_COLUMNS
+from megatron_opdv.data.records.columns import OPTION_COLUMNS
 from megatron_opdv.data.types import IMAGE_MARK
 
 MAX_TEXT = 1_000_000  # characters; a tokenizer takes hundreds of bytes for each

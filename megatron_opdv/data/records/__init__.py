@@ -1,0 +1,1 @@
+"""Turns a record, as a file holds it, into a Row."""

@@ -1,0 +1,1 @@
+"""The data sets that `opdv data` writes or downloads."""
