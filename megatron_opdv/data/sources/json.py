@@ -12,7 +12,7 @@ from megatron_opdv.errors import UserError
 MAX_DEPTH = 100
 _CHUNK = 2**20
 _TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep; flatten it"
-# Fractions stay text, so that an answer of 3.10 keeps its last zero. Raw tabs in text are let through.
+# Floats are kept as text, so that an answer of 3.10 keeps its zero. Unescaped tabs in strings are allowed.
 _DECODER = json.JSONDecoder(parse_float=str, strict=False)
 _GAP = re.compile(f"(?:[{SPACE},]|{BOM})*+")
 
@@ -54,7 +54,10 @@ def _too_deep(record: object) -> bool:
 
 
 def _values(file: TextFile) -> Iterator[Span]:
-    """Each value of the outer array, or of the file, holding only about a chunk of it in memory."""
+    """Each value of the outer array, or of the file, with about one chunk in memory.
+
+    Streaming parsers such as ijson give no byte offsets, which reading in any order needs.
+    """
     file.stream.seek(0)
     buffer, base, start, line = "", 0, 0, 1
     ended = in_array = False

@@ -12,16 +12,22 @@ from typing import IO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from cachetools import LRUCache, cachedmethod
 
 from megatron_opdv.data.records.columns import NAMES, Columns
 from megatron_opdv.data.sources import MAX_ROW_BYTES
 from megatron_opdv.errors import RunError, UserError
 
-# Parquet can only be entered at the start of a row group. A small group is read whole for any of its
-# rows; a larger one is copied once, in small pieces, to a temporary file.
+# Parquet can only be read from the start of a row group. A small group is read whole, as one piece. A large
+# one is copied once to a temporary file, in small pieces that can be read in any order.
 _SMALL_ROWS, _SMALL_BYTES = 10_000, 256 * 2**20
 _PIECE_BYTES = 2**18
 _CACHE_PIECES, _CACHE_BYTES = 16, 2**30
+
+
+def _cache_cost(piece: pa.Table) -> int:
+    """Its bytes, clamped so that the cache holds at least one piece and at most _CACHE_PIECES."""
+    return min(max(piece.get_total_buffer_size(), _CACHE_BYTES // _CACHE_PIECES), _CACHE_BYTES)
 
 
 class ParquetRecords:
@@ -48,7 +54,7 @@ class ParquetRecords:
         ):
             raise self._damaged("its row counts disagree")
         self._copies: dict[int, tuple[array[int], array[int]]] = {}  # each piece's first row and offset
-        self._cache: dict[tuple[int, int], tuple[pa.Table, int]] = {}
+        self._cache: LRUCache[object, pa.Table] = LRUCache(_CACHE_BYTES, _cache_cost)
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
@@ -76,28 +82,19 @@ class ParquetRecords:
             raise ValueError(f"a value cannot be read ({error}); store text and numbers only") from None
 
     def _find(self, group: int, row: int) -> tuple[pa.Table, int]:
+        """The piece that holds this row of the group, and the row's index in that piece."""
         rows, size = self._groups[group]
         if rows <= _SMALL_ROWS and size <= _SMALL_BYTES:
-            key, first = (group, -1), 0
-        else:
-            if group not in self._copies:
-                self._copies[group] = self._copy(
-                    group, max(1, _PIECE_BYTES * rows // max(size, 256 * rows, 1))
-                )
-            firsts = self._copies[group][0]
-            piece = bisect_right(firsts, row) - 1
-            key, first = (group, piece), firsts[piece]
-        if key not in self._cache:
-            table = self._load(*key)
-            self._cache[key] = table, table.get_total_buffer_size()
-            while len(self._cache) > _CACHE_PIECES or (
-                len(self._cache) > 1 and sum(size for _, size in self._cache.values()) > _CACHE_BYTES
-            ):
-                del self._cache[next(iter(self._cache))]
-        return self._cache[key][0], row - first
+            return self._load(group, None), row
+        if group not in self._copies:
+            self._copies[group] = self._copy(group, max(1, _PIECE_BYTES * rows // max(size, 256 * rows, 1)))
+        firsts = self._copies[group][0]
+        piece = bisect_right(firsts, row) - 1
+        return self._load(group, piece), row - firsts[piece]
 
-    def _load(self, group: int, piece: int) -> pa.Table:
-        if piece < 0:
+    @cachedmethod(lambda self: self._cache)
+    def _load(self, group: int, piece: int | None) -> pa.Table:
+        if piece is None:
             self._require_unchanged()
             return self._file.read_row_group(group, self._columns, use_threads=False)
         self._scratch.seek(self._copies[group][1][piece])
@@ -129,7 +126,7 @@ class ParquetRecords:
         return file
 
     def _require_unchanged(self) -> None:
-        # A file that was deleted or replaced is still ours to read; one written over is not.
+        # An open file stays readable after it is deleted or replaced, but not after it is overwritten.
         old, new = self._stamp, self._path.stat() if self._path.exists() else self._stamp
         if new.st_ino == old.st_ino and (new.st_size, new.st_mtime_ns) != (old.st_size, old.st_mtime_ns):
             raise UserError(f"{self._path} was changed while in use; start again")

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import json
 import os
 import tempfile
 import weakref
@@ -30,7 +31,8 @@ class TextFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         binary: IO[bytes] = path.open("rb")
-        if encoding := _wide_encoding(os.pread(binary.fileno(), 64, 0)):
+        encoding = json.detect_encoding(os.pread(binary.fileno(), 4, 0))
+        if not encoding.startswith("utf-8"):
             binary = _as_utf8(binary, encoding, path)
         self.stream = io.TextIOWrapper(binary, encoding="latin-1", newline="")
         weakref.finalize(self, self.stream.close)
@@ -89,16 +91,6 @@ class TextRecords:
                 'which a spreadsheet calls "CSV UTF-8"'
             ) from None
         return self._parse(text)
-
-
-def _wide_encoding(head: bytes) -> str | None:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # With no mark, the zero bytes of the first two characters tell.
-    zeros = "".join("x" if byte else "0" for byte in head[:4])
-    return {"x0x0": "utf-16-le", "0x0x": "utf-16-be", "x000": "utf-32-le", "000x": "utf-32-be"}.get(zeros)
 
 
 def _as_utf8(binary: IO[bytes], encoding: str, path: Path) -> IO[bytes]:
