@@ -5,22 +5,27 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from megatron_opdv.config.flags import positive_int, run_plugins
-from megatron_opdv.config.settings import IMAGE_FLAGS, ImageLimits, add_trainer_flags
+from megatron_opdv.config.flags import dashed, field_values, flags_of, given_in, positive_int, run_plugins
+from megatron_opdv.config.settings import IMAGE_FLAGS, Settings, add_trainer_flags
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.errors import UserError
 
 if TYPE_CHECKING:
+    from megatron_opdv.data.check import RowCheck
     from megatron_opdv.data.readers import Rows
-    from megatron_opdv.data.survey import Survey
+    from megatron_opdv.data.survey import Survey, Views
+
+_LIMITS = "max_prompt_length", "teacher_max_pixels", *IMAGE_FLAGS
+_PER_METHOD = "positive_view", "negative_view", "teacher_max_pixels"
 
 
 def main(argv: Sequence[str]) -> None:
     args = _parser().parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # users' names, on a terminal that knows only ASCII
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII terminal cannot print every column name
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         args.run(args)
@@ -48,7 +53,9 @@ def _parser() -> argparse.ArgumentParser:
     add("file", type=Path, metavar="FILE", help="JSON lines, a JSON array, parquet, CSV or TSV")
     add("--dump-views", type=Path, metavar="DIR", help="write DIR/<row>/{student,positive,negative}.png")
     add("--contact-sheet", type=Path, metavar="PNG", help="draw a dozen rows' views on one picture")
-    add_trainer_flags(check, "box_format", "column", "positive_view", "negative_view", "plugin", "seed")
+    add_trainer_flags(
+        check, "box_format", "column", "method", "positive_view", "negative_view", "plugin", "seed"
+    )
     add("--step", type=int, default=1, help="the step whose masks are drawn (default: 1)")
     add(
         "--workers",
@@ -57,9 +64,8 @@ def _parser() -> argparse.ArgumentParser:
         help="default: one a core, to 16",
     )
     add("--hf-model", help="also count this model's prompt tokens; loads no weights")
-    add("--max-prompt-length", type=positive_int, help="longer prompts are bad rows (default: 8192)")
-    add_trainer_flags(check, *IMAGE_FLAGS)
-    check.set_defaults(run=_check)
+    add_trainer_flags(check, *_LIMITS)
+    check.set_defaults(run=_check, **dict.fromkeys([*_PER_METHOD, *_LIMITS]))  # None: the flag was not given
     return parser
 
 
@@ -71,16 +77,9 @@ def _demo(args: argparse.Namespace) -> None:
 
 
 def _fetch(args: argparse.Namespace) -> None:
-    from megatron_opdv.data.check import check_rows
-    from megatron_opdv.data.readers import open_rows
     from megatron_opdv.data.sets.fetch import DATASET, fetch
 
-    rows = open_rows(fetch(args.folder, args.source or DATASET, keep_archives=args.keep_archives))
-    if faults := check_rows(rows, needs_zoom=True, needs_answer=False):
-        raise UserError(
-            f"{len(faults):,} of {len(rows):,} rows are bad after unpacking. The first: {faults[0].message}. "
-            f"To unpack again, delete {args.folder}/*/.unpacked and repeat this command."
-        )
+    rows = fetch(args.folder, args.source or DATASET, keep_archives=args.keep_archives)
     print(f"{len(rows):,} rows are ready: --data-path {rows.path}")
 
 
@@ -89,28 +88,26 @@ def _check(args: argparse.Namespace) -> None:
 
     from megatron_opdv.data.readers import open_rows
     from megatron_opdv.data.sheet import contact_sheet
-    from megatron_opdv.data.survey import ViewChoice, survey
+    from megatron_opdv.data.survey import survey
 
     if args.contact_sheet and args.contact_sheet.suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise UserError(f"--contact-sheet: {args.contact_sheet} must end in .png or .jpg")
-    run_plugins(args.plugin or ())
     rows = open_rows(args.file, args.box_format, args.column)
-    choice = ViewChoice(args.positive_view, args.negative_view, args.seed, args.step)
+    check, views = _as_in_training(args)
     result = survey(
         rows,
-        choice,
+        check,
+        views,
         lambda fault: tqdm.write(fault.message, file=sys.stderr),
         threads=args.workers,
         dump=args.dump_views,
-        builder=_builder(args),
-        max_prompt_length=args.max_prompt_length or 8192,
     )
     _summarise(rows, result, args.box_format)
     if result.good and not result.has_images:
-        rows.refuse_without_images(always=True)
+        rows.refuse_without_images(always=check.positive_view is not None)
     if args.contact_sheet and result.good:
         args.contact_sheet.parent.mkdir(parents=True, exist_ok=True)
-        contact_sheet(rows, result.good, choice).save(args.contact_sheet)
+        contact_sheet(rows, result.good, views).save(args.contact_sheet)
     if bad := len(rows) - len(result.good):
         raise UserError(
             f"{bad:,} of {len(rows):,} rows in {rows.path} are bad; "
@@ -119,14 +116,36 @@ def _check(args: argparse.Namespace) -> None:
     print(f"{rows.path}: {len(rows):,} good, 0 bad")
 
 
-def _builder(args: argparse.Namespace) -> PromptBuilder | None:
-    if args.hf_model is None:
-        if args.max_prompt_length or ImageLimits.of(vars(args)) != ImageLimits():
-            raise UserError("limits on tokens and pixels have no effect without --hf-model; name the model")
-        return None
+def _as_in_training(args: argparse.Namespace) -> tuple["RowCheck", "Views"]:
+    """The row check and the views of a run with these flags."""
+    from megatron_opdv.data.check import RowCheck
+    from megatron_opdv.data.survey import opd_v_views, views_at
+
+    given = field_values(Settings, given_in(args))
+    if args.hf_model is None and given.keys() & _LIMITS:
+        raise UserError("limits on tokens and pixels have no effect without --hf-model; name the model")
+    values = {"hf_model": "", "data_path": args.file, "save": Path()} | given
+    if args.method == "opd-v" and not args.plugin and args.hf_model is None:
+        settings = Settings(**values)  # the plain command skips `methods`, which takes seconds to load torch
+        return RowCheck(settings.positive_view), views_at(args.step, partial(opd_v_views, settings))
+    from megatron_opdv.methods.base import METHODS
     from megatron_opdv.models.hub import find_model
 
-    return PromptBuilder(find_model(args.hf_model).folder, ImageLimits.of(vars(args)))
+    run_plugins(args.plugin or ())
+    if not (kind := METHODS.get(args.method)):
+        raise UserError(f"--method {args.method} is unknown. Choose from {', '.join(METHODS)}.")
+    if unused := (given.keys() & _PER_METHOD) - kind.uses:
+        raise UserError(f"{dashed(min(unused))} has no effect with --method {args.method}; remove it.")
+    defaults = {name: value for name, value in kind.defaults.items() if name in flags_of(Settings)}
+    settings = Settings(given=frozenset(given), **defaults | values)
+    prompts = teacher_prompts = None
+    if args.hf_model is not None:
+        folder = find_model(args.hf_model).folder
+        prompts = teacher_prompts = PromptBuilder(folder, settings.image_limits)
+        if settings.teacher_max_pixels:
+            teacher_prompts = PromptBuilder(folder, settings.teacher_image_limits)
+    method = kind(settings)
+    return method.row_check(prompts, teacher_prompts), views_at(args.step, method.teacher_views)
 
 
 def _summarise(rows: "Rows", result: "Survey", box_format: str) -> None:

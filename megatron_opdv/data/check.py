@@ -1,4 +1,4 @@
-"""Find every bad row before it costs a run anything."""
+"""The check of a row that training and `opdv data check` share, and a way to run it on many rows."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +12,7 @@ from megatron_opdv.config.settings import Settings
 from megatron_opdv.data.boxes import Size, usable_size
 from megatron_opdv.data.images import image_size
 from megatron_opdv.data.prompts import PromptBuilder
-from megatron_opdv.data.types import IMAGE_MARK, Row, RowSource
+from megatron_opdv.data.types import IMAGE_MARK, Row, RowSource, View
 from megatron_opdv.data.views import NO_ANSWER, NO_ZOOM, positive_sizes
 from megatron_opdv.errors import RowError, UserError, blaming
 
@@ -35,10 +35,10 @@ class Fault:
 class RowCheck:
     """What a run needs of a row, checked from its fields and image headers, with no pixel decoded."""
 
-    positive_view: str | None = None  # None where no teacher sees one
+    positive_view: str | None = None  # None if the method does not use --positive-view
     needs_answer: bool = False
     trains_on_answer: bool = False
-    prompts: PromptBuilder | None = None  # without them, lengths are not checked
+    prompts: PromptBuilder | None = None  # if None, lengths are not checked
     teacher_prompts: PromptBuilder | None = None
     max_prompt_length: int = Settings.max_prompt_length
 
@@ -57,12 +57,18 @@ class RowCheck:
         with blaming(row.where):
             length = self.prompts.count_tokens(row.problem, [usable_size(size) for size in sizes])
             self.require_length(length)
-            if seen:
+            if seen:  # the teacher's view may have more images, and so more marks
                 text = row.problem.replace(IMAGE_MARK, IMAGE_MARK * (1 + len(seen) - len(sizes)), 1)
                 self.require_length((self.teacher_prompts or self.prompts).count_tokens(text, seen), True)
             if self.trains_on_answer:
                 self.prompts.check_answer(row.answer or "")
         return Checked(row.index, sizes, length)
+
+    def view_lengths(self, views: Sequence[View]) -> list[int]:
+        """The prompt tokens of the student's view, which is first, and of each teacher's."""
+        if not self.prompts:
+            return []
+        return [self.prompts.length(views[0]), *map((self.teacher_prompts or self.prompts).length, views[1:])]
 
     def require_length(self, length: int, teacher: bool = False) -> None:
         if length > self.max_prompt_length:

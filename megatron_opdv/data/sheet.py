@@ -1,4 +1,4 @@
-"""A contact sheet: a few rows' three views side by side, to see at a glance that the boxes are right."""
+"""A contact sheet: a few rows' views side by side, to see at a glance that the boxes are right."""
 
 import shutil
 import subprocess
@@ -7,16 +7,15 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from megatron_opdv.data.readers import Rows
-from megatron_opdv.data.survey import ROLES, ViewChoice
-from megatron_opdv.data.types import Box
+from megatron_opdv.data.survey import ROLES, Views
+from megatron_opdv.data.types import Box, RowSource
 
 _CELL, _GAP, _CAPTION = 240, 8, 40
 _COLUMNS, _MOST_ROWS = 2, 12
 _WIDTH, _HEIGHT = 3 * (_CELL + _GAP) + 2 * _GAP, _CELL + _CAPTION + 2 * _GAP
 
 
-def contact_sheet(rows: Rows, indices: Sequence[int], choice: ViewChoice) -> Image.Image:
+def contact_sheet(rows: RowSource, indices: Sequence[int], build: Views) -> Image.Image:
     """Draw up to a dozen of `indices`, evenly spread, with each view's first image."""
     count = min(len(indices), _MOST_ROWS)
     sheet = Image.new("RGB", (_WIDTH * min(count, _COLUMNS), _HEIGHT * -(-count // _COLUMNS)), "white")
@@ -27,7 +26,7 @@ def contact_sheet(rows: Rows, indices: Sequence[int], choice: ViewChoice) -> Ima
         draw = ImageDraw.Draw(card)
         caption, its_font = _legible(f"row {row.index}: {' '.join(row.problem[:400].split())[:100]}", font)
         draw.text((_GAP, _GAP), caption, "black", its_font)
-        for column, (role, view) in enumerate(zip(ROLES, choice.build(row), strict=True)):
+        for column, (role, view) in enumerate(zip(ROLES, build(row), strict=False)):
             left, top = _GAP + column * (_CELL + _GAP), _GAP + _CAPTION
             size = " + ".join(f"{image.width} x {image.height}" for image in view.images[:2])
             draw.text((left, top - 20), f"{role}, {size or 'no image'}", "dimgray", font)
@@ -41,7 +40,7 @@ def contact_sheet(rows: Rows, indices: Sequence[int], choice: ViewChoice) -> Ima
 
 
 def _outline(image: Image.Image, box: Box, scale: float) -> None:
-    """In green, as many images have a red box of their own."""
+    """The box is green because many images already have a red one drawn in."""
     (x1, x2), (y1, y2) = (sorted(scale * value for value in box[start::2]) for start in (0, 1))
     ImageDraw.Draw(image).rectangle((x1 - 1, y1 - 1, x2 + 1, y2 + 1), outline="lime", width=2)
 

@@ -1,4 +1,4 @@
-"""The full check: build every row's three views as training would, and count what a user should know."""
+"""`opdv data check`: run training's row check, build every view, and collect statistics and notes."""
 
 import re
 from array import array
@@ -6,13 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from megatron_opdv.config.settings import Settings
 from megatron_opdv.data.boxes import Size
 from megatron_opdv.data.check import Fault, RowCheck, map_rows
-from megatron_opdv.data.prompts import PromptBuilder
-from megatron_opdv.data.readers import Rows
-from megatron_opdv.data.types import IMAGE_MARK, Row, View
+from megatron_opdv.data.types import IMAGE_MARK, Row, RowSource, View
 from megatron_opdv.data.views import Sample, negative_view, original_view, positive_view
-from megatron_opdv.errors import UserError
+from megatron_opdv.errors import blaming
 
 ROLES = ("student", "positive", "negative")
 _TEXT_ONLY = "no image, so both teachers see the same and OPD-V learns nothing there"
@@ -22,18 +21,20 @@ _SWAPPED = "a box with its corners swapped; if many are, try --box-format xywh o
 _CONTROL = "one of the model's special tokens in the text, which the model reads as that token"
 
 
-@dataclass(frozen=True)
-class ViewChoice:
-    positive: str = "zoom"
-    negative: str = "mask"
-    seed: int = 1234
-    step: int = 1
+type Views = Callable[[Row], list[View]]  # the student's, then the teachers'
 
-    def build(self, row: Row) -> tuple[View, View, View]:
+
+def views_at(step: int, teacher_views: Callable[[Sample, int], list[View]]) -> Views:
+    def build(row: Row) -> list[View]:
         sample = Sample(row)
-        positive = positive_view(self.positive, sample)
-        negative = negative_view(self.negative, sample, positive, self.seed, self.step)
-        return original_view(sample), positive, negative
+        return [original_view(sample), *teacher_views(sample, step)]
+
+    return build
+
+
+def opd_v_views(settings: Settings, sample: Sample, step: int) -> list[View]:
+    positive = positive_view(settings.positive_view, sample)
+    return [positive, negative_view(settings.negative_view, sample, positive, settings.seed, step)]
 
 
 @dataclass
@@ -48,65 +49,47 @@ class Survey:
         return self.notes.get(_TEXT_ONLY, (0,))[0] < len(self.good)
 
 
-@dataclass(frozen=True)
-class _Seen:
-    index: int
-    where: str
-    prompts: list[tuple[str, list[Size]]]
-    notes: list[str]
-    box_reach: tuple[float, int] | None  # the box's largest number, and the image's longer side
-
-
 def survey(
-    rows: Rows,
-    choice: ViewChoice,
+    rows: RowSource,
+    check: RowCheck,
+    build: Views,
     on_fault: Callable[[Fault], None],
     *,
     threads: int = 1,
     dump: Path | None = None,
-    builder: PromptBuilder | None = None,
-    max_prompt_length: int = 8192,
 ) -> Survey:
     """Faults go to `on_fault` as they are found, in row order."""
+    result = Survey()
+    special = set(check.prompts.tokenizer.all_special_tokens) - {IMAGE_MARK} if check.prompts else set()
 
-    def look(row: Row) -> _Seen:
-        sizes = RowCheck(choice.positive)(row).sizes
-        views = choice.build(row)
+    def look(row: Row) -> tuple[Row, list[Size]]:
+        views = build(row)
         if dump is not None:
             _dump(views, dump / str(row.index))
-        prompts = [(view.text, [image.size for image in view.images]) for view in views]
-        reach = (max(row.bbox), max(sizes[0])) if row.bbox and not row.teacher_images else None
-        return _Seen(row.index, row.where, prompts, _notes(row, sizes), reach)
+        with blaming(row.where):
+            lengths = check.view_lengths(views)
+            # Rows that are too long count too, so that the table shows how far to raise the limit.
+            for role, length in zip(ROLES, lengths, strict=False):
+                result.lengths.setdefault(role, array("Q")).append(length)
+            sizes = check(row).sizes
+            for length in lengths[1:]:  # as a training step does: `check` cannot size every view
+                check.require_length(length, teacher=True)
+        return row, sizes
 
-    result = Survey()
-    special = [] if builder is None else [t for t in builder.tokenizer.all_special_tokens if t != IMAGE_MARK]
-    farthest, large_images = 0.0, 0
+    largest_coordinate, large_images = 0.0, 0
     for seen in map_rows(look, rows, threads):
         if isinstance(seen, Fault):
             on_fault(seen)
             continue
-        try:  # here, not in the threads: they cannot share a tokenizer
-            lengths = {} if builder is None else _lengths(seen, builder)
-        except UserError as error:
-            on_fault(Fault(seen.index, f"{seen.where}: {error}"))
-            continue
-        for role, length in lengths.items():
-            result.lengths.setdefault(role, array("Q")).append(length)
-        if over := [role for role, length in lengths.items() if length > max_prompt_length]:
-            message = (
-                f"{seen.where}: the {over[0]} prompt has {lengths[over[0]]:,} tokens, over "
-                f"--max-prompt-length {max_prompt_length}; raise that, or set --max-pixels"
-            )
-            on_fault(Fault(seen.index, message))
-            continue
-        result.good.append(seen.index)
-        for note in seen.notes + [_CONTROL] * any(token in seen.prompts[0][0] for token in special):
-            count, first = result.notes.get(note, (0, seen.where))
+        row, sizes = seen
+        result.good.append(row.index)
+        for note in _notes(row, sizes) + [_CONTROL] * any(token in row.problem for token in special):
+            count, first = result.notes.get(note, (0, row.where))
             result.notes[note] = count + 1, first
-        if seen.box_reach:
-            farthest = max(farthest, seen.box_reach[0])
-            large_images += seen.box_reach[1] >= 1500
-    result.boxes_seem_per_mille = large_images >= 10 and farthest <= 1000
+        if row.bbox and not row.teacher_images:
+            largest_coordinate = max(largest_coordinate, *row.bbox)
+            large_images += max(sizes[0]) >= 1500
+    result.boxes_seem_per_mille = large_images >= 10 and largest_coordinate <= 1000
     return result
 
 
@@ -119,15 +102,11 @@ def _notes(row: Row, sizes: list[Size]) -> list[str]:
     return [note for note, holds in found.items() if holds]
 
 
-def _lengths(seen: _Seen, builder: PromptBuilder) -> dict[str, int]:
-    return {role: builder.count_tokens(*prompt) for role, prompt in zip(ROLES, seen.prompts, strict=True)}
-
-
-def _dump(views: tuple[View, ...], folder: Path) -> None:
+def _dump(views: list[View], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for old in folder.iterdir():  # from a dump with other flags, they would pass for this one's
+    for old in folder.iterdir():  # an earlier dump may have had more images
         if re.fullmatch(rf"({'|'.join(ROLES)})(_\d+)?\.png", old.name):
             old.unlink()
-    for role, view in zip(ROLES, views, strict=True):
+    for role, view in zip(ROLES, views, strict=False):
         for number, image in enumerate(view.images):
             image.save(folder / (f"{role}_{number}.png" if number else f"{role}.png"), compress_level=1)

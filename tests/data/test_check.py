@@ -1,32 +1,14 @@
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from PIL import Image
 
-from megatron_opdv.bench.data import main as bench
 from megatron_opdv.cli import main
-from megatron_opdv.data import views
 from megatron_opdv.data.check import check_rows
-from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.readers import open_rows
-from megatron_opdv.data.survey import ViewChoice
 from megatron_opdv.data.views import Sample, negative_view, positive_view
-from tests.data.samples import encoded, noise, write_jsonl
+from tests.data.samples import check, noise
 
-GOOD = {"images": ["a.png"], "problem": "<image>\nWhy?", "bbox": [10, 20, 50, 50], "answer": "A"}
-
-
-@pytest.fixture
-def data(tmp_path):
-    noise(120, 80).save(tmp_path / "a.png")
-    (tmp_path / "cut.png").write_bytes(encoded(noise(120, 80))[:999])
-    return lambda *changes: write_jsonl(tmp_path / "a.jsonl", [GOOD | change for change in changes])
-
-
-def check(*arguments):
-    return main(["data", "check", *map(str, arguments)])
+pytestmark = pytest.mark.fast
 
 
 def test_the_cheap_check_finds_what_the_method_needs_and_decodes_nothing(data):
@@ -77,20 +59,6 @@ def test_dumped_views_are_those_of_the_first_step(data, tmp_path):
     }
 
 
-def test_a_plugin_adds_a_view(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(views, "NEGATIVE_VIEWS", {})
-    (tmp_path / "mine.py").write_text(
-        "from dataclasses import replace\n"
-        "from megatron_opdv.data.views import register_negative_view\n"
-        "@register_negative_view('small')\n"
-        "def small(positive, rng):\n"
-        "    return replace(positive, images=tuple(image.reduce(4) for image in positive.images))\n"
-    )
-    flags = ("--plugin", tmp_path / "mine.py", "--negative-view", "small", "--dump-views", tmp_path)
-    assert check(data({}), *flags) == 0
-    assert Image.open(tmp_path / "0/negative.png").size == (20, 15)
-
-
 def test_the_demo_is_clean_data(tmp_path, capsys):
     assert main(["data", "demo", str(tmp_path), "--seed", "3"]) == 0
     assert check(tmp_path / "test.jsonl") == 0
@@ -125,7 +93,7 @@ def test_notes_point_at_what_is_legal_but_suspicious(data, tmp_path, capsys):
     ("flags", "cause"),
     [
         (["--negative-view", "msk"], "choose one of mask, blur"),
-        (["--plugin", "gone.py"], "gone.py is not a file"),
+        (["--teacher-max-pixels", "99"], "without --hf-model"),
         (["--max-pixels", "99"], "without --hf-model"),
         (["--contact-sheet", "sheet"], "must end in .png"),
         (["--dump-views", "a.png"], "cannot write"),
@@ -135,52 +103,3 @@ def test_wrong_flags(flags, cause, data, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert check(data({}), *flags) == 2
     assert cause in capsys.readouterr().err
-
-
-def test_token_statistics_and_long_prompts(data, tiny_model, capsys):
-    model = tiny_model("qwen3_vl")
-    path = data(
-        {}, {"problem": "word " * 3000}, {"problem": "<|image_pad|>"}, {"problem": "<image><|im_end|>"}
-    )
-    builder = PromptBuilder(model)
-    lengths = [len(builder.build(ViewChoice().build(open_rows(path)[n])[0]).token_ids) for n in (0, 1, 3)]
-    assert check(path, "--hf-model", model, "--max-prompt-length", lengths[0]) == 2
-    output, errors = capsys.readouterr()
-    figures = next(line for line in output.splitlines() if line.startswith("student")).split()
-    assert (figures[1], figures[-1]) == (f"{min(lengths):,}", f"{max(lengths):,}")
-    assert f"line 2: the student prompt has {lengths[1]:,} tokens" in errors
-    assert "line 3: its text holds the model's placeholder" in errors and "2 of 4 rows" in errors
-    assert "special tokens" in output
-
-
-@pytest.mark.parametrize("family", ["smolvlm", "qwen3_vl"])
-def test_processors_accept_tiny_and_thin_crops(family, data, tiny_model, tmp_path):
-    for name, size in {"wide": (1500, 40), "dot": (1, 3), "line": (3, 1300)}.items():
-        noise(*size).save(tmp_path / f"{name}.png")
-    path = data(
-        {"bbox": [5, 5, 6, 6]},
-        {"bbox": [5, 5, 8, 7]},
-        {"images": "wide.png", "bbox": [0, 9, 1500, 10]},
-        {"images": "line.png", "teacher_images": "dot.png"},
-        {"images": "line.png", "bbox": [0, 0, 3, 1300]},
-    )
-    builder = PromptBuilder(tiny_model(family))
-    for row in open_rows(path):
-        for view in ViewChoice().build(row):
-            prompt = builder.build(view)
-            assert len(prompt.token_ids) == builder.length(view)
-            assert prompt.pixels["pixel_values"].isfinite().all()
-
-
-def test_checking_imports_no_torch_and_survives_an_ascii_terminal(data):
-    code = "import sys; from megatron_opdv.cli import main; sys.exit(main() or 'torch' in sys.modules)"
-    command = [sys.executable, "-c", code, "data", "check", data({"备注": 1})]
-    result = subprocess.run(command, capture_output=True, text=True, env={"PYTHONIOENCODING": "ascii"})
-    assert (result.returncode, result.stderr) == (0, "")
-    assert "\\u5907\\u6ce8" in result.stdout
-
-
-def test_the_benchmark_runs(capsys):
-    bench(["--rows", "50", "--formats", "csv"])
-    name, rows, *figures = capsys.readouterr().out.splitlines()[-1].split()
-    assert (name, rows, len(figures)) == ("csv", "50", 8) and float(figures[-1]) > 0

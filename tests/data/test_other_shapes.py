@@ -18,10 +18,10 @@ from megatron_opdv.data import sheet
 from megatron_opdv.data.boxes import to_pixels
 from megatron_opdv.data.images import image_size, load_image
 from megatron_opdv.data.readers import open_rows
-from megatron_opdv.data.survey import ViewChoice
 from megatron_opdv.data.views import Sample, positive_sizes, positive_view
 from megatron_opdv.errors import RowError, UserError
 from megatron_opdv.scoring.answers import is_correct
+from tests.data.samples import DEFAULT_VIEWS
 
 CASES = Path(__file__).with_name("cases")
 A, CROP = str(CASES / "a.png"), str(CASES / "crop.png")
@@ -167,7 +167,7 @@ def test_the_sheet_draws_the_box(tmp_path):
     (tmp_path / "r.jsonl").write_text(
         json.dumps({"question": "墙是什么颜色", "image": "w.png", "bbox": [100, 200, 300, 400]})
     )
-    picture = np.asarray(sheet.contact_sheet(open_rows(tmp_path / "r.jsonl"), [0], ViewChoice()))
+    picture = np.asarray(sheet.contact_sheet(open_rows(tmp_path / "r.jsonl"), [0], DEFAULT_VIEWS))
     ys, xs = (picture == (0, 255, 0)).all(-1).nonzero()
     assert (xs.min() - 8, ys.min() - 48, xs.max() - 8, ys.max() - 48) == (49, 99, 151, 201)
 

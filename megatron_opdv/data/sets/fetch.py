@@ -4,6 +4,8 @@ import re
 import shutil
 from pathlib import Path
 
+from megatron_opdv.data.check import check_rows
+from megatron_opdv.data.readers import Rows, open_rows
 from megatron_opdv.data.sets.archives import unpack
 from megatron_opdv.errors import RunError, UserError, first_line
 
@@ -14,8 +16,8 @@ _ROWS = "train.jsonl"
 _FOLDERS = ("images", "teacher_images")
 
 
-def fetch(folder: Path, source: str = DATASET, *, keep_archives: bool = False) -> Path:
-    """Make the data set ready in `folder` and give its data file. Safe to run again after a break.
+def fetch(folder: Path, source: str = DATASET, *, keep_archives: bool = False) -> Rows:
+    """Download, unpack and check the data set in `folder`. An interrupted call can be repeated.
 
     `source` is a hub name, or a folder with a copy of the repository, whose archives are never deleted.
     """
@@ -46,7 +48,13 @@ def fetch(folder: Path, source: str = DATASET, *, keep_archives: bool = False) -
                     part.unlink()
     except OSError as error:
         raise RunError(f"cannot prepare {folder}: {error}. Run the command again to go on.") from None
-    return folder / _ROWS
+    rows = open_rows(folder / _ROWS)
+    if faults := check_rows(rows, needs_zoom=True, needs_answer=False):
+        raise UserError(
+            f"{len(faults):,} of {len(rows):,} rows are bad after unpacking. The first: {faults[0].message}. "
+            f"To unpack again, delete {folder}/*/.unpacked and repeat this command."
+        )
+    return rows
 
 
 def _parts(folder: Path, name: str) -> list[Path]:
@@ -56,7 +64,7 @@ def _parts(folder: Path, name: str) -> list[Path]:
     numbers = [int(found[0]) for part in parts if (found := re.search(r"\d+$", part.name))]
     if missing := sorted(set(range(len(numbers))) - set(numbers)):
         raise UserError(f"{folder} lacks part {missing[0]:02} of {name}.tar.gz; download it")
-    return parts[-len(numbers) :]  # the numbered parts alone, where a joined copy lies beside them
+    return parts[-len(numbers) :]  # skips a joined copy that lies beside the numbered parts
 
 
 def _download(name: str, folder: Path, pattern: str) -> None:
@@ -66,9 +74,9 @@ def _download(name: str, folder: Path, pattern: str) -> None:
 
     try:
         snapshot_download(name, repo_type="dataset", local_dir=folder, allow_patterns=pattern)
-        if not any(folder.glob(pattern)):  # offline, the client passes off any full folder as the download
+        if not any(folder.glob(pattern)):  # offline, the client succeeds if the folder is not empty
             raise FileNotFoundError(f"no {pattern} arrived")
-    except Exception as error:  # the hub client raises its own, httpx's and the system's
+    except Exception as error:  # the hub client raises many types
         reason = first_line(error)
         raise UserError(
             f"the hub did not give {name} ({reason}). Run the command again to go on, "
