@@ -48,7 +48,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _apart[T](function: Callable[..., T], *arguments: Any) -> T:
-    """Run in a new process, whose peak memory is its own."""
+    """Run in a new process, so that earlier work does not count in its peak memory."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 

@@ -119,7 +119,8 @@ def _check(args: argparse.Namespace) -> None:
 def _as_in_training(args: argparse.Namespace) -> tuple["RowCheck", "Views"]:
     """The row check and the views of a run with these flags."""
     from megatron_opdv.data.check import RowCheck
-    from megatron_opdv.data.survey import opd_v_views, views_at
+    from megatron_opdv.data.survey import views_at
+    from megatron_opdv.data.views import opd_v_views
 
     given = field_values(Settings, given_in(args))
     if args.hf_model is None and given.keys() & _LIMITS:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from megatron_opdv.data.types import Box
 from megatron_opdv.errors import RowError
 
-# The suffix is the value at the image's far edge; without one, the numbers are pixels.
+# With -1 or -1000, coordinates run from 0 to that number across the image. Otherwise they are pixels.
 BOX_FORMATS = tuple(layout + units for units in ("", "-1", "-1000") for layout in ("xyxy", "xywh", "cxcywh"))
-MIN_SIDE = 4  # image processors take a side of 1 or 3 for the colour axis
+MIN_SIDE = 4  # image processors mistake a side of 1 or 3 pixels for the colour axis
 MAX_ASPECT = 200  # Qwen's processor refuses anything thinner
 
 type Size = tuple[int, int]
@@ -71,7 +71,7 @@ def _widen(low: int, high: int, length: int, limit: int) -> tuple[int, int]:
 
 
 def _is_fraction(box: Box) -> bool:
-    # A detector's 0-1 boxes overshoot a little; all zeros is just an empty box.
+    # Detectors' 0-1 boxes can go a little past 1. A box of zeros is empty, whatever its units.
     return 0 < max(map(abs, box)) < 1.5
 
 

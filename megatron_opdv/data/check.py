@@ -16,11 +16,11 @@ from megatron_opdv.data.types import IMAGE_MARK, Row, RowSource, View
 from megatron_opdv.data.views import NO_ANSWER, NO_ZOOM, positive_sizes
 from megatron_opdv.errors import RowError, UserError, blaming
 
-THREADS = 16  # they mostly wait for the file system
+THREADS = 16  # more than the cores, because they mostly wait for the file system
 
 
 class Checked(NamedTuple):
-    row: int
+    row: int  # its index
     sizes: list[Size]  # of its images
     length: int  # of the student's prompt
 

@@ -16,7 +16,7 @@ from megatron_opdv.data.types import ImageSource
 from megatron_opdv.errors import RowError
 
 MAX_PIXELS = 250_000_000  # an 8K frame has 33 million, a phone's largest photograph 200 million
-MAX_THIN_SIDE = 65_535  # of an image that must be padded
+MAX_THIN_SIDE = 65_535  # the longest side of an image so thin that it needs padding
 # Pillow knows more formats, but reads some of them (EPS) by running another program on the file.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF")
 _UPRIGHT = {
@@ -40,7 +40,7 @@ def load_image(source: ImageSource, where: str = "") -> Image.Image:
     with _opened(source, where) as file:
         turn = _UPRIGHT.get(_orientation(file))
         image = _to_rgb(file)
-    image.info = {}  # or a processor would turn it a second time
+    image.info = {}  # drop the EXIF orientation, so that a processor does not apply it again
     return image if turn is None else image.transpose(turn)
 
 
@@ -68,13 +68,13 @@ def _opened(source: ImageSource, where: str) -> Iterator[Image.Image]:
 
 
 class _Unfit(Exception):
-    """A sound file that cannot serve; the message says why."""
+    """An undamaged image that cannot be used; the message says why."""
 
 
 def _require_one_picture(file: Image.Image) -> None:
     if usable_size(file.size) != file.size and max(file.size) > MAX_THIN_SIDE:
         raise _Unfit(f"is {file.width:,} x {file.height:,}, too thin to be padded to a usable shape; crop it")
-    # A camera's JPEG may hold previews, and so may a TIFF, which then marks them as reduced.
+    # Previews are not pages. A camera's JPEG (MPO) holds some, and a TIFF marks its own in tag 254.
     several = file.format != "MPO" and getattr(file, "is_animated", False)
     if several and file.format == "TIFF":
         several = sum(not page.tag_v2.get(254, 0) & 1 for page in ImageSequence.Iterator(file)) > 1  # type: ignore[attr-defined]
@@ -111,10 +111,10 @@ def _explain(error: Exception, source: ImageSource) -> str:
 
 
 def _orientation(file: Image.Image) -> int:
-    if file.format == "TIFF":  # Pillow turns these itself
+    if file.format == "TIFF":  # Pillow already rotates a TIFF upright
         return 1
     try:
-        # The base method, because PNG's own decodes every pixel in search of a late EXIF block.
+        # Call the base class: the PNG subclass decodes every pixel to look for EXIF after them.
         value = Image.Image.getexif(file).get(ExifTags.Base.Orientation)
     except Exception:  # viewers ignore broken EXIF too
         return 1
@@ -138,7 +138,7 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
-    """Scale deep greys, which Pillow's own conversion would clip to white."""
+    """Scale 16-bit and float greys to 8 bits. Pillow's own conversion would clip them to white."""
     values = np.nan_to_num(np.asarray(image, dtype=np.float32))
     scale = (255 if values.max() <= 1 else 1) if image.mode == "F" else 1 / 257
     grey = Image.fromarray((values * scale).round().clip(0, 255).astype(np.uint8))

@@ -51,7 +51,7 @@ class PromptBuilder:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of what turns a question into token ids."""
+        """A hash of the chat template and of how the tokenizer encodes a sample question."""
         probe = self.encode(self._render(f"{IMAGE_MARK}\nIs this 12.50 €, or 七?"))
         return hashlib.sha256(repr((self.processor.chat_template, probe)).encode()).hexdigest()
 
@@ -92,7 +92,7 @@ class PromptBuilder:
         return [*takewhile(lambda token: token not in end_ids, ids), end_ids[0]]
 
     def check_answer(self, answer: str) -> None:
-        """A special token's text would be read as that token, and an end token would cut the answer short."""
+        """Refuse an answer that spells out a special token: an end token would cut the answer short."""
         special = (token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
         if found := next((token for token in special if token in answer), None):
             raise UserError(f"its answer holds the model's special token {found}. Remove or reword it.")

@@ -65,11 +65,11 @@ class Rows:
         return found
 
     def ignored_fields(self) -> list[str]:
-        """The names that mean nothing to us: where a misspelt column shows."""
+        """The columns that are not read. Listing them helps a user to spot a misspelt name."""
         return [name for name in self.first_values if name and not self._columns.meaning(name)]
 
     def refuse_without_images(self, always: bool) -> None:
-        """For a file in which no row has one. Unless `always`, it passes if it seems meant as text."""
+        """Refuse a file that has no images: `always`, or else if an ignored column seems to hold them."""
         hint = self._columns.image_hint(self.first_values)
         if hint or always:
             cure = hint or "put each row's image in `images`, or name its column with --column images=NAME"
@@ -82,14 +82,14 @@ class Rows:
         digest = hashlib.sha256(str(size).encode())
         stride = max(_HASH_BLOCK, -(-size // _HASH_BLOCKS))
         with self.path.open("rb") as file:
-            for end in range(size, 0, -stride):  # from the end, where parquet describes all its content
+            for end in range(size, 0, -stride):  # start at the end, to include parquet's footer
                 file.seek(max(end - _HASH_BLOCK, 0))
                 digest.update(file.read(min(end, _HASH_BLOCK)))
         return digest.hexdigest()
 
 
 def open_rows(path: Path, box_format: str = "xyxy", column: Iterable[str] | None = None) -> Rows:
-    """Index a data file. Its format is told from its content, whatever its name."""
+    """Index a data file. The format is detected from the content, not from the name."""
     path, columns = Path(path), Columns(column or ())
     if box_format not in BOX_FORMATS:
         raise UserError(f"--box-format {box_format} is unknown; choose one of {', '.join(BOX_FORMATS)}")

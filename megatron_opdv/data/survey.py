@@ -6,11 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from megatron_opdv.config.settings import Settings
 from megatron_opdv.data.boxes import Size
 from megatron_opdv.data.check import Fault, RowCheck, map_rows
 from megatron_opdv.data.types import IMAGE_MARK, Row, RowSource, View
-from megatron_opdv.data.views import Sample, negative_view, original_view, positive_view
+from megatron_opdv.data.views import Sample, original_view
 from megatron_opdv.errors import blaming
 
 ROLES = ("student", "positive", "negative")
@@ -32,15 +31,10 @@ def views_at(step: int, teacher_views: Callable[[Sample, int], list[View]]) -> V
     return build
 
 
-def opd_v_views(settings: Settings, sample: Sample, step: int) -> list[View]:
-    positive = positive_view(settings.positive_view, sample)
-    return [positive, negative_view(settings.negative_view, sample, positive, settings.seed, step)]
-
-
 @dataclass
 class Survey:
     good: "array[int]" = field(default_factory=lambda: array("Q"))  # the good rows' indices
-    notes: dict[str, tuple[int, str]] = field(default_factory=dict)  # how many rows, and the first
+    notes: dict[str, tuple[int, str]] = field(default_factory=dict)  # by note: its row count and first row
     lengths: dict[str, "array[int]"] = field(default_factory=dict)  # prompt tokens, by role
     boxes_seem_per_mille: bool = False
 
@@ -72,7 +66,7 @@ def survey(
             for role, length in zip(ROLES, lengths, strict=False):
                 result.lengths.setdefault(role, array("Q")).append(length)
             sizes = check(row).sizes
-            for length in lengths[1:]:  # as a training step does: `check` cannot size every view
+            for length in lengths[1:]:  # `check` cannot predict a hint or a plug-in's view
                 check.require_length(length, teacher=True)
         return row, sizes
 

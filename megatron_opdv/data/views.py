@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from PIL import Image, ImageFilter
 
+from megatron_opdv.config.settings import Settings
 from megatron_opdv.data.boxes import Size, crop_box, usable_size
 from megatron_opdv.data.images import MAX_PIXELS, image_size, load_image
 from megatron_opdv.data.types import IMAGE_MARK, ImageSource, Row, View
@@ -23,7 +24,7 @@ NO_ANSWER = "this method needs an answer; give `answer`, or use a method that ne
 
 
 class Sample:
-    """A row whose images are decoded when first needed, once each. Views share them: never draw on one."""
+    """A row whose images are each decoded once, on first use. Views share them, so draw on a copy."""
 
     def __init__(self, row: Row) -> None:
         self.row = row
@@ -68,7 +69,7 @@ def positive_view(name: str, sample: Sample) -> View:
 
 
 def positive_sizes(name: str | None, row: Row, sizes: list[Size]) -> list[Size]:
-    """Those of a built-in view's images, given the student's, with nothing decoded; empty for other views."""
+    """A built-in positive view's image sizes, from the student's `sizes`; empty for any other view."""
     seen = {"original": sizes, "repeat": sizes * 2}.get(name or "", [])
     if name == "zoom" and row.teacher_images:
         seen = [image_size(source, row.where) for source in row.teacher_images]
@@ -90,6 +91,11 @@ def negative_view(name: str, sample: Sample, positive: View, seed: int, step: in
     return _usable(function(positive, random.Random(f"{seed}/{step}/{row.index}")))
 
 
+def opd_v_views(settings: Settings, sample: Sample, step: int) -> list[View]:
+    positive = positive_view(settings.positive_view, sample)
+    return [positive, negative_view(settings.negative_view, sample, positive, settings.seed, step)]
+
+
 def hint_view(sample: Sample) -> View:
     """The student's view with the answer after the question: the teacher of opsd."""
     if sample.row.answer is None:
@@ -99,7 +105,7 @@ def hint_view(sample: Sample) -> View:
 
 
 def pixelated(view: View) -> View:
-    """A tenth of the detail along each side, at the same size and so with the same tokens."""
+    """Shrink each image to a tenth and enlarge it again, so that the token count stays the same."""
 
     def coarsen(image: Image.Image) -> Image.Image:
         width, height = (max(1, round(side * PIXELATE_SCALE)) for side in image.size)
@@ -177,7 +183,7 @@ def _repeat(sample: Sample) -> View:
 def _mask(positive: View, rng: random.Random) -> View:
     def cover(image: Image.Image) -> Image.Image:
         area = image.width * image.height * MASK_AREA
-        # Where the drawn aspect does not fit a thin image, the aspect yields and the area stays.
+        # If the random aspect ratio does not fit a thin image, change the ratio and keep the area.
         wanted = max(math.sqrt(area * rng.uniform(0.5, 2.0)), area / image.height)
         width = min(max(round(wanted), 1), image.width)
         height = min(max(round(area / width), 1), image.height)
@@ -203,6 +209,6 @@ def _prune(positive: View, rng: random.Random) -> View:
 @register_negative_view("none")
 def _none(positive: View, rng: random.Random) -> View:
     text = positive.text
-    while IMAGE_MARK in text:  # taking one out can join the halves of another
+    while IMAGE_MARK in text:  # removing a mark from "<ima<image>ge>" leaves a new one
         text = text.replace(IMAGE_MARK, "")
     return View(text)

@@ -10,7 +10,8 @@ from PIL import Image
 
 from megatron_opdv.cli import main
 from megatron_opdv.config.settings import Settings
-from megatron_opdv.data.survey import opd_v_views, views_at
+from megatron_opdv.data.survey import views_at
+from megatron_opdv.data.views import opd_v_views
 
 GOOD = {"images": ["a.png"], "problem": "<image>\nWhy?", "bbox": [10, 20, 50, 50], "answer": "A"}
 DEFAULT_VIEWS = views_at(1, partial(opd_v_views, Settings(hf_model="", data_path=None, save=None)))

@@ -11,6 +11,8 @@ from megatron_opdv.data.types import Row
 from megatron_opdv.errors import RowError
 from tests.data.samples import encoded, noise, seeded, write_jsonl
 
+pytestmark = pytest.mark.fast
+
 CLEAN = {"images": ["img/7.png"], "problem": "<image>\nWhy?", "bbox": [20, 10, 60, 40], "answer": "7"}
 USER, REPLY = {"role": "user", "content": "<image>\nWhy?"}, {"role": "assistant", "content": "7"}
 PARTS = [{"type": "image", "image": "img/7.png"}, {"type": "text", "text": "\nWhy?"}]

@@ -12,6 +12,8 @@ from megatron_opdv.data.images import image_size, load_image
 from megatron_opdv.errors import RowError
 from tests.data.samples import encoded, noise, seeded
 
+pytestmark = pytest.mark.fast
+
 # How a camera stores an upright picture under each EXIF orientation: which side row 0 and column 0 are.
 STORED = {
     1: lambda a: a,

@@ -1,4 +1,4 @@
-"""Rows that once passed as something else. The files in cases/ are model-written and model-labelled."""
+"""Rows that are easy to misread. The files in cases/ are model-written and model-labelled."""
 
 import json
 import shutil

@@ -19,6 +19,8 @@ from megatron_opdv.data.sources import parquet, table, text
 from megatron_opdv.errors import RowError, UserError
 from tests.data.samples import encoded, noise, seeded, write_jsonl
 
+pytestmark = pytest.mark.fast
+
 RECORDS = [
     {
         "images": "img/é.jpg",

@@ -11,6 +11,8 @@ from megatron_opdv.data.views import Sample, hint_view, negative_view, original_
 from megatron_opdv.errors import RowError, UserError
 from tests.data.samples import encoded, noise, seeded
 
+pytestmark = pytest.mark.fast
+
 PHOTO, OTHER, CROP = noise(120, 80), noise(30, 20, 1), noise(16, 12, 2)
 BOX = (10, 20, 50, 50)
 

@@ -1,4 +1,4 @@
-"""The names under which users' files hold each field, and the flag that adds one."""
+"""The column names that each field of a row may have, and --column, which adds one."""
 
 import re
 import shlex
@@ -63,7 +63,7 @@ class Columns:
         return name if name in KNOWN_NAMES and name not in self._displaced else None
 
     def image_hint(self, record: Mapping[str, Any]) -> str | None:
-        """The cure, where an ignored column seems to hold the image."""
+        """Suggest a --column flag, if an ignored column seems to hold the image."""
 
         def by_value(name: str) -> bool:
             return bool(re.search(r"(?i)\.(jpe?g|png|webp|gif|bmp|tiff?|avif)\b", str(record[name])[:500]))

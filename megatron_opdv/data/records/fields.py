@@ -1,4 +1,4 @@
-"""From one record, under the names and shapes that users' files have, to a Row."""
+"""Builds a Row from one record, accepting the many names and shapes that users' files have."""
 
 import base64
 import json
@@ -188,8 +188,8 @@ def _bbox(
     if isinstance(parts, dict):
         value = None if parts is fields else value
         names = max(BOX_COLUMNS, key=lambda names: len(parts.keys() & names))
-        if len(parts.keys() & names) >= 3:  # two may be the image's own width and height
-            # The names settle the layout, but x and y may be a centre. The flag still gives the units.
+        if len(parts.keys() & names) >= 3:  # two names alone may be the image's width and height
+            # The names give the layout; --box-format gives the units, and says if x and y are a centre.
             layout, dash, units = box_format.partition("-")
             layout = layout if (layout, names[0]) == ("cxcywh", "x") else BOX_COLUMNS[names]
             value, box_format = [parts.get(name) for name in names], layout + dash + units
@@ -200,7 +200,7 @@ def _bbox(
     try:
         return to_pixels(_four_numbers(value), box_format, lambda: image_size(images[0], where), where)
     except (ValueError, RowError):
-        if has_crops:  # they win over the box, so its faults do no harm
+        if has_crops:  # `teacher_images` are used instead, so a bad box does no harm
             return None
         raise
 
@@ -212,7 +212,7 @@ def _four_numbers(value: Any) -> Box:
     elif isinstance(value, str):
         text = re.sub(r"[\[\]()]", " ", value).strip()
         parts = re.split(r"\s*[;,]\s*|\s+", text)
-        if len(parts) != 4:  # commas may be decimal ones
+        if len(parts) != 4:  # try again, reading commas as decimal marks
             parts = re.split(r"\s*;\s*|,?\s+", text)
     try:
         if isinstance(parts, list):
@@ -225,7 +225,7 @@ def _four_numbers(value: Any) -> Box:
 
 def _number(value: Any) -> float:
     if isinstance(value, str):
-        if re.fullmatch(r"\s*-?[1-9]\d{0,2},\d{3}\s*", value):  # 1,480 is a thousand to some, one to others
+        if re.fullmatch(r"\s*-?[1-9]\d{0,2},\d{3}\s*", value):  # 1,480 could be 1480 or 1.48
             raise ValueError
         value = re.sub("[\xa0\u202f]", "", value).replace(",", ".")
     number = float(value)

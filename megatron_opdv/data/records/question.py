@@ -1,4 +1,4 @@
-"""Completes a row's question: its options, its images' marks, what it must not hold. Raises ValueError."""
+"""Adds options and image marks to a question, and checks its text. A bad one raises ValueError."""
 
 import ast
 import re
@@ -10,9 +10,8 @@ from typing import Any
 from megatron_opdv.data.records.columns import OPTION_COLUMNS
 from megatron_opdv.data.types import IMAGE_MARK
 
-MAX_TEXT = 1_000_000  # characters; a tokenizer takes hundreds of bytes for each
+MAX_TEXT = 1_000_000  # characters; a tokenizer needs hundreds of bytes of memory for each
 _NUMBERED = re.compile(r"<image[ _]?(\d{1,3})>")
-# A tag that is closed again is an instruction about the answer's form, not a placeholder.
 _PLACEHOLDER = re.compile(r"<(video|audio|ref-object|bbox)>")
 
 
@@ -26,7 +25,7 @@ def checked_text(text: str) -> str:
 
 def refuse_placeholders(text: str) -> None:
     for name in dict.fromkeys(_PLACEHOLDER.findall(text)):
-        if f"</{name}>" in text:
+        if f"</{name}>" in text:  # "answer in <bbox>...</bbox>" is an instruction, not a placeholder
             continue
         if name in ("video", "audio"):
             raise ValueError(f"<{name}> is not supported, only images are; remove the row, or give a frame")
@@ -36,7 +35,7 @@ def refuse_placeholders(text: str) -> None:
 
 
 def read_options(listed: Any, fields: dict[str, Any]) -> list[str]:
-    """From a list, which a spreadsheet's cell holds as text, or else from columns A, B and so on."""
+    """The options, from a list (or a list written as text in a cell), or else from columns A, B, ..."""
     if isinstance(listed, str):
         try:
             listed = (
@@ -53,7 +52,7 @@ def read_options(listed: Any, fields: dict[str, Any]) -> list[str]:
     if listed is None or listed == []:
         names = next((names for names in OPTION_COLUMNS if {*names[:2]} <= fields.keys()), [])
         listed = [fields[name] for name in takewhile(fields.__contains__, names)]
-        # An `h` after the options is a box's height.
+        # A column `h` after a gap is a box's height, not option H.
         if later := [name for name in names[len(listed) :] if name in fields and name != "h"]:
             raise ValueError(f"option {later[0][-1].upper()} follows an empty one; fill that, or move it up")
         if not listed:
@@ -83,7 +82,7 @@ def with_options(problem: str, options: list[str]) -> str:
 
 
 def marked(problem: str, images: int) -> str:
-    """With one mark for each image, in their order."""
+    """The question with exactly one IMAGE_MARK for each image."""
     numbers = list(dict.fromkeys(map(int, _NUMBERED.findall(checked_text(problem)))))
     if numbers and IMAGE_MARK not in problem:
         return _numbered(problem, numbers, images)
@@ -98,7 +97,7 @@ def marked(problem: str, images: int) -> str:
 
 
 def _numbered(problem: str, numbers: list[int], images: int) -> str:
-    """Each image stands where it is first named, if that keeps their order; else all go first, by name."""
+    """Turn the first <image N> of each N into a mark. If they are out of order, put all images first."""
     if absent := [number for number in numbers if not 1 <= number <= images]:
         raise ValueError(
             f"the question names <image {absent[0]}>, but the row has {images} image(s), counted from 1"

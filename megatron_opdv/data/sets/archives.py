@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from megatron_opdv.errors import UserError
 
-# Images hardly compress, so an archive that grows a hundredfold is not one of images.
+# Images hardly compress, so an archive that grows a hundredfold holds something else.
 _MAX_GROWTH, _ALWAYS_ALLOWED = 100, 2**26
 
 
@@ -48,7 +48,7 @@ def unpack(parts: Sequence[Path], folder: Path) -> None:
     try:
         with tqdm(total=size, desc=name.name, unit="B", unit_scale=True, delay=2, disable=None) as progress:
             stream: Any = io.BufferedReader(_Joined(parts, progress.update), 2**20)
-            if stream.peek(2).startswith(b"\x1f\x8b"):  # by content: a ".tar.gz" may be a plain tar
+            if stream.peek(2).startswith(b"\x1f\x8b"):  # test the content: a ".tar.gz" may be a plain tar
                 stream = gzip.GzipFile(fileobj=stream)  # tarfile's own streaming skips the checksum
             with tarfile.open(fileobj=stream, mode="r|") as archive:
                 for member in archive:

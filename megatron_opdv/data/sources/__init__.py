@@ -9,7 +9,7 @@ class Records(Protocol):
     def __len__(self) -> int: ...
 
     def place(self, index: int) -> str:
-        """Where a person finds the record: "line 8"."""
+        """The record's position, for messages: "line 8"."""
 
     def read(self, index: int) -> object:
         """The record; raises ValueError, with the cause and the cure, if it is malformed."""

@@ -96,5 +96,5 @@ def _values(file: TextFile) -> Iterator[Span]:
                 continue
         if len(buffer) - start > MAX_ROW_BYTES:
             raise file.too_large(line)
-        more = file.stream.read(max(_CHUNK, len(buffer) - start))  # doubling keeps a long row linear
+        more = file.stream.read(max(_CHUNK, len(buffer) - start))  # doubling reads a long row in linear time
         buffer, base, start, ended = buffer[start:] + more, base + start, 0, not more

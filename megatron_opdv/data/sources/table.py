@@ -37,7 +37,7 @@ def open_table(file: TextFile, columns: Columns) -> TextRecords | None:
     if twice := [name for name in names if names.count(name) > 1 and columns.meaning(name)]:
         raise UserError(f"{file.path}, line {line}: there are two `{min(twice)}` columns; keep one")
     spans = _rows(file, line, delimiter, names)
-    # An unknown column keeps the spelling by which the user knows it.
+    # An unknown column keeps its spelling, because messages show it.
     keys = [
         name if name in KNOWN_NAMES else _text(cell).strip() for name, cell in zip(names, cells, strict=False)
     ]
@@ -57,7 +57,7 @@ def _reader(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
 
 
 def _rows(file: TextFile, header_line: int, delimiter: str, names: list[str]) -> Iterator[Span]:
-    taken: list[Span] = []  # the lines of the row in hand; a quoted cell may span several
+    taken: list[Span] = []  # the lines of the current row; a quoted cell may span several
 
     def feed() -> Iterator[str]:
         size = 0
@@ -77,7 +77,7 @@ def _rows(file: TextFile, header_line: int, delimiter: str, names: list[str]) ->
         except StopIteration:
             return
         except csv.Error:
-            if len(taken) > 1:  # where the next row starts is anyone's guess
+            if len(taken) > 1:  # the start of the next row is unknown, so stop
                 message = f"{file.path}, line {taken[0].line}: a quote is never closed; {_QUOTES}"
                 raise UserError(message) from None
             cells = [taken[0].text]
@@ -101,7 +101,7 @@ def _parse(text: str, delimiter: str, names: list[str]) -> dict[str, str]:
     record = {
         name: cell.replace("\r\n", "\n").strip(" \xa0") for name, cell in zip(names, cells, strict=False)
     }
-    if delimiter == ";":  # the separator of the countries that write a thousand as 1.000
+    if delimiter == ";":  # locales that separate with ; often write a thousand as 1.000
         for name in BOX_NAMES.intersection(record):
             if re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", record[name]):
                 raise ValueError(

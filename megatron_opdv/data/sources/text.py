@@ -47,7 +47,7 @@ class TextFile:
         for line, text in enumerate(iter(lambda: self.stream.readline(MAX_ROW_BYTES + 1), ""), 1):
             if len(text) > MAX_ROW_BYTES:
                 raise self.too_large(line)
-            skip = len(BOM) if text.startswith(BOM) else 0  # files joined by `cat` have one each
+            skip = len(BOM) if text.startswith(BOM) else 0  # files joined by `cat` keep their BOMs
             yield Span(line, offset + skip, text[skip:])
             offset += len(text)
 
@@ -59,7 +59,7 @@ class TextFile:
 
 
 class TextRecords:
-    """Records read again from the file when asked for; the index takes 24 bytes a row."""
+    """Holds only each record's position and checksum (24 bytes), and reads it from the file on demand."""
 
     def __init__(self, file: TextFile, spans: Iterable[Span], parse: Callable[[str], object]) -> None:
         self._file, self._parse = file, parse
