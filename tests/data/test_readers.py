@@ -225,6 +225,13 @@ def test_threads_read_in_any_order(writer, rows_of):
         assert list(pool.map(lambda n: rows[n].problem, order)) == [f"é{n}" for n in order]
 
 
+@pytest.mark.parametrize(("cache_bytes", "groups_kept"), [(2**30, 16), (35_000, 3), (1000, 1)])
+def test_the_parquet_cache_keeps_to_its_limits(cache_bytes, groups_kept, rows_of, monkeypatch):
+    monkeypatch.setattr(parquet, "_CACHE_BYTES", cache_bytes)
+    rows = rows_of(as_parquet([{"problem": "a" * 10_000}] * 20, row_group_size=1))
+    assert len(list(rows)) == 20 and len(rows._records._cache) == groups_kept
+
+
 @pytest.mark.parametrize("writer", [as_jsonl, json.dumps, as_table])
 def test_rows_are_not_held_in_memory(writer, tmp_path):
     (tmp_path / "data").write_text(writer([{"problem": "a" * 10_000}] * 3000))

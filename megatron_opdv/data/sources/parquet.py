@@ -19,7 +19,8 @@ from megatron_opdv.data.sources import MAX_ROW_BYTES
 from megatron_opdv.errors import RunError, UserError
 
 # Parquet can only be read from the start of a row group. A small group is read whole, as one piece. A large
-# one is copied once to a temporary file, in small pieces that can be read in any order.
+# one is copied once to a temporary file, in small pieces that can be read in any order. It is not
+# memory-mapped, because every page that is read would then count in the process's memory.
 _SMALL_ROWS, _SMALL_BYTES = 10_000, 256 * 2**20
 _PIECE_BYTES = 2**18
 _CACHE_PIECES, _CACHE_BYTES = 16, 2**30
