@@ -58,7 +58,7 @@ def test_the_check_and_the_trainer_name_the_same_bad_rows(run, data, tiny_model,
     status = check(path, *flags)
     listed = bad_lines(capsys.readouterr().err)
     flags += [f"--data-path={path}", f"--save={tmp_path / 'run'}", "--on-bad-row=skip", "--dry-run"]
-    faults = plan_dry_run(parse_settings(flags)).schedule.checked.faults
+    faults = plan_dry_run(parse_settings(flags)).data.schedule.checked.faults
     assert listed == sorted(index + 1 for index in faults) and status == (2 if faults else 0)
 
 
