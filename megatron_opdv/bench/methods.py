@@ -76,13 +76,13 @@ def _recipe(name: str, own_data: bool) -> list[str]:
 def _train_once(run: Path, flags: list[str], cache: FeatureCache) -> None:
     settings = parse_settings(flags)
     if (run / "finished").exists():
-        # Or a table of other rows would show the runs that an earlier one left here.
+        # A finished run is reused, so it must have been trained on these rows.
         rows = open_rows(settings.data_path, settings.box_format).fingerprint
         if RUN_FOLDER.read(run / "config.json")["identity"]["data_path"] != rows:
             raise UserError(f"--output: {run} was trained on other rows. Choose another folder.")
         return
     train(settings, cache)
-    gc.collect()  # the run's models lie in reference cycles
+    gc.collect()  # reference cycles keep the run's models alive
     if not (run / "finished").exists():
         raise RunError(f"{run} stopped before its last step. The same command goes on.")
     for checkpoint in run.glob("iter_*"):

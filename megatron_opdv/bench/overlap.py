@@ -1,7 +1,6 @@
 """`opdv bench overlap`: a step's time with and without overlapped rollouts, and the time of a push."""
 
 import argparse
-import json
 import statistics
 import subprocess
 import sys
@@ -9,7 +8,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from megatron_opdv.config.flags import positive_int
 from megatron_opdv.errors import RunError
+from megatron_opdv.storage import read_records
 
 _COLUMNS = {"step s": "time/step", "rollout s": "time/rollout", "push s": "time/weight_sync"}
 
@@ -24,26 +25,19 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--hf-model", required=True)
     parser.add_argument("--data-path", required=True)
     parser.add_argument("--rollout-url", required=True, nargs="+", help="servers from `opdv serve`")
-    parser.add_argument("--steps", type=int, default=4, help="steps timed in each run (default: 4)")
-    parser.add_argument("--nproc-per-node", type=int, default=1, help="trainer processes (default: 1)")
+    parser.add_argument("--steps", type=positive_int, default=4, help="steps timed in each run (default: 4)")
+    parser.add_argument(
+        "--nproc-per-node", type=positive_int, default=1, help="trainer processes (default: 1)"
+    )
     args, extra = parser.parse_known_args(argv)
-    if min(args.steps, args.nproc_per_node) < 1:
-        parser.error("--steps and --nproc-per-node must be above 0")
     if taken := {"--overlap-rollouts", "--save", "--train-iters"} & {word.split("=")[0] for word in extra}:
         parser.error(f"the benchmark sets {min(taken)} itself")
 
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     command += [f"--nproc-per-node={args.nproc_per_node}", "-m", "--", "megatron_opdv", *extra]
-    command += [
-        "--hf-model",
-        args.hf_model,
-        "--data-path",
-        args.data_path,
-        "--rollout-url",
-        *args.rollout_url,
-    ]
+    command += ["--hf-model", args.hf_model, "--data-path", args.data_path]
     # With overlap the first step draws twice and the last not at all, so neither is timed.
-    command += ["--train-iters", str(args.steps + 2)]
+    command += ["--train-iters", str(args.steps + 2), "--rollout-url", *args.rollout_url]
     results = {"on-policy": _medians(command), "overlap": _medians([*command, "--overlap-rollouts"])}
 
     print(f"Medians of {args.steps} steps. rollout: the time that the trainer waits for responses.")
@@ -59,6 +53,5 @@ def _medians(command: list[str]) -> list[float]:
         if done.returncode:
             errors = [line for line in done.stderr.splitlines() if line.startswith("error: ")]
             raise RunError(errors[0].removeprefix("error: ") if errors else done.stderr[-4000:])
-        lines = Path(folder, "metrics.jsonl").read_text().splitlines()[1:-1]
-    steps = [json.loads(line) for line in lines]
+        steps = read_records(Path(folder, "metrics.jsonl"))[1:-1]
     return [statistics.median(step[key] for step in steps) for key in _COLUMNS.values()]

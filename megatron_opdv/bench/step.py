@@ -17,7 +17,8 @@ from typing import Any
 import torch
 
 from megatron_opdv.bench.meters import seconds
-from megatron_opdv.errors import UserError
+from megatron_opdv.config.flags import positive_int
+from megatron_opdv.storage import read_records
 from megatron_opdv.training.loop import Trainer
 from megatron_opdv.training.meter import PHASES
 from megatron_opdv.training.planning.arguments import parse_settings
@@ -69,12 +70,10 @@ def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="opdv bench step", description=__doc__)
     parser.add_argument("--family", choices=SHAPES, nargs="+", default=list(SHAPES))
     parser.add_argument("--vision-encoder", choices=["shared", "trained"], default="shared")
-    parser.add_argument("--repeats", type=int, default=1, help="timed steps of each, after a short warm-up")
-    parser.add_argument("--profile", action="store_true", help="also list the dearest operations of our step")
+    parser.add_argument("--repeats", type=positive_int, default=1, help="timed steps, after a warm-up")
+    parser.add_argument("--profile", action="store_true", help="also list the slowest operations of our step")
     parser.add_argument("--json", action="store_true", help="print one JSON line for each family")
     args = parser.parse_args(argv)
-    if args.repeats < 1:
-        raise UserError("--repeats must be 1 or more.")
     # Both sides must use the same matrix products: no oneDNN in our layers or loss, and no TF32.
     os.environ.update(OPDV_ONEDNN="0", NVIDIA_TF32_OVERRIDE="0")
     for family in args.family:
@@ -90,7 +89,7 @@ def trainer_for(case: Case, run: Path, *flags: str) -> Iterator[Trainer]:
 
 def measure(family: str, encoder: str, repeats: int, profile: bool) -> dict[str, Any]:
     size, image, crop = SHAPES[family]
-    # The first step warms both sides up, on a text-sized image where the processor allows one.
+    # The first step warms both sides up, on the small crop and one response.
     steps = [{1: random_responses([RESPONSE_LENGTH], 0)}]
     steps += [{0: random_responses([RESPONSE_LENGTH] * RESPONSES, seed)} for seed in range(1, repeats + 2)]
     tiled = family == "smolvlm"
@@ -122,7 +121,7 @@ def measure(family: str, encoder: str, repeats: int, profile: bool) -> dict[str,
                     ours.step(len(steps))
                 order = "self_cpu_time_total" if device.type == "cpu" else "self_device_time_total"
                 print(profiler.key_averages().table(sort_by=order, row_limit=16, max_name_column_width=48))
-        last = json.loads((folder / "run/metrics.jsonl").read_text().splitlines()[repeats])
+        last = read_records(folder / "run/metrics.jsonl")[repeats]
     ours_s, plain_s = (median(each) for each in zip(*timed[1:], strict=True))
     fed = RESPONSES * (RESPONSE_LENGTH - 1)
     return {

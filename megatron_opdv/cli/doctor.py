@@ -55,7 +55,7 @@ def main(argv: Sequence[str]) -> int:
     show("| check | result | detail | at, s |\n| --- | --- | --- | ---: |")
     failed = False
     minutes = (args.minutes or (9 if device.type == "cuda" else 30)) - (time.monotonic() - started + 10) / 60
-    checks = checkup.proof(args.loss_only, minutes) if full else checkup.loss_checks(device, False)
+    checks = checkup.all_checks(args.loss_only, minutes) if full else checkup.loss_checks(device, False)
     for row in chain(checkup.machine(), checks):
         failed |= row.verdict == findings.FAILED
         cells = *row, f"{time.monotonic() - started:.0f}"

@@ -14,7 +14,8 @@ if __name__ == "__main__":
     logging.disable(logging.WARNING)
     module, _, function = sys.argv[1].partition(".")
     if module == "steps":
-        # The oracle must share no kernel with us, and some releases would call this one on the CPU too.
+        # Hide flash-linear-attention from transformers, our reference, which must not share our kernel.
+        # Some of its releases would even call that kernel on the CPU.
         sys.modules["fla"] = None  # type: ignore[assignment]
         importlib.import_module("transformers.models.qwen3_5.modeling_qwen3_5")
         del sys.modules["fla"]

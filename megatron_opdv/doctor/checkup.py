@@ -1,4 +1,4 @@
-"""The checks that need only torch: the machine and the loss. And the order of all the others."""
+"""The checks of the machine and the loss, which need only torch, and the order in which all checks run."""
 
 import importlib.metadata
 import importlib.util
@@ -12,7 +12,7 @@ from functools import partial
 import torch
 
 from megatron_opdv.bench import loss
-from megatron_opdv.doctor.findings import FAILED, NOTE, OK, Finding, guarded, in_process
+from megatron_opdv.doctor.findings import FAILED, NOTE, OK, Finding, guarded, in_subprocess
 from megatron_opdv.errors import UserError
 from megatron_opdv.gpu import has_gpu
 from megatron_opdv.loss import describe_path, topk_jsd
@@ -93,7 +93,7 @@ def _accuracy(cases: list[loss_accuracy.Case], device: torch.device) -> tuple[st
 
 
 def _repeats(device: torch.device) -> tuple[str, str]:
-    """Races show on a busy GPU, so there this runs many rows, and on a stream of its own too."""
+    """Looks for races. They show under load, so a GPU gets many rows, and a second stream too."""
     gpu = device.type == "cuda"
     case = loss_accuracy.Case(151936, tokens=3000 if gpu else 6, size=64, rows="rising", dtype=torch.bfloat16)
     inputs = [tensor.to(device) for tensor in loss_accuracy.draw_inputs(case)[:5]]
@@ -131,27 +131,25 @@ def whole_loss() -> Iterator[Finding]:
     return loss_checks(torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu"), True)
 
 
-def proof(loss_only: bool, minutes: float) -> Iterator[Finding]:
+def all_checks(loss_only: bool, minutes: float) -> Iterator[Finding]:
     """Every group of checks, the most important first, each in its own process."""
     deadline = time.monotonic() + 60 * minutes
 
     def group(name: str, function: str, *launcher: str) -> Iterator[Finding]:
-        left = min(deadline - time.monotonic(), 30 * minutes)  # no group may take the others' time
-        return in_process(name, [*launcher, "-m", "megatron_opdv.doctor", function], left)
+        left = min(deadline - time.monotonic(), 30 * minutes)  # at most half of the whole time
+        return in_subprocess(name, [*launcher, "-m", "megatron_opdv.doctor", function], left)
 
     yield from group("the loss", "checkup.whole_loss")
     missing = [name for name in ("megatron", "transformers") if importlib.util.find_spec(name) is None]
     if missing and not loss_only:
-        yield Finding(
-            "training steps", FAILED, f"not run without {' and '.join(missing)}; see docs/hardware.md"
-        )
+        yield Finding("training steps", FAILED, f"not run without {' and '.join(missing)}; see docs/gpu.md")
     if missing or loss_only:
         yield from group("the loss's speed", "checkup.loss_floor")
         return
     yield from group("attention", "kernels.attention")
     for row in group("the other kernels", "kernels.others"):
         if "OPDV_FLA=0" in row.detail:
-            os.environ["OPDV_FLA"] = "0"  # the cure that needs no download, so that Qwen3.5 is still tried
+            os.environ["OPDV_FLA"] = "0"  # so that later checks still try Qwen3.5, without that kernel
         yield row
     yield from group("steps in bf16", "steps.in_bf16")
     yield from group("the loss's speed", "checkup.loss_floor")

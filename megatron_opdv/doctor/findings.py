@@ -29,14 +29,14 @@ def guarded(name: str, check: Callable[[], tuple[str, str]]) -> Finding:
 
 
 def send(rows: Iterable[Finding]) -> None:
-    """The child's side of `in_process`."""
+    """The child's side of `in_subprocess`."""
     for row in rows:
         if os.environ.get("RANK", "0") == "0":
             print(f"\n{_MARK}{json.dumps(row)}", flush=True)
 
 
-def in_process(name: str, arguments: list[str], seconds: float) -> Iterator[Finding]:
-    """The rows that `python ARGUMENTS` sends, as they come. So a crash or a hang costs one group only."""
+def in_subprocess(name: str, arguments: list[str], seconds: float) -> Iterator[Finding]:
+    """Runs `python ARGUMENTS` and yields its rows as they come. A crash or a hang adds a failed row."""
     if seconds <= 0:
         yield Finding(name, FAILED, "not run: the time was up; raise --minutes")
         return

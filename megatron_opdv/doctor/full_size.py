@@ -1,7 +1,6 @@
 """A step of a random model as wide as Qwen3-VL-4B, at the paper's shape. On a CPU, a small rehearsal."""
 
 import gc
-import json
 import random
 import tempfile
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from megatron_opdv.bench.meters import seconds
 from megatron_opdv.bench.step import QUESTION, RESPONSE_LENGTH, RESPONSES, trainer_for
 from megatron_opdv.distributed.device import prepare
 from megatron_opdv.doctor.findings import FAILED, NOTE, OK, Finding
+from megatron_opdv.storage import read_records
 from megatron_opdv.training.planning import footprint
 from megatron_opdv.verify.cases import Case, random_responses, write_case
 from megatron_opdv.verify.plain import PlainTrainer
@@ -60,7 +60,7 @@ def step() -> Iterator[Finding]:
 
 
 def _deepest(free: int) -> Size:
-    """Weights and state take 24 bytes a parameter; leave activations two fifths of the card."""
+    """The most layers whose weights and state, at 24 bytes a parameter, fit in 60% of the free memory."""
     layers = min(36, max(5, int((0.6 * free / 24 - 0.52e9) / 0.11e9)))
     vision = layers * 2 // 3
     return replace(_QWEN3_VL_4B, layers=layers, vision_layers=vision, deepstack=(0, vision // 2, vision - 1))
@@ -89,8 +89,7 @@ def _ours(case: Case, run: Path) -> tuple[list[dict[str, float]], float]:
             trainer.step(number)
         assert trainer.recompute
         estimate = footprint.estimate(trainer.plan, 0) | {"activations": trainer.recompute.most}
-    lines = (run / "metrics.jsonl").read_text().splitlines()
-    return [json.loads(line) for line in lines[_WARM_UP:]], sum(estimate.values())
+    return read_records(run / "metrics.jsonl")[_WARM_UP:], sum(estimate.values())
 
 
 def _speed_row(name: str, mean: dict[str, float], prompts: int) -> Finding:

@@ -56,7 +56,7 @@ def _attention(kernel: str, device: torch.device) -> tuple[str, str]:
 
 
 def _attention_speed(device: torch.device) -> str:
-    """Of a 4B model's layer at the paper's shape; on a CPU, a thirty-second of its heads."""
+    """Times the attention of one layer of a 4B model at the paper's shape; a CPU gets one head."""
     heads = (32, 8, 8) if device.type == "cuda" else (1, 1, 1)
 
     def once(prompt: int) -> None:
@@ -65,7 +65,7 @@ def _attention_speed(device: torch.device) -> str:
         inputs = [torch.ones(shape, dtype=BF16, device=device, requires_grad=True) for shape in shapes]
         segment_attention(inputs[0], inputs[1], inputs[2], segments).sum().backward()
 
-    # Each length is new, so a kernel that plans for each one pays for it here.
+    # Each length is new, so the time includes any planning that a kernel does for each length.
     times = [seconds(partial(once, 3366 + index), device) for index in range(5)]
     planned = f" ({1000 * times[0]:.0f} ms with its plans)" * bool(cudnn_attention.checked_sizes)
     return f"forward and backward at the paper's shape in {1000 * min(times):.1f} ms{planned}"
@@ -100,12 +100,12 @@ def _fusion(name: str, device: torch.device) -> tuple[str, str]:
 
 
 def _judge(errors: list[float]) -> tuple[str, str]:
-    worst = float(torch.tensor(errors).max())  # which, unlike max(), keeps a NaN
+    worst = float(torch.tensor(errors).max())  # Python's max() could drop a NaN
     return OK if worst < self_check.tolerance(BF16) else FAILED, f"largest relative error {worst:.1e}"
 
 
 def _each_alone(formula: Callable[..., tuple[Tensor, object]]) -> Callable[..., Tensor]:
-    """Apply a formula to each prompt, and to each response with what its prompt left."""
+    """Apply a formula to each prompt, and to each response with its prompt's keys or state."""
 
     def apply(*tensors: Tensor) -> Tensor:
         segments = Segments(self_check.PROMPTS, self_check.RESPONSES, torch.device("cpu"))
@@ -123,7 +123,7 @@ def _each_alone(formula: Callable[..., tuple[Tensor, object]]) -> Callable[..., 
 def _attention_formula(
     q: Tensor, k: Tensor, v: Tensor, past: tuple[Tensor, Tensor] | None, causal: bool
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """With one key head."""
+    """Plain attention, for a single key head."""
     keys, values = (k, v) if past is None else (torch.cat([past[0], k]), torch.cat([past[1], v]))
     scores = q.transpose(0, 1) @ keys[:, 0].T / q.shape[2] ** 0.5
     if causal:

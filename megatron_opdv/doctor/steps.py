@@ -1,6 +1,5 @@
 """Training steps of small random models against plain transformers, in one process and in several."""
 
-import json
 import os
 import tempfile
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ import torch.distributed as dist
 
 from megatron_opdv.distributed.world import join_processes
 from megatron_opdv.doctor.findings import FAILED, NOTE, OK, Finding, guarded
+from megatron_opdv.storage import read_records
 from megatron_opdv.training.loop import train
 from megatron_opdv.training.planning.arguments import parse_settings
 from megatron_opdv.verify import parity
@@ -52,7 +52,7 @@ def in_ranks() -> Iterator[Finding]:
 
 @contextmanager
 def _case(family: str, wide: bool) -> Iterator[tuple[Case, Path]]:
-    """The first rank's case, and a run folder."""
+    """The first rank writes a model and data; every rank gets their paths, and a run folder."""
     join_processes(timedelta(minutes=2))
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -89,7 +89,7 @@ def _float32(family: str, flags: str) -> tuple[str, str]:
 
 
 def _bf16(family: str) -> tuple[str, str]:
-    """Without margins: their rounding moves a few tokens' weights, which would drown every other error."""
+    """Uses vision-opd: in bf16, OPD-V's margins change a few tokens' weights, which hides other errors."""
     with _case(family, wide=True) as (case, run):
         layers = _train(case, run, "--bf16", "--method=vision-opd")
         exact = _plain(case, torch.float32, "cpu", False)
@@ -108,5 +108,5 @@ def _sampler() -> tuple[str, str]:
         flags = [flag for flag in case.flags(run) if not flag.startswith("--replay")]
         sizes = "--train-iters=2", "--global-batch-size=4", "--max-response-length=8"
         train(parse_settings([*flags, *sizes, "--bf16"]))  # which stops if the sampler drifts
-        gaps = [json.loads(line)["rollout_logprob_gap"] for line in (run / "metrics.jsonl").open()]
+        gaps = [line["rollout_logprob_gap"] for line in read_records(run / "metrics.jsonl")]
     return OK, f"its log-probabilities are {max(gaps):.3f} from the trainer's"

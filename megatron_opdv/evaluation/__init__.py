@@ -1,4 +1,4 @@
-"""Benchmarks, answer scoring and the attention ratio."""
+"""Scores models on benchmarks and data files, and diagnoses whether a data set's crops carry signal."""
 
 from megatron_opdv.scoring.choices import extract_choice
 

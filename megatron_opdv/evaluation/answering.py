@@ -14,27 +14,25 @@ from megatron_opdv.data.images import image_size
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import Prompt, Row, View
 from megatron_opdv.data.views import Sample, original_view
-from megatron_opdv.errors import RowError, UserError
-from megatron_opdv.evaluation.journal import Journal
+from megatron_opdv.errors import RowError, UserError, blaming
+from megatron_opdv.evaluation.output import Journal
 from megatron_opdv.evaluation.questions import QuestionSet
 from megatron_opdv.rollout.protocol import Engine, Request, Sampling
 
 
 def build_prompt(builder: PromptBuilder, view: View, where: str, longest: int) -> Prompt:
-    """A prompt that the model cannot take is the row's fault, and is never cut."""
-    try:
+    """Too long a prompt is never cut: it raises a RowError, so that --on-bad-row decides."""
+    with blaming(where):
         if (length := builder.length(view)) > longest:
             raise UserError(
                 f"its prompt has {length} tokens, and {longest} fit. "
                 "Lower --max-pixels or --max-response-length."
             )
         return builder.build(view)
-    except UserError as error:
-        raise RowError(f"{where}: {error}") from None
 
 
 def longest_length(sets: Sequence[QuestionSet], builder: PromptBuilder, limit: int) -> int:
-    """Of the prompts within `limit`, from their images' headers. A bad row is reported in its turn."""
+    """The longest prompt within `limit`, in tokens, from image headers. Bad rows are reported later."""
     longest = 0
     for questions in sets:
         rows = questions.read(questions.questions)
@@ -103,7 +101,7 @@ def answer_all(
 
 
 def _one_ahead[T](items: Iterator[T]) -> Iterator[T]:
-    """So that the next batch's images are decoded while the engine works on this one."""
+    """Reads one item ahead, so the next batch's images are decoded while the engine answers this one."""
     current = next(items, None)
     while current is not None:
         following = next(items, None)

@@ -8,15 +8,16 @@ import copy
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AutoModelForImageTextToText
+from transformers.utils import logging
 
 from megatron_opdv.data.types import Prompt
 from megatron_opdv.errors import UserError
-from megatron_opdv.rollout.embedded import model_inputs
 
 ROWS = 64  # of an attention matrix, or of the logits, at a time
 _NAME = "opdv_attention_ratio"
@@ -41,26 +42,27 @@ def softmax_layers(config: Any, chosen: Collection[int] | None = None) -> list[i
     return sorted(set(chosen)) if chosen else layers
 
 
-@torch.no_grad()
-def encode_images(model: Any, prompt: Prompt) -> Tensor:
-    """A request's `features`, so that sampling and reading share one pass of the vision encoder."""
-    output = model.model.get_image_features(
-        **{k: v.to(model.device) for k, v in prompt.pixels.items()}, return_dict=True
-    )
-    levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
-    return torch.stack([torch.cat(tuple(images)) for images in levels])
+def load_model(folder: Path, device: str, dtype: torch.dtype) -> Any:
+    logging.disable_progress_bar()
+    options = {"dtype": dtype, "use_safetensors": True, "trust_remote_code": False}
+    return AutoModelForImageTextToText.from_pretrained(folder, **options).to(device).eval()
+
+
+def model_inputs(model: Any, prompt: Prompt) -> dict[str, Tensor]:
+    inputs = {"input_ids": prompt.token_ids[None], **prompt.pixels}
+    if hasattr(model.model, "rope_deltas"):
+        # The model keeps the last prompt's M-RoPE offset, and would apply it to a prompt with no image.
+        model.model.rope_deltas = None
+        inputs["mm_token_type_ids"] = (inputs["input_ids"] == model.config.image_token_id).long()
+    return {name: value.to(model.device) for name, value in inputs.items()}
 
 
 @torch.no_grad()
 def read_responses(
-    model: Any,
-    prompt: Prompt,
-    responses: Sequence[Sequence[int]],
-    layers: Collection[int],
-    features: Tensor | None = None,
+    model: Any, prompt: Prompt, responses: Sequence[Sequence[int]], layers: Collection[int]
 ) -> list[Reading]:
     """Each response's log-probabilities and Modality-Balance Attention Ratio after this prompt."""
-    inputs = model_inputs(model, prompt, features)
+    inputs = model_inputs(model, prompt)
     prefill = model.model(**inputs, use_cache=True)
     last, cache = prefill.last_hidden_state[0, -1:].clone(), prefill.cache
     del prefill
@@ -84,7 +86,7 @@ def read_responses(
 
 @contextmanager
 def _measuring(model: Any, visual: Tensor, layers: Collection[int]) -> Iterator[Tensor]:
-    """Within it, the text model's attention adds to [mass on visual tokens, mass on the others]."""
+    """Swaps in an attention that also sums its weights into [on visual tokens, on all others]."""
     mass = torch.zeros(2, dtype=torch.float64, device=visual.device)
 
     def attend(
@@ -94,7 +96,7 @@ def _measuring(model: Any, visual: Tensor, layers: Collection[int]) -> Iterator[
         keys, values = key[0].float().mT, value[0].float()
         outputs = []
         for rows, own in zip(query[0].split(ROWS, 1), places[len(visual) :].split(ROWS), strict=True):
-            # Heads that share a key head stand one below the other, so that no key is repeated.
+            # Query heads that share a key head are stacked as rows, so the keys need no copy.
             scores = (rows.float().reshape(len(keys), -1, rows.shape[-1]) @ keys).view(*rows.shape[:2], -1)
             weights = scores.mul_(scaling).masked_fill_(places > own[:, None], -torch.inf).softmax(-1)
             if module.layer_idx in layers:

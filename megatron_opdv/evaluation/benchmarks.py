@@ -14,8 +14,7 @@ from megatron_opdv.errors import UserError, first_line
 from megatron_opdv.evaluation.questions import Question, QuestionSet, digest
 from megatron_opdv.scoring.answers import list_options
 from megatron_opdv.scoring.choices import extract_choice
-
-type Record = dict[str, Any]
+from megatron_opdv.storage import Record
 
 
 @dataclass(frozen=True)
@@ -114,7 +113,7 @@ def open_benchmark(name: str, copy: Path | None = None, style: str = "authors") 
     files = _find_files(name, copy)
     questions: list[Question] = []
     places: list[tuple[Path, int]] = []
-    groups: dict[Any, int] = {}
+    ids: dict[Any, int] = {}
     seen: Counter[Any] = Counter()
     for path in files:
         for place, record in enumerate(_text_records(path, name)):
@@ -132,15 +131,15 @@ def open_benchmark(name: str, copy: Path | None = None, style: str = "authors") 
                 options = (
                     dict.fromkeys("ABCDE", "") if asked.answer in set("ABCDE") and name != "zoombench" else {}
                 )
-            # Two images may have the same question: its nth showing in each order belongs to the nth of them.
-            kin = (asked.question, asked.categories)
-            seen[kin, asked.order] += 1
-            group = groups.setdefault(
-                len(questions) if asked.order is None else (kin, seen[kin, asked.order]), len(groups)
+            # Two images may share a question's text. Its nth row in each option order is the nth image's.
+            wording = (asked.question, asked.categories)
+            seen[wording, asked.order] += 1
+            question_id = ids.setdefault(
+                len(questions) if asked.order is None else (wording, seen[wording, asked.order]), len(ids)
             )
             problem = IMAGE_MARK + asked.text.replace(IMAGE_MARK, "").lstrip()
             questions.append(
-                Question(len(questions), problem, asked.answer, options, group, asked.categories)
+                Question(len(questions), problem, asked.answer, options, question_id, asked.categories)
             )
             places.append((path, place))
     if not questions:
@@ -241,7 +240,7 @@ def _images(path: Path, column: str, wanted: set[int]) -> Iterator[tuple[int, by
 
 
 def _image_bytes(cell: Any) -> bytes:
-    """Anything else than an image comes out empty, and is refused with its row when it is decoded."""
+    """A cell that is no image gives empty bytes; decoding them then fails with the row's number."""
     if isinstance(cell, dict):
         cell = cell.get("bytes")
     try:

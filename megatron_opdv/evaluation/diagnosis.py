@@ -83,8 +83,7 @@ def diagnose(trajectories: Sequence[Trajectory], bins: int = 5) -> dict[str, Any
         }
         for inside in (interval == index for index in np.unique(interval))
     ]
-    found = {
-        "format_version": DIAGNOSIS.version,
+    found: dict[str, Any] = {
         "rows": len({t.row for t in trajectories}),
         "ratios": {role: mean(values) for role, values in ratios.items()},
         "ratio_gap": mean(gap),
@@ -96,7 +95,8 @@ def diagnose(trajectories: Sequence[Trajectory], bins: int = 5) -> dict[str, Any
         "teacher_gain_right_minus_wrong": right_minus_wrong(gain),
         "intervals": intervals,
     }
-    return found | {"findings": _findings(found), "trajectories": [asdict(t) for t in trajectories]}
+    found |= {"findings": _findings(found), "trajectories": [asdict(t) for t in trajectories]}
+    return DIAGNOSIS.stamp(found)
 
 
 def show(estimate: Mapping[str, Any] | None, style: str = ".3f") -> str:

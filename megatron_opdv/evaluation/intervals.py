@@ -63,13 +63,13 @@ def score_interval(scores: Sequence[float], rows: int) -> tuple[float, float]:
     return wilson(mean * size, size)
 
 
-def average(families: Sequence[Sequence[tuple[float, float, float]]]) -> tuple[float, float, float]:
+def average(suites: Sequence[Sequence[tuple[float, float, float]]]) -> tuple[float, float, float]:
     """The plain mean of several (value, low, high), with its interval.
 
-    The members of a family may share questions, so their errors add. Between families, the squares add.
+    Sets of one suite may share questions, so their errors add. Between suites they add in quadrature.
     """
-    count = sum(map(len, families))
-    mean = sum(value for family in families for value, _, _ in family) / count
-    below = math.hypot(*(sum(value - low for value, low, _ in family) for family in families))
-    above = math.hypot(*(sum(high - value for value, _, high in family) for family in families))
+    count = sum(map(len, suites))
+    mean = sum(value for suite in suites for value, _, _ in suite) / count
+    below = math.hypot(*(sum(value - low for value, low, _ in suite) for suite in suites))
+    above = math.hypot(*(sum(high - value for value, _, high in suite) for suite in suites))
     return mean, mean - below / count, mean + above / count

@@ -12,7 +12,7 @@ import httpx
 
 from megatron_opdv.data.types import IMAGE_MARK
 from megatron_opdv.errors import RunError, UserError
-from megatron_opdv.evaluation.journal import Journal
+from megatron_opdv.evaluation.output import Journal
 from megatron_opdv.evaluation.questions import Question
 from megatron_opdv.scoring.text import answer_text
 

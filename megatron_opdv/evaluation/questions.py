@@ -21,7 +21,7 @@ class Question:
     problem: str
     answer: str
     options: Mapping[str, str]  # empty for an open question
-    group: int  # rows that ask one question with its options in different orders share it
+    id: int  # shared by the rows that ask one question with its options in different orders
     categories: tuple[str, ...] = ()
 
 
@@ -29,7 +29,7 @@ class Question:
 class QuestionSet:
     name: str  # safe as a file name
     title: str
-    family: str  # sets of one family may share questions
+    suite: str  # sets of one suite may share questions
     questions: Sequence[Question]
     fingerprint: str  # of all the rows, whatever the limit
     read: Callable[[Sequence[Question]], Iterator[Row]]  # these questions' rows with their images, in order
@@ -37,10 +37,10 @@ class QuestionSet:
 
     def limited(self, count: int | None) -> "QuestionSet":
         """A fixed random sample, as files are sorted by category. A larger count holds every smaller one."""
-        groups = sorted({question.group for question in self.questions})
-        random.Random(0).shuffle(groups)
-        kept = set(groups[:count])
-        return replace(self, questions=[question for question in self.questions if question.group in kept])
+        ids = sorted({question.id for question in self.questions})
+        random.Random(0).shuffle(ids)
+        kept = set(ids[:count])
+        return replace(self, questions=[question for question in self.questions if question.id in kept])
 
 
 def digest(parts: Iterable[Any]) -> str:
@@ -73,9 +73,9 @@ def open_data_file(
                 raise
             skip(error)
             continue
-        questions.append(Question(index, row.problem, row.answer, list_options(row.problem), group=index))
+        questions.append(Question(index, row.problem, row.answer, list_options(row.problem), id=index))
         has_images |= bool(row.images)
-        # The images' sizes show that they were replaced under the same names.
+        # File sizes go into the fingerprint, to notice images that are replaced under the same names.
         with suppress(OSError):
             sizes += [image.stat().st_size for image in row.images if isinstance(image, Path)]
     if not questions:
@@ -87,7 +87,7 @@ def open_data_file(
     return QuestionSet(
         name=file_name(path.stem),
         title=path.name,
-        family="files",
+        suite="files",
         questions=questions,
         fingerprint=digest([rows.fingerprint, sizes]),
         read=lambda wanted: (rows[question.row] for question in wanted),

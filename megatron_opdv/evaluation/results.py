@@ -19,14 +19,14 @@ class Graded:
 
     records: Mapping[int, Mapping[str, Any]]
     verdicts: Mapping[int, bool | None]
-    judged: int = 0  # right by the judge alone
+    judged: int = 0  # responses that the rule refused and the judge accepted
 
     def scores(self, questions: Iterable[Question]) -> list[float]:
         """One for each question: the mean over its option orders."""
-        groups = defaultdict(list)
+        by_id = defaultdict(list)
         for question in questions:
-            groups[question.group].append(float(self.verdicts.get(question.row) is True))
-        return [fmean(orders) for orders in groups.values()]
+            by_id[question.id].append(float(self.verdicts.get(question.row) is True))
+        return [fmean(orders) for orders in by_id.values()]
 
     def unread(self, questions: Iterable[Question]) -> list[Mapping[str, Any]]:
         return [self.records[q.row] for q in questions if self.verdicts.get(q.row, False) is None]
@@ -34,11 +34,7 @@ class Graded:
 
 def summarise(sets: Sequence[QuestionSet], models: Mapping[str, Sequence[Graded]]) -> dict[str, Any]:
     """What results.json holds. Each model after the first is compared with the first."""
-    summary: dict[str, Any] = {
-        "format_version": EVALUATION.version,
-        "titles": {s.name: s.title for s in sets},
-        "models": {},
-    }
+    summary = EVALUATION.stamp({"titles": {s.name: s.title for s in sets}, "models": {}})
     first, baseline = next(iter(models.items()))
     for label, graded in models.items():
         scores = {s.name: _score_set(s, one) for s, one in zip(sets, graded, strict=True)}
@@ -80,11 +76,11 @@ def _score_set(questions: QuestionSet, graded: Graded) -> dict[str, Any]:
 def _average(
     sets: Sequence[QuestionSet], scores: Mapping[str, Mapping[str, Any]], key: str
 ) -> dict[str, float]:
-    families = defaultdict(list)
+    suites = defaultdict(list)
     for questions in sets:
         score = scores[questions.name]
-        families[questions.family].append((score[key], score["low"], score["high"]))
-    return dict(zip((key, "low", "high"), average(list(families.values())), strict=True))
+        suites[questions.suite].append((score[key], score["low"], score["high"]))
+    return dict(zip((key, "low", "high"), average(list(suites.values())), strict=True))
 
 
 def format_results(summary: Mapping[str, Any]) -> str:

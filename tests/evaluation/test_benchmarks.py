@@ -82,7 +82,7 @@ def test_zoombench_reads_under_its_authors_column_names_too(copies, tmp_path):
 
 def test_a_limit_keeps_all_orders_of_a_question_and_grows_by_adding(copies):
     questions = open_benchmark("hrbench-4k", copies["hrbench-4k"])
-    assert [question.group for question in questions.questions] == [0] * 4 + [1] * 4 + [2] * 4
+    assert [question.id for question in questions.questions] == [0] * 4 + [1] * 4 + [2] * 4
     one, two, all_rows = ({q.row for q in questions.limited(count).questions} for count in (1, 2, None))
     assert (len(one), len(two), len(all_rows)) == (4, 8, 12) and one < two
 

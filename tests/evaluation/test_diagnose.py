@@ -1,5 +1,6 @@
 import json
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from megatron_opdv.cli import main
 from megatron_opdv.data.prompts import PromptBuilder, chat_messages
 from megatron_opdv.data.types import View
+from megatron_opdv.evaluation import attention, loading
 from megatron_opdv.evaluation.attention import ROWS, read_responses, softmax_layers
 from megatron_opdv.evaluation.diagnosis import Trajectory, diagnose
 
@@ -153,6 +155,35 @@ def test_the_command_reports_what_eager_attention_gives_for_the_three_views(
         assert each["teacher_gain"] == pytest.approx(
             (logprobs["positive"] - logprobs["student"]).sum().item(), abs=1e-4
         )
+
+
+def test_all_rows_are_drawn_and_the_engine_closed_before_the_weights_load_again(
+    run, tiny_model, tmp_path, monkeypatch
+):
+    folder, events, start, load_model = (
+        tiny_model("qwen3_vl"),
+        [],
+        loading.embedded_engine,
+        attention.load_model,
+    )
+    alone = run(folder)["trajectories"]
+
+    def engine(model):
+        real = start(model)
+        return SimpleNamespace(
+            generate=lambda requests, how: (
+                events.append([r.row for r in requests]) or real.generate(requests, how)
+            ),
+            close=lambda: events.append("closed"),
+        )
+
+    monkeypatch.setattr(loading, "embedded_engine", engine)
+    monkeypatch.setattr(attention, "load_model", lambda *args: events.append("loaded") or load_model(*args))
+    row = (tmp_path / "d.jsonl").read_text()
+    (tmp_path / "six.jsonl").write_text("\n".join([row, row.replace("crop.png", "absent.png"), *[row] * 4]))
+    found = run(folder, "--data-path", str(tmp_path / "six.jsonl"), "--on-bad-row", "skip")["trajectories"]
+    assert events == [[0, 2, 3, 4], [5], "closed", "loaded"]
+    assert found[:2] == alone and len({tuple(each["response_ids"]) for each in found}) == 10
 
 
 def test_equal_views_are_no_signal_and_flags_take_effect(run, tiny_model):

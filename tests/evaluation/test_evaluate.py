@@ -11,8 +11,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from megatron_opdv.cli import main
 from megatron_opdv.data.images import load_image
 from megatron_opdv.data.prompts import PromptBuilder
-from megatron_opdv.evaluation.journal import open_journal
 from megatron_opdv.evaluation.judge import read_verdict
+from megatron_opdv.evaluation.output import open_journal
 from megatron_opdv.models.hub import find_model
 from megatron_opdv.rollout.protocol import Response
 from tests.evaluation.benchmark_files import png, write_all
@@ -49,7 +49,7 @@ class Scripted:
 @pytest.fixture
 def engine(tiny_model, monkeypatch):
     scripted = Scripted(tiny_model("qwen3_vl"))
-    monkeypatch.setattr("megatron_opdv.cli.subjects.embedded_engine", lambda *_: scripted)
+    monkeypatch.setattr("megatron_opdv.evaluation.loading.embedded_engine", lambda *_: scripted)
     return scripted
 
 

@@ -1,6 +1,7 @@
 """`opdv doctor`, and what stops a run on a machine whose GPU it cannot use."""
 
 import time
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -35,12 +36,12 @@ def test_doctor_fails_on_a_wrong_loss_and_refuses_mistakes(capsys, monkeypatch, 
 
 
 def test_a_group_that_crashes_or_hangs_keeps_its_rows_and_fails():
-    first, crash = findings.in_process("group", ["-c", SENDS + "raise OSError('out of memory')"], 60)
+    first, crash = findings.in_subprocess("group", ["-c", SENDS + "raise OSError('out of memory')"], 60)
     assert (first, crash) == (("a", "ok", "b"), ("group", "FAILED", "exit status 1: OSError: out of memory"))
-    started, hanging = time.monotonic(), findings.in_process("group", ["-c", SENDS + "signal.pause()"], 5)
+    started, hanging = time.monotonic(), findings.in_subprocess("group", ["-c", SENDS + "signal.pause()"], 5)
     assert next(hanging) == first and time.monotonic() < started + 5
     assert [row[:2] for row in hanging] == [("group", "FAILED")]
-    assert [row.verdict for row in findings.in_process("group", ["-c", SENDS], 0)] == ["FAILED"]
+    assert [row.verdict for row in findings.in_subprocess("group", ["-c", SENDS], 0)] == ["FAILED"]
 
 
 @no_gpu
@@ -56,14 +57,33 @@ def test_wrong_kernels_fail_their_rows(monkeypatch):
 
 
 @pytest.mark.parametrize("check", ["_bf16('smolvlm')", "_float32('smolvlm', '')"])
-def test_a_wrong_step_fails_its_row(tmp_path, check):
-    script = "from megatron_opdv.doctor import steps; steps.PlainTrainer.alpha = 0.9; "
-    (tmp_path / "check.py").write_text(f"{script}print('verdict', steps.{check}[0])")
-    assert "verdict FAILED" in Forked(ranks=1, script=tmp_path / "check.py").ends()
+def test_a_right_step_passes_and_a_wrong_one_fails(tmp_path, check):
+    script = f"from megatron_opdv.doctor import steps; right = steps.{check}[0]; "
+    script += f"steps.PlainTrainer.alpha = 0.9; print('verdicts', right, steps.{check}[0])"
+    (tmp_path / "check.py").write_text(script)
+    assert "verdicts ok FAILED" in Forked(ranks=1, script=tmp_path / "check.py").ends()
+
+
+def test_each_family_is_judged_by_its_own_errors(monkeypatch):
+    from megatron_opdv.doctor import steps
+
+    errors = {"qwen3_vl": 2e-4, "qwen3_5": float("nan"), "smolvlm": 5e-5}
+    monkeypatch.setattr(steps, "_case", lambda family, wide: nullcontext((family, family)))
+    for name in ("_train", "_plain"):
+        monkeypatch.setattr(steps, name, lambda *_: "")
+    monkeypatch.setattr(steps.dist, "get_rank", lambda: 0)
+    monkeypatch.setattr(steps.parity, "run_outcome", errors.get)
+    monkeypatch.setattr(steps.parity, "relative_errors", lambda error, _: {"loss": 0.0, "gradient": error})
+    rows = [(row.check.split()[0], row.verdict, row.detail.split()[-1]) for row in steps.in_float32()]
+    assert rows == [
+        ("qwen3_vl", "FAILED", "2.0e-04"),
+        ("qwen3_5", "FAILED", "nan"),
+        ("smolvlm", "ok", "5.0e-05"),
+    ]
 
 
 @pytest.mark.slow
-def test_the_whole_proof():
+def test_all_checks_pass():
     table = run(["opdv", "doctor", "--full"]).stdout
     assert table.count("against transformers") == 9 or torch.cuda.is_available()
     assert "| the same step in transformers |" in table and "FAILED" not in table

@@ -1,6 +1,9 @@
 """Two data-parallel ranks against a server that misbehaves: no hang, and no step lost."""
 
+import json
+import subprocess
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 
@@ -66,10 +69,24 @@ def test_overlapped_rollouts_are_weighted_by_their_ratio(fake_server, tmp_path):
 @pytest.mark.slow
 def test_the_benchmark_prints_both_runs(fake_server, tmp_path, monkeypatch, capsys):
     server = fake_server()
+    real, runs = subprocess.run, []
+
+    def run(command, **options):
+        """Notes what the trainer recorded, before the benchmark deletes its folder."""
+        done, folder = real(command, **options), Path(command[-1])
+        settings = json.loads((folder / "config.json").read_text())["settings"]
+        runs.append((settings["overlap_rollouts"], lines(folder / "metrics.jsonl")[1]))
+        return done
+
+    monkeypatch.setattr(subprocess, "run", run)
     monkeypatch.chdir(tmp_path)
     flags = ["--hf-model", str(server.model.folder), "--data-path", str(write_rows(tmp_path / "data"))]
     overlap.main([*flags, "--rollout-url", server.url, "--steps", "1", "--max-logprob-gap", "99", *SMALL[:6]])
-    plain, overlapped = (line.split() for line in capsys.readouterr().out.splitlines()[-2:])
-    assert (plain[0], plain[-1], overlapped[0]) == ("on-policy", "1.00", "overlap")
+    assert [overlapped for overlapped, _ in runs] == [False, True]
+    printed = capsys.readouterr().out.splitlines()[-2:]
+    for line, name, (_, step) in zip(printed, ("on-policy", "overlap"), runs, strict=True):
+        figures = [step[f"time/{phase}"] for phase in ("step", "rollout", "weight_sync")]
+        figures.append(runs[0][1]["time/step"] / step["time/step"])
+        assert line.split() == [name, *(f"{figure:.2f}" for figure in figures)]
     assert len(server.bodies(CHAT)) == 2 * (1 + 3 * 2)
     assert [path.name for path in tmp_path.iterdir()] == ["data"]

@@ -1,43 +1,54 @@
-"""A file of JSON lines that only grows, so that an interrupted evaluation loses nothing."""
+"""Writes the files under --output: whole JSON files, and journals that survive an interruption."""
 
 import fcntl
 import json
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from megatron_opdv.errors import RunError, UserError
-from megatron_opdv.storage import EVALUATION
+from megatron_opdv.storage import EVALUATION, Record, read_lines, write_whole
+
+
+def make_output(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(
+            f"--output: cannot write in {folder}: {error.strerror}. Choose another folder."
+        ) from None
+
+
+def write_json(path: Path, content: Record) -> None:
+    text = json.dumps(content, indent=2, ensure_ascii=False).encode(errors="replace").decode()
+    try:
+        write_whole(path, text + "\n")
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror}") from None
 
 
 class Journal:
-    """Records by their `row`."""
+    """A file of JSON lines that only grows. `records` holds them by their `row`."""
 
     def __init__(self, path: Path, file: BinaryIO, fields: dict[str, type]) -> None:
         self.path, self._file = path, file
-        self.records: dict[int, dict[str, Any]] = {}
-        file.seek(0)
-        whole = file.read().rpartition(b"\n")[0]
-        for number, line in enumerate(whole.split(b"\n") if whole else [], 1):
-            record = None
-            with suppress(ValueError, RecursionError):
-                record = json.loads(line)
-            if isinstance(record, dict):
-                EVALUATION.check(record, path)
-            kinds = {"row": int, **fields}.items()
-            if not (
-                isinstance(record, dict) and all(isinstance(record.get(key), kind) for key, kind in kinds)
-            ):
+        self.records: dict[int, Record] = {}
+        for number, offset, record, ended in read_lines(path):
+            if not ended:  # the writer was killed in mid-line
+                file.truncate(offset)
+                break
+            EVALUATION.check(record := record or {}, path)
+            if not all(isinstance(record.get(key), kind) for key, kind in {"row": int, **fields}.items()):
                 raise UserError(
                     f"{path}, line {number} is damaged. Delete that line; its row is then done again."
                 )
             self.records[record["row"]] = record
-        file.truncate(len(whole) + bool(whole))  # a line that a kill cut short
 
-    def add(self, record: dict[str, Any]) -> None:
-        line = json.dumps({"format_version": EVALUATION.version, **record}, ensure_ascii=False) + "\n"
-        data = line.encode(errors="replace")
+    def add(self, record: Record) -> None:
+        data = (json.dumps(EVALUATION.stamp(record), ensure_ascii=False) + "\n").encode(errors="replace")
         try:
             while data:
                 data = data[self._file.write(data) :]

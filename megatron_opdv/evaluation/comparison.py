@@ -1,0 +1,158 @@
+"""The work of `opdv eval`: each model answers each question set, and the answers are graded and compared."""
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from megatron_opdv.config.servers import ServerOptions
+from megatron_opdv.data.prompts import PromptBuilder
+from megatron_opdv.data.types import Prompt
+from megatron_opdv.evaluation import loading
+from megatron_opdv.evaluation.answering import answer_all, longest_length
+from megatron_opdv.evaluation.benchmarks import open_benchmark
+from megatron_opdv.evaluation.judge import Judge
+from megatron_opdv.evaluation.output import make_output, open_journal, write_json
+from megatron_opdv.evaluation.questions import QuestionSet, digest, file_name, open_data_file
+from megatron_opdv.evaluation.results import Graded, summarise
+from megatron_opdv.models.hub import HfModel, find_model
+from megatron_opdv.rollout.protocol import Engine
+from megatron_opdv.scoring.answers import grade
+from megatron_opdv.storage import EVALUATION, Record
+
+
+@dataclass(frozen=True)
+class EvalOptions(loading.ModelOptions):
+    hf_model: Sequence[str]
+    runs: Sequence[str]  # those of `hf_model` that are run folders
+    benchmarks: Mapping[str, Path | None]  # each with its downloaded copy
+    data_path: Sequence[Path]
+    limit: int | None
+    prompts: str
+    judge: Judge | None
+    servers: ServerOptions | None
+
+
+def compare_models(options: EvalOptions) -> tuple[Record, dict[str, list[Record]]]:
+    """Write results.json and each model's unread.json. Returns what they hold."""
+    sets = [questions.limited(options.limit) for questions in _open_sets(options)]
+    make_output(options.output)
+    if options.judge:
+        options.judge.check()
+    for name in options.hf_model:  # find a misspelt name now, not after the first model has run
+        loading.run_settings(name) if name in options.runs else find_model(name)
+    graded, folders, unread = {}, {}, {}
+    for name in options.hf_model:
+        with loading.open_model(name, options) as model, ExitStack() as stack:
+            folders[name], graded[name] = _evaluate(name, model, sets, options, stack)
+    summary = summarise(sets, graded)
+    for name, folder in folders.items():
+        summary["models"][name]["folder"] = folder.name
+        unread[name] = [
+            {"set": questions.name} | {k: record.get(k) for k in ("row", "problem", "answer", "response")}
+            for questions, one in zip(sets, graded[name], strict=True)
+            for record in one.unread(questions.questions)
+        ]
+        write_json(folder / "unread.json", EVALUATION.stamp({"unread": unread[name]}))
+    write_json(options.output / "results.json", summary)
+    return summary, unread
+
+
+def _open_sets(options: EvalOptions) -> list[QuestionSet]:
+    sets = [open_benchmark(name, copy, options.prompts) for name, copy in options.benchmarks.items()]
+    for path in dict.fromkeys(options.data_path):
+        new = open_data_file(path, options.box_format, options.skip, options.column)
+        if any(new.name == other.name for other in sets):
+            new = replace(new, name=f"{new.name}-{digest([str(path)])[:4]}", title=str(path))
+        sets.append(new)
+    return sets
+
+
+def _evaluate(
+    name: str, model: HfModel, sets: Sequence[QuestionSet], options: EvalOptions, stack: ExitStack
+) -> tuple[Path, list[Graded]]:
+    # A model that is compared with a run sees the images as that run does.
+    limits = options.limits_for(name if name in options.runs else next(iter(options.runs), name))
+    builder, servers = PromptBuilder(model.folder, limits), options.servers
+    processor = [str(builder.processor.chat_template), builder.processor.image_processor.to_json_string()]
+    # The folder's name hashes all that decides a response, so no response is reused under other settings.
+    identity = {
+        "weights": model.fingerprint,
+        "processor": digest(processor),
+        "engine": _engine_name(servers),
+        "max_response_length": options.max_response_length,
+        **asdict(limits),
+    }
+    folder = options.output / f"{file_name(Path(name).resolve().name)}-{digest([identity])[:8]}"
+    write_json(folder / "settings.json", EVALUATION.stamp({"model": name, **identity}))
+    print(f"{name}: responses in {folder}", file=sys.stderr)
+    longest, engines = options.longest_prompt(model), []
+
+    def start(prompt: Prompt) -> Engine:
+        if not servers:
+            return loading.embedded_engine(model)
+        from megatron_opdv.rollout.vllm.engine import VllmEngine
+
+        # Check the servers' length limit now, not hours later at the first large image.
+        length = longest_length(sets, builder, longest) + options.max_response_length
+        # A run's servers were started on its base model. Once a run is named, every model is pushed.
+        push = bool(options.runs) and servers.push != "off"
+        served = find_model(loading.run_settings(name).get("hf_model", model.name)) if push else model
+        engine = VllmEngine(servers, served, builder, push_dir=options.output if push else None)
+        engine.check(prompt, length)
+        if push:
+            engine.update_weights(_tensors(model), 0)
+        return engine
+
+    def engine(prompt: Prompt) -> Engine:
+        if not engines:
+            engines.append(stack.enter_context(closing(start(prompt))))
+        return engines[0]
+
+    graded = []
+    for questions in sets:
+        path = folder / f"{questions.name}-{questions.fingerprint[:8]}.jsonl"
+        with open_journal(path, response=str, truncated=bool) as journal:
+            answer_all(
+                questions,
+                journal,
+                builder,
+                engine,
+                max_tokens=options.max_response_length,
+                longest_prompt=longest,
+                batch_size=servers.concurrency * len(servers.urls) if servers else 1,
+                keep_pixels=not servers,
+                skip=options.skip,
+            )
+        graded.append(_grade(questions, journal.records, options.judge, path))
+    return folder, graded
+
+
+def _engine_name(servers: ServerOptions | None) -> str:
+    if not servers:
+        return f"embedded, {loading.device_and_dtype()[1]}"
+    # Without a push the servers' weights are unknown. The time makes the name new, so nothing resumes.
+    return f"vllm as it was at {datetime.now(UTC).isoformat()}" if servers.push == "off" else "vllm"
+
+
+def _tensors(model: HfModel) -> Iterator[tuple[str, Any]]:
+    from safetensors import safe_open
+
+    for key, path in model.tensor_files.items():
+        with safe_open(path, "pt") as file:
+            yield key, file.get_tensor(key)
+
+
+def _grade(questions: QuestionSet, records: dict[int, Record], judge: Judge | None, path: Path) -> Graded:
+    answered = [question for question in questions.questions if question.row in records]
+    responses = {question.row: records[question.row]["response"] for question in answered}
+    verdicts = {q.row: grade(responses[q.row], q.answer, q.problem, q.options) for q in answered}
+    doubtful = [q for q in answered if not q.options and not verdicts[q.row] and responses[q.row].strip()]
+    if judge is None or not doubtful:
+        return Graded(records, verdicts)
+    with open_journal(path.with_suffix(f".judge-{digest([judge.model])[:8]}.jsonl"), reply=str) as journal:
+        judged = judge.judge_all(doubtful, responses, journal)
+    return Graded(records, verdicts | judged, judged=sum(verdict is True for verdict in judged.values()))

@@ -1,0 +1,86 @@
+"""Opens the model that is evaluated or diagnosed: a hub name, a model folder or a run folder."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron_opdv.checkpoint.folders import TRACKER
+from megatron_opdv.config.settings import ImageLimits
+from megatron_opdv.errors import RowError, UserError
+from megatron_opdv.models.hub import HfModel, find_model
+from megatron_opdv.rollout.protocol import Engine
+from megatron_opdv.run.reader import read_config
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    output: Path
+    weights: str | None
+    box_format: str
+    column: Sequence[str] | None
+    max_response_length: int
+    image_limits: ImageLimits
+    skip: Callable[[RowError], None] | None  # is told of each bad row; None stops at the first
+
+    def limits_for(self, name: str) -> ImageLimits:
+        """The image flags if any is given, else those that the run was trained with."""
+        given = self.image_limits
+        return given if given != ImageLimits() else ImageLimits.of(run_settings(name))
+
+    def longest_prompt(self, model: HfModel) -> int:
+        context = model.config.text_config.max_position_embeddings
+        if self.max_response_length >= context:
+            raise UserError(f"--max-response-length must be below {context}, the model's context.")
+        return context - self.max_response_length
+
+
+def _run_folder(name: str) -> Path:
+    path = Path(name).resolve()
+    return path.parent if path.name.startswith("iter_") and path.is_dir() else path
+
+
+def is_run(name: str) -> bool:
+    """Whether it is a run folder, or one of its checkpoints."""
+    folder = _run_folder(name)
+    if (folder / "metrics.jsonl").is_file() and not (folder / TRACKER).is_file():
+        raise UserError(
+            f"--hf-model: the run {name} has saved no checkpoint yet. Wait for its --save-interval."
+        )
+    return (folder / TRACKER).is_file()
+
+
+def run_settings(name: str) -> dict[str, Any]:
+    """The settings that a run was trained with; empty if `name` is not a run."""
+    folder = _run_folder(name)
+    return read_config(folder)["settings"] if is_run(name) and (folder / "config.json").exists() else {}
+
+
+@contextmanager
+def open_model(name: str, options: ModelOptions) -> Iterator[HfModel]:
+    """A run folder is exported for as long as it is needed, under --output: /tmp is often too small."""
+    if not is_run(name):
+        yield find_model(name)
+        return
+    from megatron_opdv.checkpoint.export import export
+
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=options.output) as folder:
+        export(Path(name), Path(folder) / "hf", weights=options.weights or "student", source_limits=True)
+        yield find_model(Path(folder) / "hf")
+
+
+def device_and_dtype() -> tuple[str, Any]:
+    """A GPU gets bfloat16: in float32, torch's grouped-query attention forms the whole attention matrix."""
+    import torch
+
+    from megatron_opdv.gpu import has_gpu
+
+    return ("cuda", torch.bfloat16) if has_gpu() else ("cpu", torch.float32)
+
+
+def embedded_engine(model: HfModel) -> Engine:
+    from megatron_opdv.rollout.embedded import EmbeddedEngine
+
+    return EmbeddedEngine(model, *device_and_dtype())

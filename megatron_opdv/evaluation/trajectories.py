@@ -1,0 +1,149 @@
+"""The work of `opdv diagnose`: the model draws responses, and each is scored after the three views."""
+
+import math
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass, replace
+from itertools import batched, chain
+from pathlib import Path
+
+from tqdm import tqdm
+
+from megatron_opdv.data import views
+from megatron_opdv.data.prompts import PromptBuilder
+from megatron_opdv.data.readers import open_rows
+from megatron_opdv.data.types import Prompt, Row
+from megatron_opdv.errors import RowError, RunError, UserError
+from megatron_opdv.evaluation import loading
+from megatron_opdv.evaluation.answering import build_prompt
+from megatron_opdv.evaluation.diagnosis import Trajectory, diagnose
+from megatron_opdv.evaluation.output import make_output, write_json
+from megatron_opdv.models.hub import HfModel
+from megatron_opdv.rollout.protocol import Request, Sampling
+from megatron_opdv.scoring.answers import is_correct
+from megatron_opdv.storage import Record
+
+ROWS_A_CALL = 4  # few, as the pixels of one 4K image take 400 MB
+type Drawn = dict[int, list[tuple[int, ...]]]  # the responses' token ids, by row
+
+
+@dataclass(frozen=True)
+class DiagnoseOptions(loading.ModelOptions):
+    hf_model: str
+    data_path: Path
+    teacher_max_pixels: int | None
+    positive_view: str
+    negative_view: str
+    layers: Sequence[int] | None
+    seed: int
+    limit: int
+    rollouts_per_prompt: int
+    bins: int
+
+
+def diagnose_model(options: DiagnoseOptions) -> Record:
+    """Write diagnosis.json, and return what it holds."""
+    limits = options.limits_for(options.hf_model)
+    rows = open_rows(options.data_path, options.box_format, options.column)
+    chosen = sorted(random.Random(options.seed).sample(range(len(rows)), min(options.limit, len(rows))))
+    with suppress(RowError):  # a bad row is reported later, when it is drawn
+        if not any(rows[index].images for index in chosen):
+            rows.refuse_without_images(always=True)
+    make_output(options.output)
+    from megatron_opdv.evaluation import attention
+
+    with loading.open_model(options.hf_model, options) as model:
+        layers = attention.softmax_layers(model.config, options.layers)
+        longest = options.longest_prompt(model)
+        student = teacher = PromptBuilder(model.folder, limits)
+        if options.teacher_max_pixels is not None:
+            try:
+                teacher = PromptBuilder(model.folder, replace(limits, max_pixels=options.teacher_max_pixels))
+            except UserError as error:
+                raise UserError(str(error).replace("--max-pixels", "--teacher-max-pixels")) from None
+
+        def prompts(index: int) -> dict[str, Prompt]:
+            return _prompts(rows[index], student, teacher, longest, options)
+
+        # The engine is closed before transformers' model loads, so the weights are never held twice.
+        drawn = _draw(model, _requests(chosen, prompts, options), options)
+        scorer, trajectories = attention.load_model(model.folder, *loading.device_and_dtype()), []
+        for index, responses in tqdm(drawn.items(), "scoring", unit="row", disable=None):
+            readings = {
+                role: attention.read_responses(scorer, prompt, responses, layers)
+                for role, prompt in prompts(index).items()
+            }
+            for place, ids in enumerate(responses):
+                by_role = {role: each[place] for role, each in readings.items()}
+                trajectories.append(_trajectory(rows[index], ids, student.decode(ids), by_role))
+    options = replace(options, layers=layers)
+    names = "teacher_max_pixels", "positive_view", "negative_view", "layers", "seed", "max_response_length"
+    settings = {"hf_model": options.hf_model, "data_path": str(options.data_path)}
+    settings |= {name: getattr(options, name) for name in names} | asdict(limits)
+    found = {"settings": settings, **diagnose(trajectories, options.bins)}
+    write_json(options.output / "diagnosis.json", found)
+    return found
+
+
+def _prompts(
+    row: Row, student: PromptBuilder, teacher: PromptBuilder, longest: int, options: DiagnoseOptions
+) -> dict[str, Prompt]:
+    if not row.images:
+        raise RowError(f"{row.where}: it has no image, so no attention ratio; pass --on-bad-row skip")
+    sample = views.Sample(row)
+    positive = views.positive_view(options.positive_view, sample)
+    negative = views.negative_view(options.negative_view, sample, positive, options.seed, step=1)
+    if positive.drop_fraction or negative.drop_fraction:
+        raise UserError(
+            "`opdv diagnose` cannot drop visual tokens, as prune does. Pass --negative-view mask."
+        )
+    return {
+        "student": build_prompt(student, views.original_view(sample), row.where, longest),
+        "positive": build_prompt(teacher, positive, row.where, longest),
+        "negative": build_prompt(teacher, negative, row.where, longest),
+    }
+
+
+def _requests(
+    chosen: Sequence[int], prompts: Callable[[int], dict[str, Prompt]], options: DiagnoseOptions
+) -> Iterator[Request]:
+    """Builds the teachers' prompts too, so that a row with a bad crop is found before it is answered."""
+    for index in tqdm(chosen, "drawing", unit="row", disable=None):
+        seed = random.Random(f"{options.seed}/{index}").getrandbits(62)
+        try:
+            yield Request(prompts(index)["student"], seed, index)
+        except RowError as error:
+            if options.skip is None:
+                raise
+            options.skip(error)
+
+
+def _draw(model: HfModel, requests: Iterator[Request], options: DiagnoseOptions) -> Drawn:
+    if (first := next(requests, None)) is None:
+        raise UserError(f"every row was skipped. Run `opdv data check {options.data_path}`.")
+    sampling = Sampling(options.rollouts_per_prompt, options.max_response_length)
+    with closing(loading.embedded_engine(model)) as engine:
+        return {
+            request.row: [response.token_ids for response in responses]
+            for batch in batched(chain([first], requests), ROWS_A_CALL)
+            for request, responses in zip(batch, engine.generate(batch, sampling), strict=True)
+        }
+
+
+def _trajectory(row: Row, ids: Sequence[int], text: str, readings: Record) -> Trajectory:
+    student, positive, negative = (readings[role].logprobs for role in ("student", "positive", "negative"))
+    margins = positive - negative
+    if not math.isfinite((margins + student).sum().item()):
+        raise RunError(f"{row.where}: the model's output is not finite. Use an earlier checkpoint.")
+    return Trajectory(
+        row=row.index,
+        response_ids=ids,
+        text=text,
+        correct=None if row.answer is None else is_correct(text, row.answer, row.problem),
+        margin=margins.mean().item(),
+        weight=margins.clamp(min=0).mean().item(),
+        trust_fraction=(margins > 0).float().mean().item(),
+        teacher_gain=(positive - student).sum().item(),
+        ratios={role: reading.ratio for role, reading in readings.items()},
+    )
