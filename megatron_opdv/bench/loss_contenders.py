@@ -8,8 +8,8 @@ from torch import Tensor
 
 from megatron_opdv.loss import distill, products, score_tokens, topk_jsd
 from megatron_opdv.loss.formula import plain_jsd
+from megatron_opdv.loss.ops import Ops
 from megatron_opdv.loss.shard import VocabShard
-from megatron_opdv.loss.steps import Steps
 
 
 def _formula(
@@ -72,7 +72,7 @@ class Contenders:
         """The four products on the trusted rows, by our own routines, with nothing between them."""
         hidden, teacher_hidden = self.hidden[self.rows], self.teacher_hidden[self.rows]
         hidden_grad, weight_grad = (torch.zeros_like(t, dtype=torch.float32) for t in (hidden, self.weight))
-        shard = VocabShard(self.weight, None, None, Steps())
+        shard = VocabShard(self.weight, None, None, Ops())
         dtype = products.operand_dtype(hidden.device, hidden.dtype)
         for chunk in shard.chunks(len(hidden)):
             logits = shard.logits(hidden[chunk])

@@ -18,7 +18,7 @@ from megatron_opdv.gpu import has_gpu
 from megatron_opdv.loss import describe_path, topk_jsd
 from megatron_opdv.loss.build import find_nvcc
 from megatron_opdv.loss.kernels import Kernels
-from megatron_opdv.loss.paths import steps_for
+from megatron_opdv.loss.paths import ops_for
 from megatron_opdv.verify import loss_accuracy
 
 PACKAGES = {
@@ -61,7 +61,7 @@ def machine() -> Iterator[Finding]:
 
 def loss_checks(device: torch.device, full: bool) -> Iterator[Finding]:
     def path() -> tuple[str, str]:
-        as_meant = device.type != "cuda" or isinstance(steps_for(device), Kernels)
+        as_meant = device.type != "cuda" or isinstance(ops_for(device), Kernels)
         return OK if as_meant else FAILED if full else NOTE, describe_path(device)
 
     yield guarded("loss path", path)

@@ -1,4 +1,4 @@
-"""The loss as it is defined, on whole logits: the yardstick of tests, checks and benchmarks."""
+"""The loss as it is defined, on whole logits: the reference for tests, checks and benchmarks."""
 
 import math
 

@@ -24,9 +24,9 @@ class Terms(NamedTuple):
     """A chunk's losses, and their gradient with respect to its logits."""
 
     losses: Tensor  # [rows]
-    outside: Tensor  # [rows]; times a token's probability, its gradient
-    ids: Tensor  # [rows, k]; the exceptions
-    inside: Tensor  # [rows, k]; their gradient
+    outside: Tensor  # [rows]; the gradient of a logit outside `ids` is this times its probability
+    ids: Tensor  # [rows, k]
+    inside: Tensor  # [rows, k]; the gradients of the logits at `ids`
 
 
 # Takes a chunk's token indices, its token ids, its weights and its scan. Linear in the weights.
@@ -50,7 +50,7 @@ def run_head(
         raise ValueError("accumulate_main_grad needs weight.main_grad, which Megatron's DDP sets")
 
     with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
-        # The host waits for the device here, and not again.
+        # The host waits for the GPU in the next two lines, and never in the loop over chunks.
         rows = token_weights.nonzero()[:, 0]
         ids = torch.zeros_like(rows) if token_ids is None else shard.checked_ids(token_ids[rows])
         weights = token_weights[rows].float()
@@ -71,7 +71,7 @@ def run_head(
             losses[chunk], logprobs[chunk], entropy[chunk] = terms.losses, scan.logprobs, scan.entropy
             if not ((wants_hidden or wants_weight) and len(shard.weight)):
                 continue
-            gradient = shard.steps.write_gradient(
+            gradient = shard.ops.write_gradient(
                 logits, shard.first, scan.lse, terms.outside, terms.ids, terms.inside, dtype
             )
             if state_grad is not None:
@@ -92,13 +92,13 @@ def run_head(
 
 
 def _boost(weights: Tensor) -> float:
-    """A power of two that takes the largest weight to about 64, or gradients would underflow float16."""
+    """A power of two that scales the largest weight to about 64, so float16 gradients do not underflow."""
     largest = float(weights.abs().max()) if len(weights) else 1.0
     return 2.0 ** min(6 - math.frexp(largest)[1], 100)
 
 
 class _Attach(torch.autograd.Function):
-    """Joins a loss and its ready gradients to the graph."""
+    """Attaches a loss to the autograd graph, with gradients that are already computed."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, ready: Any, into_main_grad: bool) -> Tensor:

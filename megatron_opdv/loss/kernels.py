@@ -1,4 +1,4 @@
-"""The steps as CUDA kernels, called through ctypes."""
+"""The operations of ops.py as CUDA kernels, called through ctypes."""
 
 import ctypes
 from contextlib import nullcontext
@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_opdv.loss.steps import Steps
+from megatron_opdv.loss.ops import Ops
 
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 
-class Kernels(Steps):
-    """Shapes and types that a kernel does not take fall to the PyTorch step, whose results are the same."""
+class Kernels(Ops):
+    """Shapes and types that a kernel does not take fall back to the PyTorch form, with the same results."""
 
     def __init__(self, library: Path) -> None:
         self._library = ctypes.CDLL(str(library))

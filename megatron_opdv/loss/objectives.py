@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from megatron_opdv.loss.head import HeadOutput, Terms, run_head
-from megatron_opdv.loss.paths import steps_for
+from megatron_opdv.loss.ops import take_out
+from megatron_opdv.loss.paths import ops_for
 from megatron_opdv.loss.shard import Scan, VocabShard
-from megatron_opdv.loss.steps import take_out
 
 MAX_ROLLOUT_RATIO = 2.0
 
@@ -50,7 +50,7 @@ def score_tokens(
     sequence_parallel: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Each row's log-sum-exp, and the log-probability of its token: float32 [T], with no gradient."""
-    shard = VocabShard(weight, vocab_size, group, steps_for(weight.device))
+    shard = VocabShard(weight, vocab_size, group, ops_for(weight.device))
     tokens = _count_tokens(weight, token_ids=token_ids)
     token_ids = shard.checked_ids(token_ids)
     states = shard.states("hidden", hidden, tokens, sequence_parallel)
@@ -92,8 +92,8 @@ def distill(
         raise ValueError(f"alpha must be from 0 to 1, not {alpha}")
     if rollout_logprobs is not None and token_ids is None:
         raise ValueError("rollout_logprobs needs token_ids")
-    steps = steps_for(student_weight.device)
-    student, teacher = (VocabShard(w, vocab_size, group, steps) for w in (student_weight, teacher_weight))
+    ops = ops_for(student_weight.device)
+    student, teacher = (VocabShard(w, vocab_size, group, ops) for w in (student_weight, teacher_weight))
     same_rows = student.vocab_size == teacher.vocab_size and student.first == teacher.first
     if not same_rows or teacher_weight.device != student_weight.device:
         raise ValueError(
@@ -120,9 +120,9 @@ def distill(
             top = teacher.add_up(take_out(logits, teacher.first, scan.top_ids))
             buckets, lse = torch.cat([top, teacher.scan(logits, ids).lse[:, None]], 1), None
         else:
-            top = steps.dot(teacher_states[rows], teacher.weight, teacher.first, scan.top_ids)
+            top = ops.dot(teacher_states[rows], teacher.weight, teacher.first, scan.top_ids)
             buckets, lse = teacher.add_up(top), teacher_lse[rows].float()
-        losses, outside, inside = steps.divergence(scan.buckets, buckets, lse, weights, alpha)
+        losses, outside, inside = ops.divergence(scan.buckets, buckets, lse, weights, alpha)
         return Terms(losses, outside, scan.top_ids, inside)
 
     k = min(top_k, student.vocab_size)
@@ -151,7 +151,7 @@ def policy_loss(
         raise ValueError("old_logprobs has no effect without clip")
     if clip is not None and min(clip) < 0:
         raise ValueError(f"clip holds two distances from 1, such as (0.2, 0.28), not {clip}")
-    shard = VocabShard(weight, vocab_size, group, steps_for(weight.device))
+    shard = VocabShard(weight, vocab_size, group, ops_for(weight.device))
     _count_tokens(weight, token_weights=token_weights, token_ids=token_ids, old_logprobs=old_logprobs)
 
     def objective(rows: Tensor, ids: Tensor, weights: Tensor, scan: Scan) -> Terms:

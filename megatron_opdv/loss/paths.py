@@ -9,11 +9,11 @@ from torch import Tensor
 
 from megatron_opdv.loss.build import BuildError, find_library
 from megatron_opdv.loss.kernels import Kernels
+from megatron_opdv.loss.ops import Ops
 from megatron_opdv.loss.products import operand_dtype
-from megatron_opdv.loss.steps import Steps
 
 
-def steps_for(device: torch.device) -> Steps:
+def ops_for(device: torch.device) -> Ops:
     return _choose(device)[0]
 
 
@@ -27,11 +27,11 @@ def describe_path(device: torch.device | str) -> str:
 
 
 @functools.cache
-def _choose(device: torch.device) -> tuple[Steps, str]:
+def _choose(device: torch.device) -> tuple[Ops, str]:
     if device.type != "cuda":
-        return Steps(), f"chunked PyTorch, as the device is {device.type}"
+        return Ops(), f"chunked PyTorch, as the device is {device.type}"
     if os.environ.get("OPDV_KERNELS") == "0":
-        return Steps(), "chunked PyTorch, as OPDV_KERNELS=0"
+        return Ops(), "chunked PyTorch, as OPDV_KERNELS=0"
     try:
         library = find_library()
         kernels = Kernels(library)
@@ -39,21 +39,21 @@ def _choose(device: torch.device) -> tuple[Steps, str]:
     except (BuildError, OSError, RuntimeError) as error:
         description = f"chunked PyTorch, as the CUDA kernels cannot be used: {error}"
         warnings.warn(f"the loss runs in {description}", stacklevel=1)
-        return Steps(), description
+        return Ops(), description
     return kernels, f"CUDA kernels, which agree with PyTorch on this device ({library})"
 
 
-def check_kernels(kernels: Steps, device: torch.device) -> None:
-    """Run each kernel beside its PyTorch step on the same input, and raise RuntimeError if they differ."""
-    generator = torch.Generator().manual_seed(0)  # the global one belongs to the run
+def check_kernels(kernels: Ops, device: torch.device) -> None:
+    """Run each kernel beside its PyTorch form on the same input, and raise RuntimeError if they differ."""
+    generator = torch.Generator().manual_seed(0)  # leaves the run's random state alone
 
     def draw(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
 
     def both(name: str, *arguments: object, tolerance: float = 1e-4) -> list[Tensor]:
         results = []
-        for steps in (kernels, Steps()):
-            result = getattr(steps, name)(*(a.clone() if isinstance(a, Tensor) else a for a in arguments))
+        for ops in (kernels, Ops()):
+            result = getattr(ops, name)(*(a.clone() if isinstance(a, Tensor) else a for a in arguments))
             results.append([result] if isinstance(result, Tensor) else list(result))
         for got, wanted in zip(*results, strict=True):
             exact = not wanted.is_floating_point()

@@ -18,7 +18,7 @@ _ONEDNN = torch.backends.cpu.get_cpu_capability().startswith("AVX") and hasattr(
 
 @functools.cache
 def _widens(device: torch.device, dtype: torch.dtype, adding: bool = False) -> bool:
-    """Whether torch multiplies 16-bit matrices into a float32 one here. Some releases do, but cannot add."""
+    """Whether torch multiplies 16-bit matrices into a float32 one here. Some releases lack it for addmm."""
     if dtype not in (torch.bfloat16, torch.float16):
         return False
     ones, out = (torch.ones(8, 8, device=device, dtype=kind) for kind in (dtype, torch.float32))

@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_opdv.loss.ops import Ops
 from megatron_opdv.loss.products import write_logits
-from megatron_opdv.loss.steps import Steps
 
 # Logits in a chunk: enough rows for the products to run at full speed.
 CHUNK_LOGITS = {"cuda": 2**28, "cpu": 2**25}
@@ -27,13 +27,13 @@ class VocabShard:
     """Lives for one call, and reuses one buffer for every chunk's logits."""
 
     def __init__(
-        self, weight: Tensor, vocab_size: int | None, group: dist.ProcessGroup | None, steps: Steps
+        self, weight: Tensor, vocab_size: int | None, group: dist.ProcessGroup | None, ops: Ops
     ) -> None:
         if weight.ndim != 2 or not weight.is_floating_point():
             raise ValueError(
                 f"the weight must be floating-point [V, H], not {weight.dtype} {[*weight.shape]}"
             )
-        self.group, self.steps = group, steps
+        self.group, self.ops = group, ops
         self.rank, self.ranks = (0, 1) if group is None else (group.rank(), group.size())
         self.padded_rows = len(weight)
         padded_size = self.padded_rows * self.ranks
@@ -55,14 +55,14 @@ class VocabShard:
         return [slice(start, start + size) for start in range(0, rows, size)]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Valid until the next call. Never rounded to the weight's type, or `Steps.dot` would disagree."""
+        """Valid until the next call. Always float32, so that they agree with `Ops.dot`."""
         if len(self._buffer) < len(hidden):
             self._buffer = self._buffer.new_empty(len(hidden), len(self.weight))
         return write_logits(self._buffer[: len(hidden)], hidden, self.weight)
 
     def scan(self, logits: Tensor, token_ids: Tensor, k: int = 0) -> Scan:
-        summary, keys = self.steps.scan(logits, self.first, token_ids, k)
-        figures, top_ids, buckets = self.steps.merge(self.stack(summary), self.stack(keys))
+        summary, keys = self.ops.scan(logits, self.first, token_ids, k)
+        figures, top_ids, buckets = self.ops.merge(self.stack(summary), self.stack(keys))
         return Scan(figures[:, 0], figures[:, 1], figures[:, 2], top_ids, buckets)
 
     def stack(self, local: Tensor) -> Tensor:

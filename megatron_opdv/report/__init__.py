@@ -1,4 +1,4 @@
-"""The HTML report of a run, and the warnings that it shares with the log."""
+"""The HTML pages: the report of a run, and the figure of a diagnosis."""
 
 from megatron_opdv.report.page import write_report
 

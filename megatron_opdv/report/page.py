@@ -1,4 +1,4 @@
-"""Writes the pages. Each is one file with no script, and its policy forbids every request."""
+"""Writes the pages. Each is one file with no script, and its Content-Security-Policy forbids requests."""
 
 import json
 import os

@@ -29,7 +29,7 @@ class Token:
 
 
 @dataclass
-class Reply:
+class ShownResponse:
     tokens: list[Token]
     left_out: int
     correct: bool | None
@@ -37,15 +37,15 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class Sample:
+class ShownRow:
     row: str
     problem: str
     answer: str | None
     views: list[tuple[str, str]]  # caption, base64 of a JPEG
-    replies: list[Reply]
+    responses: list[ShownResponse]
 
 
-def read_samples(run: Run) -> list[tuple[int, list[Sample]]]:
+def read_samples(run: Run) -> list[tuple[int, list[ShownRow]]]:
     """Steps from the newest to the oldest, evenly spread. A sample that is half written is left out."""
     last = run.metrics[-1]["step"] if run.metrics else 0
     steps = [(step, path) for step, path in _numbered(run.folder / "samples", "step_") if step <= last][::-1]
@@ -67,12 +67,12 @@ def _read(path: Path, limit: int) -> bytes:
         return b""
 
 
-def _read_sample(folder: Path) -> Sample | None:
+def _read_sample(folder: Path) -> ShownRow | None:
     content = parse_object(_read(folder / "sample.json", 2**26))
     if content is None:
         return None
     RUN_FOLDER.check(content, folder / "sample.json")
-    replies: dict[tuple[Token, ...], Reply] = {}
+    responses: dict[tuple[Token, ...], ShownResponse] = {}
     for response in _list(content.get("responses")):
         if not isinstance(response, dict):
             continue
@@ -81,20 +81,20 @@ def _read_sample(folder: Path) -> Sample | None:
             margins = [None] * len(texts)
         tokens = [Token(_cut(text), number(margin)) for text, margin in zip(texts, margins, strict=True)]
         key = tuple(Token(token.text, None) for token in tokens)
-        if key in replies:
-            replies[key].count += 1
+        if key in responses:
+            responses[key].count += 1
         else:
             correct = None if response.get("correct") is None else bool(response["correct"])
-            replies[key] = Reply(tokens[:MAX_TOKENS], max(0, len(tokens) - MAX_TOKENS), correct)
+            responses[key] = ShownResponse(tokens[:MAX_TOKENS], max(0, len(tokens) - MAX_TOKENS), correct)
     images = {caption: _read(folder / f"{name}.jpg", MAX_IMAGE_BYTES) for name, caption in VIEWS.items()}
-    return Sample(
+    return ShownRow(
         row=folder.name,
         problem=_cut(content.get("problem") or "").replace("<image>", "").strip(),
         answer=None if content.get("answer") is None else _cut(content["answer"]),
         views=[
             (caption, base64.b64encode(data).decode()) for caption, data in images.items() if _is_jpeg(data)
         ],
-        replies=sorted(replies.values(), key=lambda reply: -reply.count)[:MAX_RESPONSES],
+        responses=sorted(responses.values(), key=lambda each: -each.count)[:MAX_RESPONSES],
     )
 
 

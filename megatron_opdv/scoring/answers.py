@@ -27,7 +27,7 @@ _NUMERALS = {
 }
 _ARTICLES = {"a", "an", "the"}
 _DOUBT = {"not", "no", "never", "or", "cannot", "can't", "isn't", "don't", "than", "不", "没", "非", "或"}
-# Words that frame an answer and could not be another one.
+# Filler words around an answer, which never count as a second candidate.
 _FILLER = (
     "a an the it its s this that there they is are was were be of in on at to has have says reads shows "
     "shown written appears seems looks like i see can think answer final image picture photo text word color "
@@ -102,7 +102,7 @@ def exact_match(response: str, answer: str) -> bool:
 
 
 def _other_unit(response: str, answer: str) -> bool:
-    """Either may leave its currency out, but they must not name different ones."""
+    """The response or the answer may leave the currency out, but they must not name different ones."""
     said, wanted = (
         {sign for sign, names in _UNITS.items() if re.search(names, plain(text), re.IGNORECASE)}
         | {sign for sign in plain(text) if unicodedata.category(sign) == "Sc"}
@@ -142,7 +142,7 @@ def _number_given(said: list[str], asked: list[str]) -> str | None:
         {"one", "一"} if any(_is_number(t) or t in _NUMERALS.keys() - {"one", "一"} for t in said) else set()
     )
     said = [token if token in vague else _NUMERALS.get(token, token) for token in said]
-    # A number is the question's, not a candidate, where it follows the same word: "row 2".
+    # A number repeated from the question with the word before it, as in "row 2", is no candidate.
     echoes = set(pairwise(asked))
     numbers = {
         token

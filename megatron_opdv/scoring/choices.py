@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from megatron_opdv.scoring.text import after_marks, answer_text, plain
 
-_CONTEXT = 80  # characters on each side that can speak about a mention
+_CONTEXT = 80  # characters on each side of a mention that are read to classify it
 _WORD = "0-9A-Za-zÀ-ɏ"  # unlike \w, without Chinese, which puts no space around a letter
 _DECOR = r"""[\s*_`$"'()\[\]{}<>「」]"""
 _NOUN = r"(?:(?:the )?(?:option|choice|letter)s?|选项)"
@@ -81,13 +81,13 @@ _UNSURE = _pattern(
     r"|(?:not|n't) match any|(?:no|not|n't)(?: \w+){0,2} (?:attached|provided|given)|please provide"
     r"|(?:don't|do not) know|none of|无法|不确定|不知道"
 )
-# "A is" and "A or" hold a letter, "A car" an article.
+# In "A is" and "A or", A is an option's letter; in "A car" it is an article.
 _AFTER_LETTER = _pattern(
     r" (?:is|are|was|or|and|nor|but|because|since|as|seems|looks|would|does|can|which|with|based|given|for|in"
     r"|here|fits|matches|says|must|should|then|isn't|doesn't|cannot|explanation|reason|the|this|it"
     r"|(?-i:[B-H]))\b(?!-)"
 )
-# "is B" holds a letter, "gate B" and "维生素C" the name of a thing.
+# In "is B", B is an option's letter; in "gate B" and "维生素C" the letter is part of a name.
 _BEFORE_LETTER = _pattern(
     r"(?:\b(?:is|be|it's|or|and|nor|but|so|thus|hence|therefore|while|say|think|with|to|leaves|leaving|both"
     r"|either|probably|likely|maybe|definitely|between|actually|matches|supports|suggests|indicates|prefer"
@@ -107,7 +107,7 @@ def extract_choice(response: str, options: Mapping[str, str]) -> str | None:
     """The key in `options` that the response chose, or None when it chose none, several, or unclearly."""
     texts = {key: plain(str(value)).strip(" .。") for key, value in options.items()}
     after = after_marks(response)
-    # A box may hold a value on the way, so a letter that is declared after it wins.
+    # \boxed{} may hold an intermediate result, so a letter that is declared after it wins.
     return _declared(after, texts) or _choice(answer_text(response), texts)
 
 
@@ -136,7 +136,7 @@ def _choice(text: str, texts: dict[str, str]) -> str | None:
         before = text[max(0, mention.start - _CONTEXT) : mention.start]
         after = text[mention.end : mention.end + _CONTEXT].partition("\n")[0]
         if _REJECTED_BEFORE.search(before.rpartition("\n")[2]) or _REJECTED_AFTER.match(after):
-            # "B does not have a shadow" may be the very reason for B.
+            # "B does not have a shadow" need not reject B: it may be why B is right.
             if declared and declared.keys == mention.keys and _DESCRIBED.match(after):
                 continue
             rejected |= mention.keys
@@ -240,7 +240,7 @@ def _mentions(text: str, texts: dict[str, str]) -> list[_Mention]:
     joined: list[_Mention] = []
     for mention in single:
         gap = text[joined[-1].end : mention.start] if joined else "\n"
-        # In "B, A is wrong" and "not A, B" the comma parts two statements.
+        # In "B, A is wrong" and "not A, B" the comma separates two statements.
         parted = gap.strip(" *()") == "," and (
             re.match(r"[*)]* ?(?:is|does|不|错|是|才|正确)", text[mention.end : mention.end + 9])
             or (
@@ -291,7 +291,7 @@ def _is_letter(written: str, key: str, option: str, before: str, after: str) -> 
         return True
     called_option = bool(re.search(rf"(?i){_NOUN}{_DECOR}*\Z", before))
     cued = called_option or bool(_DECLARED_BEFORE.search(before))
-    if written != key:  # lower case counts only where no word can be meant
+    if written != key:  # a lower-case letter counts only where it cannot be a word
         return (cued or not before) and bool(re.match(r"[.)*\n\"]|\Z", after))
     if called_option or (option and re.match(rf"(?i)[.:)]? {re.escape(option[:40])}", after)):
         return True

@@ -10,7 +10,7 @@ _MARKED = re.compile(
     r"|<\|begin_of_box\|>([^<]*)<\|end_of_box\|>",
     re.IGNORECASE | re.DOTALL,
 )
-_EITHER_BOX = re.compile(r"\}[$ ]*(?:or|and|,|或)[$ ]*\\boxed\{")  # two boxes side by side are no one answer
+_EITHER_BOX = re.compile(r"\}[$ ]*(?:or|and|,|或)[$ ]*\\boxed\{")  # two boxes that offer two answers
 _SPECIAL_TOKEN = re.compile(r"<\|\w+\|>|<end_of_utterance>|</s>")
 
 

@@ -10,7 +10,7 @@ from megatron_opdv.cli import main
 from megatron_opdv.doctor import findings, kernels
 from megatron_opdv.errors import UserError
 from megatron_opdv.gpu import has_gpu
-from megatron_opdv.loss import steps as loss_steps
+from megatron_opdv.loss import ops
 from megatron_opdv.models.kernels import delta_rule
 from tests.processes import Forked, run
 
@@ -27,7 +27,7 @@ def test_doctor_passes_here_and_writes_its_table(tmp_path, capsys):
 
 @no_gpu
 def test_doctor_fails_on_a_wrong_loss_and_refuses_mistakes(capsys, monkeypatch, tmp_path):
-    monkeypatch.setattr(loss_steps, "MIN_LOG_TAIL", -1.0)
+    monkeypatch.setattr(ops, "MIN_LOG_TAIL", -1.0)
     assert main(["doctor"]) == 1
     assert "| loss against float64, float32 | FAILED |" in capsys.readouterr().out
     for flags in (["--gpu"], ["--loss-only"], ["--output", str(tmp_path / "no" / "table.md")]):

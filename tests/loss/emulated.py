@@ -86,7 +86,7 @@ def widening_products(adding=True):
 @contextmanager
 def as_on_a_gpu(library):
     kernels = Kernels(library)
-    with mock.patch.object(objectives, "steps_for", lambda device: kernels), widening_products():
+    with mock.patch.object(objectives, "ops_for", lambda device: kernels), widening_products():
         yield kernels
 
 

@@ -11,7 +11,7 @@ import torch
 
 from megatron_opdv.loss import build, paths
 from megatron_opdv.loss.kernels import Kernels
-from megatron_opdv.loss.steps import Steps
+from megatron_opdv.loss.ops import Ops
 
 ROOT = Path(__file__).parents[2]
 GPU = torch.device("cuda", 0)
@@ -76,8 +76,8 @@ def test_trouble_falls_back_to_pytorch_and_says_why(choose, tmp_path, monkeypatc
     if trouble == "bad cache":
         (tmp_path / "cache").touch()
     with pytest.warns(UserWarning, match=reason):
-        steps, description = choose(GPU)
-    assert type(steps) is Steps and reason in description
+        ops, description = choose(GPU)
+    assert type(ops) is Ops and reason in description
 
 
 def test_checked_kernels_are_chosen_unless_switched_off(choose, emulated_library, monkeypatch):

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from megatron_opdv.loss.build import SOURCES
 from megatron_opdv.loss.kernels import Kernels
+from megatron_opdv.loss.ops import Ops
 from megatron_opdv.loss.paths import check_kernels
-from megatron_opdv.loss.steps import Steps
 from tests.loss import emulated
 
 # File, right text, wrong text, and what must give it away.
@@ -64,12 +64,12 @@ def test_top_k_is_that_of_a_stable_sort(emulated_library, widths, k, levels):
     wanted = logits.argsort(dim=1, descending=True, stable=True)[:, :k]
     tail = logits.double().scatter(1, wanted, -1e30).logsumexp(1)
     tokens = torch.zeros(4, dtype=torch.long)
-    for steps in (Steps(), Kernels(emulated_library)):
+    for ops in (Ops(), Kernels(emulated_library)):
         scans = [
-            steps.scan(shard, sum(widths[:i]), tokens, wanted.shape[1])
+            ops.scan(shard, sum(widths[:i]), tokens, wanted.shape[1])
             for i, shard in enumerate(logits.split(widths, 1))
         ]
-        _, ids, buckets = steps.merge(*map(torch.stack, zip(*scans, strict=True)))
+        _, ids, buckets = ops.merge(*map(torch.stack, zip(*scans, strict=True)))
         assert torch.equal(ids, wanted)
         assert torch.equal(buckets[:, :-1], logits.gather(1, wanted))
         torch.testing.assert_close(buckets[:, -1], tail.float())

@@ -1,4 +1,4 @@
-// Shared parts of the kernels. steps.py says what each step computes.
+// Shared parts of the kernels. ops.py says what each computes.
 //
 // A kernel runs one block a row, so rows are limited only by gridDim.x (2^31 - 1). Whole warps reach every
 // shuffle and whole blocks every barrier. Floats are always added in a fixed order, so results repeat.

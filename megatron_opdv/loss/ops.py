@@ -1,4 +1,4 @@
-"""What happens to a chunk of logits between the matrix products, in PyTorch. The kernels mirror it.
+"""The operations on a chunk of logits between the matrix products, in PyTorch. The kernels mirror them.
 
 A candidate for the top K is one int64 key: the logit's bits, reordered to sort as integers, above the
 complement of its id. Keys are distinct, so ties go to the lower id however the vocabulary is sharded.
@@ -18,7 +18,7 @@ _TILE = 32
 
 
 def _pack(values: Tensor, ids: Tensor) -> Tensor:
-    bits = (values + 0.0).view(torch.int32)  # -0.0 ties with 0.0
+    bits = (values + 0.0).view(torch.int32)  # adding 0.0 turns -0.0 into 0.0
     return (bits ^ ((bits >> 31) & _LOW_BITS)).long() << 32 | (_LOW_BITS - ids)
 
 
@@ -58,14 +58,14 @@ def take_out(logits: Tensor, first: int, ids: Tensor) -> Tensor:
     return taken
 
 
-class Steps:
+class Ops:
     """`logits` is float32 [rows, width] and starts at token id `first`; width may be 0."""
 
     def scan(self, logits: Tensor, first: int, token_ids: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """Reduce a shard to a summary [rows, 4] and its best keys [rows, k], best first.
 
         A summary holds the log-sum-exp, the entropy, the logit of `token_ids` (0 if on another shard),
-        and the log-sum-exp of all but the top k. That last one is summed, since 1 - mass would cancel.
+        and the log-sum-exp of all but the top k. The last is summed directly: 1 - mass would be imprecise.
         """
         rows, width = logits.shape
         summary = logits.new_zeros(rows, 4)
@@ -75,7 +75,7 @@ class Steps:
             return summary, keys
         local, own = _localise(token_ids[:, None], first, width)
         summary[:, 2:3] = logits.gather(1, local).where(own, 0)
-        # A few rows at a time keeps the temporaries small, and on a CPU in its cache.
+        # A few rows at a time, so that the temporaries stay small and fit a CPU's cache.
         slab = min(rows, max(1, (2**25 if logits.is_cuda else 2**20) // width))
         scratch = logits.new_empty(2, slab, width)
         for part, out, best in zip(logits.split(slab), summary.split(slab), keys.split(slab), strict=True):
@@ -137,7 +137,8 @@ class Steps:
         log_p[:, -1].clamp_min_(MIN_LOG_TAIL)
         log_q[:, -1].clamp_min_(MIN_LOG_TAIL)
         p, q, gap = log_p.exp(), log_q.exp(), log_q - log_p
-        # Written in the gap, a term keeps its precision as the two sides meet. `slopes` is d loss / d log p.
+        # Terms are computed from log q - log p, to stay precise when p is near q.
+        # `slopes` is d loss / d log p.
         below, shrink = gap <= 0, (-gap.abs()).expm1()
         if alpha in (0, 1):
             excess = torch.where(below, p, -q) * shrink  # q - p, which sums to 0
