@@ -3,6 +3,7 @@
 import argparse
 import sys
 from dataclasses import fields
+from typing import Any
 
 from megatron_opdv.config.flags import positive_int
 from megatron_opdv.config.settings import IMAGE_FLAGS, ImageLimits, add_trainer_flags
@@ -21,5 +22,5 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 
 def options_from[T: ModelOptions](kind: type[T], args: argparse.Namespace) -> T:
     skip = (lambda error: print(f"skipped: {error}", file=sys.stderr)) if args.on_bad_row == "skip" else None
-    values = vars(args) | {"image_limits": ImageLimits.of(vars(args)), "skip": skip}
+    values: dict[str, Any] = vars(args) | {"image_limits": ImageLimits.of(vars(args)), "skip": skip}
     return kind(**{field.name: values[field.name] for field in fields(kind)})

@@ -89,7 +89,8 @@ def _evaluate(
     folder = options.output / f"{file_name(Path(name).resolve().name)}-{digest([identity])[:8]}"
     write_json(folder / "settings.json", EVALUATION.stamp({"model": name, **identity}))
     print(f"{name}: responses in {folder}", file=sys.stderr)
-    longest, engines = options.longest_prompt(model), []
+    longest = options.longest_prompt(model)
+    engines: list[Engine] = []
 
     def start(prompt: Prompt) -> Engine:
         if not servers:
