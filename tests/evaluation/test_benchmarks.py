@@ -8,6 +8,8 @@ from megatron_opdv.errors import UserError
 from megatron_opdv.evaluation.benchmarks import open_benchmark
 from tests.evaluation.benchmark_files import VSTAR_ENDING, write, write_all, zoombench
 
+pytestmark = pytest.mark.fast
+
 
 @pytest.fixture
 def copies(tmp_path):

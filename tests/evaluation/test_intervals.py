@@ -4,6 +4,8 @@ import pytest
 
 from megatron_opdv.evaluation.intervals import average, paired, score_interval, wilson
 
+pytestmark = pytest.mark.fast
+
 
 @pytest.mark.parametrize(
     ("right", "total", "low", "high"),

@@ -4,6 +4,8 @@ from hypothesis import strategies as st
 
 from megatron_opdv.scoring.answers import exact_match, is_correct, list_options
 
+pytestmark = pytest.mark.fast
+
 DIGIT = "<image>\nWhat digit is inside the red box? Answer with the digit only."
 SIGN = "<image>\nWhat is on the sign?"
 CHOICE = "<image>\nWhat colour is the car?\nA. red\nB. blue\nAnswer with the letter."

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 from megatron_opdv.evaluation import extract_choice
 
+pytestmark = pytest.mark.fast
+
 COLOURS = {"A": "red", "B": "blue", "C": "green", "D": "dark blue"}
 CHINESE = {"A": "红色", "B": "蓝色", "C": "绿色", "D": "深蓝色", "E": "图像中没有该物体"}
 
