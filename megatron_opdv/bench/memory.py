@@ -1,7 +1,5 @@
 """`opdv bench memory`: how a step's peak memory grows with the prompt and with the number of responses."""
 
-from __future__ import annotations
-
 import argparse
 import tempfile
 from collections.abc import Sequence

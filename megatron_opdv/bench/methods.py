@@ -1,7 +1,5 @@
 """`opdv bench methods`: the methods and ablations at one budget, with SmolVLM-256M's real weights."""
 
-from __future__ import annotations
-
 import argparse
 import gc
 import shutil

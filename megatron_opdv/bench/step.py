@@ -1,7 +1,5 @@
 """`opdv bench step`: a whole training step at the paper's shape, beside the plain implementation."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import os

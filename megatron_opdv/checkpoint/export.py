@@ -1,7 +1,5 @@
 """From a checkpoint of any layout to a Hugging Face folder, in one process, one file at a time."""
 
-from __future__ import annotations
-
 import json
 import math
 import shutil

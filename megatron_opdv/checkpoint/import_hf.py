@@ -1,7 +1,5 @@
 """From a Hugging Face model to a Megatron checkpoint of step 0, which any layout can load."""
 
-from __future__ import annotations
-
 from datetime import timedelta
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """A run folder's `model/`: all that an export needs besides a checkpoint, so that the source may go away."""
 
-from __future__ import annotations
-
 import json
 import shutil
 from contextlib import suppress

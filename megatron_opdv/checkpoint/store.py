@@ -3,8 +3,6 @@
 Tensors are stored as `<kind>/<Hugging Face name>`, each as a matrix, so a checkpoint belongs to no layout.
 """
 
-from __future__ import annotations
-
 import shutil
 import warnings
 from collections.abc import Collection, Iterable

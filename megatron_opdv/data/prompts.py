@@ -1,7 +1,5 @@
 """Turns a view into token ids and pixels with the model's own chat template and processor."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Chooses the device. Without CUDA, this is all that Megatron-Core needs to run on the CPU."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator

@@ -1,7 +1,5 @@
 """Ends all ranks when one fails, with its error shown once, and when their launcher is killed."""
 
-from __future__ import annotations
-
 import os
 import sys
 import time

@@ -5,8 +5,6 @@ step. But a replica's last pack may have no image, or no rows at all. Its bucket
 never, and pair up with other buckets on the other replicas. So they start here, in one fixed order.
 """
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The processes of a run: how they exchange small values, and how they agree on an error."""
 
-from __future__ import annotations
-
 import errno
 import os
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """What a method decides: which views the teacher sees, and how scores become token weights and a loss."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass

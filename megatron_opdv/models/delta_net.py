@@ -1,7 +1,5 @@
 """Qwen3.5's Gated DeltaNet as a tensor-parallel Megatron module, for shared-prefix rows."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -4,8 +4,6 @@ Only matrix products count, at two operations for each multiply-add. A backward 
 and recomputation counts for nothing.
 """
 
-from __future__ import annotations
-
 import math
 import os
 from collections import Counter

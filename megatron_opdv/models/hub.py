@@ -1,7 +1,5 @@
 """Finds a Hugging Face model and reads what it says of itself. None of the model's own code is run."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from dataclasses import dataclass

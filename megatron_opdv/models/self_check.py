@@ -1,7 +1,5 @@
 """Before a GPU trains, chooses its attention kernel and checks its kernels against the CPU's tested ones."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Which parameters train, and so are optimized, averaged by the teacher, saved and pushed."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass

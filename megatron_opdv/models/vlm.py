@@ -1,7 +1,5 @@
 """One rank's share of a vision-language model: a pipeline stage, cut across the tensor-parallel group."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from functools import cached_property

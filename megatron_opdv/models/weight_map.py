@@ -4,8 +4,6 @@ Every tensor counts as a matrix, [first dimension, all others]. Loading, checkpo
 a rollout engine all go through `Rule.blocks`.
 """
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterator

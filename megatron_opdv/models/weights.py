@@ -1,7 +1,5 @@
 """Moves weights between ranks' shards and whole Hugging Face tensors. No rank ever holds the whole model."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any

@@ -1,7 +1,5 @@
 """Samples inside this process with transformers' model: one prefill for all the responses of a prompt."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from itertools import batched
 from typing import Any

@@ -1,7 +1,5 @@
 """Saved rollouts as an engine: they decide each step's rows, and are given back in place of new responses."""
 
-from __future__ import annotations
-
 import json
 from collections import defaultdict
 from collections.abc import Sequence

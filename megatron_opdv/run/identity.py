@@ -1,7 +1,5 @@
 """What makes a run the same run: its fixed flags, and the content of its model, template and rows."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path

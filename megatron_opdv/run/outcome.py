@@ -1,7 +1,5 @@
 """Decides, after each step, whether the run goes on, saves or stops, and why."""
 
-from __future__ import annotations
-
 import logging
 import signal
 import time

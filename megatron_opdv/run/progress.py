@@ -1,7 +1,5 @@
 """What the user sees of a run: a bar on a terminal, and a line for each step everywhere."""
 
-from __future__ import annotations
-
 import logging
 import sys
 import time

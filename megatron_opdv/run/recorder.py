@@ -1,7 +1,5 @@
 """Writes a run's settings, metrics, rollouts and bad rows into its folder. Only the first rank has one."""
 
-from __future__ import annotations
-
 import logging
 import re
 import shutil

@@ -1,7 +1,5 @@
 """Takes a run folder for one job, and decides whether that job starts, resumes or is refused."""
 
-from __future__ import annotations
-
 import errno
 import fcntl
 import logging

@@ -1,7 +1,5 @@
 """Saves and loads the state of optimizer and teacher."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Iterator
 from dataclasses import asdict

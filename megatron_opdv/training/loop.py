@@ -1,7 +1,5 @@
 """The training loop."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing

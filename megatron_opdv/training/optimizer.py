@@ -1,7 +1,5 @@
 """Megatron's DDP, optimizer and learning-rate schedule, around the parameters that train."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

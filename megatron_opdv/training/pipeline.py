@@ -1,7 +1,5 @@
 """Runs packs through a model with Megatron's pipeline schedule."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Any
 

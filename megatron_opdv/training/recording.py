@@ -1,7 +1,5 @@
 """Turns a step of all ranks into rollout records and metrics, which the first rank writes."""
 
-from __future__ import annotations
-
 import resource
 from collections.abc import Callable
 

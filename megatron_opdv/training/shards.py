@@ -1,7 +1,5 @@
 """The optimizer's float32 weights. The teacher's average and the checkpoints are cut in the same shards."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain

@@ -1,7 +1,5 @@
 """The model that learns, and its training step."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from functools import partial

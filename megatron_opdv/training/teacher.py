@@ -1,7 +1,5 @@
 """What the loop needs of a teacher, and the two that exist: the student's moving average, and none."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol

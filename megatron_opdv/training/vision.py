@@ -1,7 +1,5 @@
 """Encodes prompts' images, and remembers what a frozen encoder made of them."""
 
-from __future__ import annotations
-
 import hashlib
 from collections import OrderedDict
 from collections.abc import Callable, Sequence

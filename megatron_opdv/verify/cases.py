@@ -1,7 +1,5 @@
 """Made-up rows and rollouts that both the trainer and the plain implementation can train on."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import dataclass
 from pathlib import Path

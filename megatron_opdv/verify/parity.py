@@ -1,7 +1,5 @@
 """Three steps of the trainer against the plain implementation, judged by what the run folder holds."""
 
-from __future__ import annotations
-
 import json
 import warnings
 from dataclasses import dataclass

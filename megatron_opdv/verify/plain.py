@@ -4,8 +4,6 @@ It imports nothing of ours. Each response is a sequence of its own, with no padd
 made at response positions only.
 """
 
-from __future__ import annotations
-
 import copy
 import json
 import math

@@ -1,7 +1,5 @@
 """Random Hugging Face models of each family, with a processor and a byte tokenizer, made with no download."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any

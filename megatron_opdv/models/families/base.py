@@ -1,7 +1,5 @@
 """What a model family defines, with the parts that all their language models share."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar

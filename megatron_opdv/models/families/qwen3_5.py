@@ -1,7 +1,5 @@
 """Qwen3.5: Qwen3-VL without DeepStack, with Gated DeltaNet layers, gated attention and zero-centred norms."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any, ClassVar
 

@@ -1,7 +1,5 @@
 """Qwen3-VL: a native-resolution encoder that feeds DeepStack, interleaved M-RoPE, and QK norm."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from operator import methodcaller
 from typing import Any, ClassVar

@@ -1,7 +1,5 @@
 """SmolVLM: a SigLIP encoder over square tiles, a pixel shuffle, one linear projector, and a Llama."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Shared-prefix attention with no mask: each segment attends to itself, and a response to its prompt too."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -4,8 +4,6 @@ cuDNN compiles a plan for each shape and keeps it for ever. So every size is pad
 run needs few plans; the offsets still say where each span ends, so padding costs a copy and no arithmetic.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -4,8 +4,6 @@ A head's state S follows S ← exp(g)·S, then S ← S + β·k(v − Sᵀk)ᵀ, 
 of unit length. Tensors are [tokens, heads, size], but g and β are [tokens, heads].
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from functools import cache, lru_cache

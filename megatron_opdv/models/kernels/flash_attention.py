@@ -3,8 +3,6 @@
 Tensors are [tokens, heads, size]; a log-sum-exp is [tokens, heads]. Query span i attends to key span i.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad

@@ -1,7 +1,5 @@
 """How a packed row is divided: all its prompts first, then all their responses."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate, chain

@@ -1,7 +1,5 @@
 """The engine behind --rollout-url."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import secrets

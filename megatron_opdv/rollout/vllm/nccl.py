@@ -4,8 +4,6 @@ vLLM cannot be imported beside the trainer's torch, so we join as its protocol l
 unique id sent over HTTP, then one all-reduce of one float. After that each tensor is one broadcast.
 """
 
-from __future__ import annotations
-
 import asyncio
 import base64
 import contextlib

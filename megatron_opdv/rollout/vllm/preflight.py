@@ -1,7 +1,5 @@
 """What a server must be before a run starts, and what it tells us of itself."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """What flows through a step."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from torch import Tensor

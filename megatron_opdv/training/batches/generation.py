@@ -1,7 +1,5 @@
 """Gives each step its batch: decoded groups with responses that are drawn, replayed, or the rows' answers."""
 
-from __future__ import annotations
-
 import logging
 import random
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Decodes this replica's rows into groups, in threads, ahead of the step that needs them."""
 
-from __future__ import annotations
-
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Shares groups among replicas by cost, and packs them into rows that hold each prompt once."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

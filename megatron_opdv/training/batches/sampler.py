@@ -1,7 +1,5 @@
 """Runs a rollout engine on each replica's first rank, and keeps its weights those of the student."""
 
-from __future__ import annotations
-
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence

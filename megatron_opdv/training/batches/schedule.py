@@ -1,7 +1,5 @@
 """Which rows each step trains on. That depends on the seed and the step alone, so a resume needs no state."""
 
-from __future__ import annotations
-
 from collections.abc import Container
 from contextlib import nullcontext
 from itertools import chain, islice

@@ -1,7 +1,5 @@
 """The student's greedy accuracy on held-out rows."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from megatron_opdv.data.views import Sample, original_view

@@ -1,7 +1,5 @@
 """The memory that a pack takes besides weights and state, and how many layers to recompute to fit it."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """From a command line to settings, with the defaults that depend on the method and on the machine."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from importlib.util import find_spec
 from typing import Any

@@ -1,7 +1,5 @@
 """Opens and checks a run's rows, and its saved rollouts."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 from megatron_opdv.checkpoint.folders import Checkpoint

@@ -1,7 +1,5 @@
 """An estimate of each stage's memory, and whether it fits the GPU."""
 
-from __future__ import annotations
-
 import logging
 import math
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """What can be said before step 1 of a schedule that learns little, and of a disk that will fill."""
 
-from __future__ import annotations
-
 import logging
 import math
 import shutil

@@ -1,7 +1,5 @@
 """All that is known before any weights load: model, layout, data, and where the run starts."""
 
-from __future__ import annotations
-
 import os
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
