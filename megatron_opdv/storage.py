@@ -43,7 +43,7 @@ class Format:
 
 
 RUN_FOLDER = Format(1)  # config.json, and the metrics, validations and samples beside it
-CHECKPOINT = Format(1)  # opdv.json, and the tensors that it lists
+CHECKPOINT = Format(2)  # opdv.json, and the tensors that it lists; one without adapters is still version 1
 MODEL_COPY = Format(1)  # a run folder's model/
 ROLLOUT_LINE = Format(1)
 EVALUATION = Format(1)

@@ -19,19 +19,27 @@ from megatron_opdv.checkpoint import folders, model_copy
 from megatron_opdv.config.settings import ImageLimits
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.errors import RunError, UserError
+from megatron_opdv.models.lora.spec import Lora
 from megatron_opdv.storage import MODEL_COPY, read_run_config
 
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
 
 
 def export(
-    load: Path, output: Path, weights: str = "student", dtype: str = "auto", source_limits: bool = False
+    load: Path,
+    output: Path,
+    weights: str = "student",
+    dtype: str = "auto",
+    source_limits: bool = False,
+    adapter: bool = False,
 ) -> None:
     """`dtype` is source, float32 or bfloat16; auto is float32 after float32 training, and else source."""
     checkpoint = folders.require_latest(load)
     kind = weights if checkpoint.step else "student"  # before training, the two are the same
     if kind not in checkpoint.kinds:
         raise UserError(f"--weights {weights}: the method of {checkpoint.path} has no teacher.")
+    if adapter and not checkpoint.lora:
+        raise UserError(f"--adapter: {checkpoint.path} has no adapters. Remove the flag to export the model.")
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UserError(f"--output: {output} already exists. Remove it, or choose another folder.")
     model = checkpoint.path.parent / model_copy.FOLDER
@@ -49,8 +57,12 @@ def export(
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=output.parent) as scratch:
             partial = Path(scratch) / "model"
+            if adapter:
+                _write_adapter(partial, checkpoint, kind, getattr(torch, dtype, torch.float32))
+                partial.rename(output)
+                return
             model_copy.copy_assets(model, partial)
-            _write_weights(partial, tensors, checkpoint.path, kind, getattr(torch, dtype, None))
+            _write_weights(partial, tensors, checkpoint, kind, getattr(torch, dtype, None))
             if dtype != "source":
                 _declare_dtype(partial / "config.json", dtype)
             if not source_limits:
@@ -60,13 +72,41 @@ def export(
         raise RunError(f"cannot export to {output}: {error}") from None
 
 
+def _read(path: Path, wanted: dict[str, Tensor]) -> None:
+    with warnings.catch_warnings(action="ignore"):  # that there is one process
+        dcp.load(wanted, checkpoint_id=path, no_dist=True)
+
+
+def _adapters(checkpoint: folders.Checkpoint, kind: str) -> dict[str, Tensor]:
+    stored: Any = dcp.FileSystemReader(checkpoint.path).read_metadata().state_dict_metadata
+    wanted = {key: torch.empty(each.size) for key, each in stored.items() if key.startswith(f"{kind}/")}
+    _read(checkpoint.path, wanted)
+    return {key.removeprefix(f"{kind}/"): each for key, each in wanted.items()}
+
+
+def _write_adapter(folder: Path, checkpoint: folders.Checkpoint, kind: str, dtype: torch.dtype) -> None:
+    assert checkpoint.lora
+    folder.mkdir()
+    base = read_run_config(checkpoint.path.parent).get("settings", {}).get("hf_model", "")
+    adapters = {name: each.to(dtype) for name, each in _adapters(checkpoint, kind).items()}
+    Lora(**checkpoint.lora).write_peft(folder, adapters, base)
+
+
 def _write_weights(
-    folder: Path, tensors: dict[str, Any], path: Path, kind: str, dtype: torch.dtype | None
+    folder: Path,
+    tensors: dict[str, Any],
+    checkpoint: folders.Checkpoint,
+    kind: str,
+    dtype: torch.dtype | None,
 ) -> None:
-    stored = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
-    total = 0
-    with safe_open(path.parent / model_copy.FOLDER / model_copy.UNTRAINED, "pt") as untrained:
-        for file, names in groupby(tensors, key=lambda name: tensors[name]["file"]):
+    stored = dcp.FileSystemReader(checkpoint.path).read_metadata().state_dict_metadata
+    lora = Lora(**checkpoint.lora) if checkpoint.lora else None
+    adapters, total = _adapters(checkpoint, kind) if lora else {}, 0
+    for file, names in groupby(tensors, key=lambda name: tensors[name]["file"]):
+        kept = (
+            checkpoint.path.parent / model_copy.FOLDER / (Path(file).name if lora else model_copy.UNTRAINED)
+        )
+        with safe_open(kept, "pt") as untrained:
             values: dict[str, Tensor] = {}
             wanted: dict[str, Tensor] = {}
             for name in names:
@@ -78,9 +118,9 @@ def _write_weights(
                     values[name] = wanted.setdefault(key, matrix).view(shape)
                 else:
                     value = untrained.get_tensor(name)
-                    values[name] = value.to(dtype) if dtype and value.is_floating_point() else value
-            with warnings.catch_warnings(action="ignore"):  # that there is one process
-                dcp.load(wanted, checkpoint_id=path, no_dist=True)
+                    own = dtype if dtype and value.is_floating_point() else value.dtype
+                    values[name] = (lora.merged(name, value, adapters) if lora else value).to(own)
+            _read(checkpoint.path, wanted)
             values = {
                 name: each.clone() if "same_as" in tensors[name] else each for name, each in values.items()
             }

@@ -28,15 +28,15 @@ class Checkpoint:
     files: dict[str, int]  # each one's CRC-32
     left_out: list[int] | None = None  # the bad rows that the run's order was made without
     image_limits: dict[str, Any] | None = None
+    lora: dict[str, Any] | None = None  # where the tensors are adapters: their rank, alpha and modules
 
     @staticmethod
     def read(path: Path) -> Checkpoint:
         try:
             record = CHECKPOINT.read(path / MANIFEST)
             values = {key: record[key] for key in ("step", "updates", "kinds", "identity", "files")}
-            return Checkpoint(
-                path, **values, left_out=record.get("left_out"), image_limits=record.get("image_limits")
-            )
+            values |= {key: record.get(key) for key in ("left_out", "image_limits")}
+            return Checkpoint(path, **values, lora=record["lora"] if record["format_version"] > 1 else None)
         except (UserError, KeyError) as error:
             if "format version" in str(error):
                 raise
@@ -93,7 +93,7 @@ def checksum(path: Path) -> int:
 def commit(folder: Path, manifest: dict[str, Any], keep: int, spared: Collection[int] = ()) -> None:
     """Make the partial checkpoint the latest, and only then prune, so that any crash leaves a whole one."""
     partial, step = partial_path(folder), manifest["step"]
-    CHECKPOINT.write(partial / MANIFEST, manifest)
+    CHECKPOINT.write(partial / MANIFEST, manifest | ({} if "lora" in manifest else {"format_version": 1}))
     for path in [*partial.iterdir(), partial]:
         flush(path)
     _remove(path_of(folder, step))  # left by a run that was taken back to an earlier step

@@ -3,7 +3,6 @@
 import json
 import shutil
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -23,32 +22,45 @@ _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h
 
 
 def keep_source(run: Path, source: HfModel, trainable: Trainable) -> None:
+    """A run with adapters needs all the weights, which it links to if it can."""
+    folder, whole = run / FOLDER, bool(trainable.lora)
     # The copy is the same whether or not the encoder trains, so that a new start can keep it.
-    folder, always_trained = run / FOLDER, replace(trainable, encoder=False).tensors()
-    if (folder / INDEX).exists() and MODEL_COPY.read(folder / INDEX)["fingerprint"] == source.fingerprint:
+    always_trained = Trainable(trainable.family).tensors()
+    kept = (folder / INDEX).exists() and MODEL_COPY.read(folder / INDEX)["fingerprint"] == source.fingerprint
+    if kept and whole != (folder / UNTRAINED).exists():
         with suppress(UserError):  # a damaged copy is made again, while the source is at hand
             return verify(folder)
     shutil.rmtree(folder, ignore_errors=True)
     copy_assets(source.folder, folder)
     tensors, untrained = {}, {}
     for path in sorted(set(source.tensor_files.values())):
+        if whole:
+            _link_or_copy(path.resolve(), folder / path.name)
         with safe_open(path, "pt") as file:
             for name in file.keys():  # noqa: SIM118  (not a dict)
                 stored = file.get_slice(name)
                 tensors[name] = {"file": path.name, "shape": stored.get_shape(), "dtype": stored.get_dtype()}
                 if source.tied and name == "lm_head.weight":
                     tensors[name]["same_as"] = next(each for each in always_trained if "embed_tokens" in each)
-                elif name not in always_trained:
+                elif not whole and name not in always_trained:
                     untrained[name] = file.get_tensor(name)
     try:
-        save_file(untrained, folder / UNTRAINED)
-        shutil.copymode(folder / "config.json", folder / UNTRAINED)  # safetensors makes it private
+        if not whole:
+            save_file(untrained, folder / UNTRAINED)
+            shutil.copymode(folder / "config.json", folder / UNTRAINED)  # safetensors makes it private
     except SafetensorError as error:
         raise RunError(f"cannot write {folder / UNTRAINED}; is the disk full? ({error})") from None
     for path in folder.rglob("*"):
         flush(path)
     files = {str(path.relative_to(folder)): checksum(path) for path in folder.rglob("*") if path.is_file()}
     MODEL_COPY.write(folder / INDEX, {"fingerprint": source.fingerprint, "tensors": tensors, "files": files})
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        target.hardlink_to(source)
+    except OSError:  # another file system, or another user's file
+        shutil.copyfile(source, target)
 
 
 def verify(folder: Path) -> None:

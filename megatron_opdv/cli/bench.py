@@ -10,6 +10,7 @@ from megatron_opdv.quiet import quiet_megatron
 BENCHMARKS = {
     "step": "a training step, beside a plain transformers implementation",
     "memory": "a step's memory, up to ten times the paper's sizes",
+    "rollout": "the embedded sampler, beside the first release's",
     "loss": "the loss, beside other implementations and the bare matrix products",
     "data": "reading and checking rows, up to 600,000",
     "overlap": "a step with and without overlapped rollouts",

@@ -21,8 +21,11 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument(
         "--source-image-limits", action="store_true", help="keep the source's pixel limits, not the run's"
     )
+    parser.add_argument(
+        "--adapter", action="store_true", help="of a LoRA run: a PEFT folder, not a merged model"
+    )
     args = parser.parse_args(argv)
     from megatron_opdv.checkpoint.export import export
 
-    export(args.load, args.output, args.weights, args.dtype, args.source_image_limits)
+    export(args.load, args.output, args.weights, args.dtype, args.source_image_limits, args.adapter)
     print(f"Wrote {args.output}.")

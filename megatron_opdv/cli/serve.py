@@ -3,19 +3,16 @@
 import argparse
 import os
 import shlex
-import shutil
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from megatron_opdv.checkpoint.folders import MANIFEST, checksum, latest
+from megatron_opdv.config.flags import positive_int
 from megatron_opdv.errors import UserError
-
-ENVIRONMENT = {
-    "VLLM_SERVER_DEV_MODE": "1",  # the weight and cache endpoints
-    "VLLM_RELOAD_MODE": "layerwise",  # the other mode refuses a push that leaves frozen tensors out
-}
-CPU_DEFAULTS = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-_LENGTH = 18432  # room for Qwen's largest image, which HR-Bench has, with a question and a response
+from megatron_opdv.models.hub import find_model
+from megatron_opdv.rollout.vllm.launch import find_vllm, server_launch
 
 
 def main(argv: Sequence[str]) -> None:
@@ -24,7 +21,9 @@ def main(argv: Sequence[str]) -> None:
         description="Start a vLLM rollout server. Flags not listed here go to `vllm serve`.",
         allow_abbrev=False,
     )
-    parser.add_argument("--hf-model", required=True, help="hub name or folder, as given to the trainer")
+    parser.add_argument(
+        "--hf-model", required=True, help="hub name or folder, as given to the trainer; or a run folder"
+    )
     parser.add_argument("--host", default="127.0.0.1", help="address to listen on (default: %(default)s)")
     parser.add_argument("--port", type=int, default=8000, help="(default: %(default)s)")
     parser.add_argument(
@@ -35,37 +34,19 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument(
         "--vllm", help="the vllm program or its environment (default: $OPDV_VLLM, PATH, ./.venv-vllm*)"
     )
+    parser.add_argument("--lora-rank", type=positive_int, help="take pushes of adapters up to this rank")
     parser.add_argument("--dry-run", action="store_true", help="print the command and stop")
     args, extra = parser.parse_known_args(argv)
     if not 0 < args.port < 65536:
         raise UserError(f"--port must be from 1 to 65535, not {args.port}")
     program = find_vllm(args.vllm)
-
-    from megatron_opdv.models.hub import find_model
-
-    model = find_model(args.hf_model)
-    length = args.max_model_len or min(_LENGTH, model.config.get_text_config().max_position_embeddings)
-    command = [str(program), "serve", str(model.folder), "--served-model-name", model.name]
-    command += ["--host", args.host, "--port", str(args.port), "--max-model-len", str(length)]
-    command += ["--generation-config", "vllm", "--logprobs-mode", "raw_logprobs"]
-    # The trainer sends its pixel limits with each request, and its text parts must be joined with nothing.
-    command += ["--trust-request-mm-kwargs", "--chat-template-content-format", "openai"]
-    command += ["--limit-mm-per-prompt", '{"video": 0}', "--disable-uvicorn-access-log"]
-    defaults = {"VLLM_NO_USAGE_STATS": "1"}
-    if any(program.resolve().parent.parent.glob("lib/python*/site-packages/vllm-*+cpu.dist-info")):
-        defaults |= CPU_DEFAULTS
-        command += ["--dtype", "float32", "--enforce-eager", "--skip-mm-profiling"]
-        command += ["--no-enable-chunked-prefill"]  # the CPU backend dies on part of a seeded prompt
-        if model.family == "qwen3_5":  # whose prefix cache needs chunks
-            command += ["--no-enable-prefix-caching"]
-    else:
-        # A push needs room for NCCL and for the largest layer.
-        command += ["--weight-transfer-config", '{"backend": "nccl"}', "--gpu-memory-utilization", "0.85"]
-    command += [word for word in extra if word != "--"]  # last, so that they win
-
-    variables = {name: os.environ.get(name, value) for name, value in defaults.items()} | ENVIRONMENT
+    model = replace(find_model(_exported(args.hf_model)), name=args.hf_model)
+    launch = server_launch(program, model, (args.host, args.port), args.max_model_len, args.lora_rank)
+    command = launch.command + [word for word in extra if word != "--"]  # last, so that they win
     if args.dry_run:
-        print(*(f"{name}={shlex.quote(value)}" for name, value in variables.items()), shlex.join(command))
+        print(
+            *(f"{name}={shlex.quote(value)}" for name, value in launch.variables.items()), shlex.join(command)
+        )
         return
     model.tensor_files  # noqa: B018 (downloads the weights, and checks that they are whole)
     if args.host not in ("127.0.0.1", "::1", "localhost"):
@@ -75,25 +56,20 @@ def main(argv: Sequence[str]) -> None:
             file=sys.stderr,
             flush=True,
         )
-    # vLLM compiles kernels with programs of its own environment, such as ninja.
-    variables["PATH"] = os.pathsep.join([str(program.parent), os.environ.get("PATH", os.defpath)])
     try:
-        os.execve(program, command, os.environ | variables)
+        os.execve(program, command, launch.environment())
     except OSError as error:
         raise UserError(f"cannot run {program}: {error.strerror}") from None
 
 
-def find_vllm(named: str | None) -> Path:
-    named = named or os.environ.get("OPDV_VLLM")
-    for place in [os.path.expanduser(named)] if named else ["vllm", ".venv-vllm-cuda", ".venv-vllm"]:  # noqa: PTH111
-        if found := shutil.which(place) or shutil.which(Path(place, "bin", "vllm")):
-            return Path(found).absolute()
-    raise UserError(
-        (
-            f"{named} is neither a program nor an environment with bin/vllm. "
-            if named
-            else "vLLM was not found. "
-        )
-        + "It pins its own torch, so it needs its own environment: run `bash tools/setup_vllm.sh` in the "
-        "checkout, or install vllm and num2words in one and name its folder with --vllm or OPDV_VLLM."
-    )
+def _exported(name: str) -> str:
+    """A run is served as its export, which is made once for each checkpoint."""
+    if not (Path(name).is_dir() and (checkpoint := latest(Path(name)))):
+        return name
+    folder = checkpoint.path.with_name(f"hf_{checkpoint.step:07d}_{checksum(checkpoint.path / MANIFEST):08x}")
+    if not folder.exists():
+        from megatron_opdv.checkpoint.export import export
+
+        print(f"exporting {checkpoint.path} to {folder}", file=sys.stderr)
+        export(checkpoint.path, folder)
+    return str(folder)

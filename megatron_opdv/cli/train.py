@@ -22,7 +22,7 @@ def main(argv: Sequence[str]) -> None:
 
     from megatron_opdv.run import progress
     from megatron_opdv.training import loop
-    from megatron_opdv.training.planning import footprint, forecast, plan
+    from megatron_opdv.training.planning import footprint, forecast, plan, room
 
     rank = int(os.environ.get("RANK", "0"))
     progress.start_logging(rank)
@@ -31,7 +31,7 @@ def main(argv: Sequence[str]) -> None:
         if rank == 0:
             print(footprint.describe(planned), footprint.memory_table(planned), sep="\n")
         forecast.forecast(planned)
-        footprint.check_dry_run(planned)
+        room.check_dry_run(planned)
         return
     with ending_together():
         loop.train(settings, report=partial(_write_report, settings.save))

@@ -27,6 +27,9 @@ class Layout:
     decoder_last_pipeline_num_layers: int | None = megatron_flag(None, needs=[_STAGES])
     sequence_parallel: bool = megatron_flag(False, needs=[_TENSOR])
     use_distributed_optimizer: bool = megatron_flag(False)
+    optimizer_cpu_offload: bool = megatron_flag(
+        False, "keep Adam's state and all float32 weights in host memory"
+    )
     overlap_grad_reduce: bool = megatron_flag(False, "reduce gradients during the last pack's backward pass")
     overlap_param_gather: bool = megatron_flag(
         False,

@@ -19,6 +19,7 @@ _ALREADY_SO: dict[str, list[str]] = {
             "--tensorboard-log-interval",
         )
     },
+    "--optimizer-offload-fraction": ["1"],
     "--hidden-dropout": ["0"],
     "--attention-dropout": ["0"],
     "--optimizer": ["adam"],
@@ -45,7 +46,7 @@ _REASONS = {
     ),
     "samples|rampup": "a run is counted in steps of one size; see --train-iters and --global-batch-size",
     "data|split|eval-iters": "rows come from one --data-path, and all of --valid-data-path is scored",
-    "optim|sgd|muon": "the optimizer is always AdamW, on the trainer's device",
+    "optim|sgd|muon": "the optimizer is always AdamW, and --optimizer-cpu-offload moves all of it",
     "ckpt|save|load|checkpoint": "checkpoints have one format, and are saved and loaded whole, between steps",
     "log|tensorboard|timing": "every step is logged, with the same figures",
     "": "this trainer does not use that part of Megatron",

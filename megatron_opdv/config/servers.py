@@ -47,8 +47,16 @@ def add_server_arguments(parser: Any) -> None:
 
 
 def server_options(given: Mapping[str, Any]) -> ServerOptions | None:
-    """None without --rollout-url."""
+    """None without servers. Colocated ones have no addresses until they start."""
     values = field_values(ServerOptions, given)
+    if "colocate_rollouts" in given:
+        if "urls" in values or values.get("push") == "nccl":
+            other = "--rollout-url" if "urls" in values else "--weight-push nccl, which cannot share a GPU,"
+            raise UserError(f"{other} does not go with --colocate-rollouts; remove one.")
+        # Nothing starts a lost one again, so the run had better save and stop.
+        values = (
+            {"urls": (), "wait": 5.0} | values | {"push": values.get("push", "disk").replace("auto", "disk")}
+        )
     if "urls" not in values:
         for name in values:
             raise UserError(

@@ -13,6 +13,7 @@ from megatron_opdv.config.layout import Layout
 from megatron_opdv.config.servers import ServerOptions
 
 _NOT_REPLAYED: Need = lambda s: not s.replay_rollouts, "with --replay-rollouts"
+_ADAPTERS: Need = lambda s: s.has_adapters, "without --lora-rank"
 _CONSTANT = "with --lr-decay-style constant"
 
 
@@ -49,6 +50,28 @@ class MethodSettings:
     )
     reward: str = flag("correct", "grpo's reward", fixed=True)
     plugin: tuple[Path, ...] = flag((), "Python files that add methods, views or rewards")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraSettings:
+    lora_rank: int | None = flag(
+        None, "train adapters of this rank, and freeze all else", most=4096, fixed=True
+    )
+    lora_alpha: float = flag(32.0, "an adapter adds alpha / rank times B A", fixed=True, needs=[_ADAPTERS])
+    lora_targets: tuple[str, ...] = flag(
+        (),
+        "Hugging Face module names (default: every linear layer of the language model's blocks)",
+        metavar="NAME",
+        fixed=True,
+        needs=[_ADAPTERS, (lambda s: not s.lora_init, "with --lora-init, whose adapters give the targets")],
+    )
+    lora_init: Path | None = flag(
+        None, "start from a PEFT adapter, with its rank, alpha and targets", metavar="DIR"
+    )
+
+    @property
+    def has_adapters(self) -> bool:
+        return bool(self.lora_rank or self.lora_init)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,13 +118,25 @@ class RolloutSettings:
     """A method that draws no responses refuses all of these."""
 
     rollouts_per_prompt: int = flag(8, "responses drawn for each prompt")
+    temperature: float = flag(1.0, "of the responses that are trained on", most=100, needs=[_NOT_REPLAYED])
+    top_p: float = flag(
+        1.0, "draw only from the likeliest tokens that have this mass", most=1, needs=[_NOT_REPLAYED]
+    )
     replay_rollouts: Path | None = flag(None, "train on saved rollouts: a file, or a run's rollouts/")
     overlap_rollouts: bool = flag(
         False,
         "draw the next step's rollouts while this one trains",
-        needs=[_NOT_REPLAYED, (lambda s: s.servers, "without --rollout-url")],
+        needs=[_NOT_REPLAYED, (lambda s: s.servers and s.servers.urls, "without --rollout-url")],
     )
     max_logprob_gap: float = flag(0.1, "stop when rollout_logprob_gap passes this", needs=[_NOT_REPLAYED])
+
+
+@dataclass(frozen=True, kw_only=True)
+class ColocationSettings:
+    colocate_rollouts: bool = flag(False, "start vLLM on the trainer's GPUs, asleep while the trainer works")
+    vllm_flags: str = flag(
+        "", 'more flags for it, as in --vllm-flags="--enforce-eager"', needs=[with_flag("colocate_rollouts")]
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,7 +152,7 @@ class OptimizerSettings:
     global_batch_size: int = megatron_flag(48, "prompts in a step", fixed=True)
     micro_batch_size: int | None = megatron_flag(None, "most prompts in a pack")
     max_tokens_per_pack: int = flag(8192, "tokens in one forward pass; a longer group goes alone")
-    lr: float = megatron_flag(2e-6, "learning rate (grpo: 1e-6)", zero=True)
+    lr: float = megatron_flag(2e-6, "learning rate (grpo: 1e-6; with adapters, ten times as much)", zero=True)
     min_lr: float = megatron_flag(
         0.0, zero=True, needs=[(lambda s: s.lr_decay_style != "constant", _CONSTANT)]
     )
@@ -172,7 +207,15 @@ class RunSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(MethodSettings, DataSettings, RolloutSettings, OptimizerSettings, RunSettings):
+class Settings(
+    MethodSettings,
+    LoraSettings,
+    DataSettings,
+    RolloutSettings,
+    ColocationSettings,
+    OptimizerSettings,
+    RunSettings,
+):
     given: frozenset[str] = frozenset()  # the flags that the user set
     layout: Layout = field(default_factory=Layout)
     servers: ServerOptions | None = None

@@ -10,7 +10,9 @@ from pathlib import Path
 from statistics import fmean
 
 import torch
+from packaging.version import Version
 
+from megatron_opdv.bench import rollout
 from megatron_opdv.bench.meters import seconds
 from megatron_opdv.bench.step import QUESTION, RESPONSE_LENGTH, RESPONSES, trainer_for
 from megatron_opdv.distributed.device import prepare
@@ -26,7 +28,7 @@ _QWEN3_VL_4B = Size(
     vision_hidden=1024, vision_ffn=4096, vision_layers=24, vision_heads=16, max_pixels=2**22,
 )  # fmt: skip
 _WARM_UP, _TIMED = 3, 2  # steps; the fusions compile in the first ones
-_GOALS = {"mfu": 0.35, "speedup": 6.0}
+_GOALS = {"mfu": 0.35, "speedup": 6.0, "sampler": 4.0}
 _GIB = 2**30
 
 
@@ -59,6 +61,28 @@ def step() -> Iterator[Finding]:
     yield Finding("the same step in transformers", OK if ratio >= _GOALS["speedup"] else NOTE, detail)
 
 
+def sampler() -> Iterator[Finding]:
+    """With short responses, as the baseline would take minutes for the paper's."""
+    import transformers
+
+    name, device = "embedded sampler against the first release's", prepare()
+    if Version(transformers.__version__) < Version("5.27"):
+        yield Finding(
+            name, NOTE, f"not run: that one needs transformers 5.27, and this is {transformers.__version__}"
+        )
+        return
+    on_gpu = device.type == "cuda"
+    size = replace(_QWEN3_VL_4B, layers=12, vision_layers=3, deepstack=(0, 1, 2)) if on_gpu else Size()
+    with tempfile.TemporaryDirectory() as scratch:
+        with device:
+            model = write_random_model(Path(scratch), "qwen3_vl", True, size=size, dtype=torch.bfloat16)
+        ours, plain = rollout.compare(model, *(((2144, 1600), 16, 64) if on_gpu else ((64, 64), 2, 4)))
+    detail = (
+        f"{size.layers} layers: {rollout.describe(ours, plain)}; the goal on a GPU is {_GOALS['sampler']:g}×"
+    )
+    yield Finding(name, OK if plain.seconds >= _GOALS["sampler"] * ours.seconds else NOTE, detail)
+
+
 def _deepest(free: int) -> Size:
     """The most layers whose weights and state, at 24 bytes a parameter, fit in 60% of the free memory."""
     layers = min(36, max(5, int((0.6 * free / 24 - 0.52e9) / 0.11e9)))
@@ -89,7 +113,7 @@ def _ours(case: Case, run: Path) -> tuple[list[dict[str, float]], float]:
             trainer.step(number)
         assert trainer.recompute
         estimate = footprint.estimate(trainer.plan, 0) | {"activations": trainer.recompute.most}
-    return read_records(run / "metrics.jsonl")[_WARM_UP:], sum(estimate.values())
+    return read_records(run / "metrics.jsonl")[_WARM_UP:], footprint.peak(estimate)
 
 
 def _speed_row(name: str, mean: dict[str, float], prompts: int) -> Finding:

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_opdv.distributed.world import join_processes
-from megatron_opdv.doctor.findings import FAILED, NOTE, OK, Finding, guarded
+from megatron_opdv.doctor.findings import FAILED, OK, Finding, guarded
 from megatron_opdv.storage import read_records
 from megatron_opdv.training.loop import train
 from megatron_opdv.training.planning.arguments import parse_settings
@@ -36,12 +36,16 @@ _LAYOUTS = {
 def in_bf16() -> Iterator[Finding]:
     for family in FAMILIES:
         yield guarded(f"{family} step against transformers, bf16", partial(_bf16, family))
-    yield guarded("embedded sampler, bf16", _sampler)
+        yield guarded(f"{family} embedded sampler, bf16", partial(_sampler, family))
+    adapters = "--lora-rank=4", "--lr=1e-2", "--lr-warmup-iters=0"
+    yield guarded("qwen3_vl embedded sampler with adapters, bf16", partial(_sampler, "qwen3_vl", *adapters))
 
 
 def in_float32() -> Iterator[Finding]:
     for family in FAMILIES:
         yield guarded(f"{family} steps against transformers, float32", partial(_float32, family, ""))
+    offloaded = partial(_float32, "qwen3_vl", "--optimizer-cpu-offload")
+    yield guarded("qwen3_vl steps against transformers, float32, offloaded", offloaded)
 
 
 def in_ranks() -> Iterator[Finding]:
@@ -99,14 +103,10 @@ def _bf16(family: str) -> tuple[str, str]:
     return OK if ours < 1.5 * theirs else FAILED, detail
 
 
-def _sampler() -> tuple[str, str]:
-    import transformers
-
-    if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27):
-        return NOTE, f"not run: it needs transformers 5.27, and this is {transformers.__version__}"
-    with _case("qwen3_vl", wide=True) as (case, run):
+def _sampler(family: str, *more: str) -> tuple[str, str]:
+    with _case(family, wide=True) as (case, run):
         flags = [flag for flag in case.flags(run) if not flag.startswith("--replay")]
         sizes = "--train-iters=2", "--global-batch-size=4", "--max-response-length=8"
-        train(parse_settings([*flags, *sizes, "--bf16"]))  # which stops if the sampler drifts
+        train(parse_settings([*flags, *sizes, "--bf16", *more]))  # which stops if the sampler drifts
         gaps = [line["rollout_logprob_gap"] for line in read_records(run / "metrics.jsonl")]
     return OK, f"its log-probabilities are {max(gaps):.3f} from the trainer's"

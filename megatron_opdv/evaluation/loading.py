@@ -11,6 +11,7 @@ from megatron_opdv.checkpoint.folders import TRACKER
 from megatron_opdv.config.settings import ImageLimits
 from megatron_opdv.errors import RowError, UserError
 from megatron_opdv.models.hub import HfModel, find_model
+from megatron_opdv.quiet import quiet_megatron
 from megatron_opdv.rollout.protocol import Engine
 from megatron_opdv.run.reader import read_config
 
@@ -81,6 +82,7 @@ def device_and_dtype() -> tuple[str, Any]:
 
 
 def embedded_engine(model: HfModel) -> Engine:
-    from megatron_opdv.rollout.embedded import EmbeddedEngine
+    quiet_megatron()
+    from megatron_opdv.rollout.embedded.engine import load_engine
 
-    return EmbeddedEngine(model, *device_and_dtype())
+    return load_engine(model, bf16=device_and_dtype()[0] == "cuda")

@@ -1,5 +1,6 @@
 """Qwen3.5's Gated DeltaNet as a tensor-parallel Megatron module, for shared-prefix rows."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,27 +42,36 @@ class GatedDeltaNet(nn.Module):
         self.norm_weight = nn.Parameter(torch.empty(self.value_size, dtype=dtype))
         vars(self.norm_weight)["sum_gradients_across_tp_domain"] = True  # each rank sees its own heads only
 
-    def forward(self, hidden: Tensor, *, packed_seq_params: Segments, **_: Any) -> tuple[Tensor, None]:
+    def forward(self, hidden: Tensor, *, packed_seq_params: Any, **_: Any) -> tuple[Tensor, None]:
+        if isinstance(row := packed_seq_params, Segments):
+            convolve, rule = (
+                partial(forked_convolution, segments=row),
+                partial(forked_delta_rule, segments=row),
+            )
+        else:  # a sampler's cache
+            convolve, rule = partial(row.convolve, self), partial(row.delta_rule, self)
         qkv, gate, b, a = self.in_proj(hidden)[0].squeeze(1).split(self.widths, dim=-1)
-        qkv = functional.silu(forked_convolution(qkv, self.conv_weight, packed_seq_params))
+        qkv = functional.silu(convolve(qkv, self.conv_weight))
         sizes = self.key_size, self.key_size, self.value_size
         q, k, v = (
             x.unflatten(-1, (-1, size)) for x, size in zip(qkv.split(self.qkv_widths, -1), sizes, strict=True)
         )
         g = -self.A_log.exp() * functional.softplus(a.float() + self.dt_bias)
-        out = forked_delta_rule(q, k, v, g, b.sigmoid(), packed_seq_params)
+        out = rule(q, k, v, g, b.sigmoid())
         out = functional.rms_norm(out, [self.value_size], self.norm_weight, self.eps)
         return self.out_proj((out.flatten(1) * functional.silu(gate))[:, None])
+
+
+def tail(x: Tensor, reach: int) -> Tensor:
+    """The last tokens, which the convolution of the next one reaches."""
+    return functional.pad(x[-reach:], (0, 0, max(0, reach - len(x)), 0))
 
 
 def forked_convolution(x: Tensor, weight: Tensor, segments: Segments) -> Tensor:
     """A causal depthwise convolution of [tokens, channels], where a response follows on from its prompt."""
     channels, reach = weight.shape[0], weight.shape[1] - 1
     pieces = x.split(segments.all.lengths)
-    tails = [
-        functional.pad(prompt[-reach:], (0, 0, max(0, reach - len(prompt)), 0))
-        for prompt in pieces[: len(segments.prompts.lengths)]
-    ]
+    tails = [tail(prompt, reach) for prompt in pieces[: len(segments.prompts.lengths)]]
     before = [x.new_zeros(reach, channels)] * len(tails) + [tails[parent] for parent in segments.parents]
     parts = [part for pair in zip(before, pieces, strict=True) for part in pair]
     # cuDNN plans again for each length, so a GPU gets few lengths.

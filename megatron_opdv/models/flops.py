@@ -1,7 +1,7 @@
 """The arithmetic that a forward pass needs, and the most that a GPU can do: the two sides of MFU.
 
 Only matrix products count, at two operations for each multiply-add. A backward pass costs two forward ones,
-and recomputation counts for nothing.
+but one through a frozen weight. Recomputation and adapters count for nothing.
 """
 
 import math
@@ -46,34 +46,37 @@ def peak_flops(device: torch.device, bf16: bool) -> float | None:
 
 
 class Flops:
-    """Of the whole model's forward pass, however it is spread over ranks."""
+    """Of the whole model, however it is spread over ranks."""
 
-    def __init__(self, family: Family) -> None:
-        self._family = family
+    def __init__(self, family: Family, frozen: bool = False) -> None:
+        self._family, self.passes = family, 2 if frozen else 3  # through a weight, forward and backward
         self._weights: Counter[str] = Counter()
         for name, rule in family.rules(1).items():
             if len(rule.parts[0].shape) > 1 and "places" not in name:
                 self._weights[name.partition(".")[0]] += math.prod(rule.local_matrix(1))
 
-    def encoder(self, images: Iterable[int]) -> float:
+    def encoder(self, images: Iterable[int], backward: bool = False) -> float:
         """Given each image's patches."""
         vision = self._family.vision
         pair = 4 * vision.hidden_size * vision.num_hidden_layers
-        return sum(patches * (2 * self._weights["encoder"] + pair * patches) for patches in images)
+        return sum(self._work(2 * self._weights["encoder"] * n, pair * n * n, backward) for n in images)
 
     def projector(self, visual_tokens: int) -> float:
         return 2 * self._weights["projector"] * visual_tokens
 
-    def decoder(self, segments: Segments) -> float:
+    def decoder(self, segments: Segments, backward: bool = False) -> float:
         text, recurrent = self._family.text, self._family.recurrent_layers
         pairs = sum(length * (length + 1) / 2 for length in segments.all.lengths)
         pairs += math.sumprod(segments.groups.lengths, segments.prompts.lengths)
         pair = 4 * text.num_attention_heads * text.head_dim * (text.num_hidden_layers - recurrent)
-        token = 2 * self._weights["decoder"]
+        mixing = pair * pairs
         if recurrent:  # a token reads the state twice, and writes it once
             state = text.linear_num_value_heads * text.linear_key_head_dim * text.linear_value_head_dim
-            token += 6 * state * recurrent
-        return pair * pairs + token * segments.all.total
+            mixing += 6 * state * recurrent * segments.all.total
+        return self._work(2 * self._weights["decoder"] * segments.all.total, mixing, backward)
+
+    def _work(self, with_weights: float, without: float, backward: bool) -> float:
+        return self.passes * with_weights + 3 * without if backward else with_weights + without
 
     def head(self, tokens: int) -> float:
         return 2 * self._family.text.vocab_size * self._family.text.hidden_size * tokens

@@ -4,21 +4,38 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from megatron_opdv.config.settings import Settings
 from megatron_opdv.models.families.base import Family
+from megatron_opdv.models.lora.spec import Lora
+from megatron_opdv.models.lora.targets import choose_lora, is_adapter, linear_modules, with_adapters
 from megatron_opdv.models.weight_map import Rule, Shape
 
 
 @dataclass(frozen=True)
 class Trainable:
     family: Family
-    encoder: bool = False  # whether the vision encoder trains
+    encoder: bool = False  # whether the vision encoder trains, or has adapters
+    lora: Lora | None = None
+
+    @staticmethod
+    def of(settings: Settings, family: Family) -> "Trainable":
+        rules = family.rules(1)
+        if not (lora := choose_lora(settings, rules)):
+            return Trainable(family, settings.vision_encoder == "trained")
+        return Trainable(
+            family, not {*lora.modules}.isdisjoint(linear_modules(rules.values(), "encoder")), lora
+        )
 
     def __contains__(self, rule: Rule) -> bool:
-        return self.encoder or not rule.name.startswith("encoder.")
+        return is_adapter(rule) if self.lora else self.encoder or not rule.name.startswith("encoder.")
+
+    def rules(self, ranks: int) -> dict[str, Rule]:
+        """Of every parameter, trained or not."""
+        return with_adapters(self.family.rules(ranks), self.lora)
 
     def tensors(self) -> dict[str, Shape]:
         """Under their Hugging Face names."""
-        return shapes(rule for rule in self.family.rules(1).values() if rule in self)
+        return shapes(rule for rule in self.rules(1).values() if rule in self)
 
 
 def shapes(rules: Iterable[Rule]) -> dict[str, Shape]:

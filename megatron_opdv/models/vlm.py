@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from megatron.core import tensor_parallel
 from megatron.core.enums import ModelType
 from megatron.core.transformer import MegatronModule, TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -18,6 +20,9 @@ from megatron_opdv.models.families.base import HEAD, Family
 from megatron_opdv.models.flops import Flops
 from megatron_opdv.models.kernels.segments import Segments
 from megatron_opdv.models.layers import LayerClasses, base_config, build_block
+from megatron_opdv.models.lora.layers import adapt, let_gradients_in
+from megatron_opdv.models.lora.spec import Lora
+from megatron_opdv.models.lora.targets import with_adapters
 from megatron_opdv.models.weight_map import Rule, local_name
 
 
@@ -26,10 +31,11 @@ class VisionLanguageModel(MegatronModule):
 
     model_type = ModelType.encoder_or_decoder
 
-    def __init__(self, family: Family, layout: Layout, dims: ParallelDims) -> None:
+    def __init__(self, family: Family, layout: Layout, dims: ParallelDims, lora: Lora | None = None) -> None:
         config = _language_config(family, layout)
         super().__init__(config)
-        self.family, self.dims, self.flops = family, dims, Flops(family)
+        self.family, self.dims, self.lora, self.flops = family, dims, lora, Flops(family, frozen=bool(lora))
+        self.rules = with_adapters(family.rules(dims.tensor.size()), lora)
         self.pre_process, self.post_process = dims.first_stage, dims.last_stage
         self.share_embeddings_and_output_weights = tied = bool(family.config.tie_word_embeddings)
         self.stage_layers = layout.stages(config.num_layers)[dims.pipeline.rank()]
@@ -51,6 +57,11 @@ class VisionLanguageModel(MegatronModule):
             alone = self.pre_process and self.post_process
             marks = {"zero_out_wgrad": alone, "shared_embedding": not alone, "shared": not self.pre_process}
             vars(self.shared_embedding_or_output_weight()).update(marks)
+        if lora:
+            for name, _ in list(self.named_parameters()):
+                adapt(self.get_submodule(name.rpartition(".")[0]), self._rule(name), lora, dims.tensor.size())
+            for block in (each for each in self.modules() if isinstance(each, TransformerBlock)):
+                let_gradients_in(block)
 
     def shared_embedding_or_output_weight(self) -> Tensor:
         return self.embedding.weight if self.pre_process else self.output_layer.weight
@@ -67,6 +78,15 @@ class VisionLanguageModel(MegatronModule):
     @property
     def head_weight(self) -> Tensor:
         return (self.output_layer if hasattr(self, "output_layer") else self.embedding).weight
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """For passes with no gradient, for which Megatron need not prepare to recompute."""
+        self.eval()
+        try:
+            yield
+        finally:
+            self.train()
 
     def set_input_tensor(self, tensors: list[Tensor | None]) -> None:
         self.decoder.set_input_tensor(tensors[0])
@@ -97,16 +117,17 @@ class VisionLanguageModel(MegatronModule):
         return hidden.squeeze(1)
 
     def mapped_parameters(self) -> Iterator[tuple[Rule, nn.Parameter]]:
-        rules = self.family.rules(self.config.tensor_model_parallel_size)
-        for name, parameter in self.named_parameters():
-            name = re.sub(r"(?<=^decoder\.layers\.)\d+", lambda at: str(self.stage_layers[int(at[0])]), name)
-            yield rules[local_name(name)], parameter
+        return ((self._rule(name), parameter) for name, parameter in self.named_parameters())
+
+    def _rule(self, name: str) -> Rule:
+        name = re.sub(r"(?<=^decoder\.layers\.)\d+", lambda at: str(self.stage_layers[int(at[0])]), name)
+        return self.rules[local_name(name)]
 
     @cached_property
-    def parameters_by_stage(self) -> list[list[tuple[str, torch.dtype, bool]]]:
-        """Each one's name and type, and whether it trains. All stages must first ask at the same time."""
+    def parameters_by_stage(self) -> list[list[tuple[str, torch.dtype]]]:
+        """Each one's name and type. All stages must first ask at the same time."""
         pipeline = self.dims.pipeline
-        own = [(rule.name, each.dtype, each.requires_grad) for rule, each in self.mapped_parameters()]
+        own = [(rule.name, each.dtype) for rule, each in self.mapped_parameters()]
         lists = [own] * pipeline.size()
         if pipeline.size() > 1:
             torch.distributed.all_gather_object(lists, own, group=pipeline)

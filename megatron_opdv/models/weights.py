@@ -1,6 +1,6 @@
 """Moves weights between ranks' shards and whole Hugging Face tensors. No rank ever holds the whole model."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,6 +13,7 @@ from megatron_opdv.distributed.dims import ParallelDims
 from megatron_opdv.errors import UserError
 from megatron_opdv.models.families.base import EMBEDDING, HEAD, Family
 from megatron_opdv.models.hub import HfModel
+from megatron_opdv.models.lora.targets import adapter_rules, is_adapter
 from megatron_opdv.models.vlm import VisionLanguageModel
 from megatron_opdv.models.weight_map import Block, Rule
 
@@ -47,7 +48,16 @@ def check_tensors(family: Family, source: HfModel) -> None:
 
 
 @torch.no_grad()
-def read_blocks(source: HfModel, blocks: Iterable[Block]) -> None:
+def read_first_values(
+    model: VisionLanguageModel, source: HfModel, rule: Rule, flat: Tensor, start: int = 0
+) -> None:
+    """Fill this rank's parameter, from element `start` on."""
+    blocks = own_blocks(rule, flat, model.dims, start)
+    if model.lora and is_adapter(rule):
+        whole = model.lora.first_value(rule.parts[0])
+        for block in blocks:
+            block.data.copy_(whole[block.region])
+        return
     with ExitStack() as stack:
         files = _open(source, stack)
         for block in blocks:
@@ -60,19 +70,21 @@ def read_blocks(source: HfModel, blocks: Iterable[Block]) -> None:
 def load_weights(model: VisionLanguageModel, source: HfModel) -> None:
     for rule, parameter in model.mapped_parameters():
         # A file is opened for each parameter, so that its mapped pages do not pile up in this process.
-        read_blocks(source, own_blocks(rule, parameter.zero_().view(-1), model.dims))
+        read_first_values(model, source, rule, parameter.zero_().view(-1))
 
 
 @torch.no_grad()
-def gather_tensors(model: VisionLanguageModel, frozen: bool = False) -> Iterator[tuple[str, Tensor]]:
+def gather_tensors(
+    model: VisionLanguageModel, wanted: Callable[[Rule], bool]
+) -> Iterator[tuple[str, Tensor]]:
     """Yield whole Hugging Face tensors on a replica's first rank. All its ranks must iterate to the end."""
     tensor, pipeline = model.dims.tensor, model.dims.pipeline
     own = {rule.name: parameter for rule, parameter in model.mapped_parameters()}
     tied = model.share_embeddings_and_output_weights
-    rules, device = model.family.rules(tensor.size()), model.device
+    rules, device = model.rules, model.device
     for stage, names in enumerate(model.parameters_by_stage):
-        for name, dtype, trained in names:
-            if not (trained or frozen) or (tied and name == HEAD):
+        for name, dtype in names:
+            if not wanted(rules[name]) or (tied and name == HEAD):
                 continue
             rule = rules[name]
             ranks = 1 if rule.dim is None else tensor.size()
@@ -89,6 +101,16 @@ def gather_tensors(model: VisionLanguageModel, frozen: bool = False) -> Iterator
                 dist.recv(shards, group=pipeline, group_src=stage)
             if pipeline.rank() == tensor.rank() == 0:
                 yield from _assemble(rule, shards).items()
+
+
+def gather_merged(model: VisionLanguageModel, frozen: bool) -> Iterator[tuple[str, Tensor]]:
+    """Copies of the adapted weights with their adapters added; with `frozen`, all the others too."""
+    lora, adapters = model.lora, dict(gather_tensors(model, is_adapter))
+    assert lora
+    for name, weight in gather_tensors(
+        model, lambda rule: not is_adapter(rule) and (frozen or bool(adapter_rules(rule, lora)))
+    ):
+        yield name, lora.merged(name, weight, adapters).to(weight.dtype)
 
 
 def _assemble(rule: Rule, shards: Tensor) -> dict[str, Tensor]:

@@ -21,11 +21,12 @@ class StaleWeights(RunError):
 
 @dataclass(frozen=True)
 class Sampling:
-    """Every sampling setting. There is no top-k, top-p or penalty."""
+    """Every sampling setting. There is no top-k or penalty."""
 
     n: int
     max_tokens: int
     temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -35,23 +36,19 @@ class Request:
     row: int
     step: int = 0
     slot: int = 0  # its place among the prompts of its step
-    features: Tensor | None = (
-        None  # [levels, visual tokens, hidden], where the trainer has encoded the images
-    )
 
 
 @dataclass(frozen=True)
 class Response:
     token_ids: tuple[int, ...]  # never empty; ends with the end token unless truncated
-    logprobs: tuple[float, ...] | None = None  # over the whole vocabulary, before any ban or temperature
+    logprobs: tuple[float, ...] | None = (
+        None  # over the whole vocabulary, before any ban, temperature or top-p
+    )
     truncated: bool = False
 
 
 class Engine(Protocol):
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Response]]:
         """Return `sampling.n` responses for each request, in order."""
-
-    def update_weights(self, weights: Weights, version: int) -> None:
-        """Sample from these weights from now on. They can be read once; `version` is the steps taken."""
 
     def close(self) -> None: ...

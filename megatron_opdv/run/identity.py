@@ -1,5 +1,6 @@
 """What makes a run the same run: its fixed flags, and the content of its model, template and rows."""
 
+import textwrap
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -18,7 +19,8 @@ _BY_CONTENT = {
     "chat_template": "--hf-model has another chat template or tokenizer",
 }
 _FIXED = {name: each.default for name, each in flags_of(Settings).items() if each.fixed}
-FOR_WEIGHTS = ("hf_model", "vision_encoder")  # what --load into a new folder must still share
+# What --load into a new folder must still share.
+FOR_WEIGHTS = "hf_model", "vision_encoder", "lora_rank", "lora_alpha", "lora_targets"
 
 
 def identity(settings: Settings, model: str | None, data: str, template: str) -> Record:
@@ -42,10 +44,14 @@ def changes(
             with suppress(UserError):  # the first release kept the template, but not its hash
                 before["chat_template"] = PromptBuilder(run / model_copy.FOLDER).fingerprint
     return [
-        _BY_CONTENT.get(name) or f"{dashed(name)} was {before[name]} and is {now[name]}"
+        _BY_CONTENT.get(name) or f"{dashed(name)} was {_shown(before[name])} and is {_shown(now[name])}"
         for name in names
         if name in before and before[name] != now[name] and not (name == "hf_model" and now[name] is None)
     ]
+
+
+def _shown(value: Any) -> str:
+    return "not set" if value in (None, []) else textwrap.shorten(str(value), 120)
 
 
 def _stored(value: Any) -> Any:

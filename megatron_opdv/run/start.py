@@ -95,11 +95,13 @@ def _refuse_going_back(settings: Settings, config: dict[str, Any], latest: Check
         )
 
 
-def _loaded(settings: Settings, checkpoint: Checkpoint, current: dict[str, Any]) -> Checkpoint:
+def _loaded(settings: Settings, checkpoint: Checkpoint, current: dict[str, Any]) -> Checkpoint | None:
     if changes := identity.changes(
         checkpoint.identity, current, checkpoint.path.parent, identity.FOR_WEIGHTS
     ):
         raise UserError(f"this command does not fit --load {settings.load}: {'; '.join(changes)}.")
+    if settings.has_adapters and not checkpoint.lora:  # an import, whose weights are those of --hf-model
+        return None
     if settings.finetune:
         return replace(checkpoint, step=0, updates=0, kinds=["student"], left_out=None)
     if checkpoint.step >= settings.train_iters:

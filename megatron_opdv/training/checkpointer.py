@@ -9,9 +9,9 @@ from megatron_opdv.checkpoint.folders import Checkpoint
 from megatron_opdv.distributed.world import World
 from megatron_opdv.models.weight_map import Block
 from megatron_opdv.models.weights import own_blocks
-from megatron_opdv.training.optimizer import Optimizer
+from megatron_opdv.training.optimizer.optimizer import Optimizer
+from megatron_opdv.training.optimizer.shards import StateDict
 from megatron_opdv.training.planning.plan import Plan
-from megatron_opdv.training.shards import Shard, StateDict
 from megatron_opdv.training.teacher import Teacher
 
 log = logging.getLogger(__name__)
@@ -31,6 +31,8 @@ class Checkpointer:
             "left_out": plan.data.schedule.left_out,
             "image_limits": asdict(plan.settings.image_limits),
         }
+        if plan.trainable.lora:
+            manifest["lora"] = plan.trainable.lora.as_json()
         blocks = self._blocks(state, saving=True)
         store.save(
             plan.settings.save, blocks, manifest, plan.settings.keep_checkpoints, self._world, plan.spared
@@ -51,14 +53,8 @@ class Checkpointer:
     def _blocks(self, state: StateDict, saving: bool = False) -> Iterator[tuple[str, Block]]:
         for kind, tensors in state.items():
             for shard, tensor in zip(self._optimizer.shards, tensors, strict=True):
-                if not (saving and self._is_copy(shard)):
+                if not (saving and shard.is_copy):
                     for block in own_blocks(
                         shard.rule, tensor.detach().view(-1), self._world.dims, shard.start
                     ):
                         yield kind, block
-
-    def _is_copy(self, shard: Shard) -> bool:
-        """Whether another rank has the same values, and saves them."""
-        dims, tied = self._world.dims, getattr(shard.parameter, "shared", False)
-        replicated = dims.data.rank() > 0 and not self._optimizer.sharded
-        return tied or replicated or (shard.rule.dim is None and dims.tensor.rank() > 0)

@@ -13,13 +13,16 @@ from megatron_opdv.run.outcome import Outcome
 from megatron_opdv.run.progress import progress_bar
 from megatron_opdv.run.reader import validation_path
 from megatron_opdv.run.recorder import Recorder
+from megatron_opdv.training.batches.colocation import start_servers
 from megatron_opdv.training.batches.generation import Generation
-from megatron_opdv.training.batches.sampler import Sampler, connect
+from megatron_opdv.training.batches.sampler import EmbeddedSampler, Sampler
+from megatron_opdv.training.batches.server_sampler import ServerSampler
 from megatron_opdv.training.checkpointer import Checkpointer
 from megatron_opdv.training.meter import Meter
-from megatron_opdv.training.planning.footprint import describe, fit
+from megatron_opdv.training.planning.footprint import describe
 from megatron_opdv.training.planning.forecast import forecast
 from megatron_opdv.training.planning.plan import Plan, plan_run
+from megatron_opdv.training.planning.room import fit
 from megatron_opdv.training.recording import Recording
 from megatron_opdv.training.student import Student
 from megatron_opdv.training.targets import make_targets
@@ -64,10 +67,15 @@ class Trainer:
         settings, meter = plan.settings, Meter(world.device)
         self.plan, self.settings, self.world, self.meter = plan, settings, world, meter
         self.outcome = outcome or Outcome(settings, world)
-        self.recompute = fit(plan, world)
+        self.recompute, sampler_room = fit(plan, world)
         with world.failing_together():
-            servers = connect(plan, world)
             check_kernels(plan.family, settings.layout, world.device)
+        sampler: Sampler | None = None
+        if servers := settings.servers:
+            servers = (
+                start_servers(plan, world, sampler_room, stack) if settings.colocate_rollouts else servers
+            )
+            sampler = stack.enter_context(closing(ServerSampler(plan, world, servers, meter)))
         self.recording = stack.enter_context(closing(Recording(plan, world, meter, self.outcome)))
         log.info("Loss on %s: %s", world.device.type, describe_path(world.device))
         room = settings.feature_cache_mb
@@ -79,9 +87,10 @@ class Trainer:
         self._checkpointer = Checkpointer(plan, world, self.student.optimizer, self.teacher)
         if plan.start:
             self._checkpointer.load(plan.start)
-        sampler = None
-        if plan.needs_sampler:
-            sampler = stack.enter_context(closing(Sampler(plan, world, self.student, self.vision, servers)))
+        if sampler:
+            sampler.follow(self.student)
+        elif plan.needs_sampler:
+            sampler = EmbeddedSampler(plan, self.student, self.vision, sampler_room)
         self.rollouts = stack.enter_context(closing(Generation(plan, world, sampler, meter, self.outcome)))
 
     def step(self, step: int) -> None:
@@ -90,7 +99,7 @@ class Trainer:
         targets = make_targets(self.plan.method, self.teacher, batch)
         stats = self.student.train_step(batch, targets)
         self.teacher.follow()
-        self.rollouts.update_weights()
+        self.rollouts.update_weights(self.student)
         self.recording.record(batch, targets, stats, self.rollouts)
 
     def run(self) -> None:

@@ -22,7 +22,7 @@ def counted_packs(
     fed = [each.segments for each in packs if each.jobs]
     meter.sums[f"tokens/{whose}"] = sum(segments.all.total for segments in fed)
     if model.post_process:
-        meter.sums["flops"] += sum(map(model.flops.decoder, fed)) * (3 if whose == "student" else 1)
+        meter.sums["flops"] += sum(model.flops.decoder(each, whose == "student") for each in fed)
     return packs
 
 

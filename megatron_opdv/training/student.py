@@ -16,7 +16,7 @@ from megatron_opdv.models.weights import load_weights
 from megatron_opdv.training.batches.batch import Batch, Group, Stats, Target, Targets
 from megatron_opdv.training.batches.packing import Job, Pack
 from megatron_opdv.training.meter import Meter
-from megatron_opdv.training.optimizer import Optimizer
+from megatron_opdv.training.optimizer.optimizer import Optimizer
 from megatron_opdv.training.pipeline import counted_packs, run_packs
 from megatron_opdv.training.planning.activations import AsNeeded
 from megatron_opdv.training.planning.plan import Plan
@@ -31,7 +31,8 @@ class Student:
     ) -> None:
         self._settings, self._method, self._world = plan.settings, plan.method, world
         self._vision, self._meter, self._recompute = vision, meter, recompute
-        self.model = VisionLanguageModel(plan.family, plan.settings.layout, world.dims).to(world.device)
+        self.model = VisionLanguageModel(plan.family, plan.settings.layout, world.dims, plan.trainable.lora)
+        self.model.to(world.device)
         load_weights(self.model, plan.source)
         for rule, parameter in self.model.mapped_parameters():
             parameter.requires_grad_(rule in plan.trainable)
@@ -81,7 +82,7 @@ class Student:
         output = self._method.loss(head)
         sums["loss"] += output.loss.detach().double()
         sums["head_tokens"] += len(output.rows)
-        sums["flops"] += 3 * self.model.flops.head(len(output.rows))
+        sums["flops"] += self.model.flops.passes * self.model.flops.head(len(output.rows))
         sums["entropy"] += output.entropy.sum()
         if sampled is not None:
             sums["gap_tokens"] += len(output.rows)

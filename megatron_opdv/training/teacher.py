@@ -14,8 +14,8 @@ from megatron_opdv.models.vlm import VisionLanguageModel
 from megatron_opdv.training.batches.batch import Group
 from megatron_opdv.training.batches.packing import Job, Pack
 from megatron_opdv.training.meter import Meter
+from megatron_opdv.training.optimizer.shards import StateDict, write_own
 from megatron_opdv.training.pipeline import counted_packs, run_packs
-from megatron_opdv.training.shards import StateDict, write_own
 from megatron_opdv.training.student import Student
 from megatron_opdv.training.vision import Vision
 
@@ -106,7 +106,7 @@ class EmaTeacher:
         self._values, self._buckets = self._allocate()
         self._gathering: list[Any] = []
         self._average = [
-            shard.of(each).float() for shard, each in zip(self._shards, self._values, strict=True)
+            shard.of(each).to(shard.master) for shard, each in zip(self._shards, self._values, strict=True)
         ]
         self.loaded(())
         with self._in_model():
@@ -139,12 +139,11 @@ class EmaTeacher:
         try:
             for shard, value in zip(self._shards, self._values, strict=True):
                 shard.parameter.data = value
-            self._model.eval()  # or Megatron would prepare to recompute
-            yield
+            with self._model.evaluating():
+                yield
         finally:
             for shard, value in zip(self._shards, students, strict=True):
                 shard.parameter.data = value
-            self._model.train()
 
     def _write_values(self) -> None:
         """From the average: this rank's shards, and then the others' by one gather for each type."""

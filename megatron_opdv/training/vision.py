@@ -59,7 +59,7 @@ class Vision:
                 )
             projected = model.projector(encoded)
         # A lone linear layer after a frozen encoder needs no gradient of its input.
-        passes = 2 if isinstance(model.projector, nn.Linear) and not encoded.requires_grad else 3
+        passes = model.flops.passes - (isinstance(model.projector, nn.Linear) and not encoded.requires_grad)
         flops = model.flops.projector(projected.shape[1])
         self._meter.sums["flops"] += flops * (passes if projected.requires_grad else 1)
         return projected
@@ -67,7 +67,7 @@ class Vision:
     def _encode(self, model: VisionLanguageModel, prompts: Sequence[Prompt]) -> Tensor:
         encoded = model.encoder([prompt.pixels for prompt in prompts])
         patches = (count for prompt in prompts for count in model.family.patches(prompt.pixels))
-        self._meter.sums["flops"] += model.flops.encoder(patches) * (3 if encoded.requires_grad else 1)
+        self._meter.sums["flops"] += model.flops.encoder(patches, encoded.requires_grad)
         return encoded
 
 

@@ -62,9 +62,11 @@ def plain_outcome(case: Case, plain: PlainTrainer) -> Outcome:
         kind: {name: model.get_parameter(name).detach().float().cpu() for name in plain.trained}
         for kind, model in models.items()
     }
-    return Outcome(
-        [loss for loss, _ in figures], [norm for _, norm in figures], {"gradient": gradient, **weights}
-    )
+    tensors = {  # PEFT's parameters have the adapter's name in theirs, and its files do not
+        kind: {name.replace(".default.", "."): tensor for name, tensor in each.items()}
+        for kind, each in {"gradient": gradient, **weights}.items()
+    }
+    return Outcome([loss for loss, _ in figures], [norm for _, norm in figures], tensors)
 
 
 def run_outcome(run: Path) -> Outcome:

@@ -37,16 +37,23 @@ class PlainTrainer:
         clip: float = 1.0,
         per_token: bool = False,
         teacher_image_options: dict[str, Any] | None = None,
+        adapter: Path | None = None,
         **adam: Any,
     ) -> None:
         self.folder, self.rows = data.parent, [json.loads(line) for line in data.read_text().splitlines()]
         self.clip, self.per_token, self.teacher_image_options = clip, per_token, teacher_image_options or {}
         self.processor = AutoProcessor.from_pretrained(model)
         self.student = AutoModelForImageTextToText.from_pretrained(model, dtype=dtype).to(device)
-        self.teacher = copy.deepcopy(self.student).requires_grad_(False)
         for name, weight in self.student.named_parameters():
             in_encoder = name.startswith(("model.vision_model.", "model.visual.")) and "merger" not in name
             weight.requires_grad_(train_encoder or not in_encoder)
+        if adapter:
+            from peft import PeftModel
+
+            self.student = PeftModel.from_pretrained(
+                self.student, str(adapter), is_trainable=True
+            ).get_base_model()
+        self.teacher = copy.deepcopy(self.student).requires_grad_(False)
         self.trained = {name: each for name, each in self.student.named_parameters() if each.requires_grad}
         for weight in self.trained.values():
             weight.grad = torch.zeros_like(weight)

@@ -118,5 +118,5 @@ def test_a_stored_run_exports_reports_and_resumes(stored):
 @pytest.mark.parametrize("file", ["config.json", "iter_0000001/opdv.json", "model/opdv_tensors.json"])
 def test_a_newer_format_is_refused(stored, file):
     path = stored / "run" / file
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
-    assert "has format version 2" in Forked(*stored_flags(stored)).ends(2)
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
+    assert "has format version 3" in Forked(*stored_flags(stored)).ends(2)

@@ -76,7 +76,7 @@ def run(command, stack):
         if plan.settings.save_interval == 1:
             trainer.save(step)
     plans = {"convolved": len(gpu.convolved), "planned": list(gpu.planned)}
-    return {"steps": steps, "estimate": footprint.estimate(plan, 0), **plans}
+    return {"steps": steps, "estimate": footprint.peak(footprint.estimate(plan, 0)), **plans}
 
 
 if __name__ == "__main__":

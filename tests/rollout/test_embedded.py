@@ -1,3 +1,5 @@
+"""The embedded engine, against transformers' model and the first release's sampler."""
+
 import math
 from collections import Counter
 from dataclasses import replace
@@ -6,64 +8,110 @@ import pytest
 import torch
 from PIL import Image
 
+from megatron_opdv.bench.meters import peak_bytes
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import View
 from megatron_opdv.models.hub import find_model
-from megatron_opdv.rollout.embedded import EmbeddedEngine, batches, model_inputs
+from megatron_opdv.rollout.embedded import decoder
+from megatron_opdv.rollout.embedded import engine as embedded
 from megatron_opdv.rollout.protocol import Request, Sampling
+from megatron_opdv.verify.plain_sampler import PlainSampler, model_inputs
 
-PICTURE = View("<image>What is this?", (Image.radial_gradient("L").resize((50, 37)).convert("RGB"),))
+IMAGE = Image.radial_gradient("L").resize((50, 37)).convert("RGB")
+PICTURE = View("<image>What is this?", (IMAGE,))
+VIEWS = [
+    PICTURE,
+    View("No image."),
+    View("Is <image> like <image>?", (IMAGE.rotate(20), IMAGE.resize((20, 60)))),
+]
+VIEWS += [View("?"), View(PICTURE.text, (IMAGE.resize((37, 50)),))]
 
 
-def start(folder):
-    model = find_model(folder)
-    return model, EmbeddedEngine(model), PromptBuilder(folder)
+def start(folder, ends=25, budget=None):
+    """With so many end tokens that responses end at different lengths."""
+    source, prompts = find_model(folder), PromptBuilder(folder)
+    vars(source)["end_ids"] = (*source.end_ids, *range(ends))
+    requests = [Request(prompts.build(view), seed, row=0) for seed, view in enumerate(VIEWS)]
+    return source, embedded.load_engine(source, False, budget), requests
 
 
-def test_logprobs_are_those_of_a_whole_forward_pass(tiny_model, family):
-    model, engine, prompts = start(tiny_model(family))
-    engine._end_ids |= set(range(40))  # so that responses end at different lengths
-    requests = [Request(prompts.build(view), seed=5, row=0) for view in (PICTURE, View("No image."))]
-    groups = engine.generate(requests, Sampling(n=6, max_tokens=9))
+def rows_of_each_pass(engine):
+    rows = []
+    engine.model.register_forward_hook(lambda _, inputs, out: rows.append(len(inputs[0])))
+    return rows
+
+
+def assert_same(got, wanted):
+    for one, other in zip(sum(got, []), sum(wanted, []), strict=True):  # noqa: RUF017
+        assert (one.token_ids, one.truncated) == (other.token_ids, other.truncated)
+        assert one.logprobs == pytest.approx(other.logprobs, abs=5e-5)
+
+
+def test_one_batch_gives_what_the_first_release_drew_and_a_whole_pass_scores(tiny_model, family):
+    source, engine, requests = start(tiny_model(family))
+    plain, sampling, rows = PlainSampler(source), Sampling(n=6, max_tokens=14), rows_of_each_pass(engine)
+    groups = engine.generate(requests, sampling)
     assert {response.truncated for group in groups for response in group} == {True, False}
-    for request, group in zip(requests, groups, strict=True):
-        for response in group:
-            ids = response.token_ids
-            whole = replace(request.prompt, token_ids=torch.tensor([*request.prompt.token_ids, *ids[:-1]]))
-            logits = engine.model(**model_inputs(engine.model, whole)).logits[0, -len(ids) :]
-            expected = logits.log_softmax(-1)[range(len(ids)), ids]
-            assert response.logprobs == pytest.approx(expected.tolist(), abs=2e-5)
-            assert response.truncated == (ids[-1] not in engine._end_ids)
-            assert len(ids) == 9 or not response.truncated
-            assert not set(ids) & set(model.banned_ids)
-    assert engine.generate(requests[1:], Sampling(n=6, max_tokens=9)) == groups[1:]
+    assert_same(groups, [plain.generate([request], sampling)[0] for request in requests])
+    # One pass has each prompt once; then ended responses leave.
+    assert rows[0] == sum(len(request.prompt.token_ids) for request in requests) and len(rows) == 14
+    for position, count in enumerate(rows[1:], start=1):
+        going = sum(len(response.token_ids) > position for group in groups for response in group)
+        assert going <= count <= 8 / 7 * going
+    for request, (response, *_) in zip(requests, groups, strict=True):
+        ids = response.token_ids
+        whole = replace(request.prompt, token_ids=torch.tensor([*request.prompt.token_ids, *ids[:-1]]))
+        logits = plain.model(**model_inputs(plain.model, whole)).logits[0, -len(ids) :]
+        assert response.logprobs == pytest.approx(
+            logits.log_softmax(-1)[range(len(ids)), ids].tolist(), abs=5e-5
+        )
 
 
-def test_draws_follow_the_softmax_without_placeholders(tiny_model):
-    model, engine, prompts = start(tiny_model("qwen3_vl"))
-    prompt = prompts.build(PICTURE)
-    chances = engine.model(**model_inputs(engine.model, prompt)).logits[0, -1].softmax(-1)
-    chances[list(model.banned_ids)] = 0
-    chances /= chances.sum()
-    (group,) = engine.generate([Request(prompt, seed=1, row=0)], Sampling(n=20_000, max_tokens=1))
+def test_a_response_depends_neither_on_its_neighbours_nor_on_the_budget(tiny_model, family, monkeypatch):
+    _, engine, requests = start(tiny_model(family), ends=10)
+    sampling = Sampling(n=3, max_tokens=20)
+    wanted = engine.generate(requests, sampling)
+    assert_same(engine.generate(requests[::-2], sampling), wanted[::-2])
+    # All fit at first; then responses outgrow their room, and some groups must start again later.
+    monkeypatch.setattr(embedded, "FIRST_CAPACITY", 1)
+    monkeypatch.setattr(decoder, "PREFILL_TOKENS", 1)
+    monkeypatch.setattr(decoder, "LOGIT_ROWS", 4)
+    engine._budget = sum(engine._size.group(len(each.prompt.token_ids), 3, 2) for each in requests)
+    engine._unseen, rows = 8, rows_of_each_pass(engine)  # as on a GPU
+    assert_same(engine.generate(requests, sampling), wanted)
+    assert rows.count(len(requests[-1].prompt.token_ids)) > 1
+
+
+def test_memory_is_flat_beyond_the_budget_and_a_prompt_is_held_once(tiny_model):
+    _, engine, requests = start(tiny_model("qwen3_vl"), ends=0)
+    prompt = replace(requests[1].prompt, token_ids=torch.arange(2100) % 200)
+    group = engine._size.group(2100, 8, 3)
+    engine._budget = 3 * group
+
+    def peak(count, n=8):
+        return peak_bytes(
+            lambda: engine.generate([Request(prompt, 0, 0)] * count, Sampling(n, 3)), torch.device("cpu")
+        )
+
+    one, three, nine = peak(1), peak(3), peak(9)
+    assert three - one == pytest.approx(2 * group, rel=0.1) and nine < 1.02 * three
+    assert peak(1, n=32) < one + 0.2 * group
+
+
+@pytest.mark.parametrize(("temperature", "top_p"), [(1, 1), (0.6, 1), (1.5, 0.4)])
+def test_draws_follow_the_softmax_without_placeholders(tiny_model, temperature, top_p):
+    from transformers import TopPLogitsWarper
+
+    source, engine, (request, *_) = start(tiny_model("qwen3_vl"))
+    plain = PlainSampler(source).model
+    logits = plain(**model_inputs(plain, request.prompt)).logits[:, -1]
+    scores = logits.index_fill(1, torch.tensor(source.banned_ids), -torch.inf) / temperature
+    chances = TopPLogitsWarper(top_p)(None, scores)[0].softmax(-1)
+    (group,) = engine.generate([request], Sampling(20_000, 1, temperature, top_p))
     counts = Counter(response.token_ids[0] for response in group)
     for token, chance in enumerate(chances.tolist()):
         assert abs(counts[token] - 20_000 * chance) <= 5 * math.sqrt(20_000 * chance)
-
-
-def test_a_response_does_not_depend_on_what_shares_its_batch(tiny_model, family):
-    _, engine, prompts = start(tiny_model(family))
-    engine._end_ids |= set(range(40))
-    (image,) = PICTURE.images
-    views = [PICTURE, View("No image."), View("<image>Who is there?", (image.rotate(20),)), View("Not one..")]
-    views += [
-        View("What <image>is that?", (image.rotate(90),)),
-        View(PICTURE.text, (image.resize((37, 50)),)),
-    ]
-    requests = [Request(prompts.build(view), seed, row=0) for seed, view in enumerate(views)]
-    sampling = Sampling(n=3, max_tokens=7)
-    assert [places[:3] for places in batches(requests, sampling)][:2] == [(0, 2, 4), (1, 3)]
-    for request, group in zip(requests, engine.generate(requests, sampling), strict=True):
-        for together, alone in zip(group, *engine.generate([request], sampling), strict=True):
-            assert (together.token_ids, together.truncated) == (alone.token_ids, alone.truncated)
-            assert together.logprobs == pytest.approx(alone.logprobs, abs=2e-5)
+    # What the trainer compares with is the model's own distribution.
+    assert group[0].logprobs[0] == pytest.approx(
+        logits.log_softmax(-1)[0, group[0].token_ids[0]].item(), abs=2e-5
+    )

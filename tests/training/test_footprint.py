@@ -5,13 +5,16 @@ from types import SimpleNamespace
 
 import pytest
 
+from megatron_opdv.errors import UserError
 from megatron_opdv.methods.base import METHODS
 from megatron_opdv.models.families.registry import family_of
 from megatron_opdv.models.trainable import Trainable
 from megatron_opdv.training.planning import footprint
 from megatron_opdv.training.planning.activations import Activations
 from megatron_opdv.training.planning.arguments import parse_settings
+from megatron_opdv.training.planning.data import TrainingData
 from megatron_opdv.training.planning.plan import Plan
+from megatron_opdv.training.planning.room import check_dry_run
 from tests.models.test_backbones import BACKBONES, true_config
 from tests.processes import ROOT, Forked
 
@@ -24,9 +27,9 @@ def plan_of(name, *flags):
     family, checked = family_of(config), SimpleNamespace(lengths={0: 3366})
     source, data = (
         SimpleNamespace(tied=config.tie_word_embeddings),
-        SimpleNamespace(schedule=SimpleNamespace(checked=checked), held_out=None, replay=None),
+        TrainingData(None, None, SimpleNamespace(checked=checked), None, None),
     )
-    trainable = Trainable(family, settings.vision_encoder == "trained")
+    trainable = Trainable.of(settings, family)
     return Plan(settings, source, family, trainable, METHODS[settings.method](settings), data, {}, None, [])
 
 
@@ -65,15 +68,15 @@ def test_each_recipe_fits_and_a_typical_pack_recomputes_less(name):
     flags = " ".join(re.findall(r"RECIPE_FLAGS\+?=\((.*)\)", script)).split()
     flags += [f"--tensor-model-parallel-size={tensor}", *["--sequence-parallel"] * (tensor > 1), "--bf16"]
     plan = plan_of(name, *flags, "--world-size=6", "--gpu-memory-gb=79", "--rollout-url=server")
-    sizes, room = footprint.estimate(plan, 0), footprint.room(plan, None)
-    state, layers = sum(sizes.values()) - sizes["activations"], plan.family.text.num_hidden_layers
+    sizes, room = footprint.estimate(plan, 0), footprint.planned_room(plan)
+    state, layers = footprint.state(sizes), plan.family.text.num_hidden_layers
     typical, fullest = (
         Activations(plan, 0).recomputed(3366 + 8 * n, 4 * 3350, room - state) for n in (141, 1024)
     )
     print(
         f"{name}: state {state / 2**30:.0f} GiB; of {layers} layers recomputes {typical[0]} to {fullest[0]}"
     )
-    assert sum(sizes.values()) < room and typical[0] < fullest[0] < layers
+    assert footprint.peak(sizes) < room and typical[0] < fullest[0] < layers
 
 
 @pytest.mark.fast
@@ -88,8 +91,27 @@ def test_a_users_own_recomputation_wins_over_the_recipes():
     assert chosen("--recompute-method=block", "--recompute-num-layers=3") == (False, "full", "block")
 
 
+@pytest.mark.fast
+@pytest.mark.parametrize("name", ["Qwen3-VL-4B", "Qwen3.5-4B"])
+@pytest.mark.parametrize(
+    ("card", "flags", "limit"),
+    [
+        (24, "--lora-rank 16 --bf16 --recompute-as-needed", 22),
+        (48, "--bf16 --recompute-as-needed --optimizer-cpu-offload", 44),
+    ],
+)
+def test_a_4b_model_fits_one_card_with_the_flags_that_a_dry_run_names(name, card, flags, limit):
+    with pytest.raises(UserError, match=f"It fits with {flags}\\."):
+        check_dry_run(plan_of(name, f"--gpu-memory-gb={card}"))
+    plan = plan_of(name, f"--gpu-memory-gb={card}", *flags.split())
+    check_dry_run(plan)
+    for room in None, footprint.planned_room(plan):
+        sizes = footprint.estimate(plan, 0, room)
+        assert sizes["sampler"] > 2**30 and footprint.peak(sizes) < limit * 2**30
+
+
 def test_a_dry_run_says_whether_it_fits_and_which_flags_would(flags, tmp_path):
-    command = "train", *flags(tmp_path, "--dry-run", "--max-response-length=200000", "--gpu-memory-gb=20")
+    command = "train", *flags(tmp_path, "--dry-run", "--max-response-length=200000", "--gpu-memory-gb=10")
     advice = re.search(r"It fits with (.*)\.", Forked(*command).ends(2))[1]
     assert "--recompute-as-needed" in advice
-    assert "It fits a GPU of 20 GiB" in Forked(*command, *advice.split()).ends()
+    assert "It fits a GPU of 10 GiB" in Forked(*command, *advice.split()).ends()

@@ -18,14 +18,24 @@ class SegmentAttention(nn.Module):
         self.causal = attn_mask_type == AttnMaskType.causal
 
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, _mask: None, *, packed_seq_params: Segments, **_: Any
+        self, q: Tensor, k: Tensor, v: Tensor, _mask: None, *, packed_seq_params: Any, **_: Any
     ) -> Tensor:
-        out = segment_attention(q.squeeze(1), k.squeeze(1), v.squeeze(1), packed_seq_params, self.causal)
+        q, k, v = q.squeeze(1), k.squeeze(1), v.squeeze(1)
+        if isinstance(packed_seq_params, Segments):
+            out = segment_attention(q, k, v, packed_seq_params, self.causal)
+        else:  # a sampler's cache
+            out = packed_seq_params.attend(self, q, k, v)
         return out.reshape(len(out), 1, -1)
 
 
 def segment_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, causal: bool = True) -> Tensor:
     return _Attention.apply(q.contiguous(), k.contiguous(), v.contiguous(), segments, causal)
+
+
+def merge(first: Tensor, first_lse: Tensor, second: Tensor, second_lse: Tensor) -> Tensor:
+    """Attention over two sets of keys, from that over each."""
+    share = torch.sigmoid(second_lse - first_lse)[..., None]
+    return torch.lerp(first.float(), second.float(), share).to(first.dtype)
 
 
 class _Attention(torch.autograd.Function):
@@ -37,8 +47,7 @@ class _Attention(torch.autograd.Function):
         if segments.parents:
             own, own_lse = attend(q[n:], k[n:], v[n:], responses, responses, causal)
             shared, shared_lse = attend(q[n:], k[:n], v[:n], segments.groups, prompts, False)
-            share = torch.sigmoid(shared_lse - own_lse)[..., None]
-            out = torch.cat([out, torch.lerp(own.float(), shared.float(), share).to(out.dtype)])
+            out = torch.cat([out, merge(own, own_lse, shared, shared_lse)])
             lse = torch.cat([lse, torch.logaddexp(own_lse, shared_lse)])
         ctx.save_for_backward(q, k, v, out, lse)
         ctx.segments, ctx.causal = segments, causal

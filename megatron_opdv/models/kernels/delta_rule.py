@@ -21,12 +21,32 @@ CHUNK = 48  # the fastest of 16, 32, 48 and 64 on a CPU, at head sizes of 64 and
 
 
 def forked_delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, segments: Segments) -> Tensor:
-    rule = _fused if q.is_cuda and q.dtype != torch.float32 and fla_kernel() else _chunked
     halves = [segments.prompts.total, segments.responses.total]
     prompts, responses = zip(*(tensor.split(halves) for tensor in (q, k, v, g, beta)), strict=True)
-    prompt_out, states = rule(segments.prompts, None, *prompts)
-    response_out, _ = rule(segments.responses, states.index_select(0, segments.parent_rows), *responses)
+    prompt_out, states = delta_rule(segments.prompts, None, *prompts)
+    response_out, _ = delta_rule(segments.responses, states.index_select(0, segments.parent_rows), *responses)
     return torch.cat([prompt_out, response_out])
+
+
+def delta_rule(spans: Spans, state: Tensor | None, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """The outputs, and each span's last state."""
+    fused = inputs[0].is_cuda and inputs[0].dtype != torch.float32 and fla_kernel()
+    return (_fused if fused else _chunked)(spans, state, *inputs)
+
+
+def delta_step(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+    """One token for each row of `state`, [rows, heads, key size, value size], which changes in place."""
+    pair = _unit(torch.stack([q, k], dim=2).float()).repeat_interleave(v.shape[1] // k.shape[1], dim=1)
+    q, k = pair.unbind(2)
+    decay = g.exp()[..., None]
+    by_query, by_key = (pair @ state).unbind(2)  # one read of the state serves both
+    change = beta[..., None] * (v - decay * by_key)
+    state.mul_(decay[..., None]).addcmul_(k[..., None], change[..., None, :])
+    return ((decay * by_query + (q * k).sum(-1, keepdim=True) * change) * q.shape[-1] ** -0.5).to(v.dtype)
+
+
+def _unit(tensor: Tensor) -> Tensor:
+    return tensor * (tensor.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
 
 
 @cache
@@ -104,11 +124,8 @@ def _chunked(
         padded = tensor.new_zeros(sum(live) * CHUNK, *tensor.shape[1:]).index_copy_(0, places, tensor)
         return padded.view(sum(live), CHUNK, heads, tensor.shape[1] // heads, -1).movedim(1, 3).contiguous()
 
-    def unit(tensor: Tensor) -> Tensor:
-        return tensor * (tensor.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
-
     q, k, v, g, beta = (chunks(tensor.float()) for tensor in (q, k, v, g, beta))
-    q, k, g = unit(q) * size**-0.5, unit(k), g.cumsum(-2)
+    q, k, g = _unit(q) * size**-0.5, _unit(k), g.cumsum(-2)
     identity = torch.eye(CHUNK, device=q.device)
     # Decays below exp(-60) are lost in float32 sums, and would make slow denormal numbers.
     decay = (g - g.mT).clamp(-60, 0).exp() * identity.cumsum(0)

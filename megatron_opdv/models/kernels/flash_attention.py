@@ -18,11 +18,18 @@ def attend(
 ) -> tuple[Tensor, Tensor]:
     if cudnn_attention.suits(q, keys):
         return cudnn_attention.attend(q, k, v, queries, keys, causal)
+    return attend_in_place(q, k, v, queries, keys, causal)
+
+
+def attend_in_place(
+    q: Tensor, k: Tensor, v: Tensor, queries: Spans, keys: Spans, causal: bool
+) -> tuple[Tensor, Tensor]:
+    """Never with cuDNN, for which the keys would be copied."""
     if _has_flash(q):
         out, lse, *_ = aten._flash_attention_forward(q, k, v, *_spans(queries, keys), 0.0, causal, False)
         return out, lse.T
     spans = zip(_split(q, queries), _split(k, keys), _split(v, keys), strict=True)
-    outs, lses = zip(*(_attend_span(*span, causal) for span in spans), strict=True)
+    outs, lses = zip(*(attend_batch(*span, causal) for span in spans), strict=True)
     return _join(outs), _join(lses)
 
 
@@ -67,7 +74,8 @@ def _join(parts: tuple[Tensor, ...]) -> Tensor:
     return torch.cat([part[0].transpose(0, 1) for part in parts])
 
 
-def _attend_span(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+def attend_batch(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+    """Here tensors are [batch, heads, tokens, size]."""
     if not q.is_cuda:
         return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal)
     out, lse, *_ = aten._scaled_dot_product_efficient_attention(
@@ -104,4 +112,4 @@ def _span_backward(
 
 def _widen(keys: Tensor, q: Tensor) -> Tensor:
     """CUDA's float32 kernel wants a key head for each query head."""
-    return keys.repeat_interleave(q.shape[1] // keys.shape[1], dim=1)
+    return keys if keys.shape[1] == q.shape[1] else keys.repeat_interleave(q.shape[1] // keys.shape[1], dim=1)

@@ -35,7 +35,7 @@ def request_body(
         "seed": request.seed % (2**63 - sampling.n),  # it adds each response's index
         "max_completion_tokens": sampling.max_tokens,
         "temperature": sampling.temperature,
-        "top_p": 1.0,
+        "top_p": sampling.top_p,
         "top_k": 0,
         "min_p": 0.0,
         "repetition_penalty": 1.0,

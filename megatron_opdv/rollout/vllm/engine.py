@@ -14,8 +14,10 @@ from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import Prompt
 from megatron_opdv.errors import RunError, UserError
 from megatron_opdv.models.hub import HfModel
+from megatron_opdv.models.lora.spec import Lora
 from megatron_opdv.rollout.protocol import Request, Response, Sampling, StaleWeights, Weights
 from megatron_opdv.rollout.vllm import completions, preflight, push
+from megatron_opdv.rollout.vllm.adapter import AdapterTransport
 from megatron_opdv.rollout.vllm.disk import DiskTransport
 from megatron_opdv.rollout.vllm.nccl import NcclTransport
 from megatron_opdv.rollout.vllm.servers import Server, Servers, concurrently
@@ -39,6 +41,7 @@ class VllmEngine:
         if push_dir is None and (options.push in ("nccl", "disk") or options.push_dir):
             raise UserError("--weight-push and --weight-push-dir have no effect: this command pushes nothing")
         self.needs_frozen = False  # whether the next push must hold the frozen tensors too
+        self.lora_rank = 0  # the highest of the adapters that every server can be pushed
         self._options, self._model, self._prompts = options, model, prompts
         self._servers = Servers(options)
         self._push_dir = (options.push_dir or push_dir or Path()).resolve()
@@ -81,15 +84,18 @@ class VllmEngine:
         except RunError as error:
             raise UserError(f"--rollout-url: {error}") from None
         # Another run may have trained the tensors that this one freezes.
-        self.needs_frozen = any(facts.stamp != push.UNTOUCHED for facts in found)
+        self.needs_frozen = any(not facts.stamp.endswith((push.UNTOUCHED, push.ADAPTER)) for facts in found)
+        self.lora_rank = min(facts.lora_rank for facts in found)
         if self._options.push == "auto":
             self._nccl = torch.cuda.is_available() and all(facts.has_nccl for facts in found)
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Response]]:
         async def draw(request: Request, servers: list[Server], room: asyncio.Semaphore) -> list[Response]:
             async def ask(server: Server) -> list[Response]:
-                await self._require_current(server)
-                reply = await server.call("/v1/chat/completions", body)
+                adapted = (await self._require_current(server)).endswith(push.ADAPTER)
+                reply = await server.call(
+                    "/v1/chat/completions", body | ({"model": push.ADAPTER} if adapted else {})
+                )
                 await self._require_current(server)
                 return completions.read_reply(
                     reply, server.url, request, sampling, self._model, self._prompts
@@ -111,23 +117,37 @@ class VllmEngine:
         return self._servers.run(draw_all) if requests else []
 
     def update_weights(self, weights: Weights, version: int) -> None:
+        """Sample from these weights from now on. They are read once; `version` is the updates so far."""
         if not self._pushing:
-            for _ in weights:  # other ranks wait in the collectives behind it
-                pass
             return
         stamp = f"{push.STAMP_PREFIX}{version}-{secrets.token_hex(4)}"
         transport, self._transport = self._connect(), None
         transport.push(push.with_tied_head(weights) if self._model.tied else weights, stamp)
         self._transport, self._stamp, self.needs_frozen = transport, stamp, False
 
+    def update_adapters(self, adapters: Weights, lora: Lora, version: int) -> None:
+        """The same for adapters, on servers that hold the model as it was."""
+        if self._pushing:
+            stamp = f"{push.STAMP_PREFIX}{version}-{secrets.token_hex(4)}-{push.ADAPTER}"
+            AdapterTransport(self._servers, self._push_dir, lora).push(adapters, stamp)
+            self._stamp = stamp
+
+    def sleep(self) -> None:
+        """The servers move their weights to host memory, and drop their caches."""
+        self._servers.on_each(lambda server: server.call("/sleep?level=1", {}))
+
+    def wake(self) -> None:
+        self._servers.on_each(lambda server: server.call("/wake_up", {}))
+
     def close(self) -> None:
         if self._transport:
             self._transport.close()
             self._transport = None
 
-    async def _require_current(self, server: Server) -> None:
+    async def _require_current(self, server: Server) -> str:
+        """Return its stamp."""
         if not self._pushing:
-            return
+            return ""
         stamp = await push.read_stamp(server)
         if not stamp.startswith(push.STAMP_PREFIX):
             raise StaleWeights(f"{server.url} lacks the current weights; it has probably started again")
@@ -135,6 +155,7 @@ class VllmEngine:
             raise RunError(
                 f"another run has pushed its weights to {server.url}; give each run its own servers"
             )
+        return stamp
 
     def _connect(self) -> push.WeightTransport:
         if self._nccl and self._transport and set(self._servers.on_each(push.read_stamp)) != {self._stamp}:

@@ -15,6 +15,7 @@ class Facts:
     max_length: int | None
     stamp: str = UNTOUCHED
     has_nccl: bool = True  # where it does not say, trying will tell
+    lora_rank: int = 0  # the highest of the adapters that it can be pushed
 
 
 async def inspect(server: Server, model: HfModel, pushing: bool) -> Facts:
@@ -62,7 +63,9 @@ async def inspect(server: Server, model: HfModel, pushing: bool) -> Facts:
     for problem, found in problems.items():
         if found and pushing:
             raise UserError(f"{server.url} {problem}")
-    return Facts(length, stamp, has_nccl=transfer.get("backend") == "nccl")
+    takes = _section(info, "vllm_env", server).get("VLLM_ALLOW_RUNTIME_LORA_UPDATING")
+    rank = _section(config, "lora_config", server).get("max_lora_rank") if takes else 0
+    return Facts(length, stamp, transfer.get("backend") == "nccl", rank if type(rank) is int else 0)
 
 
 def _section(info: dict[str, Any], name: str, server: Server) -> dict[str, Any]:

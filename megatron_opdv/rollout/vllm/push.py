@@ -20,6 +20,7 @@ type Bucket = list[tuple[str, Tensor]]
 UNTOUCHED = "default"  # vLLM's version until someone sets one
 LOADING = "opdv-loading"
 STAMP_PREFIX = "opdv:"
+ADAPTER = "opdv-adapter"  # its name; a stamp that ends with it says that the model itself is unchanged
 
 
 class WeightTransport(Protocol):

@@ -14,6 +14,7 @@ import httpx
 
 from megatron_opdv.config.servers import API_KEY_VARIABLE, ServerOptions
 from megatron_opdv.errors import RunError, UserError
+from megatron_opdv.storage import parse_object
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,13 @@ class Server:
     shunned_until: float = 0.0
 
     async def call(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+        """`send`, for a reply that must be a JSON object."""
+        reply = await self.send(path, body)
+        if (content := parse_object(reply or b"{}")) is None:
+            raise PassingError(f"{self.url}{path.partition('?')[0]} did not answer with a JSON object")
+        return content
+
+    async def send(self, path: str, body: dict[str, Any] | None = None) -> bytes:
         """GET the path, or POST the body to it, once."""
         where = self.url + path.partition("?")[0]
         try:
@@ -75,13 +83,7 @@ class Server:
             message = f"{where} answered {status}: {' '.join(text.split())[:600]}"
             passing = status >= 500 or status in (408, 429)
             raise PassingError(message, status, _retry_after(reply)) if passing else Refused(message, status)
-        try:
-            content = reply.json() if reply.content else {}
-        except (ValueError, RecursionError):
-            content = None
-        if not isinstance(content, dict):
-            raise PassingError(f"{where} did not answer with a JSON object")
-        return content
+        return reply.content
 
     async def require_health(self) -> None:
         """A server whose engine has died answers errors for a while before it exits. That is no new try."""

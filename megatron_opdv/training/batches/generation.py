@@ -11,9 +11,11 @@ from megatron_opdv.storage import Record
 from megatron_opdv.training.batches.batch import Batch, Group
 from megatron_opdv.training.batches.loader import Loader
 from megatron_opdv.training.batches.sampler import Drawn, Sampler
+from megatron_opdv.training.batches.server_sampler import ServerSampler
 from megatron_opdv.training.batches.validation import validate
 from megatron_opdv.training.meter import Meter
 from megatron_opdv.training.planning.plan import Plan
+from megatron_opdv.training.student import Student
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +26,10 @@ class Generation:
     ) -> None:
         self._plan, self._world, self._sampler, self._meter = plan, world, sampler, meter
         self._outcome, self._loader = outcome, Loader(plan, world)
-        self._sampling = Sampling(plan.settings.rollouts_per_prompt, plan.settings.max_response_length)
+        settings = plan.settings
+        self._sampling = Sampling(
+            settings.rollouts_per_prompt, settings.max_response_length, settings.temperature, settings.top_p
+        )
         # With overlap: the next step's groups, the draw under way for them, and then its result.
         self._next: list[Group] | None = None
         self._under_way: Callable[[], Drawn] | None = None
@@ -52,18 +57,19 @@ class Generation:
                 else []
             )
             count, tokens = map(int, self._world.all_reduce([len(own), sum(own)]))
+            if self._sampler:
+                self._sampler.rest()
         if self._sampler and self._plan.settings.overlap_rollouts and step < self._plan.settings.train_iters:
             with self._outcome.deferring_failure():
                 self._start_next(step + 1)
         return Batch(step, groups, count, tokens, stale)
 
-    def update_weights(self) -> None:
+    def update_weights(self, student: Student) -> None:
         """Wait for the draw under way, if any, then give the sampler the student's weights."""
         with self._outcome.deferring_failure():
             self._finish_next()
-            if self._sampler and self._sampler.is_behind and not self._outcome.failed:
-                with self._meter("weight_sync"):
-                    self._sampler.update_weights()
+            if self._sampler and not self._outcome.failed:
+                self._sampler.follow(student)
 
     def answer_held_out(self) -> tuple[list[Record], dict[int, str]]:
         assert self._sampler
@@ -80,14 +86,14 @@ class Generation:
         return [group.responses for group in groups]
 
     def _start_next(self, step: int) -> None:
-        assert self._sampler
+        assert isinstance(self._sampler, ServerSampler)
         with self._meter("data"):
             self._next = self._loader.take(step)
         self._under_way = self._sampler.start(self._requests(step, self._next), self._sampling)
 
     def _finish_next(self) -> None:
         under_way, self._under_way = self._under_way, None
-        if self._sampler and under_way:
+        if isinstance(self._sampler, ServerSampler) and under_way:
             with self._meter("rollout"):
                 try:
                     self._drawn = self._sampler.finish(under_way)

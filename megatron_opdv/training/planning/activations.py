@@ -45,6 +45,15 @@ class Activations:
             passing = max(passing, patches * layer * 1.5)
         return self._width * (self._in_flight * kept + passing) + self._ends(tokens)
 
+    def forward_only(self, tokens: int, patches: float) -> float:
+        """Bytes of a pass that keeps nothing, such as a sampler's over its prompts."""
+        vision, levels = self._plan.family.vision, 1 + self._plan.family.deepstack_levels
+        encoder = patches * (
+            (4 + 2 * levels) * vision.hidden_size + 2 * vision.intermediate_size / self._ranks
+        )
+        decoder = tokens * (0.7 * max(self._layers) + 2 * levels * self._plan.family.text.hidden_size)
+        return self._width * max(encoder * self._first, decoder)
+
     def recomputed(self, tokens: int, patches: float, room: float) -> tuple[int, int]:
         """The fewest text and vision layers to recompute. Both save about as much memory for their work."""
         text, vision = len(self._layers), self._plan.family.vision.num_hidden_layers * self._trains_encoder
@@ -73,7 +82,7 @@ class Activations:
         vocabulary = text.vocab_size / self._ranks
         prompts = math.ceil(settings.global_batch_size * self._layout.replica_size / world_size(settings))
         states = prompts * settings.rollouts_per_prompt * settings.max_response_length * text.hidden_size
-        gradient = self._width * vocabulary * text.hidden_size * self._first
+        gradient = self._width * vocabulary * text.hidden_size * (self._first and not settings.has_adapters)
         logits = 4 * min(CHUNK_LOGITS["cuda"], tokens * vocabulary) * self._last
         return max(gradient, logits) + self._width * states * (self._last and self._plan.method.has_teacher)
 

@@ -33,10 +33,18 @@ def parse_settings(argv: Sequence[str]) -> Settings:
         if name in given and given[name] not in known:
             raise UserError(f"{dashed(name)} {given[name]} is unknown. Choose from {', '.join(known)}.")
     gpu = torch.cuda.is_available()
-    # A dry run with no GPU plans for one.
-    layout = layout_of(given, gpu or "dry_run" in given, gpu and find_spec("transformer_engine") is not None)
+    adapters = bool({"lora_rank", "lora_init"} & given.keys())
+    if adapters and given.get("transformer_impl", "local") != "local":
+        raise UserError(
+            "adapters need --transformer-impl local: the other layers hide their inputs. Remove the flag."
+        )
+    has_engine = gpu and not adapters and find_spec("transformer_engine") is not None
+    layout = layout_of(given, gpu or "dry_run" in given, has_engine)  # a dry run with no GPU plans for one
     settings = Settings(
-        given=frozenset(given), layout=layout, servers=server_options(given), **_defaults(given) | values
+        given=frozenset(given),
+        layout=layout,
+        servers=server_options(given),
+        **_defaults(given, adapters) | values,
     )
     _refuse_unused(settings)
     refuse_idle(settings, given)
@@ -52,13 +60,15 @@ def parse_settings(argv: Sequence[str]) -> Settings:
     return settings
 
 
-def _defaults(given: dict[str, Any]) -> dict[str, Any]:
-    embedded = not ({"rollout_url", "replay_rollouts"} & given.keys())
+def _defaults(given: dict[str, Any], adapters: bool) -> dict[str, Any]:
+    embedded = not ({"rollout_url", "colocate_rollouts", "replay_rollouts"} & given.keys())
     defaults = {
         "keep_checkpoints": 0 if "save_interval" in given else 2,
         "feature_cache_mb": 2048 if embedded and given.get("vision_encoder") != "trained" else 0,
     }
     own = METHODS[given.get("method", Settings.method)].defaults
+    if adapters:  # whose best rate is about ten times that of full training, whatever their rank
+        own = own | {"lr": 10 * own.get("lr", Settings.lr)}
     return defaults | {name: own[name] for name in own.keys() & flags_of(Settings)}
 
 
@@ -69,6 +79,7 @@ def _refuse_unused(settings: Settings) -> None:
     if not method.samples:
         unused |= dict.fromkeys(flags_of(RolloutSettings), why)
     if not settings.has_held_out_rows and (settings.replay_rollouts or not method.samples):
-        unused["rollout_url"] = "with --replay-rollouts" if method.samples else why
+        why = "with --replay-rollouts" if method.samples else why
+        unused |= dict.fromkeys(("rollout_url", "colocate_rollouts"), why)
     for name in sorted(unused.keys() & settings.given):
         raise UserError(f"{dashed(name)} has no effect {unused[name]}; remove it.")

@@ -24,6 +24,10 @@ class TrainingData:
     held_out: CheckedRows | None
     replay: ReplayEngine | None
 
+    @property
+    def longest_prompt(self) -> int:
+        return max(max(each.lengths.values()) for each in (self.schedule.checked, self.held_out) if each)
+
     def start_after(self, start: Checkpoint | None, last_step: int) -> None:
         if start and start.left_out is not None:
             self.schedule.keep_order(start.left_out)

@@ -1,29 +1,24 @@
-"""An estimate of each stage's memory, and whether it fits the GPU."""
+"""An estimate of each stage's memory."""
 
-import logging
 import math
-from dataclasses import replace
 
-import torch
-
-from megatron_opdv.distributed.world import World
-from megatron_opdv.errors import UserError
+from megatron_opdv.config.layout import Layout
 from megatron_opdv.models.families.base import HEAD
 from megatron_opdv.models.trainable import count, shapes
 from megatron_opdv.models.vlm import stage_of
-from megatron_opdv.training.planning.activations import Activations, AsNeeded
+from megatron_opdv.rollout.embedded.cache import CacheSize
+from megatron_opdv.rollout.embedded.decoder import LOGIT_ROWS, PREFILL_TOKENS
+from megatron_opdv.rollout.embedded.engine import DEFAULT_BUDGET
+from megatron_opdv.training.planning.activations import Activations
 from megatron_opdv.training.planning.plan import Plan, world_size
 
-log = logging.getLogger(__name__)
-
-_GIB = 2**30
+GIB = 2**30
 # What tensors cannot have: a share lost between the allocator's blocks, and NCCL's and cuBLAS's buffers.
-_USABLE, _RESERVED = 0.92, 2 * _GIB
-_SAVINGS = {
-    "--recompute-as-needed": {"recompute_granularity": "full", "recompute_as_needed": True},
-    "--bf16": {"bf16": True},
-    "--use-distributed-optimizer": {"use_distributed_optimizer": True},
-}
+USABLE, RESERVED = 0.92, 2 * GIB
+# Guesses of what vLLM keeps while it sleeps, and of what it needs besides weights and cache.
+_SERVER_ASLEEP, _SERVER_AT_WORK = 2 * GIB, 3 * GIB
+
+type Sizes = dict[str, float]
 
 
 def describe(plan: Plan) -> str:
@@ -31,6 +26,8 @@ def describe(plan: Plan) -> str:
     lines = [
         f"{settings.hf_model}: {plan.source.family}, {parameter_count(plan):,} parameters, "
         f"{'bf16' if layout.bf16 else 'float32'}, {layout.transformer_impl} layers, method {settings.method}",
+        f"{count(plan.trainable.tensors()):,} parameters train"
+        + f", in adapters of rank {settings.lora_rank}" * settings.has_adapters,
         f"{world_size(settings)} process(es) = tensor {layout.tensor_model_parallel_size} x pipeline "
         f"{layout.pipeline_model_parallel_size} x data {world_size(settings) // layout.replica_size}",
         f"{settings.data_path}: {len(checked.rows):,} rows, {len(checked.faults)} skipped as bad, "
@@ -41,16 +38,22 @@ def describe(plan: Plan) -> str:
 
 def memory_table(plan: Plan) -> str:
     stages = plan.settings.layout.stages(plan.family.text.num_hidden_layers)
-    estimates = [estimate(plan, stage) for stage in range(len(stages))]
+    estimates = [estimate(plan, stage, planned_room(plan)) for stage in range(len(stages))]
     lines = [
-        f"Estimated memory of each rank in GiB, with the fullest pack ({_fullest_pack(plan):,} tokens):",
+        f"Estimated memory of each rank in GiB, with the fullest pack ({_fullest_pack(plan):,} tokens). "
+        "Sampler and activations take turns.",
         "".join(f"{name:>12}" for name in ["stage", "layers", *estimates[0], "total"]),
     ]
     for stage, (layers, sizes) in enumerate(zip(stages, estimates, strict=True)):
-        figures = [f"{size / _GIB:.2f}" for size in [*sizes.values(), sum(sizes.values())]]
-        lines.append(
-            "".join(f"{cell:>12}" for cell in [stage, f"{layers.start}-{layers.stop - 1}", *figures])
-        )
+        cells = [
+            stage,
+            f"{layers.start}-{layers.stop - 1}",
+            *(f"{each / GIB:.2f}" for each in [*sizes.values(), peak(sizes)]),
+        ]
+        lines.append("".join(f"{cell:>12}" for cell in cells))
+    if plan.settings.layout.optimizer_cpu_offload:
+        most = max(host_bytes(plan, stage) for stage in range(len(stages)))
+        lines.append(f"Each rank also keeps up to {most / GIB:.1f} GiB in host memory.")
     return "\n".join(lines)
 
 
@@ -58,98 +61,79 @@ def parameter_count(plan: Plan) -> int:
     return count(shapes(plan.family.rules(1).values()))
 
 
-def estimate(plan: Plan, stage: int) -> dict[str, float]:
-    """Bytes. All but the activations are exact."""
-    settings, layout = plan.settings, plan.settings.layout
-    ranks, stages = layout.tensor_model_parallel_size, layout.stages(plan.family.text.num_hidden_layers)
-    trained = frozen = 0
-    for name, rule in plan.family.rules(ranks).items():
-        if stage_of(name, stages) == stage and not (name == HEAD and plan.source.tied and len(stages) == 1):
-            is_frozen = rule not in plan.trainable
-            size = math.prod(rule.local_matrix(ranks))
-            trained, frozen = trained + size * (not is_frozen), frozen + size * is_frozen
-    width = 2 if layout.bf16 else 4
-    shard = trained / (world_size(settings) // layout.replica_size if layout.use_distributed_optimizer else 1)
-    embedded = stage == 0 and plan.needs_sampler and not settings.servers
-    return {
+def planned_room(plan: Plan) -> float | None:
+    """The bytes that tensors may take on a card of --gpu-memory-gb."""
+    return plan.settings.gpu_memory_gb and USABLE * plan.settings.gpu_memory_gb * GIB - RESERVED
+
+
+def estimate(plan: Plan, stage: int, room: float | None = None) -> Sizes:
+    """Bytes. The sampler takes what `room` leaves, and at least enough for one prompt."""
+    layout, (trained, frozen, shard) = plan.settings.layout, _parameters(plan, stage)
+    width, on_device = 2 if layout.bf16 else 4, shard * (not layout.optimizer_cpu_offload)
+    sizes = {
         "weights": width * (trained + frozen),
         "gradients": 4 * trained,
-        "optimizer": (8 + 4 * layout.bf16) * shard,
-        "teacher": (width * trained + 4 * layout.bf16 * shard) * plan.method.has_teacher,
-        "sampler": width * parameter_count(plan) * embedded,
-        "activations": Activations(plan, stage).most(_fullest_pack(plan), _most_patches(plan)),
+        "optimizer": (8 + 4 * layout.bf16) * on_device,
+        "teacher": (width * trained + 4 * layout.bf16 * on_device) * plan.method.has_teacher,
     }
+    if plan.settings.colocate_rollouts:
+        sizes["vLLM asleep"] = _SERVER_ASLEEP
+    working, least, most = sampler_needs(plan, stage)
+    cache = DEFAULT_BUDGET if room is None else room - state(sizes) - working
+    activations = Activations(plan, stage).most(_fullest_pack(plan), _most_patches(plan))
+    return sizes | {"sampler": working + min(max(cache, least), most), "activations": activations}
 
 
-def room(plan: Plan, device: torch.device) -> float | None:
-    """The bytes that this run's tensors may take on a GPU; None on a CPU, unless a size was given."""
-    if gigabytes := plan.settings.gpu_memory_gb:
-        return _USABLE * gigabytes * _GIB - _RESERVED
-    if device.type != "cuda":
-        return None
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return _USABLE * (torch.cuda.mem_get_info(device)[0] + cached) - _RESERVED
+def state(sizes: Sizes) -> float:
+    """What stays throughout a step."""
+    return sum(size for name, size in sizes.items() if name not in ("sampler", "activations"))
 
 
-def fit(plan: Plan, world: World) -> AsNeeded | None:
-    """Before weights load, check that the run fits. Return what chooses its recomputation, if anything."""
-    # The fullest GPU of a stage counts: its tensor-parallel ranks must recompute the same layers.
-    rooms = world.all_gather((world.dims.pipeline.rank(), room(plan, world.device)))
-    least = min(
-        (each for stage, each in rooms if stage == world.dims.pipeline.rank() and each is not None),
-        default=math.inf,
-    )
-    with world.failing_together():
-        check_fit(plan, world.dims.pipeline.rank(), least)
-    sizes = estimate(plan, world.dims.pipeline.rank())
-    left = least - sum(sizes.values()) + sizes["activations"]
+def peak(sizes: Sizes) -> float:
+    return state(sizes) + max(sizes["sampler"], sizes["activations"])
+
+
+def host_bytes(plan: Plan, stage: int) -> float:
     return (
-        AsNeeded(Activations(plan, world.dims.pipeline.rank()), left)
-        if plan.settings.layout.recompute_as_needed
-        else None
+        plan.settings.layout.optimizer_cpu_offload
+        * (12 + 4 * plan.method.has_teacher)
+        * _parameters(plan, stage)[2]
     )
 
 
-def check_dry_run(plan: Plan) -> None:
-    if (given := room(plan, torch.device("cpu"))) is not None:
-        for stage in range(plan.settings.layout.pipeline_model_parallel_size):
-            check_fit(plan, stage, given)
-        log.info("It fits a GPU of %g GiB.", plan.settings.gpu_memory_gb)
-
-
-def check_fit(plan: Plan, stage: int, room: float) -> None:
-    """Refuse a run whose weights and state alone do not fit; warn where only its fullest pack may not."""
-    sizes = estimate(plan, stage)
-    need = sum(sizes.values())
-    if need <= room:
-        return
-    message = (
-        f"stage {stage} needs about {need / _GIB:.1f} GiB with its fullest pack, "
-        f"{sizes['activations'] / _GIB:.1f} of them for activations, and the GPU has room for "
-        f"{max(0, room) / _GIB:.1f}. {_cure(plan, stage, room)}"
+def sampler_needs(plan: Plan, stage: int) -> tuple[float, float, float]:
+    """Bytes besides its cache; the cache of one group; and that of a whole step's, at full length."""
+    settings, layout, longest = plan.settings, plan.settings.layout, plan.data.longest_prompt
+    if not plan.needs_sampler or (settings.servers and not settings.colocate_rollouts):
+        return 0, 0, 0
+    prompts = math.ceil(settings.global_batch_size * layout.replica_size / world_size(settings))
+    responses = settings.rollouts_per_prompt if plan.method.samples else 1
+    if settings.colocate_rollouts:  # each server holds all the layers
+        size = CacheSize.of(plan.family, Layout(layout.tensor_model_parallel_size, bf16=layout.bf16))
+        weights = (2 if layout.bf16 else 4) * parameter_count(plan) / layout.tensor_model_parallel_size
+        group = size.group(longest, responses, settings.max_response_length)
+        return weights + _SERVER_AT_WORK, group, prompts * group
+    group = CacheSize.of(plan.family, layout).group(longest, responses, settings.max_response_length)
+    tokens = max(longest, min(PREFILL_TOKENS, prompts * longest))
+    # While a token is drawn: float32 log-probabilities and chances, and the float64 sums of those.
+    logits = 24 * min(LOGIT_ROWS, prompts * responses) * plan.family.text.vocab_size
+    return (
+        max(Activations(plan, stage).forward_only(tokens, _patches(plan, tokens)), logits),
+        group,
+        prompts * group,
     )
-    if plan.settings.dry_run or need - sizes["activations"] > (room + _RESERVED) / _USABLE:
-        raise UserError(message)
-    log.warning("%s", message)
 
 
-def _cure(plan: Plan, stage: int, room: float) -> str:
+def _parameters(plan: Plan, stage: int) -> tuple[int, int, float]:
+    """On one rank: those that train, the frozen ones, and those whose float32 state it keeps."""
     layout = plan.settings.layout
-    flags: list[str] = []
-    for name, change in _SAVINGS.items():
-        leaner = replace(layout, **change)  # type: ignore[arg-type]
-        before, after = (
-            sum(estimate(replace(plan, settings=replace(plan.settings, layout=each)), stage).values())
-            for each in (layout, leaner)
-        )
-        if after < before:
-            layout, flags = leaner, [*flags, name]
-            if after <= room:
-                return f"It fits with {' '.join(flags)}."
-    return (
-        "Use more GPUs, with --use-distributed-optimizer or a higher --tensor-model-parallel-size, or lower "
-        "--max-pixels or --max-response-length; and see that no other job is on this GPU."
-    )
+    ranks, stages = layout.tensor_model_parallel_size, layout.stages(plan.family.text.num_hidden_layers)
+    counts = {True: 0, False: 0}
+    for name, rule in plan.trainable.rules(ranks).items():
+        if stage_of(name, stages) == stage and not (name == HEAD and plan.source.tied and len(stages) == 1):
+            counts[rule in plan.trainable] += math.prod(rule.local_matrix(ranks))
+    replicas = world_size(plan.settings) // layout.replica_size
+    return counts[True], counts[False], counts[True] / (replicas if layout.use_distributed_optimizer else 1)
 
 
 def _fullest_pack(plan: Plan) -> int:
@@ -168,4 +152,8 @@ def _most_patches(plan: Plan) -> float:
     """As if the prompts of a pack were all image."""
     shared = min(_fullest_pack(plan), plan.settings.max_tokens_per_pack)
     visual = max(*plan.data.schedule.checked.lengths.values(), shared)
-    return visual * plan.family.merged_width / plan.family.vision.hidden_size
+    return _patches(plan, visual)
+
+
+def _patches(plan: Plan, visual_tokens: int) -> float:
+    return visual_tokens * plan.family.merged_width / plan.family.vision.hidden_size

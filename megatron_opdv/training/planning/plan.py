@@ -8,12 +8,14 @@ from datetime import timedelta
 from megatron_opdv.checkpoint.folders import Checkpoint
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.distributed.world import World
+from megatron_opdv.errors import UserError
 from megatron_opdv.methods.base import Method
 from megatron_opdv.models.families.base import Family
 from megatron_opdv.models.families.registry import family_of
 from megatron_opdv.models.fit import fitted
 from megatron_opdv.models.hub import HfModel, find_model
 from megatron_opdv.models.trainable import Trainable
+from megatron_opdv.models.vlm import stage_of
 from megatron_opdv.models.weights import check_tensors
 from megatron_opdv.run.identity import identity
 from megatron_opdv.run.start import find_start, lock, spared_steps
@@ -60,11 +62,32 @@ def plan_run(settings: Settings, stack: ExitStack) -> tuple[Plan, World]:
     return plan, world
 
 
+def _with_adapters(settings: Settings, trainable: Trainable) -> Settings:
+    """The settings with what --lora-init implies, so that the run's identity has it."""
+    if not (lora := trainable.lora):
+        return settings
+    stages = settings.layout.stages(trainable.family.text.num_hidden_layers)
+    layers = (name for name, rule in trainable.rules(1).items() if rule in trainable)
+    if len({stage_of(name, stages) for name in layers}) < len(stages):
+        raise UserError("a pipeline stage would have no adapter. Adapt more layers, or use fewer stages.")
+    if not settings.lora_init:
+        return settings
+    settings = replace(settings, lora_rank=lora.rank, lora_alpha=lora.alpha, lora_targets=lora.modules)
+    if not trainable.encoder:
+        return settings
+    if "vision_encoder" in settings.given and settings.vision_encoder != "trained":
+        raise UserError(
+            "--lora-init adapts the vision encoder, so that cannot be shared. Remove --vision-encoder."
+        )
+    return replace(settings, vision_encoder="trained", feature_cache_mb=0)
+
+
 def _plan(settings: Settings, stack: ExitStack | None) -> tuple[Plan, World | None]:
     source = find_model(settings.hf_model)
     family = family_of(source.config)
     settings = replace(settings, layout=fitted(settings.layout, family, world_size(settings)))
-    trainable = Trainable(family, settings.vision_encoder == "trained")
+    trainable = Trainable.of(settings, family)
+    settings = _with_adapters(settings, trainable)
     wait = max(
         60 * settings.distributed_timeout_minutes,
         2 * settings.servers.longest_wait if settings.servers else 0,

@@ -1,6 +1,7 @@
-"""Megatron's DDP, optimizer and learning-rate schedule, around the parameters that train."""
+"""Megatron's DDP and learning-rate schedule, and AdamW, around the parameters that train."""
 
 import math
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -9,17 +10,18 @@ from megatron.core.distributed import (
     DistributedDataParallelConfig,
     finalize_model_grads,
 )
-from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from megatron_opdv.config.settings import Settings
-from megatron_opdv.distributed.device import cuda_type_names
 from megatron_opdv.distributed.dims import ParallelDims
 from megatron_opdv.distributed.grad_reduce import OrderedReduction
 from megatron_opdv.models.hub import HfModel
 from megatron_opdv.models.vlm import VisionLanguageModel
-from megatron_opdv.models.weights import own_blocks, read_blocks
-from megatron_opdv.training.shards import StateDict, find_shards, write_own
+from megatron_opdv.models.weights import read_first_values
+from megatron_opdv.training.optimizer.device_adam import DeviceAdam
+from megatron_opdv.training.optimizer.host_adam import HostAdam
+from megatron_opdv.training.optimizer.shards import Adam, StateDict, write_own
 
 
 class Optimizer:
@@ -29,18 +31,14 @@ class Optimizer:
         self.ddp = _wrap(model, settings, dims)
         self._reduction = OrderedReduction(self.ddp) if settings.layout.overlap_grad_reduce else None
         self._gathering = False  # whether other replicas' shards of the last update are still on their way
-        with cuda_type_names(model.parameters()):
-            (self._optimizer,) = get_megatron_optimizer(
-                _optimizer_config(settings), [self.ddp]
-            ).chained_optimizers
-        self._adam = self._optimizer.optimizer
-        self._optimizer.init_state_fn(self._adam, self._optimizer.config)
-        self._schedule = _schedule(self._optimizer, settings)
-        self.shards = find_shards(model, self._optimizer)
+        self._adam: Adam = (HostAdam if settings.layout.optimizer_cpu_offload else DeviceAdam)(
+            self.ddp, settings
+        )
+        self._schedule, self.shards = _schedule(settings), self._adam.shards
         self.sharded = settings.layout.use_distributed_optimizer and dims.data.size() > 1
         if settings.layout.bf16:  # the source may be more exact than the parameters
             for shard in self.shards:
-                read_blocks(source, own_blocks(shard.rule, shard.master.detach().view(-1), dims, shard.start))
+                read_first_values(model, source, shard.rule, shard.master.detach().view(-1), shard.start)
         self.set_updates(0)
 
     @property
@@ -50,13 +48,7 @@ class Optimizer:
     def state_dict(self) -> StateDict:
         """Float32 tensors that a checkpoint holds, one for each shard."""
         self.wait()  # in float32 they lie in the buffers that are being gathered
-        moments = {
-            name: [
-                self._adam.state[shard.master][name] if shard.master.numel() else shard.master
-                for shard in self.shards
-            ]
-            for name in ("exp_avg", "exp_avg_sq")
-        }
+        moments = {name: self._adam.moments(name) for name in ("exp_avg", "exp_avg_sq")}
         return {"student": [shard.master for shard in self.shards], **moments}
 
     def write_parameters(self) -> None:
@@ -75,34 +67,23 @@ class Optimizer:
     def set_updates(self, updates: int) -> None:
         """Put the schedule and Adam's bias correction where this many updates leave them."""
         self.updates = self._schedule.num_steps = updates
-        self._schedule.step(0)
-        for group in self._adam.param_groups:
-            if not isinstance(self._adam, torch.optim.Adam | torch.optim.AdamW):
-                group["step"] = updates  # where Transformer Engine and Apex keep it
-                continue
-            group["fused"] = True
-            for master in group["params"]:
-                self._adam.state[master]["step"] = torch.tensor(float(updates), device=master.device)
+        self._adam.set_updates(updates)
 
     def zero_gradients(self) -> None:
         self.wait()
         if self._reduction:
             self._reduction.reset()
         self.ddp.zero_grad_buffer()
-        self._optimizer.zero_grad()
 
     @torch.no_grad()
     def step(self) -> float:
         """Clip the gradient and step, unless it is not finite. Return its norm, which all ranks agree on."""
-        self._optimizer.prepare_grads()
-        norm = float(self._optimizer.clip_grad_norm(self._settings.clip_grad))
+        norm = self._adam.step(self.lr)
         if math.isfinite(norm):
-            self._optimizer.step_with_ready_grads()
             if self._settings.layout.overlap_param_gather:
                 self.ddp.start_param_sync()
                 self._gathering = True
-            self._schedule.step(1)
-            self.updates += 1
+            self.updates = self._schedule.num_steps = self.updates + 1
         return norm
 
 
@@ -131,20 +112,9 @@ def _wrap(model: VisionLanguageModel, settings: Settings, dims: ParallelDims) ->
     return ddp
 
 
-def _optimizer_config(settings: Settings) -> OptimizerConfig:
-    names = "lr", "min_lr", "weight_decay", "adam_beta1", "adam_beta2", "adam_eps", "clip_grad"
-    return OptimizerConfig(
-        bf16=settings.layout.bf16,
-        params_dtype=torch.bfloat16 if settings.layout.bf16 else torch.float32,
-        use_distributed_optimizer=settings.layout.use_distributed_optimizer,
-        overlap_param_gather=settings.layout.overlap_param_gather,
-        **{name: getattr(settings, name) for name in names},
-    )
-
-
-def _schedule(optimizer: Any, settings: Settings) -> OptimizerParamScheduler:
+def _schedule(settings: Settings) -> OptimizerParamScheduler:
     return OptimizerParamScheduler(
-        optimizer,
+        SimpleNamespace(param_groups=[]),  # it is only asked for the rate
         init_lr=settings.lr_warmup_init,
         max_lr=settings.lr,
         min_lr=settings.lr if settings.lr_decay_style == "constant" else settings.min_lr,

@@ -1,4 +1,4 @@
-"""Samples inside this process with transformers' model: one prefill for all the responses of a prompt."""
+"""The first release's sampler, on transformers' model: the embedded engine's oracle and speed baseline."""
 
 from collections.abc import Iterator, Sequence
 from itertools import batched
@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForImageTextToText
-from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.utils import logging
 
 from megatron_opdv.data.types import Prompt
 from megatron_opdv.models.hub import HfModel
-from megatron_opdv.rollout.protocol import Request, Response, Sampling, Weights
+from megatron_opdv.rollout.protocol import Request, Response, Sampling
 
 _BATCH_TOKENS = 8192  # of keys and values, for prompts that share a batch
 # Not cuDNN's, which plans again for every length, and so for every token.
@@ -33,25 +32,18 @@ def batches(requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[i
         yield from batched(places, max(1, _BATCH_TOKENS // tokens))
 
 
-def model_inputs(model: Any, prompt: Prompt, features: Tensor | None = None) -> dict[str, Any]:
-    """The keyword arguments of transformers' forward pass. With `features`, its vision encoder is skipped."""
+def model_inputs(model: Any, prompt: Prompt) -> dict[str, Any]:
+    """The keyword arguments of transformers' forward pass."""
     inputs: dict[str, Any] = {"input_ids": prompt.token_ids.view(-1, prompt.token_ids.shape[-1])}
     inputs |= prompt.pixels
     if hasattr(model.model, "rope_deltas"):
         # The model keeps the last prompt's M-RoPE offset, and would apply it to a prompt with no image.
         model.model.rope_deltas = None
         inputs["mm_token_type_ids"] = (inputs["input_ids"] == model.config.image_token_id).long()
-    if features is not None:
-        del inputs["pixel_values"]
-    inputs = {name: value.to(model.device) for name, value in inputs.items()}
-    if features is not None:
-        image = BaseModelOutputWithPooling(pooler_output=(features[0],))
-        image.deepstack_features = [(level,) for level in features[1:]]
-        inputs["mm_encoder_outputs"] = {"image": image}
-    return inputs
+    return {name: value.to(model.device) for name, value in inputs.items()}
 
 
-class EmbeddedEngine:
+class PlainSampler:
     def __init__(
         self, hf_model: HfModel, device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
     ) -> None:
@@ -73,20 +65,11 @@ class EmbeddedEngine:
                 drawn.update(zip(places, answers, strict=True))
         return [drawn[place] for place in range(len(requests))]
 
-    @torch.no_grad()
-    def update_weights(self, weights: Weights, version: int) -> None:
-        for name, tensor in weights:
-            self.model.get_parameter(name).copy_(tensor)
-
-    def close(self) -> None:
-        del self.model
-
     def _prefill(self, requests: Sequence[Request]) -> Any:
         prompts, first = [request.prompt for request in requests], requests[0].prompt
-        encoded = [request.features for request in requests if request.features is not None]
         pixels = {name: torch.cat([prompt.pixels[name] for prompt in prompts]) for name in first.pixels}
         stacked = Prompt(first.view, torch.stack([prompt.token_ids for prompt in prompts]), pixels)
-        inputs = model_inputs(self.model, stacked, torch.cat(encoded, dim=1) if encoded else None)
+        inputs = model_inputs(self.model, stacked)
         output = self.model(**inputs, use_cache=True, logits_to_keep=1)
         if getattr(self.model.model, "rope_deltas", None) is not None:
             # Equal for prompts of one shape; a single one fits a batch of any size.

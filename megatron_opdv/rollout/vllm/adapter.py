@@ -1,0 +1,25 @@
+"""The push of adapters alone, as a PEFT folder."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from megatron_opdv.models.lora.spec import Lora
+from megatron_opdv.rollout.protocol import Weights
+from megatron_opdv.rollout.vllm.disk import DiskTransport
+from megatron_opdv.rollout.vllm.push import ADAPTER
+from megatron_opdv.rollout.vllm.servers import Refused, Server, Servers
+
+
+class AdapterTransport(DiskTransport):
+    def __init__(self, servers: Servers, root: Path, lora: Lora) -> None:
+        super().__init__(servers, root)
+        self._lora = lora
+
+    def _write(self, weights: Weights, folder: Path) -> None:
+        self._lora.write_peft(folder, dict(weights), base_model="")
+
+    async def _load(self, server: Server, folder: Path) -> None:
+        # Not `load_inplace`: vLLM keeps that with the adapter, and reads the folder again for every batch.
+        with suppress(Refused):  # it has none yet
+            await server.send("/v1/unload_lora_adapter", {"lora_name": ADAPTER})
+        await server.send("/v1/load_lora_adapter", {"lora_name": ADAPTER, "lora_path": str(folder)})

@@ -1,0 +1,68 @@
+"""The optimizer's float32 weights. The teacher's average and the checkpoints are cut in the same shards."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from megatron_opdv.config.layout import Layout
+from megatron_opdv.models.vlm import VisionLanguageModel
+from megatron_opdv.models.weight_map import Rule
+
+type StateDict = dict[str, list[Tensor]]  # for each kind of tensor, one for each shard
+
+
+@dataclass(frozen=True)
+class Shard:
+    """This rank's stretch of a trained parameter, flattened: all of it, unless the optimizer is sharded."""
+
+    rule: Rule
+    parameter: Tensor
+    start: int
+    master: Tensor  # the optimizer's own tensor; empty where other ranks hold it all
+    is_copy: bool  # whether another rank has the same values, and is the one that saves and counts them
+
+    def of(self, parameter: Tensor) -> Tensor:
+        return parameter.detach().view(-1)[self.start : self.start + self.master.numel()]
+
+
+class Adam(Protocol):
+    """AdamW on float32 shards, whose gradients are in `main_grad`."""
+
+    shards: list[Shard]
+
+    def moments(self, name: str) -> list[Tensor]:
+        """exp_avg or exp_avg_sq, for each shard."""
+
+    def set_updates(self, updates: int) -> None:
+        """For the bias correction."""
+
+    def step(self, lr: float) -> float:
+        """Clip, update and write the parameters, unless the gradient is not finite. Return its norm."""
+
+
+def make_shards(
+    model: VisionLanguageModel, layout: Layout, own: Callable[[Tensor], tuple[int, Tensor]]
+) -> list[Shard]:
+    """`own` gives the start and the float32 values of this rank's stretch of a parameter."""
+    dims, shards = model.dims, []
+    replicated = dims.data.rank() > 0 and not layout.use_distributed_optimizer
+    for rule, parameter in model.mapped_parameters():
+        if parameter.requires_grad:
+            copied = getattr(parameter, "shared", False) or (rule.dim is None and dims.tensor.rank() > 0)
+            shards.append(Shard(rule, parameter, *own(parameter), is_copy=replicated or copied))
+    return shards
+
+
+@torch.no_grad()
+def write_own(shards: list[Shard], values: Sequence[Tensor], parameters: Sequence[Tensor]) -> None:
+    """Set this rank's stretch of each parameter from its float32 values, unless they are one tensor."""
+    pairs = [
+        (shard.of(parameter), each.view(-1))
+        for shard, each, parameter in zip(shards, values, parameters, strict=True)
+        if each.numel() and each.data_ptr() != shard.of(parameter).data_ptr()
+    ]
+    if pairs:
+        torch._foreach_copy_([own for own, _ in pairs], [each for _, each in pairs])
