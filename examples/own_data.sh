@@ -18,4 +18,5 @@ source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 # The trainer checks every row of both files, under the flags that it will train with, before weights load.
 read -rd '' -a recipe <"$root/megatron_opdv/bench/own_data.txt" || true
 [[ " $* " == *[\ =]sft\ * ]] || recipe+=(--rollouts-per-prompt 4) # sft draws none
+[[ " $* " != *" --lora-"* ]] || recipe+=(--lr 5e-4)                 # adapters want ten times the rate
 train_and_export "${recipe[@]}" --data-path "$data/train.jsonl" --valid-data-path "$data/test.jsonl" "$@"

@@ -75,7 +75,7 @@ def read_lines(path: Path) -> Iterator[Line]:
 
 def read_records(path: Path) -> list[Record]:
     """The whole records of a JSON lines file; none if it does not exist."""
-    return [line.record for line in read_lines(path) if line.record and line.ended] if path.exists() else []
+    return [line.record for line in read_lines(path) if line.record] if path.exists() else []
 
 
 def write_records(path: Path, records: Iterable[Record]) -> None:

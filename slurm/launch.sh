@@ -22,6 +22,16 @@ while (($#)); do
     shift
 done
 
+# The trainer then starts the servers itself, on all the GPUs.
+colocated=
+if [[ " ${extra[*]} " == *" --colocate-rollouts "* ]]; then
+    colocated=1
+    [[ ${ROLLOUT_GPUS:=0} == 0 ]] || fail "ROLLOUT_GPUS has no effect with --colocate-rollouts"
+    [[ -z ${SERVER_FLAGS:-} ]] || extra+=(--vllm-flags="$SERVER_FLAGS")
+elif [[ " ${extra[*]} " =~ .*" --lora-rank"[\ =]([0-9]+)" " ]]; then
+    export SERVER_FLAGS="--lora-rank ${BASH_REMATCH[1]} ${SERVER_FLAGS:-}"
+fi
+
 : "${SAVE:=runs/$SLURM_JOB_NAME}" "${TP:=1}" "${PP:=1}" "${DTYPE:=bf16}" "${OVERLAP:=1}"
 : "${ROLLOUT_GPUS:=2}" "${ROLLOUT_TP:=1}" "${SERVER_START_SECONDS:=1800}" "${SERVER_RESTARTS:=3}"
 : "${STOP_SECONDS:=720}" "${MAX_REQUEUES:=20}" "${PORT:=$((20000 + SLURM_JOB_ID % 600 * 20))}"
@@ -71,14 +81,14 @@ case ${CONTAINER:-} in
         # Without these a GPU would train, but slowly, and nobody would be told.
         if [[ -n ${SLURM_JOB_GPUS:-}${SLURM_GPUS_ON_NODE:-} ]]; then
             needs=()
-            [[ " ${extra[*]} " =~ " --transformer-impl"[\ =]"local " ]] || needs+=(te)
+            [[ " ${extra[*]} " =~ " --transformer-impl"[\ =]"local "|" --lora-" ]] || needs+=(te)
             [[ ${OPDV_KERNELS:-} == 0 ]] || needs+=(nvcc)
             [[ ${OPDV_FLA:-} == 0 ]] || needs+=("${RECIPE_NEEDS[@]}")
             if ((${#needs[@]})); then
                 PYTHON=$(dirname "$(command -v opdv)")/python bash "$root/tools/setup_gpu.sh" "${needs[@]}"
             fi
         fi
-        if ((ROLLOUT_GPUS)) && [[ -z ${OPDV_VLLM:-} ]] && ! command -v vllm >/dev/null; then
+        if ((ROLLOUT_GPUS || colocated)) && [[ -z ${OPDV_VLLM:-} ]] && ! command -v vllm >/dev/null; then
             [[ -x $root/.venv-vllm-cuda/bin/vllm ]] || bash "$root/tools/setup_vllm.sh"
             export OPDV_VLLM=$root/.venv-vllm-cuda
         fi

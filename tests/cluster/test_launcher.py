@@ -87,6 +87,17 @@ def test_sbatch_alone_fetches_splits_and_cleans_up(slurm, recipe, tmp_path, name
     assert_nothing_is_left(tmp_path)
 
 
+def test_colocation_gives_the_trainer_every_gpu_and_adapters_reach_the_servers(slurm, recipe, tmp_path):
+    slurm.submit(recipe, "--colocate-rollouts", cwd=tmp_path, SERVER_FLAGS="--enforce-eager --seed 1")
+    assert slurm.finish() == "COMPLETED" and not calls(tmp_path, "serve")
+    (train,) = calls(tmp_path, "train")
+    settings = parse_settings(train["words"][train["words"].index("megatron_opdv") + 1 :])
+    assert value(train, "--nproc-per-node") == "8" and settings.vllm_flags == "--enforce-eager --seed 1"
+    slurm.submit(recipe, "--lora-rank=24", cwd=tmp_path, LACKS="transformer_engine", PIP="fails")
+    assert slurm.finish() == "COMPLETED"
+    assert [value(call, "--lora-rank") for call in calls(tmp_path, "serve")] == ["24", "24"]
+
+
 def test_what_a_gpu_needs_is_installed_unless_the_user_does_without(slurm, recipe, tmp_path):
     slurm.submit(recipe, "--transformer-impl", "local", cwd=tmp_path, LACKS="transformer_engine", PIP="fails")
     assert slurm.finish() == "COMPLETED" and not (tmp_path / "pip.txt").exists()

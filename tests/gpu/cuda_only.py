@@ -64,6 +64,14 @@ def cudnn_backward(grad, q, k, v, out, lse, seed, offset, bias, *rest):
     return attend_backward(grad, q, k, v, out, lse, rest[:4], rest[5])
 
 
+def efficient(q, k, v, bias, wants_lse, dropout=0.0, causal=False):
+    assert q.shape[1] == k.shape[1] and wants_lse
+    assert all(each.stride(3) == 1 and each.stride(2) % 8 == 0 for each in (q, k, v))
+    out, lse = aten._scaled_dot_product_flash_attention_for_cpu(q.float(), k.float(), v.float(), 0, causal)
+    lse = torch.nn.functional.pad(lse, (0, -q.shape[2] % 32), value=torch.nan)
+    return out.to(q.dtype), lse, torch.empty(0), torch.empty(0)
+
+
 def mm(left, right, out_dtype, *, out):
     assert left.dtype == right.dtype
     return out.copy_(left.float() @ right.float())
@@ -101,6 +109,7 @@ CUDA_ONLY = {
     aten._flash_attention_backward.default: flash_backward,
     aten._cudnn_attention_forward.default: cudnn,
     aten._cudnn_attention_backward.default: cudnn_backward,
+    aten._scaled_dot_product_efficient_attention.default: efficient,
     aten.mm.dtype: lambda left, right, kind: mm(
         left, right, kind, out=torch.empty(len(left), right.shape[1])
     ),

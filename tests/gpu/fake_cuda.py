@@ -50,7 +50,7 @@ class FakeCuda(TorchDispatchMode):
         target = kwargs.get("device")
         lands_on_device = torch.device(target).type == "cuda" if target is not None else bool(on_device)
         if not (on_device or lands_on_device):
-            return op(*args, **kwargs)
+            return op(*args, **kwargs | ({"pin_memory": False} if kwargs.get("pin_memory") else {}))
         kind = op.overloadpacket
         if op.is_view or torch.Tag.inplace_view in op.tags or kind is aten._unsafe_view:
             return op(*args, **kwargs)

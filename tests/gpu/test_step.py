@@ -78,10 +78,20 @@ def results(root, cases, tiny_model):
         size = f"--gpu-memory-gb={(ROOM + 2**31) / 0.92 / 2**30}"
         add(f"{family}-needed", case, *limits, "--recompute-as-needed", size)
     add("too-large", case, *limits, "--gpu-memory-gb=0.02")
-    sampling = "--bf16", "--train-iters=2", "--global-batch-size=2", "--max-response-length=3"
-    add("sampling", cases["qwen3_vl"], *sampling)
+    sampling = "--bf16", "--train-iters=1", "--global-batch-size=2", "--rollouts-per-prompt=2"
+    add(
+        "sampling",
+        cases["qwen3_5"],
+        *sampling,
+        "--max-response-length=18",
+        "--lora-rank=2",
+        "--optimizer-cpu-offload",
+    )
     commands["sampling"] = [flag for flag in commands["sampling"] if "replay" not in flag]
+    return on_fake_gpu(root, commands)
 
+
+def on_fake_gpu(root, commands):
     (root / "commands.json").write_text(json.dumps(commands))
     emulated.build(root / "kernels.so", "-O1")
     driver = Path(__file__).with_name("driver.cpp")
@@ -128,7 +138,7 @@ def test_cudnn_needs_few_plans(results):
 def test_the_estimate_bounds_the_peak_and_only_what_must_be_is_recomputed(results, root, family):
     none, full, needed = (results[f"{family}-{name}"] for name in ("none", "full", "needed"))
     for result in none, full:
-        ratio = sum(result["estimate"].values()) / result["steps"][0]["peak"]
+        ratio = result["estimate"] / result["steps"][0]["peak"]
         print(
             f"{family}: the estimate is {ratio:.2f} of the peak, {result['steps'][0]['peak'] / 2**20:.1f} MiB"
         )
@@ -147,10 +157,16 @@ def test_a_run_that_cannot_fit_stops_before_it_writes_or_loads(results, root):
 
 
 def test_the_embedded_sampler_and_the_speed_figures(results, root):
-    assert (
-        results["sampling"]["steps"][1]["read_backs"]["embedded._answer"] <= 2 * 3
-    )  # one a token and prompt
+    waits = results["sampling"]["steps"][0]["read_backs"]
+    # Three looks at which responses have ended, in 18 tokens; and then the ids and the log-probabilities.
+    assert {
+        name: count for name, count in waits.items() if name.startswith(("engine", "decoder", "cache"))
+    } == {"engine._decode": 5}
     for step in lines(root / "runs/sampling/metrics.jsonl"):
         assert step["rollout_logprob_gap"] < 0.05 and 0 < step["mfu"] < step["mfu/trainer"] < 1
-        phases = [value for name, value in step.items() if name.startswith("time/") and name != "time/step"]
+        phases = [
+            value
+            for name, value in step.items()
+            if name.startswith("time/") and name not in ("time/step", "time/weight_sync")
+        ]
         assert min(phases) > 0 and sum(phases) <= step["time/step"]

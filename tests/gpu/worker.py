@@ -52,12 +52,6 @@ def fla_stand_in(q, k, v, *, g, beta, initial_state, cu_seqlens, cu_seqlens_cpu=
     return out[None], state
 
 
-def sampler_attention(*tensors, attn_mask=None, **options):
-    assert not torch.backends.cuda.cudnn_sdp_enabled(), "cuDNN would plan again for each token"
-    bias = None if attn_mask is None else attn_mask.float().log()
-    return torch.ops.aten._scaled_dot_product_attention_math(*tensors, bias, **options)[0]
-
-
 def run(command, stack):
     gc.collect()
     trainer = Trainer(*plan_run(parse_settings(command), stack), stack)
@@ -84,7 +78,6 @@ if __name__ == "__main__":
     paths.find_library = lambda: folder / "kernels.so"
     delta_rule.fla_kernel = lambda: fla_stand_in
     cudnn_attention.SHORTEST = 48  # so that the small models' longer prompts and images take it
-    torch.nn.functional.scaled_dot_product_attention = sampler_attention
     gpu = pretend()
     for name, command in json.loads((folder / "commands.json").read_text()).items():
         # The start-up check takes longer than a step, and these models all have one head size.

@@ -143,6 +143,12 @@ def test_training_keeps_the_gap_at_rounding_level(served, tmp_path):
     assert max(metrics(tmp_path, "rollout_logprob_gap")) < served.rounding
 
 
+def test_a_server_that_takes_no_adapters_gets_merged_weights(served, tmp_path):
+    status, output = train(served.model.folder, served.server.url, tmp_path, "--lora-rank=4", "--lr=3e-3")
+    assert status == 0 and "opdv serve --lora-rank 4" in output, output
+    assert max(metrics(tmp_path, "rollout_logprob_gap")) < served.rounding
+
+
 def test_without_the_push_the_guard_fires(served, sampler, tmp_path):
     flags = ["--weight-push", "off", "--train-iters", "12"]
     status, output = train(served.model.folder, served.server.url, tmp_path, *flags)

@@ -1,0 +1,57 @@
+"""The estimate against the peak of a step's tensors on the fake GPU, for each way of training."""
+
+from dataclasses import replace
+
+import pytest
+
+from megatron_opdv.verify.cases import random_responses, write_case
+from megatron_opdv.verify.random_models import write_random_model
+from tests.gpu import test_step
+
+pytestmark = [test_step.pytestmark, pytest.mark.slow]
+
+WAYS = {"full": "", "lora": "--lora-rank=2", "offloaded": "--optimizer-cpu-offload"}
+WIDE = replace(test_step.NARROW, hidden=160, ffn=608, head_dim=32, vocab=4000)
+# Family, size, image and flags: from mostly activations to mostly weights and state.
+SIZES = {
+    "long": ("qwen3_vl", test_step.NARROW, (256, 192), ""),
+    "recurrent": ("qwen3_5", test_step.NARROW, (192, 160), "--recompute-granularity=full"),
+    "wide": ("qwen3_vl", WIDE, (192, 160), "--recompute-granularity=full"),
+}
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    root, commands = tmp_path_factory.mktemp("memory"), {}
+    limits = "--bf16", "--max-response-length=24", "--max-tokens-per-pack=512"
+    for name, (family, size, image, flags) in SIZES.items():
+        model = write_random_model(root / name / "model", family, tied=True, size=size)
+        case = write_case(
+            root / name, model, [("<image>?", [image], [(48, 48)])], [{0: random_responses([24] * 8, 0)}]
+        )
+        for way, more in WAYS.items():
+            commands[f"{way}-{name}"] = [
+                *case.flags(root / way / name),
+                *limits,
+                "--global-batch-size=1",
+                *f"{flags} {more}".split(),
+            ]
+    # So many prompts that the sampler needs more than the training does.
+    own = [flag for flag in commands["lora-wide"] if not flag.startswith(("--replay", "--save"))]
+    commands["sampler"] = [
+        *own,
+        f"--save={root}/sampler",
+        "--global-batch-size=12",
+        "--train-iters=1",
+        "--max-response-length=6",
+    ]
+    return test_step.on_fake_gpu(root, commands)
+
+
+@pytest.mark.parametrize("name", [*(f"{way}-{size}" for way in WAYS for size in SIZES), "sampler"])
+def test_the_estimate_is_at_most_15_percent_above_the_peak(results, name):
+    peak = results[name]["steps"][0]["peak"]
+    print(
+        f"{name}: the estimate is {results[name]['estimate'] / peak:.2f} of the peak, {peak / 2**20:.1f} MiB"
+    )
+    assert peak <= results[name]["estimate"] < 1.15 * peak
