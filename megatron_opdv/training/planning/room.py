@@ -30,7 +30,7 @@ type Flags = dict[str, Any]
 _SAVINGS: list[tuple[Flags, float]] = [
     ({"bf16": True}, -1),
     ({"use_distributed_optimizer": True}, 0.01),
-    ({"recompute_as_needed": True}, 0.25),
+    ({"recompute_as_needed": True}, 0.1),
     ({"optimizer_cpu_offload": True}, 0.5),
 ]
 _ADAPTERS = {"lora_rank": 16}
@@ -118,7 +118,7 @@ def _fastest(plan: Plan, room: float, more: Flags) -> str | None:
     if "tensor_model_parallel_size" not in given:
         sizes = (size for size in (2, 4, 8) if world_size(settings) % (size * layout.replica_size) == 0)
         cuts = [
-            ({"tensor_model_parallel_size": size, "sequence_parallel": True}, 0.05 * size) for size in sizes
+            ({"tensor_model_parallel_size": size, "sequence_parallel": True}, 0.1 * size) for size in sizes
         ]
         choices.append([({}, 0), *cuts])
     settings = replace(settings, world_size=world_size(settings), **more)
