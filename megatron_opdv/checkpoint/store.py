@@ -52,7 +52,7 @@ def save(
 
 
 def load(path: Path, blocks: Blocks) -> None:
-    with warnings.catch_warnings(action="ignore"):  # of how Megatron calls torch, which no user can change
+    with warnings.catch_warnings(action="ignore"):  # torch warns of how Megatron calls it
         dist_checkpointing.load(_sharded(blocks), str(path), validate_access_integrity=False)
 
 

@@ -53,7 +53,8 @@ class VisionLanguageModel(MegatronModule):
                 *table, init_method=None, config=config
             )
         if tied and (self.pre_process or self.post_process):
-            # Megatron's marks: keep both uses' gradients, reduce both copies alike, count one in the norm.
+            # Tell Megatron that the weight is tied, so that it adds the gradients of embedding and head,
+            # and counts the weight once in the gradient's norm.
             alone = self.pre_process and self.post_process
             marks = {"zero_out_wgrad": alone, "shared_embedding": not alone, "shared": not self.pre_process}
             vars(self.shared_embedding_or_output_weight()).update(marks)

@@ -94,7 +94,7 @@ def _fused(
         initial_state=state,
         output_final_state=True,
         use_qk_l2norm_in_kernel=True,
-        # It keeps its chunks' indices by these tensors' identity, and makes them from the host's copy.
+        # The kernel caches its chunk indices by tensor, and the host's copy spares it a read-back.
         cu_seqlens=spans.offsets,
         cu_seqlens_cpu=spans.host_offsets,
     )

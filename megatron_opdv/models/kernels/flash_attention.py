@@ -62,7 +62,7 @@ def _has_flash(q: Tensor) -> bool:
 
 
 def _spans(queries: Spans, keys: Spans) -> tuple[Tensor, Tensor, int, int]:
-    # Told that every query is one token, the kernel takes a decoding path that no check has tried.
+    # With a longest query of 1 the kernel takes a special path, which our checks do not cover.
     return queries.offsets, keys.offsets, max(2, queries.longest), keys.longest
 
 

@@ -69,7 +69,7 @@ def shrink(image: Image, prompts: PromptBuilder) -> Image:
     small = processor.resize(pil_to_tensor(image)[None], **settings)
     try:
         settled = processor.resize(small, **settings).shape == small.shape
-    except ValueError:  # rounding took a long strip past the greatest aspect
+    except ValueError:  # rounding has made a thin image too thin for the processor
         settled = False
     return to_pil_image(small[0]) if settled else image
 

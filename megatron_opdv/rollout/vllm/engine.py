@@ -108,7 +108,7 @@ class VllmEngine:
                 return await self._servers.retry(servers, ask)
 
         async def draw_all(servers: list[Server]) -> list[list[Response]]:
-            # Engines with few requests each must not all start on one server.
+            # Start at different servers, or every replica's few requests would go to the first.
             first = requests[0].row % len(servers)
             servers = servers[first:] + servers[:first]
             room = asyncio.Semaphore(self._options.concurrency * len(servers))

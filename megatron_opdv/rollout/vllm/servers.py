@@ -19,7 +19,7 @@ from megatron_opdv.storage import parse_object
 log = logging.getLogger(__name__)
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 8.0  # seconds between tries to reach a server
-_GROWTH, _LONGEST_REST = 10, 60.0  # of the pauses after faults: 0.25, 2.5 and 25 s outlast a busy moment
+_GROWTH, _LONGEST_REST = 10, 60.0  # so the pauses after errors are 0.25, 2.5 and 25 s
 
 
 class CallError(RunError):
@@ -154,7 +154,7 @@ class Servers:
                     failures, lost_at = failures + 1, None
                     if failures > self.options.retries:
                         raise RunError(f"{fault}; tried {failures} times (--rollout-retries)") from None
-                    # Another server can take it at once; and a check at the start must not linger.
+                    # Wait longer only if no other server can take it. The check at the start never waits.
                     if self.options.wait and all(one is server or one.shunned_until > now for one in servers):
                         rest = min(FIRST_PAUSE * _GROWTH ** min(failures - 1, 9), _LONGEST_REST)
                         rest = min(max(rest, fault.retry_after), self.options.wait)

@@ -16,7 +16,7 @@ from megatron_opdv.training.batches.packing import balance
 from megatron_opdv.training.planning.plan import Plan
 from megatron_opdv.training.vision import with_key
 
-_TYPICAL_RESPONSE = 141  # tokens, in the paper's runs; the true lengths come too late to share the work by
+_TYPICAL_RESPONSE = 141  # tokens, as in the paper; work is shared out before the true lengths are known
 
 
 class Loader:

@@ -107,7 +107,7 @@ def _wrap(model: VisionLanguageModel, settings: Settings, dims: ParallelDims) ->
     )
     ddp = DistributedDataParallel(model.config, config, model, full_param_layout=places)
     if layout.overlap_param_gather:
-        # Its hooks wait in the student's forward pass, but the sampler and the head read weights without one.
+        # DDP would wait for each weight in a forward hook. The loss reads the head with none, so we wait.
         ddp.disable_forward_pre_hook(param_sync=False)
     return ddp
 
