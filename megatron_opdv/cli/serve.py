@@ -11,7 +11,7 @@ from pathlib import Path
 from megatron_opdv.checkpoint.folders import MANIFEST, checksum, latest
 from megatron_opdv.config.flags import positive_int
 from megatron_opdv.errors import UserError
-from megatron_opdv.models.hub import find_model
+from megatron_opdv.models.hub import HfModel, find_model
 from megatron_opdv.rollout.vllm.launch import find_vllm, server_launch
 
 
@@ -40,7 +40,7 @@ def main(argv: Sequence[str]) -> None:
     if not 0 < args.port < 65536:
         raise UserError(f"--port must be from 1 to 65535, not {args.port}")
     program = find_vllm(args.vllm)
-    model = replace(find_model(_exported(args.hf_model)), name=args.hf_model)
+    model = _find(args.hf_model, args.dry_run)
     launch = server_launch(program, model, (args.host, args.port), args.max_model_len, args.lora_rank)
     command = launch.command + [word for word in extra if word != "--"]  # last, so that they win
     if args.dry_run:
@@ -62,14 +62,14 @@ def main(argv: Sequence[str]) -> None:
         raise UserError(f"cannot run {program}: {error.strerror}") from None
 
 
-def _exported(name: str) -> str:
+def _find(name: str, dry_run: bool) -> HfModel:
     """A run is served as its export, which is made once for each checkpoint."""
     if not (Path(name).is_dir() and (checkpoint := latest(Path(name)))):
-        return name
+        return find_model(name)
     folder = checkpoint.path.with_name(f"hf_{checkpoint.step:07d}_{checksum(checkpoint.path / MANIFEST):08x}")
-    if not folder.exists():
+    if not (folder.exists() or dry_run):
         from megatron_opdv.checkpoint.export import export
 
-        print(f"exporting {checkpoint.path} to {folder}", file=sys.stderr)
+        print(f"exporting {checkpoint.path} to {folder}", file=sys.stderr, flush=True)
         export(checkpoint.path, folder)
-    return str(folder)
+    return replace(find_model(folder.with_name("model")), name=name, folder=folder)

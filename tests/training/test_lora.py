@@ -189,7 +189,7 @@ def test_a_run_is_exported_served_and_evaluated_without_its_source(flags, rows, 
     shutil.rmtree(source)
     assert json.loads((folders.latest(run).path / "opdv.json").read_text())["format_version"] == 2
     assert (
-        str(run / "hf_0000008") in Forked("serve", "--hf-model", run, "--vllm=/bin/true", "--dry-run").ends()
+        str(run / "hf_0000008") in Forked("serve", "--hf-model", run, "--vllm=/bin/echo").ends()
     )
     (served,) = run.glob("hf_*/model.safetensors")
     changed = {
