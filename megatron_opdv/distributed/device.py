@@ -21,7 +21,7 @@ def prepare() -> torch.device:
 
     if has_gpu():
         if clip_grads.l2_norm_impl.__name__ == "local_multi_tensor_l2_norm":
-            clip_grads.l2_norm_impl = _l2_norm_on_gpu  # that one reads each parameter's norm back
+            clip_grads.l2_norm_impl = _l2_norm_on_gpu  # Megatron's waits for the GPU once per parameter
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
         torch.cuda.set_device(device)
         return device
@@ -52,7 +52,7 @@ def prepare() -> torch.device:
 
 @contextmanager
 def cuda_type_names(parameters: Iterable[Tensor]) -> Iterator[None]:
-    """Megatron's optimizers sort parameters by the name of their CUDA type."""
+    """Make CPU parameters report CUDA type names, as Megatron's optimizers group parameters by those."""
     on_cpu = [parameter for parameter in parameters if not parameter.is_cuda]
     for parameter in on_cpu:
         vars(parameter)["type"] = parameter.type().replace("torch.", "torch.cuda.").__str__

@@ -1,4 +1,4 @@
-"""Where this process stands along each parallel dimension."""
+"""This process's tensor-, pipeline- and data-parallel groups."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class ParallelDims:
 
     @staticmethod
     def create(layout: Layout, timeout: timedelta) -> ParallelDims:
-        """Megatron's own layers find these groups in its global state; our code is handed this value."""
+        """Also sets Megatron's global groups, which its layers read. Our code uses the returned value."""
         parallel_state.destroy_model_parallel()
         parallel_state.initialize_model_parallel(
             tensor_model_parallel_size=layout.tensor_model_parallel_size,

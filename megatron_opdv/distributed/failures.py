@@ -1,6 +1,7 @@
 """Ends all ranks when one fails, with its error shown once, and when their launcher is killed."""
 
 import os
+import re
 import sys
 import time
 import traceback
@@ -19,7 +20,7 @@ _OUT_OF_MEMORY = (
 
 
 def follow_launcher() -> None:
-    """torchrun puts workers in sessions of their own, where they would outlive it and hold the run folder."""
+    """Exit when torchrun dies. Its workers would otherwise outlive it and keep the run folder locked."""
     launcher = os.getppid()
 
     def watch() -> None:
@@ -39,9 +40,7 @@ def ending_together() -> Iterator[None]:
         try:
             yield
         except (MemoryError, RuntimeError) as error:
-            if isinstance(error, MemoryError) or any(
-                text in str(error) for text in ("out of memory", "allocate memory")
-            ):
+            if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error)):
                 raise RunError(_OUT_OF_MEMORY) from None
             raise
     except Exception as error:
@@ -56,11 +55,11 @@ def show_once(error: Exception) -> int:
     if isinstance(error, UserError):
         status, text = error.exit_status, f"error: {error}"
     store = _store()
-    # Let the first rank go first where it has the same error: it may still be writing the report.
+    # If rank 0 has the same error, wait for it to exit first: it may still be writing the report.
     shared = not store or getattr(error, "agreed", False)
     if shared and os.environ.get("RANK" if store else "LOCAL_RANK", "0") != "0":
         time.sleep(30)
-    with suppress(RuntimeError):  # the store has gone, with the rank that showed its error
+    with suppress(RuntimeError):  # the store is gone if its rank has already shown the error and exited
         if store and store.add("opdv/failed", 1) > 1:
             time.sleep(5)  # torchrun ends all ranks once one exits, so let the first finish
             return status
@@ -78,7 +77,7 @@ def _store() -> Any:
 
 
 def _watch_peers() -> None:
-    """A rank that waits in a collective on another node would otherwise wait until its time-out."""
+    """Exit when another rank fails. On another node we would otherwise wait for a collective's time-out."""
     import torch.distributed as dist
 
     while not dist.is_initialized():

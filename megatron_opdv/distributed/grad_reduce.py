@@ -17,7 +17,7 @@ class OrderedReduction:
     def __init__(self, ddp: Any) -> None:
         self._groups = ddp.bucket_groups
         for index, group in enumerate(self._groups):
-            # As Megatron then counts no gradients, it treats every step as a first one, and expects none.
+            # This replaces Megatron's count of ready gradients, so it never expects a fixed set of them.
             group.register_grad_ready = partial(self._ready, index)
         self.reset()
 
@@ -28,7 +28,7 @@ class OrderedReduction:
     def _ready(self, index: int, parameter: Tensor, _force_all_reduce: bool = False) -> None:
         if not self._groups[index].is_last_microbatch:
             return
-        # A second gradient could come after its bucket has left, and be lost; `remove` would raise.
+        # `remove` raises on a parameter's second gradient, which could come too late to be reduced.
         self._waiting[index].remove(parameter)
         while self._started < len(self._groups) and not self._waiting[self._started]:
             self._groups[self._started].start_grad_sync()

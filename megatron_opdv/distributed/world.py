@@ -19,18 +19,15 @@ from megatron_opdv.errors import RunError, UserError
 
 def join_processes(timeout: timedelta) -> torch.device:
     """Join the processes that torchrun started, or be the only one."""
-    local = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    if torch.cuda.is_available() and local > torch.cuda.device_count():
-        raise UserError(
-            f"{local} processes share {torch.cuda.device_count()} GPU(s). Lower --nproc-per-node."
-        )
+    local, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
+    if torch.cuda.is_available() and local > gpus:
+        raise UserError(f"{local} processes share {gpus} GPU(s). Lower --nproc-per-node.")
     device = prepare()
     if not dist.is_initialized():
         alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
         launched = "RANK" in os.environ and "MASTER_ADDR" in os.environ
-        dist.init_process_group(
-            "nccl" if device.type == "cuda" else "gloo", timeout=timeout, **({} if launched else alone)
-        )
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=timeout, **({} if launched else alone))
     return device
 
 
@@ -38,11 +35,11 @@ class World:
     def __init__(self, layout: Layout, timeout: timedelta) -> None:
         self.device = join_processes(timeout)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        # Small Python objects travel apart from the GPUs' collectives.
+        # Small Python objects use a CPU group, so that they never wait behind the GPUs' collectives.
         self._control: Any = dist.new_group(backend="gloo", timeout=timeout)
         self.dims = ParallelDims.create(layout, timeout)
         if self.device.type == "cuda":
-            # Megatron wants a state; no layer draws from it.
+            # Megatron requires a seeded generator, although no layer of ours uses it.
             tensor_parallel.model_parallel_cuda_manual_seed(1)
         replica_of = self.all_gather(self.dims.data.rank())
         members = [[r for r, each in enumerate(replica_of) if each == one] for one in sorted(set(replica_of))]
@@ -57,8 +54,8 @@ class World:
             dist.all_gather_object(values, value, group=self._control)
         return values
 
-    def all_gather_nonempty[T](self, value: T) -> list[T]:
-        """Every rank's value that is not empty. While all are, nothing is pickled."""
+    def all_gather_nonempty[T](self, value: T | None) -> list[T]:
+        """Every rank's value that is not empty. If all are empty, this costs one small all-reduce."""
         return [each for each in self.all_gather(value) if each] if self.all_reduce([bool(value)])[0] else []
 
     def all_reduce(self, numbers: list[float]) -> list[float]:
@@ -93,10 +90,8 @@ class World:
         except OSError as error:
             failure = explain(error)
         if failures := self.all_gather_nonempty(failure):
-            first = failures[0]
-            assert first
-            first.agreed = True
-            raise first
+            failures[0].agreed = True
+            raise failures[0]
 
 
 def explain(error: OSError) -> RunError:

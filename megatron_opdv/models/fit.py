@@ -1,4 +1,4 @@
-"""Whether a model can be cut as a layout asks."""
+"""Whether a model can be split across ranks as a layout asks."""
 
 from dataclasses import replace
 
@@ -8,15 +8,14 @@ from megatron_opdv.models.families.base import Family
 
 
 def fitted(layout: Layout, family: Family, world_size: int) -> Layout:
-    """The layout with room for DeepStack on its first stage; or an error that names those that work."""
+    """The layout, with DeepStack's layers on its first stage. If it does not fit, name some that do."""
     fitting = _with_deepstack(layout, family)
     if not (fault := _fault(fitting, family, world_size)):
         return fitting
     tensor, pipeline = layout.tensor_model_parallel_size, layout.pipeline_model_parallel_size
     sizes = [(t, p) for t in range(1, world_size + 1) for p in range(1, world_size // t + 1)]
-    possible = [
-        size for size in sizes if not _fault(_with_deepstack(Layout(*size), family), family, world_size)
-    ]
+    layouts = {size: _with_deepstack(Layout(*size), family) for size in sizes}
+    possible = [size for size, each in layouts.items() if not _fault(each, family, world_size)]
     nearest = sorted(possible, key=lambda size: abs(size[0] - tensor) + abs(size[1] - pipeline))[:3]
     options = "".join(
         f"\n  --tensor-model-parallel-size {t} --pipeline-model-parallel-size {p}" for t, p in nearest

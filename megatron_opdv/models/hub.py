@@ -1,4 +1,4 @@
-"""Finds a Hugging Face model and reads what it says of itself. None of the model's own code is run."""
+"""Finds a Hugging Face model and reads its config and file list. None of the model's own code is run."""
 
 import hashlib
 import json
@@ -41,16 +41,11 @@ class HfModel:
 
         path = self.folder / "generation_config.json"
         tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
-
-        def listed(value: Any) -> list[Any]:
-            return value if isinstance(value, list) else [value]
-
-        ids = [
-            tokenizer.eos_token_id,
-            *listed(_read_json(path).get("eos_token_id") if path.exists() else None),
-        ]
-        if self.family != "smolvlm":  # whose text config is a leftover of the language model that it began as
-            ids += listed(getattr(self.config.text_config, "eos_token_id", None))
+        generation = _read_json(path) if path.exists() else {}
+        ends = [tokenizer.eos_token_id, generation.get("eos_token_id")]
+        if self.family != "smolvlm":  # SmolVLM's text config has the end token of its base language model
+            ends.append(getattr(self.config.text_config, "eos_token_id", None))
+        ids = (i for end in ends for i in (end if isinstance(end, list) else [end]))
         return tuple(dict.fromkeys(i for i in ids if i is not None))
 
     @property
@@ -64,9 +59,9 @@ class HfModel:
         from safetensors import SafetensorError, safe_open
 
         index = self.folder / "model.safetensors.index.json"
-        names = (
-            set(_read_json(index).get("weight_map", {}).values()) if index.exists() else {"model.safetensors"}
-        )
+        names = {"model.safetensors"}
+        if index.exists():
+            names = set(_read_json(index).get("weight_map", {}).values())
         if not Path(self.name).is_dir() and not all((self.folder / name).exists() for name in names):
             _download(self.name, sorted(names), revision=self.folder.name)  # the commit that gave the config
         found: dict[str, Path] = {}
@@ -134,9 +129,8 @@ def _download(name: str, patterns: list[str], **options: Any) -> Path:
     try:
         return Path(snapshot_download(name, allow_patterns=patterns, **options))
     except Exception as error:  # The hub client raises its own, httpx's and the system's.
-        reason = first_line(error)
         raise UserError(
-            f"--hf-model: {name} is not a folder, and the hub did not give it ({reason}). "
+            f"--hf-model: {name} is not a folder, and the hub did not give it ({first_line(error)}). "
             "Check the name, log in with `hf auth login` if it is private, or download it to a folder."
         ) from None
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -30,9 +30,8 @@ class Norm(nn.Module):
         super().__init__()
         self.eps, self.zero_centred = eps, config.layernorm_zero_centered_gamma
         self.weight = nn.Parameter(torch.empty(hidden_size, dtype=config.params_dtype))
-        self.bias = (
-            nn.Parameter(torch.empty_like(self.weight)) if config.normalization == "LayerNorm" else None
-        )
+        has_bias = config.normalization == "LayerNorm"
+        self.bias = nn.Parameter(torch.empty_like(self.weight)) if has_bias else None
         for weight in self.parameters():
             vars(weight)["sequence_parallel"] = config.sequence_parallel
 
@@ -43,9 +42,8 @@ class Norm(nn.Module):
             weight, bias = self.weight.to(kind), self.bias.to(kind)
             return functional.layer_norm(x.to(kind), weight.shape, weight, bias, self.eps).to(x.dtype)
         if self.zero_centred:
-            return functional.rms_norm(x.float(), self.weight.shape, 1 + self.weight.float(), self.eps).to(
-                x.dtype
-            )
+            scale = 1 + self.weight.float()
+            return functional.rms_norm(x.float(), scale.shape, scale, self.eps).to(x.dtype)
         return functional.rms_norm(x, self.weight.shape, self.weight, self.eps)
 
 
@@ -100,17 +98,14 @@ def build_block(
     final_norm: bool = True,
 ) -> TransformerBlock:
     """One layer for each mixer, which is an attention or a recurrent module."""
-    shared = {
-        "input_layernorm": parts.norm_before_column,
-        "pre_mlp_layernorm": parts.norm_before_column,
-        "mlp": partial(MLP.as_mlp_submodule, submodules=MLPSubmodules(parts.column, parts.row)),
-        "self_attn_bda": get_bias_dropout_add,
-        "mlp_bda": get_bias_dropout_add,
-    }
-    layers = [
-        ModuleSpec(Layer, submodules=TransformerLayerSubmodules(self_attention=mixer, **shared))
-        for mixer in mixers
-    ]
+    shared = TransformerLayerSubmodules(
+        input_layernorm=parts.norm_before_column,
+        pre_mlp_layernorm=parts.norm_before_column,
+        mlp=partial(MLP.as_mlp_submodule, submodules=MLPSubmodules(parts.column, parts.row)),
+        self_attn_bda=get_bias_dropout_add,
+        mlp_bda=get_bias_dropout_add,
+    )
+    layers = [ModuleSpec(Layer, submodules=replace(shared, self_attention=mixer)) for mixer in mixers]
     return TransformerBlock(
         config, TransformerBlockSubmodules(layers, parts.norm), pre_process=first, post_process=final_norm
     )
@@ -134,10 +129,10 @@ def base_config(layout: Layout, **shape: Any) -> TransformerConfig:
 
 
 def vision_config(layout: Layout, vision: Any, eps: float) -> TransformerConfig:
-    """The encoder is tensor-parallel but not sequence-parallel, as its length divides by nothing."""
+    """The encoder is tensor-parallel but not sequence-parallel, as its patches may not split evenly."""
     recompute = {"recompute_granularity": "full", "recompute_method": "block"}
     recompute |= {"recompute_num_layers": vision.num_hidden_layers}
-    # Megatron's fused GELU is the tanh form, though it goes by the exact one's name.
+    # Megatron's fused GELU computes the tanh form, but is selected by passing the exact `functional.gelu`.
     exact = vision.hidden_act == "gelu"
     fused = layout.fuses("bias_gelu") and not exact
     return base_config(

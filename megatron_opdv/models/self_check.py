@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 type Kernel = Callable[..., Tensor]
 
-# Long and even enough for cuDNN, and three, so that it gets an empty span too.
+# Long and even enough for cuDNN to be chosen. It pads three prompts to four, which tests an empty span too.
 PROMPTS, RESPONSES = [1100, 537, 61], [[70, 1, 9], [33, 12], [5]]
 TOKENS = sum(PROMPTS) + sum(map(sum, RESPONSES))
 
@@ -95,11 +95,8 @@ def choose_attention(cases: list[tuple[int, bool]], dtype: torch.dtype, device: 
 
 def kernel_errors(family: Family, dtype: torch.dtype, device: torch.device) -> dict[str, float]:
     """The largest relative error in each kernel's output and gradients."""
-    names = "attention", "vision attention"
-    errors = {
-        name: attention_error(*case, dtype, device)
-        for name, case in zip(names, _attention_cases(family), strict=True)
-    }
+    cases = zip(("attention", "vision attention"), _attention_cases(family), strict=True)
+    errors = {name: attention_error(*case, dtype, device) for name, case in cases}
     if family.recurrent_layers:
         inputs = delta_rule_inputs(family.text.linear_key_head_dim, family.text.linear_value_head_dim, dtype)
         kernel = on_segments(forked_delta_rule)
@@ -163,7 +160,7 @@ def relative_error(
     device: torch.device,
     exact: torch.dtype = torch.float32,
 ) -> float:
-    """The largest, over output and gradients, of `kernel` on the device against `reference` on the CPU."""
+    """The largest error in the output or a gradient of `kernel` on the device. `reference` uses the CPU."""
 
     def run(function: Kernel, tensors: list[Tensor]) -> list[Tensor]:
         tensors = [tensor.detach().requires_grad_() for tensor in tensors]
@@ -185,6 +182,6 @@ def _attention_cases(family: Family) -> list[tuple[int, bool]]:
 def _fault(measure: Callable[[], float], dtype: torch.dtype) -> str | None:
     try:
         error = measure()
-    except Exception as failure:  # whatever an optional kernel raises is the finding
+    except Exception as failure:  # an optional kernel may raise anything; report it and go on
         return f"failed ({first_line(failure)})"
     return None if error < tolerance(dtype) else f"is wrong by {error:.2g}"

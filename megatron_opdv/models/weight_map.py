@@ -16,7 +16,7 @@ type Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Part:
-    """What a Hugging Face tensor gives to a parameter: `length` rows from `start`, or all of it."""
+    """The rows of a Hugging Face tensor that go into a parameter: `length` from `start`, or else all."""
 
     name: str
     shape: Shape
@@ -53,7 +53,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Rule:
-    """A parameter is its parts, cut into groups and interleaved; each rank holds an equal run of groups."""
+    """Builds a parameter: each part is cut into groups, which are interleaved and split evenly over ranks."""
 
     name: str  # Megatron's, with local layers; layers count through the whole model
     parts: tuple[Part, ...]
@@ -109,7 +109,7 @@ def norm(name: str, source: str, size: int, bias: bool = False) -> list[Rule]:
 
 
 def column_linear(name: str, parts: list[Part], groups: int | None = None, bias: bool = False) -> list[Rule]:
-    """`parts` name modules, and have their weights' shapes."""
+    """Each part has the name of a Hugging Face module and the shape of that module's weight."""
     weights = tuple(replace(part, name=f"{part.name}.weight") for part in parts)
     biases = tuple(replace(part, name=f"{part.name}.bias", shape=part.shape[:1]) for part in parts)
     return [Rule(f"{name}.weight", weights, 0, groups), Rule(f"{name}.bias", biases, 0, groups)][: 1 + bias]

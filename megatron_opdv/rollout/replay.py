@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from megatron_opdv.errors import UserError
-from megatron_opdv.rollout.protocol import Request, Response, Sampling, Weights
+from megatron_opdv.rollout.protocol import Request, Response, Sampling
 from megatron_opdv.storage import ROLLOUT_LINE, Record, read_lines, read_run_config
 
 DATA_MARK = 16  # characters of the data file's fingerprint that each line carries
 
+type Groups = dict[tuple[int, int], list[tuple[Path, int]]]  # (row, group) -> each response's file and offset
+
 
 class ReplayEngine:
-    """Checks every line at the start, but keeps only where it is."""
+    """Checks every line at the start, but keeps only its position, and reads it again when it is needed."""
 
     def __init__(
         self, path: Path, rows: int, vocab_size: int, end_ids: Sequence[int], data: str | None = None
@@ -26,10 +28,7 @@ class ReplayEngine:
         run = (folder if folder.is_dir() else folder.parent).resolve()
         if run.name == "rollouts" and (config := read_run_config(run.parent)):
             self._require_data(config["identity"]["data_path"][:DATA_MARK], run)
-        # step -> (row, group) -> the file and offset of each response
-        self._places: dict[int, dict[tuple[int, int], list[tuple[Path, int]]]] = defaultdict(
-            lambda: defaultdict(list)
-        )
+        self._places: dict[int, Groups] = defaultdict(lambda: defaultdict(list))  # by step
         self.longest = 0
         for file in sorted(folder.glob("*.jsonl")) if folder.is_dir() else [path]:
             try:
@@ -51,12 +50,6 @@ class ReplayEngine:
         groups = (list(self._places[request.step].values())[request.slot] for request in requests)
         return [[self._read(*place) for place in group] for group in groups]
 
-    def update_weights(self, weights: Weights, version: int) -> None:
-        raise NotImplementedError("saved rollouts do not depend on weights")
-
-    def close(self) -> None:
-        pass
-
     def _index(self, file: Path) -> None:
         for line in read_lines(file):
             record = self._checked(line.record, f"{file}, line {line.number}")
@@ -71,21 +64,17 @@ class ReplayEngine:
             )
         ROLLOUT_LINE.check(record, where)
         self._require_data(record.get("data"), where)
-        ids = record.get("response_ids")
-        for right, cure in [
-            (_within(record.get("step"), 1, 2**31), "`step` must be a whole number from 1"),
-            (
-                _within(record.get("row"), 0, self._rows),
-                f"`row` must be a row of --data-path, 0 to {self._rows - 1}",
-            ),
-            (_within(record.get("group", 0), 0, 2**31), "`group` must be a whole number"),
-            (
-                isinstance(ids, list) and ids and all(_within(token, 0, self._vocab_size) for token in ids),
-                f"`response_ids` must list one or more of this model's ids, 0 to {self._vocab_size - 1}",
-            ),
-        ]:
-            if not right:
-                raise UserError(f"{where}: {cure}.")
+        if not _within(record.get("step"), 1, 2**31):
+            raise UserError(f"{where}: `step` must be a whole number from 1.")
+        if not _within(record.get("row"), 0, self._rows):
+            raise UserError(f"{where}: `row` must be a row of --data-path, 0 to {self._rows - 1}.")
+        if not _within(record.get("group", 0), 0, 2**31):
+            raise UserError(f"{where}: `group` must be a whole number.")
+        ids, size = record.get("response_ids"), self._vocab_size
+        if not (isinstance(ids, list) and ids and all(_within(token, 0, size) for token in ids)):
+            raise UserError(
+                f"{where}: `response_ids` must list one or more of this model's ids, 0 to {size - 1}."
+            )
         return record
 
     def _require_data(self, mark: object, where: str | Path) -> None:
@@ -101,9 +90,8 @@ class ReplayEngine:
             record = json.loads(lines.readline())
         ids, logprobs = record["response_ids"], record.get("logprobs")
         usable = isinstance(logprobs, list) and [type(each) for each in logprobs] == [float] * len(ids)
-        return Response(
-            tuple(ids), tuple(logprobs) if usable else None, truncated=ids[-1] not in self._end_ids
-        )
+        truncated = ids[-1] not in self._end_ids
+        return Response(tuple(ids), tuple(logprobs) if usable else None, truncated)
 
 
 def _within(value: Any, low: int, high: int) -> bool:

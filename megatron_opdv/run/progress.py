@@ -58,18 +58,11 @@ class StepLog:
         self._seconds: deque[float] = deque(maxlen=8)
 
     def show(self, metrics: dict[str, Any]) -> None:
-        self._seconds.append(metrics["time/step"])
-        left = tqdm.format_interval(fmean(self._seconds) * (self._last_step - metrics["step"]))
-        figures = "  ".join(
-            f"{name} {metrics[key]:.3g}" for key, name in _SHOWN.items() if metrics.get(key) is not None
-        )
+        step, seconds = metrics["step"], metrics["time/step"]
+        self._seconds.append(seconds)
+        left = tqdm.format_interval(fmean(self._seconds) * (self._last_step - step))
+        shown = {name: metrics.get(key) for key, name in _SHOWN.items()}
+        figures = "  ".join(f"{name} {value:.3g}" for name, value in shown.items() if value is not None)
         figures += f"  {metrics['tokens_per_second']:,.0f} tokens/s"
         figures += "" if metrics["mfu"] is None else f"  mfu {metrics['mfu']:.1%}"
-        log.info(
-            "step %d/%d  %s  %.1f s  %s left",
-            metrics["step"],
-            self._last_step,
-            figures,
-            metrics["time/step"],
-            left,
-        )
+        log.info("step %d/%d  %s  %.1f s  %s left", step, self._last_step, figures, seconds, left)

@@ -26,7 +26,7 @@ class Run:
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
-    """Each run is named by as much of its path's end as tells it from the others."""
+    """Runs are named by the last parts of their paths, with as many parts as make the names differ."""
     paths = list(dict.fromkeys(Path(folder).resolve() for folder in folders))
     depth = 1
     while len({path.parts[-depth:] for path in paths}) < len(paths):
@@ -61,7 +61,7 @@ def validation_path(folder: Path, step: int) -> Path:
 
 
 def first_and_last_validation(folder: Path) -> tuple[dict[int, Record], dict[int, Record]]:
-    """Of the rows that were answered in both, by row."""
+    """The records of the first and of the last validation, by row, for the rows that are in both."""
     paths = sorted(folder.glob("validation/step_*.jsonl"))
     first, last = ({each["row"]: each for each in read_records(path)} for path in (paths[0], paths[-1]))
     rows = sorted(first.keys() & last.keys()) if len(paths) > 1 else []
@@ -82,7 +82,7 @@ def _read_run(name: str, folder: Path) -> Run:
             damaged += ended
             continue
         RUN_FOLDER.check(line, path)
-        # After a resume, what was logged beyond the checkpoint is void.
+        # A resumed run repeats the steps after its checkpoint; the newer lines replace the older.
         while metrics and metrics[-1]["step"] >= line["step"]:
             metrics.pop()
         metrics.append(line)

@@ -8,9 +8,8 @@ from megatron_opdv.storage import Record
 
 class Trackers:
     def __init__(self, settings: Settings, run_id: str, done: int) -> None:
-        self._board = SummaryWriter(
-            settings.tensorboard_dir or settings.save / "tensorboard", purge_step=done + 1
-        )
+        folder = settings.tensorboard_dir or settings.save / "tensorboard"
+        self._board = SummaryWriter(folder, purge_step=done + 1)
         self._wandb = None
         if settings.wandb_project:
             import wandb
@@ -24,9 +23,8 @@ class Trackers:
                 resume="allow",
                 config=settings.as_json(),
             )
-            self._wandb.define_metric(
-                "*", step_metric="step"
-            )  # its own counter cannot go back after a resume
+            # W&B's own step counter cannot go back after a resume, so plot against ours.
+            self._wandb.define_metric("*", step_metric="step")
 
     def add(self, metrics: Record) -> None:
         numbers = {key: value for key, value in metrics.items() if value is not None and key != "step"}

@@ -1,12 +1,11 @@
 """Signs that a run is going wrong, read from its metrics."""
 
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-WINDOW = 5  # steps; one odd batch is no sign
+WINDOW = 5  # steps to average over, so that one odd batch gives no warning
 _WORSE = 0.035  # a smaller fall in accuracy is not worth a warning
 
 
@@ -16,7 +15,7 @@ def find_warnings(metrics: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     found = {}
 
     trust = _mean(recent, "trust_fraction", at_least=3)
-    # A method with no margins has no trust region, though it too leaves tokens out.
+    # Other methods log a trust fraction too, but only those with margins have a trust region.
     if trust is not None and trust < 0.05 and _mean(recent, "margin_mean") is not None:
         found["empty_trust_region"] = (
             f"Only {trust:.1%} of response tokens are in the trust region (about half is healthy), so the "
@@ -46,9 +45,8 @@ def find_warnings(metrics: Sequence[Mapping[str, Any]]) -> dict[str, str]:
             "takes every weight push, and was started by `opdv serve` with the same model and image limits."
         )
 
-    skipped = sum(
-        step.get("skipped") is True and step.get("response_length", 1) is not None for step in recent
-    )
+    with_responses = [step for step in recent if step.get("response_length", 1) is not None]
+    skipped = sum(step.get("skipped") is True for step in with_responses)
     if skipped >= 2:
         found["skipped_steps"] = (
             f"{skipped} of {len(recent)} steps in a row were skipped for a gradient that was not finite. "
@@ -58,20 +56,16 @@ def find_warnings(metrics: Sequence[Mapping[str, Any]]) -> dict[str, str]:
 
 
 def learnt_nothing(metrics: Sequence[Mapping[str, Any]]) -> str | None:
-    """Of a whole run."""
-    if (
-        not metrics
-        or metrics[0]["step"] > 1
-        or any(
-            0 not in (each.get("lr"), each.get("grad_norm")) and not each.get("skipped") for each in metrics
-        )
-    ):
+    """A warning if no step changed the weights. Gives none unless `metrics` starts at the first step."""
+    taken = (each for each in metrics if not each.get("skipped"))
+    learnt = any(0 not in (each.get("lr"), each.get("grad_norm")) for each in taken)
+    if learnt or not metrics or metrics[0]["step"] > 1:
         return None
     return "No step had both a gradient and a learning rate above 0, so the model has learnt nothing."
 
 
 def got_worse(accuracies: Sequence[tuple[int, float]], folder: Path) -> str | None:
-    """Given each validation's step and accuracy."""
+    """A warning if the last of these (step, accuracy) pairs is clearly below the best."""
     if not accuracies:
         return None
     (step, best), (last_step, last) = max(accuracies, key=lambda each: each[1]), accuracies[-1]
@@ -89,8 +83,7 @@ def got_worse(accuracies: Sequence[tuple[int, float]], folder: Path) -> str | No
 
 def number(value: Any) -> float | None:
     """A metric's value, or None where it is absent, null or not finite."""
-    finite = isinstance(value, int | float) and abs(value) < 1e300 and math.isfinite(value)
-    return float(value) if finite else None
+    return float(value) if isinstance(value, int | float) and abs(value) < 1e300 else None
 
 
 def _mean(steps: Sequence[Mapping[str, Any]], key: str, at_least: int = 1) -> float | None:

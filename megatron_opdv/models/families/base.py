@@ -22,7 +22,7 @@ class Family(ABC):
     text_prefix: ClassVar[str]  # of the language model's tensors
     options: ClassVar[dict[str, Any]] = {}  # for Megatron's TransformerConfig
     deepstack_levels = 0
-    merged_width: int  # of a visual token, as the encoder leaves it
+    merged_width: int  # the width of a visual token in the encoder's output
 
     def __init__(self, config: Any) -> None:
         self.config, self.text, self.vision = config, config.text_config, config.vision_config
@@ -53,7 +53,7 @@ class Family(ABC):
 
     @abstractmethod
     def patches(self, pixels: dict[str, Tensor]) -> list[int]:
-        """How many the encoder sees of each image or tile."""
+        """The number of patches in each image or tile."""
 
     @property
     def recurrent_layers(self) -> int:
@@ -67,15 +67,13 @@ class Family(ABC):
         return torch.arange(len(prompt.token_ids)).expand(3, -1)
 
     def angles(self, positions: Tensor) -> Tensor:
-        """Rotary angles, [tokens, 1, 1, rotated size]. M-RoPE deals the frequencies out to the three axes."""
+        """Rotary angles, [tokens, 1, 1, rotated size]. In M-RoPE each frequency follows one of three axes."""
         rope = self.text.rope_parameters
         size = int(self.text.head_dim * rope.get("partial_rotary_factor", 1.0))
         sections = rope.get("mrope_section", (0, 0, 0))
         axes = [index % 3 if index < 3 * sections[index % 3] else 0 for index in range(size // 2)]
-        rates, rows = (
-            each.to(positions.device, non_blocking=True)
-            for each in (frequencies(rope["rope_theta"], size), torch.tensor(axes))
-        )
+        rates = frequencies(rope["rope_theta"], size).to(positions.device, non_blocking=True)
+        rows = torch.tensor(axes).to(positions.device, non_blocking=True)
         return rotary_angles(positions[rows].T * rates)
 
     def divided_sizes(self) -> dict[str, int]:
@@ -115,12 +113,11 @@ class Family(ABC):
     def mixer_rules(self, layer: int, ours: str, theirs: str) -> Iterator[Rule]:
         hidden, size, groups = self.text.hidden_size, self.text.head_dim, self.text.num_key_value_heads
         width, theirs = self.text.num_attention_heads * size, f"{theirs}.self_attn"
-        parts = [Part(f"{theirs}.q_proj", (width, hidden))]
+        query = f"{theirs}.q_proj"
+        parts = [Part(query, (width, hidden))]
         if self.options.get("attention_output_gate"):
             # Hugging Face puts each head's gate after its query; Megatron, a group's gates after its queries.
-            parts = [
-                Part(f"{theirs}.q_proj", (2 * width, hidden), start, size, 2 * size) for start in (0, size)
-            ]
+            parts = [Part(query, (2 * width, hidden), start, size, every=2 * size) for start in (0, size)]
         parts += [Part(f"{theirs}.{name}_proj", (groups * size, hidden)) for name in "kv"]
         yield from column_linear(f"{ours}.linear_qkv", parts, groups)
         yield from row_linear(f"{ours}.linear_proj", f"{theirs}.o_proj", hidden, width)
@@ -129,16 +126,11 @@ class Family(ABC):
 
     def vision_layer_rules(self, layer: int, qkv: list[Part], others: list[str]) -> Iterator[Rule]:
         """`others` name the two norms, the attention's output and the MLP's two layers."""
-        ours, hidden, ffn = (
-            f"encoder.block.layers.{layer}",
-            self.vision.hidden_size,
-            self.vision.intermediate_size,
-        )
+        ours, heads = f"encoder.block.layers.{layer}", self.vision.num_attention_heads
+        hidden, ffn = self.vision.hidden_size, self.vision.intermediate_size
         norm1, norm2, proj, fc1, fc2 = others
         yield from norm(f"{ours}.input_layernorm", norm1, hidden, bias=True)
-        yield from column_linear(
-            f"{ours}.self_attention.linear_qkv", qkv, self.vision.num_attention_heads, bias=True
-        )
+        yield from column_linear(f"{ours}.self_attention.linear_qkv", qkv, heads, bias=True)
         yield from row_linear(f"{ours}.self_attention.linear_proj", proj, hidden, hidden, bias=True)
         yield from norm(f"{ours}.pre_mlp_layernorm", norm2, hidden, bias=True)
         yield from column_linear(f"{ours}.mlp.linear_fc1", [Part(fc1, (ffn, hidden))], bias=True)

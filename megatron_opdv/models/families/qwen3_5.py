@@ -36,10 +36,8 @@ class Qwen35(Qwen3Vl):
             return
         text, theirs = self.text, f"{theirs}.linear_attn"
         hidden, heads = text.hidden_size, text.linear_num_value_heads
-        keys, values = (
-            text.linear_num_key_heads * text.linear_key_head_dim,
-            heads * text.linear_value_head_dim,
-        )
+        keys = text.linear_num_key_heads * text.linear_key_head_dim
+        values = heads * text.linear_value_head_dim
 
         def qkv(name: str, *rest: int) -> list[Part]:
             stretches = (0, keys), (keys, keys), (2 * keys, values)

@@ -26,10 +26,9 @@ class Encoder(nn.Module):
         config, parts = vision_config(layout, vision, _EPS), LayerClasses.of(layout)
         self.vision, self.taps = vision, set(taps)
         inputs = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
-        self.patches = nn.Linear(inputs, vision.hidden_size, dtype=config.params_dtype)
-        self.places = nn.Embedding(
-            vision.num_position_embeddings, vision.hidden_size, dtype=config.params_dtype
-        )
+        hidden, dtype = vision.hidden_size, config.params_dtype
+        self.patches = nn.Linear(inputs, hidden, dtype=dtype)
+        self.places = nn.Embedding(vision.num_position_embeddings, hidden, dtype=dtype)
         mixers = [attention_spec(parts, causal=False)] * config.num_layers
         self.block = build_block(config, parts, mixers, final_norm=False)
 
@@ -82,9 +81,8 @@ class Qwen3Vl(Family):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.text.rope_parameters.setdefault("mrope_section", self.default_sections)
-        self.vision.num_hidden_layers = (
-            self.vision.depth
-        )  # one setting's two names, from transformers 5.27 on
+        # From transformers 5.27 on, these two names are one setting.
+        self.vision.num_hidden_layers = self.vision.depth
         self.merged_width = self.vision.hidden_size * self.vision.spatial_merge_size**2
         self.deepstack_levels = len(self.taps())
 
@@ -111,9 +109,8 @@ class Qwen3Vl(Family):
             start, end = int(visual[0]), int(visual[0]) + len(cells)
             # An image takes as many positions as its longer side has tokens.
             positions[:, end:] -= len(cells) - max(rows, columns)
-            positions[:, start:end] = positions[0, start] + torch.stack(
-                [cells * 0, cells // columns, cells % columns]
-            )
+            offsets = torch.stack([cells * 0, cells // columns, cells % columns])
+            positions[:, start:end] = positions[0, start] + offsets
             visual = visual[len(cells) :]
         return positions
 
@@ -122,28 +119,22 @@ class Qwen3Vl(Family):
         kernel = vision.in_channels, vision.temporal_patch_size, vision.patch_size, vision.patch_size
         yield whole("encoder.patches.weight", f"{root}.patch_embed.proj.weight", hidden, *kernel)
         yield whole("encoder.patches.bias", f"{root}.patch_embed.proj.bias", hidden)
-        yield whole(
-            "encoder.places.weight", f"{root}.pos_embed.weight", vision.num_position_embeddings, hidden
-        )
+        places, out = vision.num_position_embeddings, vision.out_hidden_size
+        yield whole("encoder.places.weight", f"{root}.pos_embed.weight", places, hidden)
         for layer in range(vision.depth):
             theirs = f"{root}.blocks.{layer}"
-            qkv = [
-                Part(f"{theirs}.attn.qkv", (3 * hidden, hidden), third * hidden, hidden) for third in range(3)
-            ]
+            qkv = [Part(f"{theirs}.attn.qkv", (3 * hidden, hidden), i * hidden, hidden) for i in range(3)]
             others = ["norm1", "norm2", "attn.proj", "mlp.linear_fc1", "mlp.linear_fc2"]
             yield from self.vision_layer_rules(layer, qkv, [f"{theirs}.{name}" for name in others])
         for level, (name, normed) in enumerate(self._mergers()):
             ours, theirs = f"projector.{level}", f"{root}.{name}"
             yield from norm(f"{ours}.norm", f"{theirs}.norm", normed, bias=True)
-            yield from column_linear(
-                f"{ours}.linear_fc1", [Part(f"{theirs}.linear_fc1", (width, width))], bias=True
-            )
-            yield from row_linear(
-                f"{ours}.linear_fc2", f"{theirs}.linear_fc2", vision.out_hidden_size, width, True
-            )
+            fc1 = Part(f"{theirs}.linear_fc1", (width, width))
+            yield from column_linear(f"{ours}.linear_fc1", [fc1], bias=True)
+            yield from row_linear(f"{ours}.linear_fc2", f"{theirs}.linear_fc2", out, width, bias=True)
 
     def _mergers(self) -> list[tuple[str, int]]:
-        """Each level's merger and its norm's width: only DeepStack's normalise after merging."""
+        """Each level's merger and its norm's width. DeepStack's norms come after the merge, so are wider."""
         taps = self.taps()
         inner = [(f"deepstack_merger_list.{taps.index(layer)}", self.merged_width) for layer in sorted(taps)]
         return [("merger", self.vision.hidden_size), *inner]

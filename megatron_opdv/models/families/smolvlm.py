@@ -20,21 +20,18 @@ class Encoder(nn.Module):
         config = vision_config(layout, vision, vision.layer_norm_eps)
         self.patch, self.side = vision.patch_size, vision.image_size // vision.patch_size
         self.shuffle = hf_config.scale_factor
-        self.patches = nn.Linear(
-            vision.num_channels * self.patch**2, vision.hidden_size, dtype=config.params_dtype
-        )
+        inputs = vision.num_channels * self.patch**2
+        self.patches = nn.Linear(inputs, vision.hidden_size, dtype=config.params_dtype)
         self.places = nn.Embedding(self.side**2, vision.hidden_size, dtype=config.params_dtype)
         self.block = build_block(config, parts, [attention_spec(parts, causal=False)] * config.num_layers)
 
     def forward(self, pixels: list[dict[str, Tensor]]) -> Tensor:
-        tiles = torch.cat(
-            [each["pixel_values"][0].to(self.patches.weight, non_blocking=True) for each in pixels]
-        )
+        weight = self.patches.weight
+        tiles = torch.cat([each["pixel_values"][0].to(weight, non_blocking=True) for each in pixels])
         count, side = len(tiles), tiles.shape[-1] // self.patch
         patches = tiles.view(count, -1, side, self.patch, side, self.patch).permute(0, 2, 4, 1, 3, 5)
-        hidden = self.patches(patches.reshape(count, side**2, -1)) + self.places(
-            self._place_ids(side).to(tiles.device, non_blocking=True)
-        )
+        place_ids = self._place_ids(side).to(tiles.device, non_blocking=True)
+        hidden = self.patches(patches.reshape(count, side**2, -1)) + self.places(place_ids)
         segments = Segments([side**2] * count, [], tiles.device)
         hidden = self.block(hidden.view(count * side**2, 1, -1), None, packed_seq_params=segments)
         merged = side // self.shuffle
@@ -42,7 +39,7 @@ class Encoder(nn.Module):
         return squares.reshape(1, count * merged**2, -1)
 
     def _place_ids(self, side: int) -> Tensor:
-        """A smaller tile takes every few of the table's rows and columns, rounded as transformers does."""
+        """Each patch's position id. A smaller tile skips the same rows and columns as in transformers."""
         edges = torch.arange(1 / self.side, 1.0, 1 / self.side)
         cells = torch.bucketize(torch.arange(side) * (1.0 / torch.tensor(side)), edges, right=True)
         return (cells[:, None] * self.side + cells).flatten()
@@ -69,13 +66,10 @@ class SmolVlm(Family):
     def vision_rules(self) -> Iterator[Rule]:
         root, hidden, patch = "model.vision_model", self.vision.hidden_size, self.vision.patch_size
         patches, places = f"{root}.embeddings.patch_embedding", f"{root}.embeddings.position_embedding"
-        yield whole(
-            "encoder.patches.weight", f"{patches}.weight", hidden, self.vision.num_channels, patch, patch
-        )
+        channels, side = self.vision.num_channels, self.vision.image_size // patch
+        yield whole("encoder.patches.weight", f"{patches}.weight", hidden, channels, patch, patch)
         yield whole("encoder.patches.bias", f"{patches}.bias", hidden)
-        yield whole(
-            "encoder.places.weight", f"{places}.weight", (self.vision.image_size // patch) ** 2, hidden
-        )
+        yield whole("encoder.places.weight", f"{places}.weight", side**2, hidden)
         for layer in range(self.vision.num_hidden_layers):
             theirs = f"{root}.encoder.layers.{layer}"
             qkv = [Part(f"{theirs}.self_attn.{name}_proj", (hidden, hidden)) for name in "qkv"]

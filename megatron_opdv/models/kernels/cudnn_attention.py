@@ -11,8 +11,8 @@ from megatron_opdv.models.kernels.segments import Spans, power_of_two
 
 aten = torch.ops.aten
 
-SHORTEST = 1024  # keys; below it the copies cost what the kernel gains
-checked_sizes: set[int] = set()  # head sizes at which the start-up check found it right
+SHORTEST = 1024  # with fewer keys than this, the padding copies cost as much as the kernel saves
+checked_sizes: set[int] = set()  # head sizes at which cuDNN passed the start-up check
 
 
 def is_offered(device: torch.device) -> bool:

@@ -1,7 +1,7 @@
 """The weight push over NCCL: we are rank 0 of a group with every worker of every server.
 
-vLLM cannot be imported beside the trainer's torch, so we join as its protocol lets a foreign peer: by a
-unique id sent over HTTP, then one all-reduce of one float. After that each tensor is one broadcast.
+vLLM cannot be imported beside the trainer's torch, so we follow its protocol for outside peers: we send a
+unique id over HTTP, then all-reduce one float. After that each tensor is one broadcast.
 """
 
 import asyncio
@@ -32,7 +32,7 @@ class _UniqueId(ctypes.Structure):
 
 
 class Communicator:
-    """The few calls that we need. Torch's own wrapper of them has no way to abort a transfer."""
+    """The few NCCL calls that we need. Torch's own wrapper of them has no way to abort a transfer."""
 
     def __init__(self, device: torch.device) -> None:
         try:
@@ -90,8 +90,8 @@ class NcclTransport:
 
     def __init__(self, servers: Servers, device: torch.device) -> None:
         async def release(server: Server) -> int:
-            # Only after a push that broke off. Where this call fails, vLLM reads one worker's reply and
-            # leaves the others', so that every later call of a tensor-parallel server gets a stale one.
+            # Finish an update only if a push broke off. Otherwise the call fails, and a tensor-parallel
+            # server then leaves its workers' replies unread, so every later call gets a stale reply.
             if await read_stamp(server) == LOADING:
                 with contextlib.suppress(RunError):
                     await server.call("/finish_weight_update", {})
@@ -102,19 +102,12 @@ class NcclTransport:
 
         self._servers, self._device = servers, device
         sizes = servers.on_each(release)
-        self._communicator = Communicator(device)
+        communicator = self._communicator = Communicator(device)
         world_size = 1 + sum(sizes)
-        shared = {
-            "nccl_unique_id_b64": self._communicator.unique_id,
-            "world_size": world_size,
-            "packed": False,
-        }
-        self._meet(
-            lambda: self._communicator.join(world_size),
-            "/init_weight_transfer_engine",
-            [{"init_info": shared | {"rank_offset": 1 + sum(sizes[:index])}} for index in range(len(sizes))],
-            min(_JOIN_SECONDS, servers.options.timeout),
-        )
+        shared = {"nccl_unique_id_b64": communicator.unique_id, "world_size": world_size, "packed": False}
+        bodies = [{"init_info": shared | {"rank_offset": 1 + sum(sizes[:i])}} for i in range(len(sizes))]
+        limit = min(_JOIN_SECONDS, servers.options.timeout)
+        self._meet(lambda: communicator.join(world_size), "/init_weight_transfer_engine", bodies, limit)
 
     def push(self, weights: Weights, stamp: str) -> None:
         """Nothing here is retried: a server that restarts has left the group."""
@@ -153,7 +146,7 @@ class NcclTransport:
         self._meet(lambda: self._communicator.broadcast(tensors), "/update_weights", bodies, options.timeout)
 
     def _meet(self, ours: Callable[[], None], path: str, bodies: list[dict[str, Any]], limit: float) -> None:
-        """Run our side of a collective while the servers run theirs. It may never return."""
+        """Run our side of a collective while the servers run theirs. Ours may hang, so it gets a thread."""
         outcome: Future[None] = Future()
         outcome.set_running_or_notify_cancel()
 
