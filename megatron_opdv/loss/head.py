@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from megatron_opdv.loss.ops import Terms
 from megatron_opdv.loss.products import add_hidden_gradient, add_weight_gradient, operand_dtype
 from megatron_opdv.loss.shard import Scan, VocabShard
 
@@ -18,15 +19,6 @@ class HeadOutput(NamedTuple):
     rows: Tensor  # indices of the tokens whose weight is not zero
     logprobs: Tensor  # of token_ids; empty if none were given
     entropy: Tensor  # over the whole vocabulary
-
-
-class Terms(NamedTuple):
-    """A chunk's losses, and their gradient with respect to its logits."""
-
-    losses: Tensor  # [rows]
-    outside: Tensor  # [rows]; the gradient of a logit outside `ids` is this times its probability
-    ids: Tensor  # [rows, k]
-    inside: Tensor  # [rows, k]; the gradients of the logits at `ids`
 
 
 # Takes a chunk's token indices, its token ids, its weights and its scan. Linear in the weights.
@@ -71,9 +63,7 @@ def run_head(
             losses[chunk], logprobs[chunk], entropy[chunk] = terms.losses, scan.logprobs, scan.entropy
             if not ((wants_hidden or wants_weight) and len(shard.weight)):
                 continue
-            gradient = shard.ops.write_gradient(
-                logits, shard.first, scan.lse, terms.outside, terms.ids, terms.inside, dtype
-            )
+            gradient = shard.ops.write_gradient(logits, shard.first, scan.lse, terms, dtype)
             if state_grad is not None:
                 add_hidden_gradient(state_grad[chunk], gradient, shard.weight, 1 / boost)
             if weight_grad is not None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_opdv.loss.ops import Ops
+from megatron_opdv.loss.ops import Ops, Terms
 
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
@@ -63,18 +63,11 @@ class Kernels(Ops):
         return out
 
     def write_gradient(
-        self,
-        logits: Tensor,
-        first: int,
-        lse: Tensor,
-        outside: Tensor,
-        ids: Tensor,
-        inside: Tensor,
-        dtype: torch.dtype,
+        self, logits: Tensor, first: int, lse: Tensor, terms: Terms, dtype: torch.dtype
     ) -> Tensor:
         logits = logits.contiguous()
         rows, width = logits.shape
-        gradient = lse, outside, ids, inside, ids.shape[1]
+        gradient = lse, terms.outside, terms.ids, terms.inside, terms.ids.shape[1]
         self._launch("write_gradient", rows, _TYPES[dtype], logits, width, first, *gradient)
         return logits.view(dtype)[:, :width]
 

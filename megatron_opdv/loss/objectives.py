@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from megatron_opdv.loss.head import HeadOutput, Terms, run_head
-from megatron_opdv.loss.ops import take_out
+from megatron_opdv.loss.head import HeadOutput, run_head
+from megatron_opdv.loss.ops import Terms, take_out
 from megatron_opdv.loss.paths import ops_for
 from megatron_opdv.loss.shard import Scan, VocabShard
 
@@ -100,21 +100,15 @@ def distill(
             f"the student's weight has {len(student_weight)} rows on {student_weight.device}, "
             f"but the teacher's has {len(teacher_weight)} on {teacher_weight.device}"
         )
-    tokens = _count_tokens(
-        student_weight,
-        token_weights=token_weights,
-        token_ids=token_ids,
-        teacher_lse=teacher_lse,
-        rollout_logprobs=rollout_logprobs,
-    )
+    optional = {"token_ids": token_ids, "teacher_lse": teacher_lse, "rollout_logprobs": rollout_logprobs}
+    tokens = _count_tokens(student_weight, token_weights=token_weights, **optional)
     split = sequence_parallel and len(teacher_hidden) != tokens
     teacher_states = teacher.states("the teacher's hidden", teacher_hidden, tokens, split)
 
     def objective(rows: Tensor, ids: Tensor, weights: Tensor, scan: Scan) -> Terms:
         if rollout_logprobs is not None:
-            weights = weights * (scan.logprobs - rollout_logprobs[rows].float()).exp().clamp_max(
-                MAX_ROLLOUT_RATIO
-            )
+            ratio = (scan.logprobs - rollout_logprobs[rows].float()).exp()
+            weights = weights * ratio.clamp_max(MAX_ROLLOUT_RATIO)
         if teacher_lse is None:
             logits = teacher.logits(teacher_states[rows])
             top = teacher.add_up(take_out(logits, teacher.first, scan.top_ids))
@@ -173,7 +167,6 @@ def _count_tokens(weight: Tensor, **per_token: Tensor | None) -> int:
     tokens = next(iter(given.values())).numel()
     for name, tensor in given.items():
         if tensor.shape != (tokens,) or tensor.device != weight.device:
-            raise ValueError(
-                f"{name} is {[*tensor.shape]} on {tensor.device}, but must be [{tokens}] on {weight.device}"
-            )
+            found = f"{[*tensor.shape]} on {tensor.device}"
+            raise ValueError(f"{name} is {found}, but must be [{tokens}] on {weight.device}")
     return tokens

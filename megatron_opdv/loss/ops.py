@@ -5,6 +5,7 @@ complement of its id. Keys are distinct, so ties go to the lower id however the 
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,15 @@ MAX_LOG_MASS = -1e-7  # of the top K, so that the tail is never empty
 MIN_LOG_TAIL = math.log(-math.expm1(MAX_LOG_MASS))
 _LOW_BITS = 2**31 - 1
 _TILE = 32
+
+
+class Terms(NamedTuple):
+    """A chunk's losses, and their gradient with respect to its logits."""
+
+    losses: Tensor  # [rows]
+    outside: Tensor  # [rows]; the gradient of a logit outside `ids` is this times its probability
+    ids: Tensor  # [rows, k]
+    inside: Tensor  # [rows, k]; the gradients of the logits at `ids`
 
 
 def _pack(values: Tensor, ids: Tensor) -> Tensor:
@@ -156,16 +166,10 @@ class Ops:
         return weights * terms.clamp_min(0).sum(1), outside, inside
 
     def write_gradient(
-        self,
-        logits: Tensor,
-        first: int,
-        lse: Tensor,
-        outside: Tensor,
-        ids: Tensor,
-        inside: Tensor,
-        dtype: torch.dtype,
+        self, logits: Tensor, first: int, lse: Tensor, terms: Terms, dtype: torch.dtype
     ) -> Tensor:
         """Overwrite the logits with their gradient, and return it as `dtype`."""
+        _, outside, ids, inside = terms
         take_out(logits, first, ids)
         slab = len(logits) if logits.is_cuda else max(1, 2**20 // logits.shape[1])
         for part, shift, factor in zip(logits.split(slab), lse.split(slab), outside.split(slab), strict=True):

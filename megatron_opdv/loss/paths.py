@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_opdv.loss.build import BuildError, find_library
 from megatron_opdv.loss.kernels import Kernels
-from megatron_opdv.loss.ops import Ops
+from megatron_opdv.loss.ops import Ops, Terms
 from megatron_opdv.loss.products import operand_dtype
 
 
@@ -72,8 +72,8 @@ def check_kernels(kernels: Ops, device: torch.device) -> None:
     figures, ids, buckets = both("merge", *map(torch.stack, zip(*scans, strict=True)))
     teacher, weights = buckets + draw(4, k + 1), draw(4).abs()
     both("divergence", buckets, teacher, None, weights, 1.0)
-    _, outside, inside = both("divergence", buckets, teacher[:, :k], figures[:, 0] + 4, weights, 0.5)
+    losses, outside, inside = both("divergence", buckets, teacher[:, :k], figures[:, 0] + 4, weights, 0.5)
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         both("dot", draw(4, 44).to(dtype), draw(width, 44).to(dtype), width, ids)
-        gradient = figures[:, 0], outside * 64, ids, inside * 64, dtype
+        gradient = figures[:, 0], Terms(losses, outside * 64, ids, inside * 64), dtype
         both("write_gradient", logits[:, width:], width, *gradient, tolerance=1e-4 + torch.finfo(dtype).eps)

@@ -10,10 +10,9 @@ import os
 import torch
 from torch import Tensor
 
+_AVX = torch.backends.cpu.get_cpu_capability().startswith("AVX")
 # For float32 on AMD processors oneDNN is twice as fast as MKL, which torch.mm would call.
-_ONEDNN = torch.backends.cpu.get_cpu_capability().startswith("AVX") and hasattr(
-    torch.ops.mkldnn, "_linear_pointwise"
-)
+_ONEDNN = _AVX and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 @functools.cache

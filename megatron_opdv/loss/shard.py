@@ -30,9 +30,8 @@ class VocabShard:
         self, weight: Tensor, vocab_size: int | None, group: dist.ProcessGroup | None, ops: Ops
     ) -> None:
         if weight.ndim != 2 or not weight.is_floating_point():
-            raise ValueError(
-                f"the weight must be floating-point [V, H], not {weight.dtype} {[*weight.shape]}"
-            )
+            found = f"{weight.dtype} {[*weight.shape]}"
+            raise ValueError(f"the weight must be floating-point [V, H], not {found}")
         self.group, self.ops = group, ops
         self.rank, self.ranks = (0, 1) if group is None else (group.rank(), group.size())
         self.padded_rows = len(weight)
@@ -82,11 +81,10 @@ class VocabShard:
     def states(self, name: str, hidden: Tensor, tokens: int, sequence_parallel: bool = False) -> Tensor:
         """The hidden states of all tokens, detached and in the weight's type."""
         expected = [tokens // self.ranks if sequence_parallel else tokens, self.weight.shape[1]]
-        if [*hidden.shape] != expected or (sequence_parallel and tokens % self.ranks):
+        shape = [*hidden.shape]
+        if shape != expected or (sequence_parallel and tokens % self.ranks):
             split = f" split evenly over {self.ranks} ranks" if sequence_parallel else ""
-            raise ValueError(
-                f"{name} is {[*hidden.shape]}, but must be {expected} for {tokens} tokens{split}"
-            )
+            raise ValueError(f"{name} is {shape}, but must be {expected} for {tokens} tokens{split}")
         if hidden.device != self.weight.device:
             raise ValueError(f"{name} is on {hidden.device}, but its weight is on {self.weight.device}")
         hidden = hidden.detach().to(self.weight.dtype)
