@@ -74,9 +74,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     del contenders, call
     longer = peak_bytes(Contenders(4 * tokens, *shape).ours, device) / 2**20
     machine = torch.cuda.get_device_name(device) if gpu else f"{torch.get_num_threads()} CPU thread(s)"
-    setting = (
-        f"{tokens} tokens, half trusted; hidden size {size}; vocabulary {args.vocab_size}; {dtype}; {machine}"
-    )
+    sizes = f"{tokens} tokens, half trusted; hidden size {size}; vocabulary {args.vocab_size}"
+    setting = f"{sizes}; {dtype}; {machine}"
     path = describe_path(device)
     return {"setting": setting, "path": path, "results": results, "skipped": skipped, "peak_mb_at_4x": longer}
 

@@ -1,7 +1,7 @@
 """What `opdv bench loss` times. Each contender does one forward and backward pass on the same input."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -39,10 +39,8 @@ class Contenders:
             return torch.randn(rows, size, generator=generator, device=device, dtype=dtype).mul_(spread)
 
         self.hidden, self.weight = draw(tokens, 3).requires_grad_(), draw(vocab, size**-0.5).requires_grad_()
-        self.teacher_hidden, self.teacher_weight = (
-            self.hidden.detach() + draw(tokens, 1),
-            self.weight.detach().clone(),
-        )
+        self.teacher_hidden = self.hidden.detach() + draw(tokens, 1)
+        self.teacher_weight = self.weight.detach().clone()
         self.weights = 1.0 - torch.arange(tokens, device=device) % 2  # half are trusted
         self.rows = self.weights.nonzero()[:, 0]
         self.ids = torch.zeros(tokens, dtype=torch.long, device=device)
@@ -58,14 +56,8 @@ class Contenders:
         self._backward(topk_jsd(*self.tensors, self.weights, top_k=self.top_k))
 
     def ours_in_training(self) -> None:
-        out = distill(
-            *self.tensors,
-            self.weights,
-            teacher_lse=self.teacher_lse,
-            top_k=self.top_k,
-            accumulate_main_grad=True,
-        )
-        self._backward(out.loss)
+        as_in_training = partial(distill, teacher_lse=self.teacher_lse, accumulate_main_grad=True)
+        self._backward(as_in_training(*self.tensors, self.weights, top_k=self.top_k).loss)
 
     @torch.no_grad()
     def floor(self) -> None:
@@ -85,12 +77,8 @@ class Contenders:
         self._backward(_formula(*self.tensors, self.weights, self.top_k))
 
     def eager_on_trusted(self) -> None:
-        hidden, teacher_hidden, weights = (
-            t[self.rows] for t in (self.hidden, self.teacher_hidden, self.weights)
-        )
-        self._backward(
-            _formula(hidden, self.weight, teacher_hidden, self.teacher_weight, weights, self.top_k)
-        )
+        trusted = self.hidden[self.rows], self.weight, self.teacher_hidden[self.rows], self.teacher_weight
+        self._backward(_formula(*trusted, self.weights[self.rows], self.top_k))
 
     def compiled(self) -> None:
         self._backward(_compiled("formula")(*self.tensors, self.weights, self.top_k))

@@ -4,6 +4,7 @@ import argparse
 import gc
 import shutil
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 
 from megatron_opdv.data.readers import open_rows
@@ -51,7 +52,7 @@ def main(argv: Sequence[str]) -> None:
     print(f"| run | seed | before | after | 95% interval | less {args.runs[0]}'s, on the same rows |")
     print("| --- " * 6 + "|")
     first: dict[int, dict[int, Record]] = {}
-    for name, seed in ((name, seed) for name in args.runs for seed in args.seeds):
+    for name, seed in product(args.runs, args.seeds):
         run = args.output / f"{name}-{seed}"
         flags = [*_recipe(name, bool(args.data)), f"--seed={seed}", f"--save={run}"]
         flags += [f"--data-path={data}/train.jsonl", f"--valid-data-path={data}/test.jsonl"]
@@ -63,12 +64,9 @@ def main(argv: Sequence[str]) -> None:
 def _recipe(name: str, own_data: bool) -> list[str]:
     if not own_data:
         return [*_DEMO.split(), *RUNS[name]]
-    return [
-        *_OWN_DATA.split(),
-        *["--rollouts-per-prompt=4"] * (name != "sft"),
-        *["--bf16"] * has_fast_bf16(),
-        *RUNS[name],
-    ]
+    rollouts = [] if name == "sft" else ["--rollouts-per-prompt=4"]
+    precision = ["--bf16"] if has_fast_bf16() else []
+    return [*_OWN_DATA.split(), *rollouts, *precision, *RUNS[name]]
 
 
 def _train_once(run: Path, flags: list[str], cache: FeatureCache) -> None:
@@ -92,7 +90,5 @@ def _cells(before: dict[int, Record], after: dict[int, Record], first: dict[int,
     low, high = wilson(sum(each["correct"] for each in after.values()), len(after))
     both = sorted(first.keys() & after.keys())
     gap = paired([first[row]["correct"] for row in both], [after[row]["correct"] for row in both])
-    against = f"{100 * gap.difference:+.0f} ({100 * gap.low:+.0f} to {100 * gap.high:+.0f})" * (
-        first is not after
-    )
-    return f"{shares} | {100 * low:.0f} to {100 * high:.0f} | {against}"
+    against = f"{100 * gap.difference:+.0f} ({100 * gap.low:+.0f} to {100 * gap.high:+.0f})"
+    return f"{shares} | {100 * low:.0f} to {100 * high:.0f} | {'' if first is after else against}"

@@ -29,9 +29,8 @@ def main(argv: Sequence[str]) -> int:
     full = args.gpu or args.full
     started = time.monotonic()
     if (args.loss_only or args.minutes) and not full:
-        raise UserError(
-            f"{'--loss-only' if args.loss_only else '--minutes'} has no effect without --gpu or --full"
-        )
+        idle = "--loss-only" if args.loss_only else "--minutes"
+        raise UserError(f"{idle} has no effect without --gpu or --full")
 
     import torch
 

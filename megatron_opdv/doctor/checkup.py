@@ -20,6 +20,7 @@ from megatron_opdv.loss.build import find_nvcc
 from megatron_opdv.loss.kernels import Kernels
 from megatron_opdv.loss.paths import ops_for
 from megatron_opdv.verify import loss_accuracy
+from megatron_opdv.verify.loss_accuracy import DTYPES, Case
 
 PACKAGES = {
     "megatron-core": "needed to train",
@@ -36,11 +37,8 @@ def machine() -> Iterator[Finding]:
     yield Finding("Python", OK, f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     cores = f"{os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}"
-    yield Finding(
-        "CPU",
-        OK,
-        f"{cores}; {memory:.0f} GiB of memory; {shutil.disk_usage('.').free / 2**30:.0f} GiB free here",
-    )
+    disk = shutil.disk_usage(".").free / 2**30
+    yield Finding("CPU", OK, f"{cores}; {memory:.0f} GiB of memory; {disk:.0f} GiB free here")
     yield Finding("torch", OK, f"{torch.__version__}, built for CUDA {torch.version.cuda or 'none'}")
     gpus = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
     names = "; ".join(f"{g.name}, sm_{g.major}{g.minor}, {g.total_memory / 2**30:.0f} GiB" for g in gpus)
@@ -65,25 +63,17 @@ def loss_checks(device: torch.device, full: bool) -> Iterator[Finding]:
         return OK if as_meant else FAILED if full else NOTE, describe_path(device)
 
     yield guarded("loss path", path)
-    cases = (
-        loss_accuracy.standard_cases()
-        if full
-        else [loss_accuracy.Case(dtype=dtype) for dtype in loss_accuracy.DTYPES]
-    )
+    cases = loss_accuracy.standard_cases() if full else [Case(dtype=dtype) for dtype in DTYPES]
     if full and device.type == "cuda":  # enough rows to fill the GPU; the padding makes for several chunks
-        cases.append(
-            loss_accuracy.Case(49280, 2**19, 1500, rows="tied", dtype=torch.bfloat16, main_grad=True)
-        )
-    for dtype in loss_accuracy.DTYPES:
-        own = [case for case in cases if case.dtype == dtype]
-        yield guarded(
-            f"loss against float64, {str(dtype).removeprefix('torch.')}", partial(_accuracy, own, device)
-        )
+        cases.append(Case(49280, 2**19, 1500, rows="tied", dtype=torch.bfloat16, main_grad=True))
+    for dtype in DTYPES:
+        name = f"loss against float64, {str(dtype).removeprefix('torch.')}"
+        yield guarded(name, partial(_accuracy, [case for case in cases if case.dtype == dtype], device))
     if full:
         yield guarded("loss repeats", partial(_repeats, device))
 
 
-def _accuracy(cases: list[loss_accuracy.Case], device: torch.device) -> tuple[str, str]:
+def _accuracy(cases: list[Case], device: torch.device) -> tuple[str, str]:
     measured = [(case, loss_accuracy.measure(case, device)) for case in cases]
     wrong = [failure for case, errors in measured for failure in loss_accuracy.failures(case, errors)]
     if wrong:
@@ -95,7 +85,7 @@ def _accuracy(cases: list[loss_accuracy.Case], device: torch.device) -> tuple[st
 def _repeats(device: torch.device) -> tuple[str, str]:
     """Looks for races. They show under load, so a GPU gets many rows, and a second stream too."""
     gpu = device.type == "cuda"
-    case = loss_accuracy.Case(151936, tokens=3000 if gpu else 6, size=64, rows="rising", dtype=torch.bfloat16)
+    case = Case(151936, tokens=3000 if gpu else 6, size=64, rows="rising", dtype=torch.bfloat16)
     inputs = [tensor.to(device) for tensor in loss_accuracy.draw_inputs(case)[:5]]
 
     def run() -> list[torch.Tensor]:
@@ -108,9 +98,8 @@ def _repeats(device: torch.device) -> tuple[str, str]:
         return FAILED, "the same input gave different bits"
     if gpu:
         with torch.cuda.stream(torch.cuda.Stream(device)):  # cuBLAS promises the same bits on one stream only
-            if any(
-                (a - b).float().norm() > 0.01 * a.float().norm() for a, b in zip(first, run(), strict=True)
-            ):
+            pairs = zip(first, run(), strict=True)
+            if any((a - b).float().norm() > 0.01 * a.float().norm() for a, b in pairs):
                 return FAILED, "the result differs on another stream"
     return OK, "three runs gave the same bits"
 
@@ -120,11 +109,10 @@ def loss_floor() -> Iterator[Finding]:
     report = loss.run(loss.parse(["--peers", "eager", *small]))
     times = {name: result["seconds"] for name, result in report["results"].items()}
     ratio = times["ours"] / times["floor"]
-    detail = (
-        f"{report['setting']}: {1000 * times['ours']:.1f} ms, {ratio:.2f}× them (the goal on a GPU is 1.15×)"
-    )
+    detail = f"{1000 * times['ours']:.1f} ms, {ratio:.2f}× them (the goal on a GPU is 1.15×)"
     detail += f"; eager takes {times['eager'] / times['ours']:.1f}× as long" if "eager" in times else ""
-    yield Finding("loss against its matrix products", OK if ratio <= 1.15 else NOTE, detail)
+    verdict = OK if ratio <= 1.15 else NOTE
+    yield Finding("loss against its matrix products", verdict, f"{report['setting']}: {detail}")
 
 
 def whole_loss() -> Iterator[Finding]:

@@ -41,16 +41,12 @@ def _attention(kernel: str, device: torch.device) -> tuple[str, str]:
         chosen = self_check.choose_attention(heads, BF16, device)
         if not chosen.startswith({"cudnn": "cuDNN", "flash3": "FlashAttention 3", "flash2": ""}[kernel]):
             return NOTE, f"not there, or not right; training would use {chosen}"
-    errors = [
-        self_check.relative_error(
-            self_check.on_segments(partial(segment_attention, causal=causal)),
-            _each_alone(partial(_attention_formula, causal=causal)),
-            self_check.draw(BF16, (2, size), (1, size), (1, size)),
-            device,
-            torch.float64,
-        )
-        for size, causal in heads
-    ]
+    errors = []
+    for size, causal in heads:
+        ours = self_check.on_segments(partial(segment_attention, causal=causal))
+        formula = _each_alone(partial(_attention_formula, causal=causal))
+        inputs = self_check.draw(BF16, (2, size), (1, size), (1, size))
+        errors.append(self_check.relative_error(ours, formula, inputs, device, torch.float64))
     verdict, detail = _judge(errors)
     return verdict, f"{chosen}: {detail}; {_attention_speed(device)}"
 
@@ -80,10 +76,8 @@ def _delta_rule(device: torch.device) -> tuple[str, str]:
             got = kernel(*(each.to(device) for each in inputs)).cpu()
             wanted = formula(*(each.double() for each in inputs))
         verdict, detail = _judge([float((got - wanted).norm() / wanted.norm())])
-        return (
-            NOTE if verdict == OK else verdict,
-            f"forward pass only: {detail}. Training is refused: {fault}",
-        )
+        detail = f"forward pass only: {detail}. Training is refused: {fault}"
+        return NOTE if verdict == OK else verdict, detail
 
     def exact(*tensors: Tensor) -> Tensor:
         return formula(*(tensor.to(device) for tensor in tensors))
@@ -112,9 +106,8 @@ def _each_alone(formula: Callable[..., tuple[Tensor, object]]) -> Callable[..., 
         pieces = list(zip(*(tensor.split(segments.all.lengths) for tensor in tensors), strict=True))
         prompts, responses = pieces[: len(self_check.PROMPTS)], pieces[len(self_check.PROMPTS) :]
         outs, pasts = zip(*(formula(*prompt, None) for prompt in prompts), strict=True)
-        after = [
-            formula(*each, pasts[parent])[0] for each, parent in zip(responses, segments.parents, strict=True)
-        ]
+        inherited = [pasts[parent] for parent in segments.parents]
+        after = [formula(*each, past)[0] for each, past in zip(responses, inherited, strict=True)]
         return torch.cat([*outs, *after])
 
     return apply

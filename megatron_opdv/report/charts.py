@@ -82,27 +82,16 @@ def line_chart(runs: Sequence[Series], show: Callable[[float], str]) -> Chart:
             highs.append((place, y(max(inside))))
             readings.setdefault(bucket, []).append((run, show(fmean(inside))))
         if series:
-            curves.append(
-                Curve(run, points, [] if lows == highs else lows + highs[::-1], show(series[-1][1]))
-            )
+            band = [] if lows == highs else lows + highs[::-1]
+            curves.append(Curve(run, points, band, show(series[-1][1])))
 
-    spans = {
-        bucket: (max(first, (bucket - 1) * width + 1), min(last, bucket * width))
-        for bucket in sorted(readings)
-    }
-    centres = [x(sum(span) / 2) for span in spans.values()]
+    filled = sorted(readings)
+    spans = [(max(first, (bucket - 1) * width + 1), min(last, bucket * width)) for bucket in filled]
+    centres = [x(sum(span) / 2) for span in spans]
     edges = [0.0, *((a + b) / 2 for a, b in pairwise(centres)), 100.0]
-    probes = [
-        Probe(
-            round(left, 2),
-            round(right - left, 2),
-            centre,
-            f"step {b}" if a >= b else f"steps {a}–{b}",
-            readings[bucket],
-        )
-        for (bucket, (a, b)), centre, (left, right) in zip(
-            spans.items(), centres, pairwise(edges), strict=True
-        )
-    ]
+    probes = []
+    for bucket, (a, b), centre, (left, right) in zip(filled, spans, centres, pairwise(edges), strict=True):
+        label = f"step {b}" if a >= b else f"steps {a}–{b}"
+        probes.append(Probe(round(left, 2), round(right - left, 2), centre, label, readings[bucket]))
     marks = [step for step in ticks(first, max(last, first + 4)) if step % 1 == 0 and first <= step <= last]
     return Chart(curves, [(x(s), f"{s:,.0f}") for s in marks], [(y(v), show(v)) for v in levels], probes)

@@ -33,7 +33,7 @@ class ShownResponse:
     tokens: list[Token]
     left_out: int
     correct: bool | None
-    count: int = 1  # equal responses are shown once
+    count: int = 0  # equal responses are shown once
 
 
 @dataclass(frozen=True)
@@ -81,19 +81,16 @@ def _read_sample(folder: Path) -> ShownRow | None:
             margins = [None] * len(texts)
         tokens = [Token(_cut(text), number(margin)) for text, margin in zip(texts, margins, strict=True)]
         key = tuple(Token(token.text, None) for token in tokens)
-        if key in responses:
-            responses[key].count += 1
-        else:
-            correct = None if response.get("correct") is None else bool(response["correct"])
-            responses[key] = ShownResponse(tokens[:MAX_TOKENS], max(0, len(tokens) - MAX_TOKENS), correct)
+        correct = None if response.get("correct") is None else bool(response["correct"])
+        shown = ShownResponse(tokens[:MAX_TOKENS], max(0, len(tokens) - MAX_TOKENS), correct)
+        responses.setdefault(key, shown).count += 1
     images = {caption: _read(folder / f"{name}.jpg", MAX_IMAGE_BYTES) for name, caption in VIEWS.items()}
+    views = [(caption, base64.b64encode(data).decode()) for caption, data in images.items() if _is_jpeg(data)]
     return ShownRow(
         row=folder.name,
         problem=_cut(content.get("problem") or "").replace("<image>", "").strip(),
         answer=None if content.get("answer") is None else _cut(content["answer"]),
-        views=[
-            (caption, base64.b64encode(data).decode()) for caption, data in images.items() if _is_jpeg(data)
-        ],
+        views=views,
         responses=sorted(responses.values(), key=lambda each: -each.count)[:MAX_RESPONSES],
     )
 

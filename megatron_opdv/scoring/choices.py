@@ -7,6 +7,7 @@ declared the answer, rejected, or merely named. Where that leaves no single opti
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from megatron_opdv.scoring.text import after_marks, answer_text, plain
 
@@ -17,11 +18,7 @@ _NOUN = r"(?:(?:the )?(?:option|choice|letter)s?|选项)"
 _LEAD = rf"{_DECOR}*(?:{_NOUN}{_DECOR}*|(?:the|an?) )?\Z"
 _SURELY = r"(?:(?:therefore|thus|then|clearly|definitely|obviously|most likely|likely|probably|actually),? )?"
 
-
-def _pattern(text: str) -> re.Pattern[str]:
-    return re.compile(text, re.IGNORECASE)
-
-
+_pattern = partial(re.compile, flags=re.IGNORECASE)
 _DECLARED_BEFORE = _pattern(
     r"(?:(?<!wrong )(?<!incorrect )\b(?:answer|ans|"
     r"(?:correct|best|right|final|closest|my|likely|appropriate|accurate) (?:option|choice|one|match|letter))"
@@ -74,6 +71,7 @@ _CONCLUSION = _pattern(
     r"\b(?:so|therefore|thus|hence|in conclusion|leaves|leaving|actually)\b|因此|所以|综上|故"
 )
 _CORRECTED = _pattern(r"\b(?:wait|however|but|instead|correction|on (?:second|closer))\b")
+_BARE_LETTER = _pattern(r"\w[ .。*_`)\]]*")
 _UNSURE = _pattern(
     r"(?:can(?:not|'t)|unable to|impossible to|hard to) (?:be )?(?:tell|determine|say|answer|see)|not sure"
     r"|(?:not|n't) possible to|(?:not enough|too little|insufficient) (?:information|data|detail)"
@@ -113,27 +111,24 @@ def extract_choice(response: str, options: Mapping[str, str]) -> str | None:
 
 def _declared(text: str, texts: dict[str, str]) -> str | None:
     """The choice of a text that declares one by its letter."""
-    letters = (text[max(0, each.start - _CONTEXT) : each.start] for each in _letters(text, texts))
-    return _choice(text, texts) if any(map(_DECLARED_BEFORE.search, letters)) else None
+    declares = any(_DECLARED_BEFORE.search(_before(text, each.start)) for each in _letters(text, texts))
+    return _choice(text, texts) if declares else None
 
 
 def _choice(text: str, texts: dict[str, str]) -> str | None:
     if panels := [key for key in texts if _is_panel(texts[key]) and texts[key] == text.strip(" .*")]:
         return _only(set(panels))
     whole = text.strip(" \n.。*_`$\"'()[]{}:!").casefold()
-    for same in (
-        [k for k in texts if k.casefold() == whole],
-        [k for k in texts if texts[k].casefold() == whole],
-    ):
-        if whole and same:
-            return _only(set(same))
+    same = {k for k in texts if k.casefold() == whole} or {k for k in texts if texts[k].casefold() == whole}
+    if whole and same:
+        return _only(same)
 
     declared: _Mention | None = None
     named: list[_Mention] = []
     hedged: list[_Mention] = []  # these count only where nothing else is named
     rejected: set[str] = set()
     for mention in _mentions(text, texts):
-        before = text[max(0, mention.start - _CONTEXT) : mention.start]
+        before = _before(text, mention.start)
         after = text[mention.end : mention.end + _CONTEXT].partition("\n")[0]
         if _REJECTED_BEFORE.search(before.rpartition("\n")[2]) or _REJECTED_AFTER.match(after):
             # "B does not have a shadow" need not reject B: it may be why B is right.
@@ -163,22 +158,20 @@ def _only(keys: set[str]) -> str | None:
     return next(iter(keys)) if len(keys) == 1 else None
 
 
+def _before(text: str, position: int) -> str:
+    return text[max(0, position - _CONTEXT) : position]
+
+
 def _starts_line(text: str, mention: _Mention) -> bool:
-    return not text[max(0, mention.start - _CONTEXT) : mention.start].rpartition("\n")[2].strip(" *_`-([")
+    return not _before(text, mention.start).rpartition("\n")[2].strip(" *_`-([")
 
 
 def _opens_list(text: str, first: _Mention, named: list[_Mention]) -> bool:
     """Whether the next line starts with another letter, as when the options are gone through one by one."""
-    following = next(
-        (m for m in named if m.start > first.start and m.by_letter and m.keys != first.keys), None
-    )
-    return (
-        following is not None
-        and _starts_line(text, first)
-        and _starts_line(text, following)
-        and text.count("\n", first.start, following.start) == 1
-        and min(following.keys) > min(first.keys)
-    )
+    others = [m for m in named if m.start > first.start and m.by_letter and m.keys != first.keys]
+    if not others or not (_starts_line(text, first) and _starts_line(text, others[0])):
+        return False
+    return text.count("\n", first.start, others[0].start) == 1 and min(others[0].keys) > min(first.keys)
 
 
 def _from_named(text: str, named: list[_Mention], rejected: set[str]) -> str | None:
@@ -196,15 +189,13 @@ def _from_named(text: str, named: list[_Mention], rejected: set[str]) -> str | N
             return key if not letters or any(key in m.keys for m in letters) or letters[0].start > 3 else None
     if key := _only({key for mention in letters or named for key in mention.keys} - rejected):
         return key
-    pointed = [m for m in letters if _POINTED_AT.search(text[max(0, m.start - _CONTEXT) : m.start])]
+    pointed = [m for m in letters if _POINTED_AT.search(_before(text, m.start))]
     if pointed == [last] and not text[last.end :].strip(" .*)]"):
         return _only(last.keys)
     stated = [m for m in letters if _is_stated(text, m)]
     if stated == [first] and "\n" not in text[: first.start] and not ends and not _CORRECTED.search(text):
         return _only(first.keys)  # the rest is about the other options
-    alone = [
-        m for m in heads if re.fullmatch(r"\w[ .。*_`)\]]*", text[m.start : m.end + 9].partition("\n")[0])
-    ]
+    alone = [m for m in heads if _BARE_LETTER.fullmatch(text[m.start : m.end + 9].partition("\n")[0])]
     if alone == [last] and "\n" not in text[last.start :]:
         return _only(last.keys)
     closed = re.match(r"[*)\]]*(?:[.。\n]|, ?(?:because|since|因为))", text[first.end :])
@@ -213,8 +204,8 @@ def _from_named(text: str, named: list[_Mention], rejected: set[str]) -> str | N
 
 def _is_stated(text: str, mention: _Mention) -> bool:
     """Whether its sentence ends "... is (D)."."""
-    before = text[max(0, mention.start - _CONTEXT) : mention.start]
-    return bool(re.search(rf"\bis{_LEAD}", before) and re.match(r"[*)\]]*(?:\.|\n)", text[mention.end :]))
+    before, after = _before(text, mention.start), text[mention.end :]
+    return bool(re.search(rf"\bis{_LEAD}", before) and re.match(r"[*)\]]*(?:\.|\n)", after))
 
 
 def _is_panel(option: str) -> bool:
@@ -224,11 +215,9 @@ def _is_panel(option: str) -> bool:
 
 def _mentions(text: str, texts: dict[str, str]) -> list[_Mention]:
     """In order. A letter and the text after it are one mention, and so is a list such as "A, B or C"."""
-    found = sorted(
-        [*_letters(text, texts), *_texts(text, texts)], key=lambda m: (m.start, -m.end, not m.by_letter)
-    )
+    found = [*_letters(text, texts), *_texts(text, texts)]
     single: list[_Mention] = []
-    for mention in found:
+    for mention in sorted(found, key=lambda m: (m.start, -m.end, not m.by_letter)):
         last = single[-1] if single else None
         if last and mention.start < last.end:
             if (mention.start, mention.end) == (last.start, last.end) and not last.by_letter:
@@ -239,24 +228,7 @@ def _mentions(text: str, texts: dict[str, str]) -> list[_Mention]:
             single.append(mention)
     joined: list[_Mention] = []
     for mention in single:
-        gap = text[joined[-1].end : mention.start] if joined else "\n"
-        # In "B, A is wrong" and "not A, B" the comma separates two statements.
-        parted = gap.strip(" *()") == "," and (
-            re.match(r"[*)]* ?(?:is|does|不|错|是|才|正确)", text[mention.end : mention.end + 9])
-            or (
-                _REJECTED_BEFORE.search(text[max(0, joined[-1].start - _CONTEXT) : joined[-1].start])
-                and not re.match(r"[*)]*(?:,| n?or| and)", text[mention.end : mention.end + 9])
-            )
-        )
-        alike = joined and joined[-1].by_letter == mention.by_letter
-        if (
-            alike
-            and "\n" not in gap
-            and ". " not in gap
-            and len(gap) < 30
-            and _JOINED.fullmatch(gap)
-            and not parted
-        ):
+        if joined and _continues_list(text, joined[-1], mention):
             joined[-1].end = mention.end
             joined[-1].keys |= mention.keys
         else:
@@ -264,14 +236,21 @@ def _mentions(text: str, texts: dict[str, str]) -> list[_Mention]:
     return joined
 
 
+def _continues_list(text: str, last: _Mention, mention: _Mention) -> bool:
+    gap, after = text[last.end : mention.start], text[mention.end : mention.end + 9]
+    nearby = "\n" not in gap and ". " not in gap and len(gap) < 30
+    if not (nearby and last.by_letter == mention.by_letter and _JOINED.fullmatch(gap)):
+        return False
+    # In "B, A is wrong" and "not A, B" the comma separates two statements.
+    new_subject = re.match(r"[*)]* ?(?:is|does|不|错|是|才|正确)", after)
+    goes_on = re.match(r"[*)]*(?:,| n?or| and)", after)
+    rejected = _REJECTED_BEFORE.search(_before(text, last.start))
+    return gap.strip(" *()") != "," or not (new_subject or (rejected and not goes_on))
+
+
 def _labels(text: str, letter: _Mention, following: _Mention) -> bool:
-    gap = text[letter.end : following.start]
-    return (
-        letter.by_letter
-        and not following.by_letter
-        and letter.keys <= following.keys
-        and not gap.strip(' .:,、-*()[]"')
-    )
+    adjacent = not text[letter.end : following.start].strip(' .:,、-*()[]"')
+    return adjacent and letter.by_letter and not following.by_letter and letter.keys <= following.keys
 
 
 def _letters(text: str, texts: dict[str, str]) -> Iterator[_Mention]:
@@ -279,10 +258,10 @@ def _letters(text: str, texts: dict[str, str]) -> Iterator[_Mention]:
         # Not part of a word, of "T-shirt", "U.S.A." or "20 °C".
         alone = rf"(?<![{_WORD}°])(?<![{_WORD}]['.&-])(?i:{re.escape(key)})(?![{_WORD}]|['&-][a-z0-9]|\.\w\.)"
         for match in re.finditer(alone, text):
-            before = text[max(0, match.start() - _CONTEXT) : match.start()]
             if f"({match[0]})" in texts.values() and match[0] != key:
                 continue
-            if _is_letter(match[0], key, texts[key], before, text[match.end() : match.end() + _CONTEXT]):
+            before, after = _before(text, match.start()), text[match.end() : match.end() + _CONTEXT]
+            if _is_letter(match[0], key, texts[key], before, after):
                 yield _Mention(match.start(), match.end(), {key}, by_letter=True)
 
 
@@ -296,11 +275,8 @@ def _is_letter(written: str, key: str, option: str, before: str, after: str) -> 
     if called_option or (option and re.match(rf"(?i)[.:)]? {re.escape(option[:40])}", after)):
         return True
     # "∠C" and "$E$" name a part of the figure, unless the options do too.
-    if (
-        not cued
-        and option.rpartition(" ")[2] != key
-        and (_NAME_OF_A_PART.search(before) or after.startswith(" ="))
-    ):
+    names_a_part = _NAME_OF_A_PART.search(before) or after.startswith(" =")
+    if names_a_part and not cued and option.rpartition(" ")[2] != key:
         return False
     if key in ("A", "I") and re.match(r" [\"*]*[0-9A-Za-z]", after):
         return key == "A" and bool(_AFTER_LETTER.match(after))
@@ -319,9 +295,6 @@ def _texts(text: str, texts: dict[str, str]) -> Iterator[_Mention]:
         if value.casefold() == "no":  # not the "no" of "no graph"
             right += r"(?! (?!because|it\b|the\b|is\b|or\b)[a-z])"
         article = r"(?:(?:the|an?) )?" if len(words) < len(value.split()) else ""
-        for match in re.finditer(
-            left + article + r"\s".join(map(re.escape, words)) + right,
-            text,
-            0 if _is_panel(value) else re.IGNORECASE,
-        ):
+        pattern = left + article + r"\s".join(map(re.escape, words)) + right
+        for match in re.finditer(pattern, text, 0 if _is_panel(value) else re.IGNORECASE):
             yield _Mention(match.start(), match.end(), {key}, by_letter=False)

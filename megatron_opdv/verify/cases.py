@@ -1,11 +1,12 @@
 """Made-up rows and rollouts that both the trainer and the plain implementation can train on."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
+
+from megatron_opdv.storage import write_records
 
 type Steps = list[dict[int, list[list[int]]]]  # step -> row -> responses
 type ImageSize = tuple[int, int]
@@ -19,13 +20,8 @@ class Case:
     steps: Steps
 
     def flags(self, run: Path) -> list[str]:
-        paths = {
-            "hf-model": self.model,
-            "data-path": self.data,
-            "replay-rollouts": self.rollouts,
-            "save": run,
-        }
-        return [f"--{name}={path}" for name, path in paths.items()]
+        inputs = f"--hf-model={self.model}", f"--data-path={self.data}", f"--replay-rollouts={self.rollouts}"
+        return [*inputs, f"--save={run}"]
 
 
 def write_case(
@@ -33,7 +29,7 @@ def write_case(
 ) -> Case:
     """Each row is its text, the sizes of its images, and those of its crops."""
     folder.mkdir(parents=True, exist_ok=True)
-    generator, lines = np.random.default_rng(0), []
+    generator, records = np.random.default_rng(0), []
     for index, (problem, sizes, crops) in enumerate(rows):
         row: dict[str, object] = {"problem": problem, "answer": "7"}
         for key, each in ("images", sizes), ("teacher_images", crops), ("negative_images", crops):
@@ -41,14 +37,15 @@ def write_case(
             for name, size in zip(names, each, strict=True):
                 blotches = Image.fromarray(generator.integers(0, 256, (5, 5, 3), dtype=np.uint8))
                 blotches.resize(size, Image.Resampling.BICUBIC).save(folder / name)
-        lines.append(json.dumps(row) + "\n")
-    (folder / "rows.jsonl").write_text("".join(lines))
-    with (folder / "rollouts.jsonl").open("w") as file:
-        for step, groups in enumerate(steps, start=1):
-            for index, group in groups.items():
-                file.writelines(
-                    json.dumps({"step": step, "row": index, "response_ids": ids}) + "\n" for ids in group
-                )
+        records.append(row)
+    rollouts = (
+        {"step": step, "row": index, "response_ids": ids}
+        for step, groups in enumerate(steps, start=1)
+        for index, group in groups.items()
+        for ids in group
+    )
+    write_records(folder / "rows.jsonl", records)
+    write_records(folder / "rollouts.jsonl", rollouts)
     return Case(model, folder / "rows.jsonl", folder / "rollouts.jsonl", steps)
 
 

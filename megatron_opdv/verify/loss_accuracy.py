@@ -36,13 +36,12 @@ class Case:
 
 def standard_cases() -> list[Case]:
     """The real vocabularies with each kind of row and type, then the edges."""
-    cases = [
-        Case(
-            vocab, 128 * (i % 2), 4, rows=rows, dtype=DTYPES[(i + j) % 3], loss=loss, main_grad=j == 1, seed=i
-        )
-        for j, vocab in enumerate((49280, 151936, 248320))
-        for i, (rows, loss) in enumerate(zip(ROWS, ("scored", "jsd", "scored", "jsd", "jsd"), strict=True))
-    ]
+    cases = []
+    for j, vocab in enumerate((49280, 151936, 248320)):
+        for i, rows in enumerate(ROWS):
+            loss = "scored" if rows in ("plain", "flat") else "jsd"
+            padding, dtype = 128 * (i % 2), DTYPES[(i + j) % 3]
+            cases += [Case(vocab, padding, 4, rows=rows, dtype=dtype, loss=loss, main_grad=j == 1, seed=i)]
     for dtype in DTYPES:
         cases += [Case(5003, 5, size=37, alpha=a, dtype=dtype, loss="scored") for a in (0, 0.2, 1)]
         cases += [Case(4096, size=320, dtype=dtype, loss=loss, main_grad=True) for loss in ("scored", "ppo")]
@@ -81,10 +80,8 @@ def _expected(case: Case, inputs: list[Tensor]) -> tuple[dict[str, Tensor], Tens
     """The float64 results, and log-probabilities of an older policy."""
     hidden, weight, teacher_hidden, teacher_weight, weights = (t.double() for t in inputs[:5])
     ids, rows = inputs[5], weights != 0
-    logits, teacher_logits = (
-        hidden.requires_grad_() @ weight.requires_grad_().T,
-        teacher_hidden @ teacher_weight.T,
-    )
+    logits = hidden.requires_grad_() @ weight.requires_grad_().T
+    teacher_logits = teacher_hidden @ teacher_weight.T
     log_p = logits.log_softmax(1)
     logprobs = log_p.gather(1, ids[:, None])[:, 0]
     old = (logprobs.detach() + torch.arange(case.tokens, device=ids.device).add(1).sin()).float()
@@ -132,15 +129,11 @@ def measure(
     main_grad = weight.main_grad = torch.full_like(weight, earlier, dtype=torch.float32)  # type: ignore[attr-defined]
 
     got = {}
-    options: dict[str, Any] = {
-        "vocab_size": case.vocab,
-        "group": group,
-        "sequence_parallel": case.sequence_parallel,
-    }
+    options: dict[str, Any] = {"vocab_size": case.vocab, "group": group}
+    options["sequence_parallel"] = case.sequence_parallel
     if case.loss == "scored":
-        got["teacher lse"], got["teacher logprobs"] = score_tokens(
-            teacher_hidden, teacher_weight, ids, **options
-        )
+        scores = score_tokens(teacher_hidden, teacher_weight, ids, **options)
+        got["teacher lse"], got["teacher logprobs"] = scores
         options |= {"teacher_lse": got["teacher lse"], "rollout_logprobs": old}
     if case.loss == "ppo":
         options |= {"clip": (0.2, 0.28), "old_logprobs": old}
@@ -159,6 +152,5 @@ def measure(
 
 
 def failures(case: Case, errors: dict[str, float]) -> list[str]:
-    return [
-        f"{name} is off by {e:.1e} in {case}" for name, e in errors.items() if not e <= case.tolerance(name)
-    ]
+    wrong = {name: error for name, error in errors.items() if not error <= case.tolerance(name)}
+    return [f"{name} is off by {error:.1e} in {case}" for name, error in wrong.items()]

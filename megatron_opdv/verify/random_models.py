@@ -151,15 +151,11 @@ def _qwen(family: str, size: Size) -> tuple[Any, Any]:
             "linear_value_head_dim": size.recurrent_head_dim,
         }
     ids = {f"{name}_token_id": tokenizer.convert_tokens_to_ids(token) for name, token in _QWEN_TOKENS.items()}
-    config = (hf.Qwen3_5Config if recurrent else hf.Qwen3VLConfig)(
-        text_config=text, vision_config=vision, **ids
-    )
+    config_class = hf.Qwen3_5Config if recurrent else hf.Qwen3VLConfig
+    config = config_class(text_config=text, vision_config=vision, **ids)
     patches = {"patch_size": size.patch, "merge_size": 2, "temporal_patch_size": 2}
     area = {"shortest_edge": (4 * size.patch) ** 2, "longest_edge": size.max_pixels}
-    template = (
-        _TEMPLATE.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>")
-        .replace("END", "<|im_end|>")
-        .replace("THINK", _THINK if recurrent else "")
-    )
+    image, think = "<|vision_start|><|image_pad|><|vision_end|>", _THINK if recurrent else ""
+    template = _TEMPLATE.replace("IMAGE", image).replace("END", "<|im_end|>").replace("THINK", think)
     images, videos = hf.Qwen2VLImageProcessor(size=area, **patches), hf.Qwen3VLVideoProcessor(**patches)
     return config, hf.Qwen3VLProcessor(images, tokenizer, videos, chat_template=template)

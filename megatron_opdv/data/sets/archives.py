@@ -59,9 +59,8 @@ def unpack(parts: Sequence[Path], folder: Path) -> None:
             while allowed > 0 and (rest := stream.read(2**20)):  # the checksum is at the very end
                 allowed -= len(rest)
     except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError) as error:
-        raise UserError(
-            f"{name} is damaged, or one of its parts is missing ({error}); delete it and fetch it again"
-        ) from None
+        cause = f"{name} is damaged, or one of its parts is missing ({error})"
+        raise UserError(f"{cause}; delete it and fetch it again") from None
 
 
 def _write(archive: tarfile.TarFile, member: tarfile.TarInfo, folder: Path, name: Path) -> None:

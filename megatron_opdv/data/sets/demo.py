@@ -1,12 +1,12 @@
 """The quickstart's task: read the one digit of several that has a red box around it."""
 
-import json
 import random
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
 from megatron_opdv.errors import UserError
+from megatron_opdv.storage import json_line
 
 QUESTION = "<image>What digit is inside the red box? Answer with the digit only."
 ROWS = {"train": 48, "test": 100}
@@ -21,9 +21,7 @@ def write_demo(folder: Path, seed: int = 0) -> None:
         for index in range(count):
             name = f"images/{split}_{index:03d}.png"
             images[name], box, digit = _draw(random.Random(f"{seed}/{split}/{index}"), font)
-            lines.append(
-                json.dumps({"images": [name], "problem": QUESTION, "bbox": box, "answer": digit}) + "\n"
-            )
+            lines.append(json_line({"images": [name], "problem": QUESTION, "bbox": box, "answer": digit}))
         if path.exists() and path.read_bytes() != "".join(lines).encode():
             raise UserError(f"{path} holds other rows. Choose another folder.")
         (folder / "images").mkdir(parents=True, exist_ok=True)
@@ -37,10 +35,8 @@ def _draw(
 ) -> tuple[Image.Image, list[int], str]:
     image, cell = Image.new("RGB", (SIDE, SIDE), "white"), SIDE // GRID
     pen = ImageDraw.Draw(image)
-    centres = [
-        (place % GRID * cell + cell // 2, place // GRID * cell + cell // 2)
-        for place in rng.sample(range(GRID**2), DIGITS)
-    ]
+    places = rng.sample(range(GRID**2), DIGITS)
+    centres = [(place % GRID * cell + cell // 2, place // GRID * cell + cell // 2) for place in places]
     digits = rng.sample("0123456789", DIGITS)
     for centre, digit in zip(centres, digits, strict=True):
         pen.text(centre, digit, fill="black", font=font, anchor="mm")

@@ -77,8 +77,7 @@ def _download(name: str, folder: Path, pattern: str) -> None:
         if not any(folder.glob(pattern)):  # offline, the client succeeds if the folder is not empty
             raise FileNotFoundError(f"no {pattern} arrived")
     except Exception as error:  # the hub client raises many types
-        reason = first_line(error)
         raise UserError(
-            f"the hub did not give {name} ({reason}). Run the command again to go on, "
+            f"the hub did not give {name} ({first_line(error)}). Run the command again to go on, "
             "or download the data set elsewhere and pass its folder as --source."
         ) from None
