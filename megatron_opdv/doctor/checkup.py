@@ -143,6 +143,7 @@ def all_checks(loss_only: bool, minutes: float) -> Iterator[Finding]:
     yield from group("the loss's speed", "checkup.loss_floor")
     yield from group("the full-size step", "full_size.step")
     yield from group("steps in float32", "steps.in_float32")
+    yield from group("the sampler's speed", "full_size.sampler")
     cards = torch.cuda.device_count() or 2  # a CPU rehearses with two processes
     if cards == 1:
         yield Finding("more ranks", NOTE, "not run: there is one GPU")

@@ -188,9 +188,7 @@ def test_a_run_is_exported_served_and_evaluated_without_its_source(flags, rows, 
     assert "--lora-rank was 8 and is 2" in Forked(*command, "--lora-rank=2").ends(2)
     shutil.rmtree(source)
     assert json.loads((folders.latest(run).path / "opdv.json").read_text())["format_version"] == 2
-    assert (
-        str(run / "hf_0000008") in Forked("serve", "--hf-model", run, "--vllm=/bin/echo").ends()
-    )
+    assert str(run / "hf_0000008") in Forked("serve", "--hf-model", run, "--vllm=/bin/echo").ends()
     (served,) = run.glob("hf_*/model.safetensors")
     changed = {
         name.split(".")[-2] for name, each in load_file(served).items() if not each.equal(before[name])
