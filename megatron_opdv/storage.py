@@ -48,6 +48,7 @@ MODEL_COPY = Format(1)  # a run folder's model/
 ROLLOUT_LINE = Format(1)
 EVALUATION = Format(1)
 DIAGNOSIS = Format(1)
+MADE_ROWS = Format(1)  # make.json, and the files of `opdv data make` beside it
 
 
 class Line(NamedTuple):

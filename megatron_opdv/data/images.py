@@ -50,6 +50,12 @@ def image_size(source: ImageSource, where: str = "") -> tuple[int, int]:
         return (file.height, file.width) if _orientation(file) >= 5 else file.size
 
 
+def is_turned(source: ImageSource) -> bool:
+    """Whether EXIF turns or mirrors it."""
+    with _opened(source, "") as file:
+        return _orientation(file) != 1
+
+
 @contextmanager
 def _opened(source: ImageSource, where: str) -> Iterator[Image.Image]:
     Image.init()

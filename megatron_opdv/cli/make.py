@@ -1,0 +1,141 @@
+"""`opdv data make`: rows from annotations, bare images or PDF pages."""
+
+from __future__ import annotations
+
+import argparse
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from megatron_opdv.config.flags import dashed, given_in, positive_int
+from megatron_opdv.config.servers import add_server_arguments, server_options
+from megatron_opdv.config.settings import IMAGE_FLAGS, ImageLimits, add_trainer_flags
+from megatron_opdv.errors import UserError
+
+if TYPE_CHECKING:
+    from megatron_opdv.data.types import Prompt
+    from megatron_opdv.labelling.questions import Labeller
+    from megatron_opdv.models.hub import HfModel
+    from megatron_opdv.rollout.protocol import Engine
+
+_EMBEDDED_BATCH = 16
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "source",
+        type=Path,
+        metavar="SOURCE",
+        help="COCO JSON, YOLO's data.yaml, a PDF, or a folder of Pascal VOC files, images or PDFs",
+    )
+    add(
+        "--output",
+        type=Path,
+        required=True,
+        metavar="DIR",
+        help="gets train.jsonl and test.jsonl; the same command resumes",
+    )
+    add("--images", type=Path, metavar="DIR", help="where the images are, if not beside the annotations")
+    add("--question", metavar="TEXT", help="one question about the red box, for every row")
+    add(
+        "--held-out",
+        type=float,
+        default=0.1,
+        metavar="SHARE",
+        help="of the photos, for test.jsonl (default: 0.1)",
+    )
+    add("--regions", type=positive_int, metavar="N", help="to propose on each bare image (default: 3)")
+    add("--hf-model", metavar="MODEL", help="writes questions on each crop, and answers them")
+    add_trainer_flags(parser, "seed", *IMAGE_FLAGS)
+    add_server_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from megatron_opdv.labelling.formats import Source
+    from megatron_opdv.labelling.job import Job
+    from megatron_opdv.labelling.output import finished_counts
+    from megatron_opdv.labelling.questions import problem_of
+
+    args.servers = server_options(given_in(args))
+    if not 0 <= args.held_out < 1:
+        raise UserError(f"--held-out must be a share from 0 to below 1, such as 0.1, not {args.held_out:g}")
+    if not args.hf_model and (args.servers or ImageLimits.of(vars(args)) != ImageLimits()):
+        raise UserError(
+            "--rollout-url and limits on pixels have no effect without --hf-model; name the model"
+        )
+    problem = None if args.question is None else problem_of(args.question)
+    source = Source(args.source.expanduser(), args.images and args.images.expanduser())
+    if args.regions and source.annotated:
+        raise UserError(f"--regions has no effect, as {args.source} has boxes of its own; remove it")
+    args.regions, args.output = args.regions or Job.regions, args.output.expanduser()
+    for note in source.notes:
+        print(f"note: {note}")
+
+    fixed = "question", "held_out", "regions", "seed", "hf_model", *IMAGE_FLAGS
+    settings = {dashed(name): getattr(args, name) for name in fixed} | {"images or boxes": source.fingerprint}
+    with ExitStack() as stack:
+        labeller = None
+        if args.hf_model:
+            from megatron_opdv.models.hub import find_model
+
+            model = find_model(args.hf_model)
+            settings["weights"] = None if args.servers else model.fingerprint
+            labeller = _labeller(model, args, stack)
+        if counts := finished_counts(args.output, settings):
+            print(f"{args.output} holds these rows already; nothing was written.")
+        else:
+            counts = Job(source, args.output, problem, args.held_out, args.regions, args.seed).run(
+                settings, labeller
+            )
+    _summarise(counts, args, answered=source.annotated or bool(labeller))
+
+
+def _labeller(model: HfModel, args: argparse.Namespace, stack: ExitStack) -> Labeller:
+    from megatron_opdv.cli.subjects import embedded_engine
+    from megatron_opdv.data.prompts import PromptBuilder
+    from megatron_opdv.labelling.questions import MAX_TOKENS, Labeller
+    from megatron_opdv.rollout.vllm.engine import VllmEngine
+
+    builder, servers = PromptBuilder(model.folder, ImageLimits.of(vars(args))), args.servers
+    started: list[Engine] = []
+
+    def engine(prompt: Prompt) -> Engine:
+        if not started:
+            started.append(VllmEngine(servers, model, builder) if servers else embedded_engine(model))
+            stack.callback(started[0].close)
+            if isinstance(started[0], VllmEngine):
+                started[0].check(prompt)
+        return started[0]
+
+    longest = model.config.text_config.max_position_embeddings - MAX_TOKENS
+    batch_size = servers.concurrency * len(servers.urls) if servers else _EMBEDDED_BATCH
+    return Labeller(args.hf_model, builder, engine, longest, args.seed, batch_size, keep_pixels=not servers)
+
+
+def _summarise(counts: dict[str, Any], args: argparse.Namespace, answered: bool) -> None:
+    from megatron_opdv.labelling.output import LEFT_OUT, SHEET, TEST, TRAIN
+
+    def listed(kind: str) -> list[str]:
+        return [
+            f"{each['count']:,} {reason} (first: {each['first']})" for reason, each in counts[kind].items()
+        ]
+
+    if not counts["rows"][TRAIN]:
+        raise UserError("\n  ".join([f"{args.source} gives no training row. Left out:", *listed("left_out")]))
+    for line in listed("left_out"):
+        print(f"left out: {line}")
+    for line in listed("notes"):
+        print(f"note: {line}")
+    if args.hf_model:
+        print(f"note: the rows are model-labelled, by {args.hf_model}; an answer can be consistent and wrong")
+    if not answered:
+        print("note: the rows have no answers. OPD-V needs none, but scoring does; --hf-model writes them")
+    if args.held_out and not counts["rows"][TEST]:
+        print("note: nothing is held out, as all the rows come from one photo")
+    for name in (TRAIN, TEST):
+        print(f"{args.output / name}: {counts['rows'][name]:,} rows from {counts['photos'][name]:,} photos")
+    print(
+        f"Look at {args.output / SHEET}."
+        + f" {LEFT_OUT} lists all that was left out." * bool(counts["left_out"])
+    )

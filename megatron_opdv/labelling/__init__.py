@@ -1,0 +1,1 @@
+"""`opdv data make`: from annotations, bare images or PDF pages to rows."""

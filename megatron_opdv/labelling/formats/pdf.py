@@ -1,0 +1,41 @@
+"""The pages of a PDF as images."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pypdfium2
+from PIL import Image
+
+from megatron_opdv.errors import RowError
+
+DPI, MAX_SIDE, MAX_PAGES = 150, 4096, 100_000
+_LOCK = threading.Lock()  # PDFium may be called by one thread at a time
+
+
+def page_count(path: Path) -> int:
+    with _opened(path) as document:
+        if len(document) > MAX_PAGES:
+            raise RowError(f"{path} has more than {MAX_PAGES:,} pages; split it")
+        return len(document)
+
+
+def render_page(path: Path, number: int) -> Image.Image:
+    """As a viewer shows it, with filled-in forms. Pages count from 1."""
+    with _opened(path) as document:
+        document.init_forms()
+        page = document[number - 1]
+        bitmap = page.render(scale=min(DPI / 72, MAX_SIDE / max(page.get_size())))
+        image = bitmap.to_pil().convert("RGB")
+        bitmap.close()
+        return image
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[pypdfium2.PdfDocument]:
+    try:
+        with _LOCK, pypdfium2.PdfDocument(path) as document:
+            yield document
+    except (pypdfium2.PdfiumError, OSError, ValueError) as error:
+        raise RowError(f"{path} cannot be read ({error}); save it again, with no password") from None
