@@ -1,0 +1,25 @@
+import pytest
+
+from tests.labelling.sources import make
+
+
+@pytest.fixture
+def source(tmp_path):
+    (tmp_path / "source").mkdir()
+    return tmp_path / "source"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def refused(out, capsys):
+    """refused(source, flags...) is the message of a command that must exit with 2."""
+
+    def run(source, *flags):
+        assert make(source, out, *flags) == 2
+        return capsys.readouterr().err
+
+    return run

@@ -1,0 +1,149 @@
+import pytest
+
+from megatron_opdv import cli
+from megatron_opdv.cli import subjects
+from megatron_opdv.data.prompts import PromptBuilder
+from megatron_opdv.labelling import questions
+from megatron_opdv.labelling.output import NO_ZOOM_NEEDED
+from megatron_opdv.models.hub import find_model
+from megatron_opdv.rollout.protocol import Response
+from tests.labelling.sources import SIZE, files, left_out, make, read, voc
+from tests.rollout.fake_server import CHAT, FakeServer
+
+pytestmark = pytest.mark.fast
+ONE = {"a.png": [("sign", (20, 30, 60, 50))]}
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "given"),
+    [
+        ("What is the 28.00 in the red box?", "28.00", True),
+        ('What does "Payable" say in the red box?', "payable", True),
+        ("Which dog is in the red box? Answer with a word or two.", "dog", True),
+        ("Is the red box around a king or a queen?", "king", False),
+        ("What is in the red box? Choose from cat, dog, cow.", "dog", False),
+        ("What is in the red box?\nA. cat\nB. dog", "dog", False),
+        ("What colour is the car in the red box?", "red", False),
+        ("What follows 12.50 in the red box?", "12", False),
+        ("Which category is in the red box?", "cat", False),
+        ("Name a letter in the red box.", "A", False),
+        (questions.PLAIN_QUESTION, "inside", False),
+    ],
+)
+def test_gives_away(question, answer, given):
+    assert questions.gives_away(f"<image>\n{question}", answer) is given
+
+
+@pytest.fixture
+def scripted(tiny_model, monkeypatch):
+    """scripted(written, on_crop, on_image) gives the flags for a model that says what the test tells it to."""
+    folder = tiny_model("qwen3_vl")
+
+    def script(written, on_crop, on_image):
+        builder = PromptBuilder(folder)
+
+        class Engine:
+            def generate(self, requests, sampling):
+                script.batches.append([request.prompt.view for request in requests])
+                replies = [self.reply(request.prompt.view) for request in requests]
+                assert all(len(texts) == sampling.n for texts in replies)
+                return [
+                    [Response(tuple(builder.encode(t)), truncated=t.endswith("..")) for t in r]
+                    for r in replies
+                ]
+
+            def reply(self, view):
+                if questions.WRITE in view.text:
+                    return written
+                if view.images[0].size == SIZE:
+                    return [on_image]
+                return next(answers for word, answers in on_crop.items() if word in view.text)
+
+            def close(self):
+                pass
+
+        monkeypatch.setattr(subjects, "embedded_engine", lambda model: Engine())
+        return "--hf-model", folder
+
+    script.batches = []
+    return script
+
+
+def test_only_consistent_answers_that_the_question_does_not_hold_are_kept(scripted, source, out, capsys):
+    written = [
+        "What word is in the red box?\nSTOP",
+        "How many dots has the red box?",
+        "What is the STOP in the red box?",
+    ]
+    on_crop = {
+        "word is": ["STOP.", "SHOP", "stop", "Stop"],
+        "dots": ["2", "2", "3", "4"],
+        "the STOP": ["STOP"] * 4,
+    }
+    flags = scripted(written, on_crop, "SHOP")
+    assert make(voc(source, ONE), out, *flags) == 0
+    (row,) = read(out)
+    assert row["problem"] == "<image>\nWhat word is in the red box? Answer with a word or a short phrase."
+    assert (row["answer"], row["bbox"], row["model_labelled"]) == ("STOP", [14, 24, 66, 56], str(flags[1]))
+    assert left_out(out) == {"questions whose answers on the crop disagree": 1, questions.GIVES_AWAY: 1}
+    assert "model-labelled" in capsys.readouterr().out
+    crop = scripted.batches[0][0].images[0]
+    assert crop.size == (104, 64) and crop.getpixel((9, 32))[0] > 240  # the red line is in it
+    assert cli.main(["data", "check", str(out / "train.jsonl")]) == 0
+
+
+def test_a_question_that_is_not_tied_to_the_box_gives_way_to_the_plain_one(scripted, source, out):
+    flags = scripted(["What is the price?", "12.50", "What is on the left?"], {"inside": ["12.50"] * 4}, "9")
+    assert make(voc(source, ONE), out, *flags) == 0
+    assert [row["problem"] for row in read(out)] == [f"<image>\n{questions.PLAIN_QUESTION}"]
+    assert left_out(out) == {questions.SEVERAL_PLACES: 2, "replies that hold no question": 1}
+
+
+@pytest.mark.parametrize("answer", ["It is a long..", "", "?"])
+def test_a_cut_or_empty_answer_is_no_answer(answer, scripted, source, refused):
+    flags = scripted(None, {"Why": [answer] * 4}, "9")
+    assert "1 questions whose answers" in refused(voc(source, ONE), *flags, "--question", "Why?")
+
+
+def test_what_the_student_knows_is_dropped_from_training_alone(scripted, source, out):
+    flags = scripted(
+        ["What word is in the red box?", "What digit is in the red box?", "No."],
+        {"word is": ["go"] * 4, "digit": ["7"] * 4},
+        "It is 7.",
+    )
+    photos = {f"{n}.png": [*ONE["a.png"], ("wall", (0, 0, 150, 100))] for n in range(4)}
+    assert make(voc(source, photos), out, *flags, "--held-out", 0.25) == 0
+    assert [row["answer"] for row in read(out, "train")] == ["go"] * 3
+    assert [row["answer"] for row in read(out, "test")] == ["go", "7"]
+    assert left_out(out)[NO_ZOOM_NEEDED] == 3
+    assert left_out(out)["boxes over a tenth of their image, which need no zoom"] == 4
+    assert list(map(len, scripted.batches)) == [4, 8, 8]
+    assert len(files(out / "images")) == 4
+
+
+def test_the_embedded_engine_with_random_weights_agrees_on_nothing(tiny_model, source, refused):
+    said = refused(voc(source, ONE), "--hf-model", tiny_model("qwen3_vl"))
+    assert "1 questions whose answers on the crop disagree" in said
+
+
+def test_a_server_answers(tiny_model, source, out):
+    folder = tiny_model("qwen3_5", tied=True)
+    builder = PromptBuilder(folder)
+    server = FakeServer(find_model(folder), builder)
+
+    def says(text):
+        def change(reply):
+            for choice in reply["choices"]:
+                ids = choice["token_ids"] = builder.encode(text) + choice["token_ids"][-1:]
+                choice["logprobs"]["content"] = [{"logprob": -1.0}] * len(ids)
+
+        return change
+
+    server.faults[CHAT] = [None, says("seven"), says("one")]
+    try:
+        flags = "--hf-model", folder, "--rollout-url", server.url, "--question", "What is in the red box?"
+        assert make(voc(source, ONE), out, *flags) == 0
+    finally:
+        server.stop()
+    assert [row["answer"] for row in read(out)] == ["seven"]
+    assert [body["n"] for body in server.bodies(CHAT)] == [1, 4, 1]
