@@ -39,21 +39,21 @@ def main(argv: Sequence[str]) -> None:
         for kind in args.formats:
             for count in args.rows:
                 path = folder / f"rows.{kind}"
-                _apart(_write, path, count)
-                (open_s, open_mb), (check_s, check_mb) = _apart(_lazy, path)
-                eager_s, eager_mb = _apart(_eager, path)
+                apart(_write, path, count)
+                (open_s, open_mb), (check_s, check_mb) = apart(_lazy, path)
+                eager_s, eager_mb = apart(_eager, path)
                 figures = f"{open_s:10.2f}{open_mb:10.1f}{eager_s:10.2f}{eager_mb:10.1f}"
                 figures += f"{open_mb / max(eager_mb, 0.1):10.2f}{check_s:10.1f}{check_mb:10.1f}"
                 print(f"{kind:8}{count:10,}{figures}{check_s / count * 1e6:10.0f}", flush=True)
 
 
-def _apart[T](function: Callable[..., T], *arguments: Any) -> T:
+def apart[T](function: Callable[..., T], *arguments: Any) -> T:
     """Run in a new process, so that earlier work does not count in its peak memory."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
 
-def _peak_mb() -> float:
+def peak_mb() -> float:
     if sys.platform == "linux":  # there, getrusage starts from the parent's peak
         return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**10
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
@@ -94,21 +94,21 @@ def _lazy(path: Path) -> tuple[tuple[float, float], tuple[float, float]]:
     from megatron_opdv.data.check import check_rows
     from megatron_opdv.data.readers import open_rows
 
-    memory, start = _peak_mb(), time.process_time()
+    memory, start = peak_mb(), time.process_time()
     rows = open_rows(path)
     for index in random.Random(0).choices(range(len(rows)), k=_READS):
         rows[index]
-    opened = time.process_time() - start, _peak_mb() - memory
+    opened = time.process_time() - start, peak_mb() - memory
     start = time.process_time()
     if faults := check_rows(rows, needs_zoom=True, needs_answer=True):
         raise AssertionError(faults[0].message)
-    return opened, (time.process_time() - start, _peak_mb() - memory)
+    return opened, (time.process_time() - start, peak_mb() - memory)
 
 
 def _eager(path: Path) -> tuple[float, float]:
     import pyarrow.parquet as pq
 
-    memory, start = _peak_mb(), time.process_time()
+    memory, start = peak_mb(), time.process_time()
     with path.open(newline="") as file:
         readers: dict[str, Callable[[], object]] = {
             ".jsonl": lambda: [json.loads(line) for line in file],
@@ -117,4 +117,4 @@ def _eager(path: Path) -> tuple[float, float]:
             ".parquet": lambda: pq.ParquetFile(path).read(use_threads=False),
         }
         readers[path.suffix]()
-    return time.process_time() - start, _peak_mb() - memory
+    return time.process_time() - start, peak_mb() - memory

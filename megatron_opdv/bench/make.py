@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import tempfile
 import time
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from megatron_opdv.bench.data import _apart, _peak_mb
+from megatron_opdv.bench.data import apart, peak_mb
 from megatron_opdv.config.flags import positive_int
 
 _SOURCES = {"coco": "coco.json", "voc": ".", "yolo": "data.yaml", "bare": "images"}
@@ -27,13 +28,14 @@ def main(argv: Sequence[str]) -> None:
     print("copy: Pillow decodes and saves each image. ratio: make over copy.")
     titles = ("images", "rows", "make s", "ms/image", "copy s", "ratio", "MB")
     print(f"{'format':8}" + "".join(f"{title:>10}" for title in titles))
+    os.environ["TQDM_DISABLE"] = "1"  # in the processes that are measured
     for count in args.images:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            _apart(_write, folder, count)
-            copy = _apart(_copy, folder)
+            apart(_write, folder, count)
+            copy = apart(_copy, folder)
             for kind in args.formats:
-                rows, seconds, peak = _apart(_make, folder / _SOURCES[kind])
+                rows, seconds, peak = apart(_make, folder / _SOURCES[kind])
                 figures = f"{seconds:10.1f}{seconds / count * 1e3:10.2f}{copy:10.1f}{seconds / copy:10.1f}"
                 print(f"{kind:8}{count:10,}{rows:10,}{figures}{peak:10.1f}", flush=True)
 
@@ -76,4 +78,4 @@ def _make(source: Path) -> tuple[int, float, float]:
     start = time.process_time()
     with tempfile.TemporaryDirectory() as output:
         counts = Job(Source(source), Path(output)).run({})
-        return sum(counts["rows"].values()), time.process_time() - start, _peak_mb()
+        return sum(counts["rows"].values()), time.process_time() - start, peak_mb()

@@ -12,6 +12,7 @@ BENCHMARKS = {
     "memory": "a step's memory, up to ten times the paper's sizes",
     "loss": "the loss, beside other implementations and the bare matrix products",
     "data": "reading and checking rows, up to 600,000",
+    "make": "making rows from annotations and bare images, up to 10,000",
     "overlap": "a step with and without overlapped rollouts",
     "methods": "the methods and ablations with real weights, on the demo task or your own rows",
 }

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from megatron_opdv.cli import make
 from megatron_opdv.config.flags import dashed, field_values, flags_of, given_in, positive_int, run_plugins
 from megatron_opdv.config.settings import IMAGE_FLAGS, Settings, add_trainer_flags
 from megatron_opdv.data.prompts import PromptBuilder
@@ -41,6 +42,8 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("folder", type=Path, metavar="DIR")
     demo.add_argument("--seed", type=int, default=0)
     demo.set_defaults(run=_demo)
+
+    make.add_arguments(commands.add_parser("make", help="make rows from annotations, bare images or PDFs"))
 
     fetch = commands.add_parser("fetch", help="download and unpack Vision-OPD-6K (31 GB)")
     fetch.add_argument("folder", type=Path, metavar="DIR")

@@ -1,24 +1,14 @@
 """`opdv data make`: rows from annotations, bare images or PDF pages."""
 
-from __future__ import annotations
-
 import argparse
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from megatron_opdv.config.flags import dashed, given_in, positive_int
 from megatron_opdv.config.servers import add_server_arguments, server_options
 from megatron_opdv.config.settings import IMAGE_FLAGS, ImageLimits, add_trainer_flags
 from megatron_opdv.errors import UserError
-
-if TYPE_CHECKING:
-    from megatron_opdv.data.types import Prompt
-    from megatron_opdv.labelling.questions import Labeller
-    from megatron_opdv.models.hub import HfModel
-    from megatron_opdv.rollout.protocol import Engine
-
-_EMBEDDED_BATCH = 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,18 +39,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--hf-model", metavar="MODEL", help="writes questions on each crop, and answers them")
     add_trainer_flags(parser, "seed", *IMAGE_FLAGS)
     add_server_arguments(parser)
+    parser.set_defaults(run=_make)
 
 
-def run(args: argparse.Namespace) -> None:
+def _make(args: argparse.Namespace) -> None:
     from megatron_opdv.labelling.formats import Source
     from megatron_opdv.labelling.job import Job
     from megatron_opdv.labelling.output import finished_counts
-    from megatron_opdv.labelling.questions import problem_of
+    from megatron_opdv.labelling.questions import RED_BOX, problem_of
 
-    args.servers = server_options(given_in(args))
+    servers, limits = server_options(given_in(args)), ImageLimits.of(vars(args))
     if not 0 <= args.held_out < 1:
         raise UserError(f"--held-out must be a share from 0 to below 1, such as 0.1, not {args.held_out:g}")
-    if not args.hf_model and (args.servers or ImageLimits.of(vars(args)) != ImageLimits()):
+    if not args.hf_model and (servers or limits != ImageLimits()):
         raise UserError(
             "--rollout-url and limits on pixels have no effect without --hf-model; name the model"
         )
@@ -69,48 +60,30 @@ def run(args: argparse.Namespace) -> None:
     if args.regions and source.annotated:
         raise UserError(f"--regions has no effect, as {args.source} has boxes of its own; remove it")
     args.regions, args.output = args.regions or Job.regions, args.output.expanduser()
+    if args.output.resolve() == source.path.resolve():
+        raise UserError("--output is the source itself. Name a new folder, which may lie inside it.")
     for note in source.notes:
         print(f"note: {note}")
+    if problem and problem.isascii() and not RED_BOX.search(problem):
+        print("note: --question does not name the red box, so it may fit several places in a photo")
 
     fixed = "question", "held_out", "regions", "seed", "hf_model", *IMAGE_FLAGS
     settings = {dashed(name): getattr(args, name) for name in fixed} | {"images or boxes": source.fingerprint}
     with ExitStack() as stack:
         labeller = None
         if args.hf_model:
+            from megatron_opdv.labelling.labeller import open_labeller
             from megatron_opdv.models.hub import find_model
 
             model = find_model(args.hf_model)
-            settings["weights"] = None if args.servers else model.fingerprint
-            labeller = _labeller(model, args, stack)
+            settings["weights"] = None if servers else model.fingerprint
+            labeller = stack.enter_context(open_labeller(model, limits, servers, args.seed))
         if counts := finished_counts(args.output, settings):
             print(f"{args.output} holds these rows already; nothing was written.")
         else:
-            counts = Job(source, args.output, problem, args.held_out, args.regions, args.seed).run(
-                settings, labeller
-            )
+            job = Job(source, args.output, problem, args.held_out, args.regions, args.seed)
+            counts = job.run(settings, labeller)
     _summarise(counts, args, answered=source.annotated or bool(labeller))
-
-
-def _labeller(model: HfModel, args: argparse.Namespace, stack: ExitStack) -> Labeller:
-    from megatron_opdv.cli.subjects import embedded_engine
-    from megatron_opdv.data.prompts import PromptBuilder
-    from megatron_opdv.labelling.questions import MAX_TOKENS, Labeller
-    from megatron_opdv.rollout.vllm.engine import VllmEngine
-
-    builder, servers = PromptBuilder(model.folder, ImageLimits.of(vars(args))), args.servers
-    started: list[Engine] = []
-
-    def engine(prompt: Prompt) -> Engine:
-        if not started:
-            started.append(VllmEngine(servers, model, builder) if servers else embedded_engine(model))
-            stack.callback(started[0].close)
-            if isinstance(started[0], VllmEngine):
-                started[0].check(prompt)
-        return started[0]
-
-    longest = model.config.text_config.max_position_embeddings - MAX_TOKENS
-    batch_size = servers.concurrency * len(servers.urls) if servers else _EMBEDDED_BATCH
-    return Labeller(args.hf_model, builder, engine, longest, args.seed, batch_size, keep_pixels=not servers)
 
 
 def _summarise(counts: dict[str, Any], args: argparse.Namespace, answered: bool) -> None:

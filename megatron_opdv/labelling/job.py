@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import batched, islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
@@ -16,8 +17,11 @@ from megatron_opdv.errors import UserError
 from megatron_opdv.labelling.drafts import Draft, Drafter
 from megatron_opdv.labelling.formats import Source
 from megatron_opdv.labelling.output import IMAGES, open_output
-from megatron_opdv.labelling.questions import PLAIN_QUESTION, Labeller, ask_fixed, problem_of
+from megatron_opdv.labelling.questions import PLAIN_QUESTION, ask_fixed, problem_of
 from megatron_opdv.storage import Record
+
+if TYPE_CHECKING:
+    from megatron_opdv.labelling.labeller import Labeller
 
 _THREADS = min(os.cpu_count() or 1, 8)  # each holds one decoded photo
 

@@ -5,12 +5,15 @@ import hashlib
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
+from megatron_opdv.config.settings import Settings
 from megatron_opdv.data.readers import open_rows
 from megatron_opdv.data.sheet import contact_sheet
-from megatron_opdv.data.survey import ViewChoice
+from megatron_opdv.data.survey import views_at
+from megatron_opdv.data.views import opd_v_views
 from megatron_opdv.errors import UserError
 from megatron_opdv.labelling.formats.files import RECORD
 from megatron_opdv.labelling.photos import Remark
@@ -73,9 +76,7 @@ class Output:
                     for reason, detail in entry[kind]:
                         counts[kind].setdefault(reason, {"count": 0, "first": detail})["count"] += 1
         if total := counts["rows"][TRAIN]:
-            contact_sheet(open_rows(self.folder / TRAIN), range(total), ViewChoice()).save(
-                self.folder / SHEET
-            )
+            _draw_sheet(self.folder, total)
             MADE_ROWS.write(self.folder / RECORD, {"settings": self._settings, "counts": counts})
         else:  # so that the corrected command can use this folder
             shutil.rmtree(self.folder / IMAGES, ignore_errors=True)
@@ -142,11 +143,17 @@ def open_output(folder: Path, settings: Record) -> Iterator[Output]:
         yield Output(folder, settings, journal)
 
 
+def _draw_sheet(folder: Path, rows: int) -> None:
+    defaults = Settings(hf_model="", data_path=folder / TRAIN, save=folder)
+    views = views_at(1, partial(opd_v_views, defaults))
+    contact_sheet(open_rows(folder / TRAIN), range(rows), views).save(folder / SHEET, compress_level=1)
+
+
 @contextmanager
 def _whole(path: Path) -> Iterator[BinaryIO]:
     """A file that gets its name only when all of it is written."""
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
+    hidden = path.with_name(f".{path.name}.partial")
+    with hidden.open("wb") as file:
         yield file
-    flush(partial)
-    partial.replace(path)
+    flush(hidden)
+    hidden.replace(path)

@@ -187,6 +187,14 @@ def test_the_layouts_of_yolo(images, paths, source, out):
     assert made(yolo(source, BOXES, images, paths), out) == EXPECTED
 
 
+def test_yolo_labels_with_no_image_are_counted(source, out):
+    path = yolo(source)
+    (source / "images/train/b.png").unlink()
+    (source / "labels/train/classes.txt").write_text("cat\ndog\n")
+    assert made(path, out) == EXPECTED[:2]
+    assert left_out(out) == {"label files with no listed image": 1}
+
+
 def test_yolo_with_its_images_elsewhere(source, out, tmp_path):
     path = yolo(source)
     shutil.move(source / "images", tmp_path / "photos")

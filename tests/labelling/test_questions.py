@@ -1,9 +1,9 @@
 import pytest
 
 from megatron_opdv import cli
-from megatron_opdv.cli import subjects
 from megatron_opdv.data.prompts import PromptBuilder
-from megatron_opdv.labelling import questions
+from megatron_opdv.evaluation import loading
+from megatron_opdv.labelling import labeller, questions
 from megatron_opdv.labelling.output import NO_ZOOM_NEEDED
 from megatron_opdv.models.hub import find_model
 from megatron_opdv.rollout.protocol import Response
@@ -36,7 +36,7 @@ def test_gives_away(question, answer, given):
 
 @pytest.fixture
 def scripted(tiny_model, monkeypatch):
-    """scripted(written, on_crop, on_image) gives the flags for a model that says what the test tells it to."""
+    """scripted(written, on_crop, on_image) gives the flags of a model that says these things."""
     folder = tiny_model("qwen3_vl")
 
     def script(written, on_crop, on_image):
@@ -53,7 +53,7 @@ def scripted(tiny_model, monkeypatch):
                 ]
 
             def reply(self, view):
-                if questions.WRITE in view.text:
+                if labeller.WRITE in view.text:
                     return written
                 if view.images[0].size == SIZE:
                     return [on_image]
@@ -62,7 +62,7 @@ def scripted(tiny_model, monkeypatch):
             def close(self):
                 pass
 
-        monkeypatch.setattr(subjects, "embedded_engine", lambda model: Engine())
+        monkeypatch.setattr(loading, "embedded_engine", lambda model: Engine())
         return "--hf-model", folder
 
     script.batches = []
@@ -96,7 +96,7 @@ def test_a_question_that_is_not_tied_to_the_box_gives_way_to_the_plain_one(scrip
     flags = scripted(["What is the price?", "12.50", "What is on the left?"], {"inside": ["12.50"] * 4}, "9")
     assert make(voc(source, ONE), out, *flags) == 0
     assert [row["problem"] for row in read(out)] == [f"<image>\n{questions.PLAIN_QUESTION}"]
-    assert left_out(out) == {questions.SEVERAL_PLACES: 2, "replies that hold no question": 1}
+    assert left_out(out) == {labeller.SEVERAL_PLACES: 2, "replies that hold no question": 1}
 
 
 @pytest.mark.parametrize("answer", ["It is a long..", "", "?"])

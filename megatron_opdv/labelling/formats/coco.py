@@ -6,6 +6,7 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import ijson
@@ -106,7 +107,7 @@ def _events(path: Path) -> Iterator[tuple[str, Any]]:
     with path.open("rb") as file:
         text = codecs.EncodedFile(file, "utf-8", json.detect_encoding(file.peek(4)[:4]))
         try:
-            yield from ijson.basic_parse(text)
+            yield from ijson.basic_parse(SimpleNamespace(read=text.read))  # its `readinto` would not recode
         except (ijson.JSONError, ValueError, ArithmeticError) as error:
             raise UserError(
                 f"{path} is not whole JSON in UTF-8 ({first_line(error)}); export it again"

@@ -69,14 +69,14 @@ class Folders:
             if folders:  # a shorter match could be another photo with the same name
                 break
         literal = bases[0] / written.as_posix()
-        if self._holds(literal):
-            return Path(os.path.normpath(literal)) if ".." in parts and literal.exists() else None
-        if ".." in parts or os.path.exists(literal):  # noqa: PTH110 (Path's raises on a forbidden folder)
+        if not os.path.exists(literal):  # noqa: PTH110 (Path's raises on a forbidden folder)
+            return None
+        if not self._holds(literal):
             raise UserError(
                 f"{where}: {name[:200]!r} leads out of {self.images}. "
                 "Name the folder that holds the images with --images."
             )
-        return None
+        return self.inside(Path(os.path.normpath(literal)))
 
     def in_folder(self, folder: Path, name: str) -> Path | None:
         """Under that name, or else in another letter case."""

@@ -1,5 +1,6 @@
 """YOLO: a data.yaml with the classes and the image folders, and a text file of boxes for each photo."""
 
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -20,16 +21,24 @@ def read_yolo(path: Path, folders: Folders) -> Iterator[Photo | Remark]:
     names = {str(place): name for place, name in enumerate(names)} if isinstance(names, list) else names
     if not all(isinstance(name, str) for name in names.values()):
         raise UserError(f"{path}: each of `names` must be one text")
-    seen = set()  # `val` often repeats `train`
+    seen: set[int] = set()  # `val` often repeats `train`. Hashes take less memory than paths.
+    label_folders = set()
     for image in _images(path, settings, folders):
         if isinstance(image, Remark):
             yield image
         elif hash(image) not in seen:
             seen.add(hash(image))
             labels = _label_file(image, folders)
+            if labels:
+                seen.add(hash(labels))
+                label_folders.add(labels.parent)
             lines = _lines(labels, folders, MAX_LABEL_BYTES) if labels else ()
             boxes = (_annotation(line, names, "kpt_shape" in settings, where) for where, line in lines)
             yield Photo(folders.inside(image), tuple(boxes), fractions=True)
+    for folder in sorted(label_folders):
+        for name in sorted(os.listdir(folder)):  # noqa: PTH208
+            if name.endswith(".txt") and name != "classes.txt" and hash(folder / name) not in seen:
+                yield Remark("label files with no listed image", str(folder / name))
 
 
 def _settings(path: Path, folders: Folders) -> dict[str, Any]:
@@ -74,9 +83,8 @@ def _images(path: Path, settings: dict[str, Any], folders: Folders) -> Iterator[
 
 def _label_file(image: Path, folders: Folders) -> Path | None:
     """In the folder with `labels` in place of the last `images`, or beside the image."""
-    parts = image.parent.relative_to(
-        folders.images if image.is_relative_to(folders.images) else folders.source
-    ).parts
+    homes = (folders.images, folders.source, image.parent)
+    parts = image.parent.relative_to(next(filter(image.is_relative_to, homes))).parts
     places = [place for place, part in enumerate(parts) if part.lower() == "images"]
     mirrored = (*parts[: places[-1]], "labels", *parts[places[-1] + 1 :]) if places else ("labels", *parts)
     for folder in (folders.source.joinpath(*mirrored), folders.images.joinpath(*mirrored), image.parent):
