@@ -212,7 +212,9 @@ def test_yolo_outlines_confidences_and_names_that_look_like_values(source, out):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_coco_as_windows_saves_it(encoding, source, out):
-    path = coco(source, {"a.png": [("猫", (1, 2, 30, 40))]})
+    path = coco(
+        source, {"a.png": [("猫", (1, 2, 30, 40))]}, lambda content: content.update(info="猫" * 99_999)
+    )
     path.write_text(
         json.dumps(json.loads(path.read_text()), ensure_ascii=False, indent=1), encoding, newline="\r\n"
     )
@@ -234,6 +236,7 @@ def test_coco_as_windows_saves_it(encoding, source, out):
         (voc, "a.xml", voc_text("a.png", [("cat", (1, 2, "nan", 4))]), "object 1: <xmax> is 'nan'"),
         (voc, "a.xml", voc_text("a.png", [("x" * 1001, (1, 2, 3, 4))]), "1,000 characters"),
         (coco, "coco.json", '{"images": [', "not whole JSON"),
+        (coco, "coco.json", '{"annotations": [{"area": NaN}]}', '"area": NaN'),
         (coco, "coco.json", '{"images":' + "[" * 200_000, "nested over 100"),
         (coco, "coco.json", '[{"image_id": 1}]', "lists no `images`"),
         (coco, "coco.json", '{"images": [{"id": 1}]}', "item 1 of `images` has no `file_name`"),

@@ -11,7 +11,7 @@ from typing import Any
 
 import ijson
 
-from megatron_opdv.errors import UserError, first_line
+from megatron_opdv.errors import UserError
 from megatron_opdv.labelling.formats.files import Folders
 from megatron_opdv.labelling.photos import MAX_BOXES, Annotation, Photo, Remark, missing, number, stated_size
 
@@ -109,6 +109,5 @@ def _events(path: Path) -> Iterator[tuple[str, Any]]:
         try:
             yield from ijson.basic_parse(SimpleNamespace(read=text.read))  # its `readinto` would not recode
         except (ijson.JSONError, ValueError, ArithmeticError) as error:
-            raise UserError(
-                f"{path} is not whole JSON in UTF-8 ({first_line(error)}); export it again"
-            ) from None
+            why = " ".join(str(error).partition("(right here)")[0].split())  # with the text around the fault
+            raise UserError(f"{path} is not whole JSON in UTF-8 ({why}); export it again") from None
