@@ -38,7 +38,7 @@ def save_marked(image: Image.Image, box: Box | None, path: Path) -> None:
 def drawn_boxes(image: Image.Image) -> list[Box]:
     """The red boxes that the image has already, with their lines."""
     red, green, blue = map(np.asarray, image.split())
-    mask = red.astype(np.int16) - np.maximum(green, blue) > 150
+    mask = red.astype(np.int16) - np.maximum(green, blue) > 120
     boxes, found = blobs(mask), []
     for x1, y1, x2, y2 in boxes[(boxes[:, 2:] - boxes[:, :2]).min(1) >= _MIN_SIDE].tolist():
         patch = mask[y1:y2, x1:x2]
