@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from itertools import pairwise
 from string import ascii_uppercase
@@ -70,9 +70,7 @@ def grade(response: str, answer: str, problem: str, options: Mapping[str, str]) 
         return None if choice is None else choice == key
     if exact_match(response, answer):
         return True
-    text = answer_text(response)
-    if stated := _STATED.findall(text):
-        text = stated[-1]
+    text = _stated(response)
     if _other_unit(text, answer):
         return False
     if _IN_BRACKETS.fullmatch(plain(answer).strip(" .")):
@@ -91,6 +89,26 @@ def grade(response: str, answer: str, problem: str, options: Mapping[str, str]) 
             return set(said) - set(wanted) <= echo or None
     news = [token for token in said if token not in echo]
     return False if len(news) <= len(wanted) + 1 and not _DOUBT & set(news) else None
+
+
+def grade_any(response: str, answers: Iterable[str], problem: str, options: Mapping[str, str]) -> bool | None:
+    """Right if it gives any of the accepted answers; None only if it can be read against none of them."""
+    verdicts = {grade(response, answer, problem, options) for answer in answers} - {None}
+    return any(verdicts) if verdicts else None
+
+
+def same_answer(first: str, second: str, problem: str) -> bool:
+    """Whether two responses agree: either would be right if the other's answer were the row's."""
+    options = list_options(problem)
+    return plain(first) == plain(second) or any(
+        grade(response, _stated(other), problem, options)
+        for response, other in ((first, second), (second, first))
+    )
+
+
+def _stated(response: str) -> str:
+    text = answer_text(response)
+    return (_STATED.findall(text) or [text])[-1]
 
 
 def exact_match(response: str, answer: str) -> bool:

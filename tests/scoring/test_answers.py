@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_opdv.scoring.answers import exact_match, is_correct, list_options
+from megatron_opdv.scoring.answers import exact_match, grade_any, is_correct, list_options, same_answer
 
 pytestmark = pytest.mark.fast
 
@@ -140,3 +140,24 @@ def test_listing_candidates_earns_no_reward(numbers, separator):
 )
 def test_currencies_and_bracketed_negatives(response, answer, right):
     assert is_correct(response, answer, "How much?") == right
+
+
+def test_any_of_several_answers_is_right():
+    responses = ["A lorry.", "truck", "van", "It is hard to make that out in this fog."]
+    assert [grade_any(text, ["truck", "lorry"], SIGN, {}) for text in responses] == [True, True, False, None]
+
+
+@pytest.mark.parametrize(
+    ("problem", "first", "second", "same"),
+    [
+        (DIGIT, " 7.", "The digit is seven.", True),
+        (DIGIT, "I see 3. Answer: 7", "It is round at the top. Answer: 7", True),
+        (DIGIT, "7", "1", False),
+        (DIGIT, "7", "", False),
+        (DIGIT, "", " ", True),
+        (CHOICE, "B", "The car is blue.", True),
+        (CHOICE, "B", "The car is red.", False),
+    ],
+)
+def test_whether_two_responses_agree(problem, first, second, same):
+    assert same_answer(first, second, problem) is same_answer(second, first, problem) is same
