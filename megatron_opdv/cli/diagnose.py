@@ -7,15 +7,15 @@ from pathlib import Path
 from megatron_opdv.cli.model_flags import add_model_flags, options_from
 from megatron_opdv.config.flags import positive_int
 from megatron_opdv.errors import UserError
-from megatron_opdv.evaluation.diagnosis import format_diagnosis
+from megatron_opdv.evaluation.diagnosis.figures import format_diagnosis
+from megatron_opdv.evaluation.diagnosis.trajectories import DiagnoseOptions, diagnose_model
 from megatron_opdv.evaluation.loading import is_run, run_settings
-from megatron_opdv.evaluation.trajectories import DiagnoseOptions, diagnose_model
-from megatron_opdv.report.page import write_diagnosis
+from megatron_opdv.report.diagnosis import write_diagnosis
 
 
 def parse(argv: Sequence[str]) -> DiagnoseOptions:
     parser = argparse.ArgumentParser(
-        prog="opdv diagnose", description="Measure margins and attention ratios on the model's own responses."
+        prog="opdv diagnose", description="Tell whether zooming helps a model on your rows, before you train."
     )
     parser.add_argument(
         "--hf-model", required=True, metavar="MODEL", help="hub name, model folder or run folder"
@@ -52,7 +52,7 @@ def parse(argv: Sequence[str]) -> DiagnoseOptions:
 
 def main(argv: Sequence[str]) -> None:
     options = parse(argv)
-    found, page = diagnose_model(options), options.output / "diagnosis.html"
+    (found, rows), page = diagnose_model(options), options.output / "diagnosis.html"
     print(format_diagnosis(found))
-    write_diagnosis(found, page)
-    print(f"\nThe figure is {page}; every response is in diagnosis.json beside it.")
+    write_diagnosis(found, rows, page)
+    print(f"\nThe page, with the rows' images, is {page}; every response is in diagnosis.json beside it.")

@@ -1,4 +1,4 @@
-"""`opdv eval`: score models on the paper's benchmarks, or on data files."""
+"""`opdv eval`: score models on benchmarks, or on data files."""
 
 import argparse
 from collections.abc import Sequence
@@ -9,11 +9,12 @@ from megatron_opdv.cli.model_flags import add_model_flags, options_from
 from megatron_opdv.config.flags import given_in, positive_int
 from megatron_opdv.config.servers import add_server_arguments, server_options
 from megatron_opdv.errors import UserError
-from megatron_opdv.evaluation.benchmarks import BENCHMARKS
+from megatron_opdv.evaluation.benchmarks import BENCHMARKS, PAPER_BENCHMARKS
 from megatron_opdv.evaluation.comparison import EvalOptions, compare_models
 from megatron_opdv.evaluation.judge import Judge
 from megatron_opdv.evaluation.loading import is_run
 from megatron_opdv.evaluation.results import format_results
+from megatron_opdv.report.evaluation import write_evaluation
 
 
 def parse(argv: Sequence[str]) -> EvalOptions:
@@ -32,7 +33,7 @@ def parse(argv: Sequence[str]) -> EvalOptions:
         "--benchmark",
         metavar="NAME[=COPY]",
         **many,
-        help=f"of {', '.join(BENCHMARKS)} (default: all, unless --data-path is given)",
+        help=f"of {', '.join(BENCHMARKS)} (default: all but mmstar, unless --data-path is given)",
     )
     parser.add_argument("--data-path", type=Path, metavar="FILE", **many, help="data files with answers")
     parser.add_argument(
@@ -60,7 +61,7 @@ def parse(argv: Sequence[str]) -> EvalOptions:
     for mistake in filter(mistakes.get, mistakes):
         raise UserError(mistake)
     args.judge, args.benchmarks = Judge(args.judge_url, args.judge_model) if args.judge_url else None, {}
-    for entry in args.benchmark or ([] if args.data_path else BENCHMARKS):
+    for entry in args.benchmark or ([] if args.data_path else PAPER_BENCHMARKS):
         name, _, copy = entry.partition("=")
         if name not in BENCHMARKS:
             raise UserError(
@@ -74,10 +75,13 @@ def parse(argv: Sequence[str]) -> EvalOptions:
 
 def main(argv: Sequence[str]) -> None:
     options = parse(argv)
-    summary, unread = compare_models(options)
+    comparison, page = compare_models(options), options.output / "results.html"
+    summary, unread = comparison.summary, comparison.unread
     for name in filter(unread.get, unread):
         path = options.output / summary["models"][name]["folder"] / "unread.json"
         print(f"{name}: {len(unread[name])} unread, counted as wrong; all are in {path}")
         for record in unread[name][:3]:
             print(f"  {record['set']}, row {record['row']}: {record['response'][-120:]!r}")
-    print(f"\n{format_results(summary)}\n\nResponses and results.json are in {options.output}")
+    print(f"\n{format_results(summary)}")
+    write_evaluation(comparison, page)
+    print(f"\nThe page is {page}; results.json and the responses are beside it.")

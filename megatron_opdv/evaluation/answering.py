@@ -19,6 +19,8 @@ from megatron_opdv.evaluation.output import Journal
 from megatron_opdv.evaluation.questions import QuestionSet
 from megatron_opdv.rollout.protocol import Engine, Request, Sampling
 
+REQUESTS_A_CALL = 16  # for the embedded engine, which decodes them together
+
 
 def build_prompt(builder: PromptBuilder, view: View, where: str, longest: int) -> Prompt:
     """Too long a prompt is never cut: it raises a RowError, so that --on-bad-row decides."""
@@ -52,7 +54,7 @@ def answer_all(
     *,
     max_tokens: int,
     longest_prompt: int,
-    batch_size: int = 1,
+    batch_size: int,
     keep_pixels: bool = True,
     skip: Callable[[RowError], None] | None = None,
 ) -> None:
@@ -76,7 +78,8 @@ def answer_all(
         with tqdm(
             desc=questions.title, total=total, initial=total - len(todo), unit="row", disable=None
         ) as progress:
-            for batch in _one_ahead(batches):
+            # With their pixels, two batches at once would take too much memory.
+            for batch in batches if keep_pixels else _one_ahead(batches):
                 requests = _ready(batch, skip)
                 replies = (
                     engine(requests[0].prompt).generate(requests, Sampling(1, max_tokens, 0.0))
@@ -96,6 +99,7 @@ def answer_all(
                         }
                     )
                 progress.update(len(batch))
+                del batch, requests
     finally:
         pool.shutdown(cancel_futures=True)
 

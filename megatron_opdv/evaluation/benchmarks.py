@@ -1,7 +1,8 @@
-"""The paper's six benchmarks, read from their published parquet files."""
+"""The paper's six benchmarks and MMStar, read from their published parquet files."""
 
 import base64
 import binascii
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -72,6 +73,20 @@ def _mme(template: str, record: Record, style: str) -> Asked:
     return Asked(prompt, _text(record, "answer"), list_options(listed), categories)
 
 
+def _mmstar(record: Record, style: str) -> Asked:
+    question = _text(record, "question").replace(" Please answer yes or no.", "")
+    # Most rows list their options on one line, where an option's own text may hold "Sample A." or "B:".
+    inline = re.search(r"\nOptions: A: (.*?), B: (.*?)(?:, C: (.*?))?(?:, D: (.*))?\Z", question, re.DOTALL)
+    texts = zip("ABCD", inline.groups(), strict=True) if inline else list_options(question).items()
+    category = _text(record, "category")
+    return Asked(
+        f"{question}\nAnswer with the option's letter from the given choices directly",
+        _text(record, "answer"),
+        {key: text for key, text in texts if text is not None},
+        (category, f"{category}/{_text(record, 'l2_category')}"),
+    )
+
+
 _MME_EN = (
     "{} The choices are listed below:\n{}\nSelect the best answer to the above multiple-choice question "
     "based on "
@@ -93,7 +108,7 @@ class Benchmark:
 
 
 _MME = "yifanzhang114/MME-RealWorld"
-BENCHMARKS = {
+PAPER_BENCHMARKS = {
     "vstar": Benchmark("V*", "lmms-lab/vstar-bench", "data/test*.parquet", "image", _vstar),
     "zoombench": Benchmark("ZoomBench", "inclusionAI/ZoomBench", "data/test*.parquet", "image", _zoombench),
     "hrbench-4k": Benchmark("HR-4K", "DreamMr/HR-Bench", "hr_bench_4k.parquet", "image", _hrbench),
@@ -104,6 +119,10 @@ BENCHMARKS = {
     "mme-realworld-cn": Benchmark(
         "MME-RW-CN", f"{_MME}-CN-Lmms-eval", "data/*.parquet", "bytes", partial(_mme, _MME_CN)
     ),
+}
+# MMStar asks general questions, so it shows what a model forgot while it learnt to look at details.
+BENCHMARKS = PAPER_BENCHMARKS | {
+    "mmstar": Benchmark("MMStar", "Lin-Chen/MMStar", "mmstar.parquet", "image", _mmstar)
 }
 
 
@@ -139,7 +158,7 @@ def open_benchmark(name: str, copy: Path | None = None, style: str = "authors") 
             )
             problem = IMAGE_MARK + asked.text.replace(IMAGE_MARK, "").lstrip()
             questions.append(
-                Question(len(questions), problem, asked.answer, options, question_id, asked.categories)
+                Question(len(questions), problem, (asked.answer,), options, question_id, asked.categories)
             )
             places.append((path, place))
     if not questions:

@@ -12,7 +12,7 @@ from megatron_opdv.config.servers import ServerOptions
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import Prompt
 from megatron_opdv.evaluation import loading
-from megatron_opdv.evaluation.answering import answer_all, longest_length
+from megatron_opdv.evaluation.answering import REQUESTS_A_CALL, answer_all, longest_length
 from megatron_opdv.evaluation.benchmarks import open_benchmark
 from megatron_opdv.evaluation.judge import Judge
 from megatron_opdv.evaluation.output import make_output, open_journal, write_json
@@ -20,7 +20,7 @@ from megatron_opdv.evaluation.questions import QuestionSet, digest, file_name, o
 from megatron_opdv.evaluation.results import Graded, summarise
 from megatron_opdv.models.hub import HfModel, find_model
 from megatron_opdv.rollout.protocol import Engine
-from megatron_opdv.scoring.answers import grade
+from megatron_opdv.scoring.answers import grade_any
 from megatron_opdv.storage import EVALUATION, Record
 
 
@@ -36,8 +36,16 @@ class EvalOptions(loading.ModelOptions):
     servers: ServerOptions | None
 
 
-def compare_models(options: EvalOptions) -> tuple[Record, dict[str, list[Record]]]:
-    """Write results.json and each model's unread.json. Returns what they hold."""
+@dataclass(frozen=True)
+class Comparison:
+    sets: Sequence[QuestionSet]
+    graded: Mapping[str, Sequence[Graded]]  # by model, one for each set
+    summary: Record  # what results.json holds
+    unread: Mapping[str, list[Record]]  # what each model's unread.json holds
+
+
+def compare_models(options: EvalOptions) -> Comparison:
+    """Write each model's responses with their verdicts, its unread.json, and results.json."""
     sets = [questions.limited(options.limit) for questions in _open_sets(options)]
     make_output(options.output)
     if options.judge:
@@ -58,7 +66,7 @@ def compare_models(options: EvalOptions) -> tuple[Record, dict[str, list[Record]
         ]
         write_json(folder / "unread.json", EVALUATION.stamp({"unread": unread[name]}))
     write_json(options.output / "results.json", summary)
-    return summary, unread
+    return Comparison(sets, graded, summary, unread)
 
 
 def _open_sets(options: EvalOptions) -> list[QuestionSet]:
@@ -86,7 +94,13 @@ def _evaluate(
         "max_response_length": options.max_response_length,
         **asdict(limits),
     }
-    folder = options.output / f"{file_name(Path(name).resolve().name)}-{digest([identity])[:8]}"
+    batch_size = servers.concurrency * len(servers.urls) if servers else REQUESTS_A_CALL
+    # Rounding differs in a batch, so a folder that was begun one row at a time is finished that way.
+    unbatched = identity | {"engine": _engine_name(servers, batched=False)}
+    if not servers and any(_folder(name, unbatched, options).glob("*.jsonl")):
+        identity, batch_size = unbatched, 1
+        print(f"{name}: goes on one row at a time, as it began; a new --output is faster", file=sys.stderr)
+    folder = _folder(name, identity, options)
     write_json(folder / "settings.json", EVALUATION.stamp({"model": name, **identity}))
     print(f"{name}: responses in {folder}", file=sys.stderr)
     longest = options.longest_prompt(model)
@@ -124,17 +138,22 @@ def _evaluate(
                 engine,
                 max_tokens=options.max_response_length,
                 longest_prompt=longest,
-                batch_size=servers.concurrency * len(servers.urls) if servers else 1,
+                batch_size=batch_size,
                 keep_pixels=not servers,
                 skip=options.skip,
             )
-        graded.append(_grade(questions, journal.records, options.judge, path))
+            graded.append(one := _grade(questions, journal.records, options.judge, path))
+            journal.finish({q.row: one.marks(q) for q in questions.questions if q.row in one.records})
     return folder, graded
 
 
-def _engine_name(servers: ServerOptions | None) -> str:
+def _folder(name: str, identity: Record, options: EvalOptions) -> Path:
+    return options.output / f"{file_name(Path(name).resolve().name)}-{digest([identity])[:8]}"
+
+
+def _engine_name(servers: ServerOptions | None, batched: bool = True) -> str:
     if not servers:
-        return f"embedded, {loading.device_and_dtype()[1]}"
+        return f"embedded{' in batches' if batched else ''}, {loading.device_and_dtype()[1]}"
     # Without a push the servers' weights are unknown. The time makes the name new, so nothing resumes.
     return f"vllm as it was at {datetime.now(UTC).isoformat()}" if servers.push == "off" else "vllm"
 
@@ -150,7 +169,7 @@ def _tensors(model: HfModel) -> Iterator[tuple[str, Any]]:
 def _grade(questions: QuestionSet, records: dict[int, Record], judge: Judge | None, path: Path) -> Graded:
     answered = [question for question in questions.questions if question.row in records]
     responses = {question.row: records[question.row]["response"] for question in answered}
-    verdicts = {q.row: grade(responses[q.row], q.answer, q.problem, q.options) for q in answered}
+    verdicts = {q.row: grade_any(responses[q.row], q.answers, q.problem, q.options) for q in answered}
     doubtful = [q for q in answered if not q.options and not verdicts[q.row] and responses[q.row].strip()]
     if judge is None or not doubtful:
         return Graded(records, verdicts)

@@ -1,11 +1,13 @@
 """95% confidence intervals for accuracies, and for the difference of two on the same questions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist, fmean, pvariance
+from typing import Any
 
 Z = NormalDist().inv_cdf(0.975)
+SIGNIFICANT = 0.05  # the p-value below which a difference is called clear
 
 
 def wilson(right: float, total: float) -> tuple[float, float]:
@@ -73,3 +75,24 @@ def average(suites: Sequence[Sequence[tuple[float, float, float]]]) -> tuple[flo
     below = math.hypot(*(sum(value - low for value, low, _ in suite) for suite in suites))
     above = math.hypot(*(sum(high - value for value, _, high in suite) for suite in suites))
     return mean, mean - below / count, mean + above / count
+
+
+def ends(low: float, high: float, style: str) -> tuple[str, str] | None:
+    """An interval's ends in a style such as "+.1f" or ".0%", with more decimals if they would read the same.
+
+    None if four more do not tell them apart.
+    """
+    sign, _, rest = style.partition(".")
+    for decimals in range(int(rest[:-1]), int(rest[:-1]) + 5):
+        first, second = (f"{end:{sign}z.{decimals}{rest[-1]}}" for end in (low, high))  # z: no "-0.0"
+        if first != second:
+            return first, second
+    return None
+
+
+def show(estimate: Mapping[str, Any] | None, style: str = ".3f", key: str = "value") -> str:
+    """A value with its interval, such as "40% (25% to 58%)"."""
+    if estimate is None:
+        return "–"
+    interval = estimate["low"] is not None and ends(estimate["low"], estimate["high"], style)
+    return f"{estimate[key]:{style}}" + (f" ({interval[0]} to {interval[1]})" if interval else "")

@@ -36,7 +36,7 @@ class Judge:
         """One easy case, so that a wrong address or key shows before hours of answering."""
         try:
             with self._client() as client:
-                reply = self._ask(client, Question(0, "How many?", "2", {}, 0), "two", pauses=())
+                reply = self._ask(client, Question(0, "How many?", ("2",), {}, 0), "two", pauses=())
         except RunError as error:
             raise UserError(str(error)) from None
         if read_verdict(reply) is not True:
@@ -68,7 +68,7 @@ class Judge:
     def _ask(self, client: httpx.Client, question: Question, response: str, pauses: Sequence[float]) -> str:
         case = {
             "question": question.problem.replace(IMAGE_MARK, ""),
-            "reference": question.answer,
+            "reference": " or ".join(question.answers),
             "response": response,
         }
         messages = [

@@ -3,7 +3,7 @@
 import fcntl
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -23,15 +23,22 @@ def make_output(folder: Path) -> None:
 
 
 def write_json(path: Path, content: Record) -> None:
-    text = json.dumps(content, indent=2, ensure_ascii=False).encode(errors="replace").decode()
+    _write_text(path, _encode(content, indent=2).decode())
+
+
+def _encode(content: Record, indent: int | None = None) -> bytes:
+    return (json.dumps(content, indent=indent, ensure_ascii=False) + "\n").encode(errors="replace")
+
+
+def _write_text(path: Path, text: str) -> None:
     try:
-        write_whole(path, text + "\n")
+        write_whole(path, text)
     except OSError as error:
         raise RunError(f"cannot write {path}: {error.strerror}") from None
 
 
 class Journal:
-    """A file of JSON lines that only grows. `records` holds them by their `row`."""
+    """A file of JSON lines that never loses a row. `records` holds them by their `row`."""
 
     def __init__(self, path: Path, file: BinaryIO, fields: dict[str, type]) -> None:
         self.path, self._file = path, file
@@ -48,7 +55,7 @@ class Journal:
             self.records[record["row"]] = record
 
     def add(self, record: Record) -> None:
-        data = (json.dumps(EVALUATION.stamp(record), ensure_ascii=False) + "\n").encode(errors="replace")
+        data = _encode(record := EVALUATION.stamp(record))
         try:
             while data:
                 data = data[self._file.write(data) :]
@@ -57,6 +64,13 @@ class Journal:
                 f"cannot write {self.path}: {error.strerror}. The same command goes on from here."
             ) from None
         self.records[record["row"]] = record
+
+    def finish(self, fields: Mapping[int, Record]) -> None:
+        """Set more fields in some rows' lines. This replaces the file, so nothing can be added afterwards."""
+        records = {row: record | fields.get(row, {}) for row, record in self.records.items()}
+        if records != self.records:
+            _write_text(self.path, b"".join(map(_encode, records.values())).decode())
+        self._file.close()
 
 
 @contextmanager

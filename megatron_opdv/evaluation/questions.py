@@ -19,10 +19,14 @@ from megatron_opdv.scoring.answers import list_options
 class Question:
     row: int
     problem: str
-    answer: str
+    answers: tuple[str, ...]  # any of them is right
     options: Mapping[str, str]  # empty for an open question
     id: int  # shared by the rows that ask one question with its options in different orders
     categories: tuple[str, ...] = ()
+
+    @property
+    def answer(self) -> str:
+        return self.answers[0]
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,11 @@ def file_name(text: str) -> str:
     return "".join(c if c.isalnum() or c in "-_." else "_" for c in text).strip("._")[-60:] or "unnamed"
 
 
+def accepted_answers(row: Row) -> tuple[str, ...]:
+    """Empty where the row has no answer."""
+    return () if row.answer is None else getattr(row, "answers", None) or (row.answer,)
+
+
 def open_data_file(
     path: Path,
     box_format: str = "xyxy",
@@ -73,7 +82,10 @@ def open_data_file(
                 raise
             skip(error)
             continue
-        questions.append(Question(index, row.problem, row.answer, list_options(row.problem), id=index))
+        categories = (category,) if (category := getattr(row, "category", None)) else ()
+        questions.append(
+            Question(index, row.problem, accepted_answers(row), list_options(row.problem), index, categories)
+        )
         has_images |= bool(row.images)
         # File sizes go into the fingerprint, to notice images that are replaced under the same names.
         with suppress(OSError):

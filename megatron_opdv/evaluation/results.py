@@ -7,10 +7,20 @@ from dataclasses import asdict, dataclass
 from statistics import fmean
 from typing import Any
 
-from megatron_opdv.evaluation.intervals import average, paired, score_interval
+from megatron_opdv.evaluation.intervals import average, ends, paired, score_interval
 from megatron_opdv.evaluation.questions import Question, QuestionSet
 from megatron_opdv.scoring.answers import exact_match
+from megatron_opdv.scoring.edits import anls, character_errors
 from megatron_opdv.storage import EVALUATION
+
+# What a set's score counts beside the right rows, with the words for it.
+COUNTS = {
+    "exact": "the bare answer",
+    "judged": "right by the judge",
+    "unread": "unread",
+    "truncated": "truncated",
+    "skipped": "skipped",
+}
 
 
 @dataclass(frozen=True)
@@ -21,11 +31,30 @@ class Graded:
     verdicts: Mapping[int, bool | None]
     judged: int = 0  # responses that the rule refused and the judge accepted
 
+    def is_right(self, question: Question) -> bool:
+        return self.verdicts.get(question.row) is True
+
+    def response(self, question: Question) -> str:
+        return self.records[question.row]["response"] if question.row in self.records else ""
+
+    def marks(self, question: Question) -> dict[str, Any]:
+        """What is stored beside an answered row's response."""
+        verdict = {"correct": self.is_right(question), "unread": self.verdicts[question.row] is None}
+        return verdict | self.nearness([question])
+
+    def nearness(self, questions: Iterable[Question]) -> dict[str, float | None]:
+        """ANLS and the character error rate of the open questions; None where there are none."""
+        pairs = [(self.response(q), q.answers) for q in questions if not q.options]
+        if not pairs:
+            return {"anls": None, "cer": None}
+        edits, lengths = zip(*(character_errors(*pair) for pair in pairs), strict=True)
+        return {"anls": fmean(anls(*pair) for pair in pairs), "cer": sum(edits) / sum(lengths)}
+
     def scores(self, questions: Iterable[Question]) -> list[float]:
         """One for each question: the mean over its option orders."""
         by_id = defaultdict(list)
         for question in questions:
-            by_id[question.id].append(float(self.verdicts.get(question.row) is True))
+            by_id[question.id].append(float(self.is_right(question)))
         return [fmean(orders) for orders in by_id.values()]
 
     def unread(self, questions: Iterable[Question]) -> list[Mapping[str, Any]]:
@@ -41,7 +70,8 @@ def summarise(sets: Sequence[QuestionSet], models: Mapping[str, Sequence[Graded]
         summary["models"][label] = {"scores": scores, "average": _average(sets, scores, "accuracy")}
         if label != first:
             changes = {
-                s.name: asdict(paired(before.scores(s.questions), after.scores(s.questions)))
+                s.name: _change(s.questions, before, after)
+                | {"categories": {c: _change(part, before, after) for c, part in _by_category(s).items()}}
                 for s, before, after in zip(sets, baseline, graded, strict=True)
             }
             summary["models"][label]["paired"] = {
@@ -50,6 +80,18 @@ def summarise(sets: Sequence[QuestionSet], models: Mapping[str, Sequence[Graded]
                 "average": _average(sets, changes, "difference"),
             }
     return summary
+
+
+def _by_category(questions: QuestionSet) -> dict[str, list[Question]]:
+    parts = defaultdict(list)
+    for question in questions.questions:
+        for category in filter(None, question.categories):
+            parts[category].append(question)
+    return dict(sorted(parts.items()))
+
+
+def _change(questions: Sequence[Question], before: Graded, after: Graded) -> dict[str, Any]:
+    return asdict(paired(before.scores(questions), after.scores(questions)))
 
 
 def _accuracy(questions: Sequence[Question], graded: Graded) -> dict[str, Any]:
@@ -61,15 +103,15 @@ def _accuracy(questions: Sequence[Question], graded: Graded) -> dict[str, Any]:
 def _score_set(questions: QuestionSet, graded: Graded) -> dict[str, Any]:
     asked = questions.questions
     answered = [(q, graded.records[q.row]) for q in asked if q.row in graded.records]
-    categories = sorted({category for q in asked for category in q.categories if category})
     return _accuracy(asked, graded) | {
-        "right": sum(graded.verdicts.get(q.row) is True for q in asked),
-        "exact": sum(exact_match(record["response"], q.answer) for q, record in answered),
+        "right": sum(map(graded.is_right, asked)),
+        "exact": sum(any(exact_match(record["response"], a) for a in q.answers) for q, record in answered),
+        **graded.nearness(asked),
         "judged": graded.judged,
         "unread": len(graded.unread(asked)),
         "truncated": sum(record["truncated"] for _, record in answered),
         "skipped": len(asked) - len(answered) + questions.bad_rows,
-        "categories": {c: _accuracy([q for q in asked if c in q.categories], graded) for c in categories},
+        "categories": {c: _accuracy(part, graded) for c, part in _by_category(questions).items()},
     }
 
 
@@ -100,16 +142,13 @@ def format_results(summary: Mapping[str, Any]) -> str:
         ["accuracy, %", *titles.values(), "Average"],
         ["rows", *(str(s["rows"]) for s in first.values()), ""],
     ]
-    counts = {
-        "exact": "the bare answer",
-        "judged": "right by the judge",
-        "unread": "unread",
-        "truncated": "truncated",
-        "skipped": "skipped",
-    }
     for label, model in models.items():
         table += _with_intervals(label, model, "accuracy", "")
-        for key, text in counts.items():
+        for key, text in {"anls": "ANLS", "cer": "character error rate"}.items():
+            values = [score[key] for score in model["scores"].values()]
+            if any(value is not None for value in values):
+                table.append([f"  {text}", *("–" if v is None else f"{100 * v:.2f}" for v in values), ""])
+        for key, text in COUNTS.items():
             if key == "unread" or any(score[key] for score in model["scores"].values()):
                 table.append([f"  {text}", *(str(score[key]) for score in model["scores"].values()), ""])
         if change := model.get("paired"):
@@ -129,7 +168,7 @@ def _with_intervals(label: str, part: Mapping[str, Any], key: str, sign: str) ->
         [label, *(f"{100 * cell[key]:{sign}.2f}" for cell in cells)],
         [
             "  95% interval",
-            *(f"{100 * cell['low']:{sign}.1f}, {100 * cell['high']:{sign}.1f}" for cell in cells),
+            *(", ".join(ends(100 * cell["low"], 100 * cell["high"], f"{sign}.1f") or "–") for cell in cells),
         ],
     ]
 

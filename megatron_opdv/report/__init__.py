@@ -1,4 +1,4 @@
-"""The HTML pages: the report of a run, and the figure of a diagnosis."""
+"""The HTML pages: the report of a run, an evaluation and a diagnosis."""
 
 from megatron_opdv.report.page import write_report
 

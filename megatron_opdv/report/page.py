@@ -1,4 +1,4 @@
-"""Writes the pages. Each is one file with no script, and its Content-Security-Policy forbids requests."""
+"""Writes pages, and fills a run's. Each is one file with no script, and its policy forbids requests."""
 
 import json
 import os
@@ -12,6 +12,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from megatron_opdv.errors import UserError
+from megatron_opdv.report.cards import shorten
 from megatron_opdv.report.charts import figure, line_chart, percent
 from megatron_opdv.report.samples import LEVELS, read_samples
 from megatron_opdv.run.reader import Run, read_runs
@@ -53,7 +54,7 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
     if not runs:
         raise UserError("name at least one run folder")
     found = read_runs(runs)
-    _write(
+    write_page(
         "report",
         output,
         runs=found,
@@ -68,11 +69,6 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
     )
 
 
-def write_diagnosis(diagnosis: Mapping[str, Any], output: Path) -> None:
-    """Write the page of what `opdv diagnose` found."""
-    _write("diagnosis", output, **diagnosis)
-
-
 @cache
 def _templates() -> Environment:
     environment = Environment(
@@ -82,11 +78,11 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"figure": figure, "percent": percent}
+    environment.filters |= {"figure": figure, "percent": percent, "shorten": shorten}
     return environment
 
 
-def _write(template: str, output: Path, /, **values: Any) -> None:
+def write_page(template: str, output: Path, /, **values: Any) -> None:
     page = _templates().get_template(f"{template}.html").render(**values)
     partial = Path(output).parent / f".report-{os.getpid()}.partial"
     try:

@@ -108,6 +108,31 @@ def mme(folder, question, options):
     return folder
 
 
+def mmstar(folder):
+    """Both of its layouts of options, its "nan" padding, and options whose texts look like labels."""
+    hint = "Hint: Give the option's letter, e.g., A, B, C, D, at the end."
+    cases = [
+        (
+            "Where?\nOptions: A: The cup is on the shelf., B: The cup is under the shelf., C: nan",
+            "B",
+        ),
+        ("Which is warmer?\nOptions: A: sample B, B: neither, C: sample A., D: both, at first", "A"),
+        ("Which part is the root?\nOptions: A: c, B: D, C: b, D: A", "B"),
+        (f"{hint}\nQuestion: How large is angle A?\nChoices:\n(A) 30°\n(B) 45°\n(C) 60°\n(D) 90°", "C"),
+        ("<image 1> What is this?\nOptions: A: a dog, B: a cat, C: a hen", "A"),
+    ]
+    kinds = [("instance reasoning", "single-instance reasoning")] * 5
+    kinds[3] = "math", "geometry"
+    rows = [
+        {"index": i, "question": question, "image": png(i), "answer": answer}
+        | {"category": kinds[i][0], "l2_category": kinds[i][1]}
+        | {"meta_info": {"source": "made up", "split": "val", "image_path": f"images/{i}.jpg"}}
+        for i, (question, answer) in enumerate(cases)
+    ]
+    write(folder / "mmstar.parquet", rows)
+    return folder
+
+
 def write_all(root):
     english = ["(A) red", "(B) blue", "(C) grey", "(D) white", "(E) The image does not feature the object."]
     chinese = ["（A）红色", "（B）蓝色", "（C）灰色", "（D）白色", "（E）图像中没有该物体"]

@@ -6,14 +6,14 @@ import pytest
 from megatron_opdv.data.images import load_image
 from megatron_opdv.errors import UserError
 from megatron_opdv.evaluation.benchmarks import open_benchmark
-from tests.evaluation.benchmark_files import VSTAR_ENDING, write, write_all, zoombench
+from tests.evaluation.benchmark_files import VSTAR_ENDING, mmstar, write, write_all, zoombench
 
 pytestmark = pytest.mark.fast
 
 
 @pytest.fixture
 def copies(tmp_path):
-    return write_all(tmp_path)
+    return write_all(tmp_path) | {"mmstar": mmstar(tmp_path / "mmstar")}
 
 
 @pytest.mark.parametrize(
@@ -26,6 +26,13 @@ def copies(tmp_path):
             f"What is the glove made of?\n(A) rubber\n(B) cotton\n(C) kevlar\n(D) leather\n{VSTAR_ENDING}",
         ),
         ("vstar", "authors", 3, f"Is the dog left or right of the van?\n(A) left\n(B) right\n{VSTAR_ENDING}"),
+        (
+            "mmstar",
+            "authors",
+            2,
+            "Which part is the root?\nOptions: A: c, B: D, C: b, D: A\n"
+            "Answer with the option's letter from the given choices directly",
+        ),
         ("zoombench", "authors", 1, "How many bolts are there?"),
         (
             "hrbench-4k",
@@ -80,6 +87,15 @@ def test_zoombench_reads_under_its_authors_column_names_too(copies, tmp_path):
         open_benchmark("zoombench", other).questions
         == open_benchmark("zoombench", copies["zoombench"]).questions
     )
+
+
+def test_mmstars_options_are_read_in_both_layouts(copies):
+    assert [list(q.options.values()) for q in open_benchmark("mmstar", copies["mmstar"]).questions[1:]] == [
+        ["sample B", "neither", "sample A.", "both, at first"],
+        ["c", "D", "b", "A"],
+        ["30°", "45°", "60°", "90°"],
+        ["a dog", "a cat", "a hen"],
+    ]
 
 
 def test_a_limit_keeps_all_orders_of_a_question_and_grows_by_adding(copies):

@@ -1,10 +1,13 @@
 import json
 import random
+import re
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -13,9 +16,12 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from megatron_opdv.cli import main
 from megatron_opdv.data.prompts import PromptBuilder, chat_messages
 from megatron_opdv.data.types import View
-from megatron_opdv.evaluation import attention, loading
-from megatron_opdv.evaluation.attention import ROWS, read_responses, softmax_layers
-from megatron_opdv.evaluation.diagnosis import Trajectory, diagnose
+from megatron_opdv.evaluation import loading
+from megatron_opdv.evaluation.diagnosis import attention, figures
+from megatron_opdv.evaluation.diagnosis.attention import ROWS, Prefill, softmax_layers
+from megatron_opdv.evaluation.diagnosis.figures import Trajectory, format_diagnosis
+from megatron_opdv.models.hub import find_model
+from tests.evaluation.test_verdict import answers
 
 
 def noise(width, height, seed=0):
@@ -55,13 +61,13 @@ def test_ratio_and_logprobs_agree_with_eager_attention(tiny_model, family):
     assert len(long) > ROWS
     layers = softmax_layers(model.config)
     for view in (View("See <image> and <image>.", (noise(64, 40), noise(24, 48))), View("No image.")):
-        readings = read_responses(model, builder.build(view), responses, layers)
+        readings = Prefill(model, builder.build(view)).read(responses, layers)
         for response, reading in zip(responses, readings, strict=True):
             ratio, logprobs = eager(folder, view, response)
             assert reading.ratio == pytest.approx(ratio, rel=1e-5) and (ratio > 0) == bool(view.images)
             torch.testing.assert_close(reading.logprobs, logprobs, atol=2e-5, rtol=0)
     view = View("<image>What?", (noise(48, 48),))
-    (last,) = read_responses(model, builder.build(view), [long], layers[-1:])
+    (last,) = Prefill(model, builder.build(view)).read([long], layers[-1:])
     assert last.ratio == pytest.approx(eager(folder, view, long, slice(-1, None))[0], rel=1e-5)
 
 
@@ -78,13 +84,34 @@ def test_no_tensor_comes_near_the_square_of_an_8000_token_prompt(tiny_model, fam
     builder, model = PromptBuilder(tiny_model(family)), load(tiny_model(family))
     prompt = builder.build(View("<image>" + "x" * 8000, (noise(32, 32),)))
     with Largest() as largest:
-        read_responses(model, prompt, [builder.encode("y" * 141)], softmax_layers(model.config))
+        Prefill(model, prompt).read([builder.encode("y" * 141)], softmax_layers(model.config))
     assert len(prompt.token_ids) > 8000 and 8000 < largest.elements < 8000**2 / 20
 
 
 def trajectory(row, correct, margin, gain=0.0):
     ratios = {"negative": 0.1, "student": 0.2, "positive": 0.3 + margin / 10}
     return Trajectory(row, (), "", correct, margin, max(margin, 0), float(margin > 0), gain, ratios)
+
+
+def diagnose(trajectories, bins=5):
+    return figures.diagnose(trajectories, answers([(True, True)]), bins)
+
+
+def test_rows_that_are_all_wrong_get_wilsons_interval_and_equal_margins_none():
+    found = diagnose([trajectory(row, False, 0.3) for row in range(20) for _ in range(4)])
+    assert found["accuracy"] == pytest.approx({"value": 0, "low": 0, "high": 0.1611}, abs=5e-5)  # Newcombe's
+    assert found["margin"] == {"value": pytest.approx(0.3), "low": None, "high": None}
+    assert "| +0.300      |        80 | 0% (0% to 16%) |" in format_diagnosis(found)
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(st.lists(st.tuples(st.booleans(), st.sampled_from([0, 1e-12, -1e-5, 0.1, 0.10001, 3])), min_size=1))
+@example([(True, 0.1)] * 6 + [(False, 0.10001)] * 6)
+def test_no_interval_has_equal_ends(rows):
+    found = diagnose([trajectory(i, right, margin, margin) for i, (right, margin) in enumerate(rows * 3)])
+    spans = re.findall(r"([-+]?[\d.]+)%? to ([-+]?[\d.]+)", format_diagnosis(found))
+    stored = re.findall(r'"low": ([^n,]+), "high": ([^,}]+)', json.dumps(found))
+    assert spans and all(float(low) < float(high) for low, high in spans + stored)
 
 
 def test_figures_by_hand():
@@ -157,6 +184,46 @@ def test_the_command_reports_what_eager_attention_gives_for_the_three_views(
         )
 
 
+def test_the_verdict_has_transformers_greedy_responses_and_encodes_no_image_for_them(
+    run, tiny_model, family, tmp_path, monkeypatch, capsys
+):
+    folder, encoded, load_model = tiny_model(family), [], attention.load_model
+
+    def counting(*args):
+        model = load_model(*args)
+        encoder = model.model.vision_model if family == "smolvlm" else model.model.visual
+        encoder.register_forward_hook(lambda *_: encoded.append(1))
+        return model
+
+    monkeypatch.setattr(attention, "load_model", counting)
+    (row,) = run(folder)["verdict"]["answers"]
+    assert len(encoded) == 3 and capsys.readouterr().out.startswith("Verdict: ")
+    model, builder, hub = load(folder), PromptBuilder(folder), find_model(folder)
+    for key, name in {"full": "a", "crop": "crop"}.items():
+        view = View("<image>What?", (Image.open(tmp_path / f"{name}.png"),))
+        text = builder.processor.apply_chat_template(
+            chat_messages(view), add_generation_prompt=True, enable_thinking=False
+        )
+        inputs = builder.processor(text=[text], images=[list(view.images)], return_tensors="pt")
+        ids = model.generate(
+            **inputs, max_new_tokens=4, do_sample=False, suppress_tokens=list(hub.banned_ids)
+        )
+        ids = ids[0, inputs["input_ids"].shape[1] :].tolist()
+        assert row[key] == builder.decode(ids)
+        prefill = Prefill(model, builder.build(view))
+        assert list(prefill.answer(hub, 4).token_ids) == ids
+        stopped = prefill.answer(SimpleNamespace(banned_ids=hub.banned_ids, end_ids=ids[:1]), 4)
+        assert (list(stopped.token_ids), stopped.truncated) == (ids[:1], False)
+
+
+def test_a_blank_crop_is_found_beside_a_second_image_that_is_not(run, tiny_model, tmp_path):
+    Image.new("RGB", (30, 30), "white").save(tmp_path / "paper.png")
+    two = {"images": ["a.png", "bad.png"], "problem": "<image><image>What?", "answer": None}
+    verdict = run(tiny_model("qwen3_vl"), **two, teacher_images=["paper.png"])["verdict"]
+    assert verdict["faulty_rows"]["blank"] == [0] and verdict["gain"] is None
+    assert run(tiny_model("qwen3_vl"), **two)["verdict"]["faulty_rows"]["blank"] == []
+
+
 def test_all_rows_are_drawn_and_the_engine_closed_before_the_weights_load_again(
     run, tiny_model, tmp_path, monkeypatch
 ):
@@ -180,16 +247,17 @@ def test_all_rows_are_drawn_and_the_engine_closed_before_the_weights_load_again(
     monkeypatch.setattr(loading, "embedded_engine", engine)
     monkeypatch.setattr(attention, "load_model", lambda *args: events.append("loaded") or load_model(*args))
     row = (tmp_path / "d.jsonl").read_text()
-    (tmp_path / "six.jsonl").write_text("\n".join([row, row.replace("crop.png", "absent.png"), *[row] * 4]))
-    found = run(folder, "--data-path", str(tmp_path / "six.jsonl"), "--on-bad-row", "skip")["trajectories"]
-    assert events == [[0, 2, 3, 4], [5], "closed", "loaded"]
-    assert found[:2] == alone and len({tuple(each["response_ids"]) for each in found}) == 10
+    (tmp_path / "many.jsonl").write_text("\n".join([row, row.replace("crop.png", "absent.png"), *[row] * 16]))
+    found = run(folder, "--data-path", str(tmp_path / "many.jsonl"), "--on-bad-row", "skip")["trajectories"]
+    assert events == [[0, *range(2, 17)], [17], "closed", "loaded"]
+    assert found[:2] == alone and len({tuple(each["response_ids"]) for each in found}) == 34
 
 
 def test_equal_views_are_no_signal_and_flags_take_effect(run, tiny_model):
     folder = tiny_model("qwen3_vl")
     same = run(folder, negative_images=["crop.png"])
     assert same["margin"]["value"] == 0 and same["findings"][0].startswith("No signal")
+    assert same["verdict"]["anything_to_learn"] is False
     small = run(folder, "--teacher-max-pixels", "256", "--negative-view", "none")
     assert (
         small["ratios"]["student"] == same["ratios"]["student"] and small["ratios"]["negative"]["value"] == 0

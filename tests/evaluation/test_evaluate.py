@@ -1,5 +1,6 @@
 """`opdv eval`, with scripted responses for the arithmetic, and with real small models."""
 
+import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -9,13 +10,14 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from megatron_opdv.cli import main
+from megatron_opdv.cli.evaluate import parse
 from megatron_opdv.data.images import load_image
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.evaluation.judge import read_verdict
 from megatron_opdv.evaluation.output import open_journal
 from megatron_opdv.models.hub import find_model
 from megatron_opdv.rollout.protocol import Response
-from tests.evaluation.benchmark_files import png, write_all
+from tests.evaluation.benchmark_files import mmstar, png, write_all
 
 # The answers are ADBB; C, 6, truck, B, 12; ABCD three times, twice; ABCDE twice.
 SCRIPT = {
@@ -32,15 +34,16 @@ class Scripted:
     """Stands in for the engine. A KeyboardInterrupt among the responses is raised."""
 
     def __init__(self, folder):
-        self.builder, self.responses, self.prompts = PromptBuilder(folder), [], []
+        self.builder, self.responses, self.prompts, self.calls = PromptBuilder(folder), [], [], []
 
     def generate(self, requests, sampling):
         assert (sampling.n, sampling.temperature) == (1, 0)
         self.prompts += [request.prompt for request in requests]
-        text = self.responses.pop(0)
-        if text is KeyboardInterrupt:
-            raise text
-        return [[Response(tuple(self.builder.encode(text)), truncated=text == "11 or 12")]]
+        self.calls.append(len(requests))
+        texts = [self.responses.pop(0) for _ in requests]
+        if KeyboardInterrupt in texts:
+            raise KeyboardInterrupt
+        return [[Response(tuple(self.builder.encode(text)), truncated=text == "11 or 12")] for text in texts]
 
     def close(self):
         pass
@@ -78,7 +81,7 @@ def evaluate(tiny_model, tmp_path):
 def data_file(folder, answers, name="test.jsonl"):
     folder.mkdir(exist_ok=True)
     for index in range(len(answers)):
-        (folder / f"{index}.png").write_bytes(png(80 * index))
+        (folder / f"{index}.png").write_bytes(png(80 * index % 256))
     rows = [
         {"images": [f"{i}.png"], "problem": "<image>Which digit?", "answer": a} for i, a in enumerate(answers)
     ]
@@ -116,11 +119,13 @@ def test_two_models_are_compared_question_by_question(evaluate, engine, copies, 
     _, second = evaluate("--benchmark", copies["vstar"], models=models)
     change = second["paired"]["scores"]["vstar"]
     assert (change["difference"], change["gained"], change["lost"], change["p_value"]) == (0.25, 2, 1, 1)
+    assert [(c["gained"], c["lost"]) for c in change["categories"].values()] == [(1, 1), (1, 0)]
     assert "+25.00" in capsys.readouterr().out
 
 
-def test_resumes_after_an_interrupt_and_a_torn_line(evaluate, engine, copies, tmp_path):
-    engine.responses = ["A", "D", KeyboardInterrupt]
+def test_resumes_after_an_interrupt_and_a_torn_line(evaluate, engine, copies, tmp_path, monkeypatch):
+    monkeypatch.setattr("megatron_opdv.evaluation.comparison.REQUESTS_A_CALL", 2)
+    engine.responses = ["A", "D", "B", KeyboardInterrupt]
     evaluate("--benchmark", copies["vstar"], status=130)
     (path,) = (tmp_path / "out").glob("*/vstar-*.jsonl")
     path.write_bytes(path.read_bytes()[:-9])
@@ -135,6 +140,61 @@ def test_resumes_after_an_interrupt_and_a_torn_line(evaluate, engine, copies, tm
         path.write_bytes(damage)
         evaluate("--benchmark", copies["vstar"], status=2)
         assert path.read_bytes() == damage
+
+
+def lines_of(folder, pattern):
+    (path,) = folder.glob(pattern)
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_rows_go_16_at_a_time_but_a_folder_begun_one_at_a_time_resumes_so(evaluate, engine, tmp_path):
+    path, out = data_file(tmp_path / "data", ["1"] * 18), tmp_path / "out"
+    engine.responses = ["1"] * 18
+    new = out / evaluate("--data-path", path)[0]["folder"]
+    assert engine.calls == [16, 2]
+    # The folder as the first release named it, interrupted after 15 rows, with no verdicts.
+    identity = json.loads((new / "settings.json").read_text()) | {"engine": "embedded, torch.float32"}
+    del identity["format_version"], identity["model"]
+    ending = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
+    assert not new.name.endswith(ending)
+    old = new.rename(out / (new.name[:-8] + ending))
+    stored = {"format_version": 1, "problem": "?", "answer": "1", "response": "2", "truncated": False}
+    next(old.glob("test-*")).write_text("".join(json.dumps(stored | {"row": i}) + "\n" for i in range(15)))
+    engine.responses, engine.calls = ["1"] * 3, []
+    assert evaluate("--data-path", path)[0]["folder"] == old.name and engine.calls == [1, 1, 1]
+    assert [line["correct"] for line in lines_of(old, "test-*")] == [False] * 15 + [True] * 3
+
+
+def test_each_rows_verdict_anls_and_character_errors(evaluate, engine, tmp_path, capsys):
+    path = data_file(tmp_path / "data", ["15.90", "Coca Cola", "7"])
+    engine.responses = ["15.80", "coca cola", "7 or 1"]
+    score = evaluate("--data-path", path)[0]["scores"]["test"]
+    assert (score["anls"], score["cer"]) == pytest.approx(((0.8 + 1 + 0) / 3, (1 + 2 + 5) / 15))
+    assert "53.33" in capsys.readouterr().out
+    evaluate("--data-path", path, "--limit", 1)  # must keep the other rows' lines whole
+    lines = lines_of(tmp_path / "out", "*/test-*")
+    assert [(line["correct"], line["unread"], line["anls"], line["cer"]) for line in lines] == [
+        (False, False, 0.8, 0.2),
+        (True, False, 1, 2 / 9),
+        (False, True, 0, 5),
+    ]
+
+
+def test_any_accepted_answer_is_right(evaluate, engine, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "megatron_opdv.evaluation.questions.accepted_answers", lambda row: (row.answer, "lorry")
+    )
+    engine.responses = ["truck", "lorry", "van"]
+    score = evaluate("--data-path", data_file(tmp_path / "data", ["truck"] * 3))[0]["scores"]["test"]
+    assert (score["right"], score["exact"], score["unread"], score["anls"]) == (2, 2, 0, 2 / 3)
+
+
+def test_mmstar_is_scored_when_named_and_is_no_default(evaluate, engine, tmp_path):
+    engine.responses = ["The cup is under the shelf.", "sample B", "B", "(C) 60°", "A cat."]
+    score = evaluate("--benchmark", f"mmstar={mmstar(tmp_path / 'star')}")[0]["scores"]["mmstar"]
+    assert [line["correct"] for line in lines_of(tmp_path / "out", "*/mmstar-*")] == [True] * 4 + [False]
+    assert score["anls"] is None and score["categories"]["math/geometry"]["accuracy"] == 1
+    assert list(parse(["--hf-model", "m"]).benchmarks) == list(SCRIPT)
 
 
 def test_responses_are_not_reused_under_other_settings_or_data(evaluate, engine, tmp_path):
@@ -234,12 +294,13 @@ def judge(monkeypatch):
 
 
 def test_the_judge_sees_only_open_answers_that_the_rule_refused_and_each_once(
-    evaluate, engine, copies, judge
+    evaluate, engine, copies, judge, tmp_path
 ):
     engine.responses, judge.failures = ["A or C", *SCRIPT["zoombench"][1:]], {"A lorry.": 503}
     for _ in range(2):
         score = evaluate("--benchmark", copies["zoombench"], *judge.flags)[0]["scores"]["zoombench"]
         assert (score["right"], score["judged"], score["unread"]) == (3, 1, 2)
+    assert lines_of(tmp_path / "out", "*/zoombench-????????.jsonl")[2]["correct"]  # "A lorry."
     assert sorted(judge.asked) == ["11 or 12", "A lorry.", "A lorry.", "two", "two"]
 
 

@@ -2,7 +2,9 @@ import random
 
 import pytest
 
-from megatron_opdv.evaluation.intervals import average, paired, score_interval, wilson
+from megatron_opdv.evaluation.intervals import average, paired, score_interval, show, wilson
+from megatron_opdv.evaluation.questions import Question, QuestionSet
+from megatron_opdv.evaluation.results import Graded, format_results, summarise
 
 pytestmark = pytest.mark.fast
 
@@ -33,6 +35,28 @@ def test_four_orders_with_one_outcome_count_as_one_question():
     scores = [1.0] * 150 + [0.0] * 50
     assert score_interval(scores, rows=800) == pytest.approx(wilson(150, 200))
     assert score_interval([1.0] * 5, rows=20) == wilson(5, 5)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "style", "text"),
+    [
+        (0, 0.161, ".0%", "0% (0% to 16%)"),
+        (0, 0.00016, ".0%", "0% (0.00% to 0.02%)"),
+        (-0.004, 0.004, "+.2f", "+0.00 (-0.004 to +0.004)"),
+        (0, 1e-12, ".3f", "0.000"),
+        (None, None, ".3f", "0.000"),
+    ],
+)
+def test_an_interval_gets_the_decimals_that_tell_its_ends_apart(low, high, style, text):
+    assert show({"value": 0, "low": low, "high": high}, style) == text
+
+
+def test_a_large_set_with_no_right_row_and_no_change_still_has_intervals():
+    questions = [Question(i, "?", ("A",), {"A": "a"}, i) for i in range(10_000)]
+    sets, graded = [QuestionSet("s", "s", "s", questions, "", None)], [Graded({}, {})]
+    table = format_results(summarise(sets, {"before": graded, "after": graded}))
+    intervals = [line.split("|")[2].strip() for line in table.splitlines() if "interval" in line]
+    assert intervals == ["0.00, 0.04", "0.00, 0.04", "-0.02, +0.02"]  # 1.96² / n, and 1.96 / n
 
 
 def test_intervals_cover_the_truth_95_times_in_100():

@@ -10,6 +10,8 @@ RESPONSES = [
     {"tokens": ["It", " is", " 7", ""], "margins": [0.0, -0.7, 3.0, 0.03], "correct": True},
 ]
 
+HOSTILE = "</style></p>\"'><script>alert(1)</script><img src=x onerror=alert(1)>{{ 7 * 7 }}&amp;"
+
 
 def healthy(step, **changes):
     line = {"step": step, "loss": 1 / step, "trust_fraction": 0.5, "entropy": 0.8, "response_length": 141.0}

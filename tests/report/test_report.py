@@ -1,21 +1,14 @@
-import json
-import os
 import re
-import shutil
 
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_opdv.cli import main
-from megatron_opdv.evaluation.diagnosis import Trajectory, diagnose
 from megatron_opdv.report import write_report
 from megatron_opdv.report.charts import figure, line_chart
-from megatron_opdv.report.page import CURVES, MORE_CURVES, write_diagnosis
+from megatron_opdv.report.page import CURVES, MORE_CURVES
 from megatron_opdv.run.reader import read_runs
-from tests.report.runs import healthy, write_run, write_sample
-
-HOSTILE = "</style></p>\"'><script>alert(1)</script><img src=x onerror=alert(1)>{{ 7 * 7 }}&amp;"
+from tests.report.runs import HOSTILE, healthy, write_run, write_sample
 
 
 def test_points_lie_where_the_axes_say():
@@ -106,41 +99,6 @@ def test_any_values_give_a_page(tmp_path_factory, lines, one, other):
     assert not re.search(r'(style|points)="[^"]*(nan|inf)', (run / "report.html").read_text())
 
 
-@pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if not path and not os.environ.get("CI"):
-        pytest.skip("no chromium on PATH")
-    from playwright.sync_api import sync_playwright
-
-    quiet = [
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--disable-quic",
-        "--disable-sync",
-    ]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=quiet)
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a file at a phone's width; it must cause no message, dialog, request or sideways scrolling."""
-    page, events = browser.new_page(viewport={"width": 360, "height": 740}), []
-    for kind in ("console", "pageerror", "dialog", "request"):
-        page.on(kind, lambda event: events.append(getattr(event, "url", event)))
-
-    def visit(path):
-        page.goto(path.as_uri())
-        page.evaluate("document.querySelectorAll('details').forEach(d => d.open = true)")
-        assert page.evaluate("document.documentElement.scrollWidth") == 360
-        assert events == [path.as_uri()] and page.locator("script").count() == 0
-        return page
-
-    yield visit
-    page.close()
-
-
 def test_two_runs_in_a_browser(visit, tmp_path):
     first = write_run(tmp_path / "a/run", [healthy(step) for step in range(1, 21)], lr=1e-6)
     faulty = [healthy(step, trust_fraction=0.0 if 5 < step < 13 else 0.5) for step in range(1, 21)]
@@ -181,22 +139,3 @@ def test_hostile_text_stays_text(visit, tmp_path):
     for selector in (".problem", ".reply span", "bdi"):
         assert page.locator(selector).first.text_content() == HOSTILE
     assert page.locator("img").count() == 3 and name in page.title()
-
-
-def test_the_diagnosis_in_a_browser(visit, tmp_path):
-    ratios = {"negative": 0.1, "student": 0.2, "positive": 0.4}
-    found = diagnose([Trajectory(i, (), "", i > 9, i - 5.0, 1, 0.5, 0, ratios) for i in range(20)], bins=2)
-    names = dict.fromkeys(("hf_model", "data_path", "positive_view", "negative_view"), HOSTILE)
-    write_diagnosis(json.loads(json.dumps(found)) | {"settings": names}, tmp_path / "page.html")
-    page = visit(tmp_path / "page.html")
-    assert page.locator(".bars p").all_inner_texts() == [
-        "0.100",
-        "0.200",
-        "0.400",
-        "+0.300",
-        "+0.300",
-        "0%",
-        "100%",
-    ]
-    widths = [bar.bounding_box()["width"] for bar in page.locator(".bars i").all()[:3]]
-    assert widths == pytest.approx([widths[2] / 4, widths[2] / 2, widths[2]], abs=0.1) and widths[2] > 50

@@ -18,6 +18,8 @@ from transformers.utils import logging
 
 from megatron_opdv.data.types import Prompt
 from megatron_opdv.errors import UserError
+from megatron_opdv.models.hub import HfModel
+from megatron_opdv.rollout.protocol import Response
 
 ROWS = 64  # of an attention matrix, or of the logits, at a time
 _NAME = "opdv_attention_ratio"
@@ -57,31 +59,48 @@ def model_inputs(model: Any, prompt: Prompt) -> dict[str, Tensor]:
     return {name: value.to(model.device) for name, value in inputs.items()}
 
 
-@torch.no_grad()
-def read_responses(
-    model: Any, prompt: Prompt, responses: Sequence[Sequence[int]], layers: Collection[int]
-) -> list[Reading]:
-    """Each response's log-probabilities and Modality-Balance Attention Ratio after this prompt."""
-    inputs = model_inputs(model, prompt)
-    prefill = model.model(**inputs, use_cache=True)
-    last, cache = prefill.last_hidden_state[0, -1:].clone(), prefill.cache
-    del prefill
-    visual = inputs["input_ids"][0] == model.config.image_token_id
-    readings = {}
-    for response in dict.fromkeys(map(tuple, responses)):
-        ids = torch.tensor(response, device=model.device)
-        with _measuring(model, visual, layers) as mass:
-            # A copy, as a recurrent layer's state cannot be wound back.
-            hidden = model.model(
-                input_ids=ids[None], cache=copy.deepcopy(cache), use_cache=True
-            ).last_hidden_state
-        before = torch.cat([last, hidden[0, :-1]])
-        logprobs = [
-            model.lm_head(states).float().log_softmax(-1).gather(1, tokens[:, None])[:, 0]
-            for states, tokens in zip(before.split(ROWS), ids.split(ROWS), strict=True)
-        ]
-        readings[response] = Reading(torch.cat(logprobs).cpu(), (mass[0] / mass[1]).item())
-    return [readings[tuple(response)] for response in responses]
+class Prefill:
+    """A prompt that the model has read once, its images included. Use it before the model reads another."""
+
+    @torch.no_grad()
+    def __init__(self, model: Any, prompt: Prompt) -> None:
+        inputs = model_inputs(model, prompt)
+        output = model.model(**inputs, use_cache=True)
+        self._model, self._last, self._cache = model, output.last_hidden_state[0, -1:].clone(), output.cache
+        self._visual = inputs["input_ids"][0] == model.config.image_token_id
+
+    @torch.no_grad()
+    def read(self, responses: Sequence[Sequence[int]], layers: Collection[int]) -> list[Reading]:
+        """Each response's log-probabilities and Modality-Balance Attention Ratio after this prompt."""
+        readings = {}
+        for response in dict.fromkeys(map(tuple, responses)):
+            ids = torch.tensor(response, device=self._model.device)
+            with _measuring(self._model, self._visual, layers) as mass:
+                # A copy, as a recurrent layer's state cannot be wound back.
+                hidden = self._extend(copy.deepcopy(self._cache), ids)
+            before = torch.cat([self._last, hidden[:-1]])
+            logprobs = [
+                self._model.lm_head(states).float().log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+                for states, tokens in zip(before.split(ROWS), ids.split(ROWS), strict=True)
+            ]
+            readings[response] = Reading(torch.cat(logprobs).cpu(), (mass[0] / mass[1]).item())
+        return [readings[tuple(response)] for response in responses]
+
+    @torch.no_grad()
+    def answer(self, hf_model: HfModel, max_tokens: int) -> Response:
+        """The greedy response. An engine would have to encode the images again to give it."""
+        cache, hidden, ids = copy.deepcopy(self._cache), self._last, []
+        while True:
+            logits = self._model.lm_head(hidden)
+            logits[:, list(hf_model.banned_ids)] = -torch.inf
+            token = logits.argmax(-1)
+            ids.append(int(token))
+            if ids[-1] in hf_model.end_ids or len(ids) == max_tokens:
+                return Response(tuple(ids), truncated=ids[-1] not in hf_model.end_ids)
+            hidden = self._extend(cache, token)
+
+    def _extend(self, cache: Any, ids: Tensor) -> Tensor:
+        return self._model.model(input_ids=ids[None], cache=cache, use_cache=True).last_hidden_state[0]
 
 
 @contextmanager

@@ -1,17 +1,21 @@
 """Whether the views carry signal: margins, attention ratios and accuracy on the student's responses."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
+from megatron_opdv.evaluation.diagnosis.verdict import Answers, format_verdict, give_verdict
+from megatron_opdv.evaluation.intervals import ends, show, wilson
 from megatron_opdv.evaluation.results import markdown
 from megatron_opdv.storage import DIAGNOSIS
 
 ROLES = {"negative": "Negative Teacher", "student": "Student", "positive": "Positive Teacher"}
 RESAMPLES = 2000
 FEWEST_ROWS = 5  # below this, resampling says nothing
+_ROUNDING = 1e-9  # a smaller difference between two means is rounding error
 
 
 @dataclass(frozen=True)
@@ -49,11 +53,13 @@ def _estimate(means: np.ndarray) -> dict[str, float | None] | None:
     if np.isnan(means[0]):
         return None
     drawn = means[1:][~np.isnan(means[1:])]
-    low, high = np.quantile(drawn, [0.025, 0.975]).tolist() if len(drawn) else (None, None)
-    return {"value": float(means[0]), "low": low, "high": high}
+    low, high = np.quantile(drawn, [0.025, 0.975]).tolist() if len(drawn) else (math.nan, math.nan)
+    # Where all rows are alike, so are all resamples. That is no interval, and no certainty either.
+    spread = high - low > _ROUNDING
+    return {"value": float(means[0]), "low": low if spread else None, "high": high if spread else None}
 
 
-def diagnose(trajectories: Sequence[Trajectory], bins: int = 5) -> dict[str, Any]:
+def diagnose(trajectories: Sequence[Trajectory], answers: Sequence[Answers], bins: int = 5) -> dict[str, Any]:
     """What diagnosis.json holds."""
     resampler = _Resampler([t.row for t in trajectories])
     margin, weight, trust, gain = (
@@ -68,6 +74,15 @@ def diagnose(trajectories: Sequence[Trajectory], bins: int = 5) -> dict[str, Any
     def mean(values: np.ndarray, chosen: np.ndarray = everything) -> Any:
         return _estimate(resampler.means(values, chosen))
 
+    def count_rows(chosen: np.ndarray) -> int:
+        return len({t.row for t, inside in zip(trajectories, chosen, strict=True) if inside})
+
+    def accuracy(chosen: np.ndarray) -> Any:
+        estimate, rows = mean(right, chosen), count_rows(chosen)
+        if estimate and estimate["low"] is None and rows >= FEWEST_ROWS:
+            estimate["low"], estimate["high"] = wilson(estimate["value"] * rows, rows)
+        return estimate
+
     def right_minus_wrong(values: np.ndarray) -> Any:
         return _estimate(resampler.means(values, right) - resampler.means(values, wrong))
 
@@ -78,7 +93,7 @@ def diagnose(trajectories: Sequence[Trajectory], bins: int = 5) -> dict[str, Any
             "from": float(margin[inside].min()),
             "to": float(margin[inside].max()),
             "responses": int(inside.sum()),
-            "accuracy": mean(right, inside & (right | wrong)),
+            "accuracy": accuracy(inside & (right | wrong)),
             "ratio_gap": mean(gap, inside),
         }
         for inside in (interval == index for index in np.unique(interval))
@@ -87,7 +102,7 @@ def diagnose(trajectories: Sequence[Trajectory], bins: int = 5) -> dict[str, Any
         "rows": len({t.row for t in trajectories}),
         "ratios": {role: mean(values) for role, values in ratios.items()},
         "ratio_gap": mean(gap),
-        "accuracy": mean(right, right | wrong),
+        "accuracy": accuracy(right | wrong),
         "margin": mean(margin),
         "weight": mean(weight),
         "trust_fraction": mean(trust),
@@ -95,21 +110,22 @@ def diagnose(trajectories: Sequence[Trajectory], bins: int = 5) -> dict[str, Any
         "teacher_gain_right_minus_wrong": right_minus_wrong(gain),
         "intervals": intervals,
     }
-    found |= {"findings": _findings(found), "trajectories": [asdict(t) for t in trajectories]}
-    return DIAGNOSIS.stamp(found)
+    found["findings"] = _findings(found, min(count_rows(right), count_rows(wrong)) >= FEWEST_ROWS)
+    found["trajectories"] = [asdict(t) for t in trajectories]
+    return DIAGNOSIS.stamp({"verdict": give_verdict(answers, _has_signal(found)), **found})
 
 
-def show(estimate: Mapping[str, Any] | None, style: str = ".3f") -> str:
-    if estimate is None:
-        return "–"
-    interval = (
-        "" if estimate["low"] is None else f" ({estimate['low']:{style}} to {estimate['high']:{style}})"
-    )
-    return f"{estimate['value']:{style}}{interval}"
+def margin_span(interval: Mapping[str, Any], style: str) -> str:
+    """The label of one of a diagnosis's `intervals`."""
+    return " to ".join(ends(interval["from"], interval["to"], style) or [f"{interval['from']:{style}}"])
 
 
-def _findings(found: Mapping[str, Any]) -> list[str]:
-    if found["trust_fraction"]["value"] < 0.05 or found["weight"]["value"] < 1e-3:
+def _has_signal(found: Mapping[str, Any]) -> bool:
+    return found["trust_fraction"]["value"] >= 0.05 and found["weight"]["value"] >= 1e-3
+
+
+def _findings(found: Mapping[str, Any], enough_rows: bool) -> list[str]:
+    if not _has_signal(found):
         return [
             "No signal: hardly any token is likelier under the Positive Teacher than under the Negative, "
             "so OPD-V "
@@ -128,11 +144,12 @@ def _findings(found: Mapping[str, Any]) -> list[str]:
             "It is not shown that right responses have higher margins than wrong ones",
         ),
     }
-    for key, (above, below, unclear) in claims.items():
-        if (estimate := found[key]) and estimate["low"] is not None:
-            claim = above if estimate["low"] > 0 else below if estimate["high"] < 0 else unclear
-            findings.append(f"{claim}: {show(estimate, '+.2f')} nats.")
-    if len(findings) == 1:
+    for key, (above, below, unclear) in claims.items() if enough_rows else ():
+        estimate = found[key]
+        low, high = (estimate["value" if estimate[end] is None else end] for end in ("low", "high"))
+        claim = above if low > _ROUNDING else below if high < -_ROUNDING else unclear
+        findings.append(f"{claim}: {show(estimate, '+.2f')} nats.")
+    if not enough_rows:
         findings.append(
             f"To tell whether margins favour right responses takes {FEWEST_ROWS} rows with a right "
             "response and "
@@ -151,15 +168,16 @@ def format_diagnosis(found: Mapping[str, Any]) -> str:
         *([f"attention ratio, {ROLES[role]}", show(estimate)] for role, estimate in found["ratios"].items()),
         ["ratio gap, Positive minus Negative", show(found["ratio_gap"], "+.3f")],
         ["margin", show(found["margin"], "+.3f")],
-        ["accuracy", show(found["accuracy"], ".0%")],
+        ["accuracy of the sampled responses", show(found["accuracy"], ".0%")],
     ]
     intervals = [["mean margin", "responses", "accuracy", "ratio gap"]] + [
         [
-            f"{i['from']:+.3f} to {i['to']:+.3f}",
+            margin_span(i, "+.3f"),
             str(i["responses"]),
             show(i["accuracy"], ".0%"),
             show(i["ratio_gap"], "+.3f"),
         ]
         for i in found["intervals"]
     ]
-    return "\n\n".join([markdown(overall), markdown(intervals), "\n".join(found["findings"])])
+    parts = format_verdict(found["verdict"]), markdown(overall), markdown(intervals)
+    return "\n\n".join([*parts, "\n".join(found["findings"])])

@@ -1,11 +1,11 @@
-"""The work of `opdv diagnose`: the model draws responses, and each is scored after the three views."""
+"""The work of `opdv diagnose`: draws responses, scores them after each view, and answers on two of them."""
 
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, replace
-from itertools import batched, chain
+from itertools import chain, islice
 from pathlib import Path
 
 from tqdm import tqdm
@@ -13,18 +13,19 @@ from tqdm import tqdm
 from megatron_opdv.data import views
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.readers import open_rows
-from megatron_opdv.data.types import Prompt, Row
+from megatron_opdv.data.types import Prompt, Row, RowSource
 from megatron_opdv.errors import RowError, RunError, UserError
 from megatron_opdv.evaluation import loading
-from megatron_opdv.evaluation.answering import build_prompt
-from megatron_opdv.evaluation.diagnosis import Trajectory, diagnose
+from megatron_opdv.evaluation.answering import REQUESTS_A_CALL, build_prompt
+from megatron_opdv.evaluation.diagnosis.figures import Trajectory, diagnose
+from megatron_opdv.evaluation.diagnosis.verdict import Answers, is_blank
 from megatron_opdv.evaluation.output import make_output, write_json
+from megatron_opdv.evaluation.questions import accepted_answers
 from megatron_opdv.models.hub import HfModel
-from megatron_opdv.rollout.protocol import Request, Sampling
-from megatron_opdv.scoring.answers import is_correct
+from megatron_opdv.rollout.protocol import Request, Response, Sampling
+from megatron_opdv.scoring.answers import is_correct, same_answer
 from megatron_opdv.storage import Record
 
-ROWS_A_CALL = 4  # few, as the pixels of one 4K image take 400 MB
 type Drawn = dict[int, list[tuple[int, ...]]]  # the responses' token ids, by row
 
 
@@ -42,8 +43,8 @@ class DiagnoseOptions(loading.ModelOptions):
     bins: int
 
 
-def diagnose_model(options: DiagnoseOptions) -> Record:
-    """Write diagnosis.json, and return what it holds."""
+def diagnose_model(options: DiagnoseOptions) -> tuple[Record, RowSource]:
+    """Write diagnosis.json. Returns what it holds, and the rows that its numbers refer to."""
     limits = options.limits_for(options.hf_model)
     rows = open_rows(options.data_path, options.box_format, options.column)
     chosen = sorted(random.Random(options.seed).sample(range(len(rows)), min(options.limit, len(rows))))
@@ -51,7 +52,7 @@ def diagnose_model(options: DiagnoseOptions) -> Record:
         if not any(rows[index].images for index in chosen):
             rows.refuse_without_images(always=True)
     make_output(options.output)
-    from megatron_opdv.evaluation import attention
+    from megatron_opdv.evaluation.diagnosis import attention
 
     with loading.open_model(options.hf_model, options) as model:
         layers = attention.softmax_layers(model.config, options.layers)
@@ -68,22 +69,27 @@ def diagnose_model(options: DiagnoseOptions) -> Record:
 
         # The engine is closed before transformers' model loads, so the weights are never held twice.
         drawn = _draw(model, _requests(chosen, prompts, options), options)
-        scorer, trajectories = attention.load_model(model.folder, *loading.device_and_dtype()), []
+        scorer = attention.load_model(model.folder, *loading.device_and_dtype())
+        trajectories, answers = [], []
         for index, responses in tqdm(drawn.items(), "scoring", unit="row", disable=None):
-            readings = {
-                role: attention.read_responses(scorer, prompt, responses, layers)
-                for role, prompt in prompts(index).items()
-            }
+            row, shown, readings, greedy = rows[index], prompts(index), {}, []
+            for role, prompt in shown.items():
+                prefill = attention.Prefill(scorer, prompt)
+                readings[role] = prefill.read(responses, layers)
+                if role != "negative":
+                    greedy.append(prefill.answer(model, options.max_response_length))
+                del prefill  # its cache is large
             for place, ids in enumerate(responses):
                 by_role = {role: each[place] for role, each in readings.items()}
-                trajectories.append(_trajectory(rows[index], ids, student.decode(ids), by_role))
+                trajectories.append(_trajectory(row, ids, student.decode(ids), by_role))
+            answers.append(_answers(row, shown, greedy, student))
     options = replace(options, layers=layers)
     names = "teacher_max_pixels", "positive_view", "negative_view", "layers", "seed", "max_response_length"
     settings = {"hf_model": options.hf_model, "data_path": str(options.data_path)}
     settings |= {name: getattr(options, name) for name in names} | asdict(limits)
-    found = {"settings": settings, **diagnose(trajectories, options.bins)}
+    found = {"settings": settings, **diagnose(trajectories, answers, options.bins)}
     write_json(options.output / "diagnosis.json", found)
-    return found
+    return found, rows
 
 
 def _prompts(
@@ -123,12 +129,40 @@ def _draw(model: HfModel, requests: Iterator[Request], options: DiagnoseOptions)
     if (first := next(requests, None)) is None:
         raise UserError(f"every row was skipped. Run `opdv data check {options.data_path}`.")
     sampling = Sampling(options.rollouts_per_prompt, options.max_response_length)
+    requests = chain([first], requests)
+    drawn: Drawn = {}
     with closing(loading.embedded_engine(model)) as engine:
-        return {
-            request.row: [response.token_ids for response in responses]
-            for batch in batched(chain([first], requests), ROWS_A_CALL)
-            for request, responses in zip(batch, engine.generate(batch, sampling), strict=True)
-        }
+        while batch := list(islice(requests, REQUESTS_A_CALL)):
+            for request, responses in zip(batch, engine.generate(batch, sampling), strict=True):
+                drawn[request.row] = [response.token_ids for response in responses]
+            batch.clear()  # frees its pixels before the next batch is built
+    return drawn
+
+
+def _correct(text: str, row: Row) -> bool | None:
+    if row.answer is None:
+        return None
+    return any(is_correct(text, answer, row.problem) for answer in accepted_answers(row))
+
+
+def _answers(
+    row: Row, prompts: dict[str, Prompt], greedy: Sequence[Response], builder: PromptBuilder
+) -> Answers:
+    full, crop = (builder.decode(response.token_ids) for response in greedy)
+    # In a row with several images, those that the teacher sees unchanged are no crops.
+    originals, seen = prompts["student"].view.images, prompts["positive"].view.images
+    crops = [image for image in seen if image not in originals] or seen
+    return Answers(
+        row=row.index,
+        where=row.where,
+        full=full,
+        crop=crop,
+        full_correct=_correct(full, row),
+        crop_correct=_correct(crop, row),
+        agree=same_answer(full, crop, row.problem),
+        blank=all(map(is_blank, crops)),
+        truncated=any(response.truncated for response in greedy),
+    )
 
 
 def _trajectory(row: Row, ids: Sequence[int], text: str, readings: Record) -> Trajectory:
@@ -140,7 +174,7 @@ def _trajectory(row: Row, ids: Sequence[int], text: str, readings: Record) -> Tr
         row=row.index,
         response_ids=ids,
         text=text,
-        correct=None if row.answer is None else is_correct(text, row.answer, row.problem),
+        correct=_correct(text, row),
         margin=margins.mean().item(),
         weight=margins.clamp(min=0).mean().item(),
         trust_fraction=(margins > 0).float().mean().item(),
