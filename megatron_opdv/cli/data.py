@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megatron_opdv.config.flags import dashed, field_values, flags_of, given_in, positive_int, run_plugins
-from megatron_opdv.config.settings import IMAGE_FLAGS, Settings, add_trainer_flags
+from megatron_opdv.config.settings import IMAGE_FLAGS, Settings, add_trainer_flags, view_defaults
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.errors import UserError
 
@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from megatron_opdv.data.survey import Survey, Views
 
 _LIMITS = "max_prompt_length", "teacher_max_pixels", *IMAGE_FLAGS
-_PER_METHOD = "positive_view", "negative_view", "teacher_max_pixels"
+_VIEWS = "student_view", "positive_view", "negative_view"
+_PER_METHOD = *_VIEWS, "teacher_max_pixels"
 
 
 def main(argv: Sequence[str]) -> None:
@@ -53,10 +54,8 @@ def _parser() -> argparse.ArgumentParser:
     add("file", type=Path, metavar="FILE", help="JSON lines, a JSON array, parquet, CSV or TSV")
     add("--dump-views", type=Path, metavar="DIR", help="write DIR/<row>/{student,positive,negative}.png")
     add("--contact-sheet", type=Path, metavar="PNG", help="draw a dozen rows' views on one picture")
-    add_trainer_flags(
-        check, "box_format", "column", "method", "positive_view", "negative_view", "plugin", "seed"
-    )
-    add("--step", type=int, default=1, help="the step whose masks are drawn (default: 1)")
+    add_trainer_flags(check, "box_format", "column", "method", *_VIEWS, "plugin", "seed")
+    add("--step", type=int, default=1, help="the step whose random views are drawn (default: 1)")
     add(
         "--workers",
         type=positive_int,
@@ -107,7 +106,8 @@ def _check(args: argparse.Namespace) -> None:
         rows.refuse_without_images(always=check.positive_view is not None)
     if args.contact_sheet and result.good:
         args.contact_sheet.parent.mkdir(parents=True, exist_ok=True)
-        contact_sheet(rows, result.good, views).save(args.contact_sheet)
+        boxes = args.student_view != "degrade"  # which moves what they point at
+        contact_sheet(rows, result.good, views, boxes).save(args.contact_sheet)
     if bad := len(rows) - len(result.good):
         raise UserError(
             f"{bad:,} of {len(rows):,} rows in {rows.path} are bad; "
@@ -120,15 +120,16 @@ def _as_in_training(args: argparse.Namespace) -> tuple["RowCheck", "Views"]:
     """The row check and the views of a run with these flags."""
     from megatron_opdv.data.check import RowCheck
     from megatron_opdv.data.survey import views_at
-    from megatron_opdv.data.views import opd_v_views
+    from megatron_opdv.data.views import opd_v_views, student_view
 
     given = field_values(Settings, given_in(args))
     if args.hf_model is None and given.keys() & _LIMITS:
         raise UserError("limits on tokens and pixels have no effect without --hf-model; name the model")
-    values = {"hf_model": "", "data_path": args.file, "save": Path()} | given
+    values = {"hf_model": "", "data_path": args.file, "save": Path()} | view_defaults(given) | given
     if args.method == "opd-v" and not args.plugin and args.hf_model is None:
         settings = Settings(**values)  # the plain command skips `methods`, which takes seconds to load torch
-        return RowCheck(settings.positive_view), views_at(args.step, partial(opd_v_views, settings))
+        views = views_at(args.step, partial(opd_v_views, settings), partial(student_view, settings, None))
+        return RowCheck(settings.positive_view), views
     from megatron_opdv.methods.base import METHODS
     from megatron_opdv.models.hub import find_model
 
@@ -146,7 +147,8 @@ def _as_in_training(args: argparse.Namespace) -> tuple["RowCheck", "Views"]:
         if settings.teacher_max_pixels:
             teacher_prompts = PromptBuilder(folder, settings.teacher_image_limits)
     method = kind(settings)
-    return method.row_check(prompts, teacher_prompts), views_at(args.step, method.teacher_views)
+    views = views_at(args.step, method.teacher_views, partial(student_view, settings, prompts))
+    return method.row_check(prompts, teacher_prompts), views
 
 
 def _summarise(rows: "Rows", result: "Survey", box_format: str) -> None:

@@ -37,7 +37,10 @@ class ImageLimits:
 class MethodSettings:
     hf_model: str = flag(help="a Hugging Face hub name or folder")
     method: str = flag("opd-v", "opd-v, vision-opd, opsd, va-opd, grpo or sft", fixed=True)
-    positive_view: str = flag("zoom", "zoom, repeat or original; va-opd starts from original", fixed=True)
+    student_view: str = flag(
+        "original", "degrade needs no box: it worsens the image", choices=("original", "degrade"), fixed=True
+    )
+    positive_view: str = flag("zoom", "zoom, repeat or original (va-opd, degrade: original)", fixed=True)
     negative_view: str = flag("mask", "mask, blur, prune or none", fixed=True)
     distill_top_k: int = flag(100, "tokens compared one by one; the rest form one tail", fixed=True)
     jsd_alpha: float = flag(0.5, "0 is KL(teacher, student), 1 the reverse", zero=True, most=1, fixed=True)
@@ -224,6 +227,11 @@ class Settings(
         values = asdict(self)
         del values["given"]
         return json.loads(json.dumps(values.pop("layout") | values, default=str))
+
+
+def view_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The teacher of a student with a degraded view sees the clean image, so that rows need no box."""
+    return {"positive_view": "original"} if given.get("student_view") == "degrade" else {}
 
 
 def add_trainer_flags(parser: Any, *names: str) -> None:

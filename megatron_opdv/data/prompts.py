@@ -75,6 +75,17 @@ class PromptBuilder:
         """The prompt's length from its images' widths and heights alone."""
         return len(self.encode(self._render(text))) + sum(self._image_length(size) - 1 for size in sizes)
 
+    def kept_share(self, size: tuple[int, int]) -> float:
+        """About how much of each side of an image is left after the processor has resized it."""
+        images = self.processor.image_processor
+        settings = self.processor_kwargs
+        most = settings.get("size", images.size)["longest_edge"]
+        if not self._tiled:
+            return min(1.0, math.sqrt(most / math.prod(size)))
+        if not settings.get("do_image_splitting", images.do_image_splitting):
+            most = min(most, settings.get("max_image_size", images.max_image_size)["longest_edge"])
+        return min(1.0, most / max(size))
+
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 

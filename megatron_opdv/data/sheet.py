@@ -15,7 +15,7 @@ _COLUMNS, _MOST_ROWS = 2, 12
 _WIDTH, _HEIGHT = 3 * (_CELL + _GAP) + 2 * _GAP, _CELL + _CAPTION + 2 * _GAP
 
 
-def contact_sheet(rows: RowSource, indices: Sequence[int], build: Views) -> Image.Image:
+def contact_sheet(rows: RowSource, indices: Sequence[int], build: Views, boxes: bool = True) -> Image.Image:
     """Draw up to a dozen of `indices`, evenly spread, with each view's first image."""
     count = min(len(indices), _MOST_ROWS)
     sheet = Image.new("RGB", (_WIDTH * min(count, _COLUMNS), _HEIGHT * -(-count // _COLUMNS)), "white")
@@ -32,7 +32,7 @@ def contact_sheet(rows: RowSource, indices: Sequence[int], build: Views) -> Imag
             draw.text((left, top - 20), f"{role}, {size or 'no image'}", "dimgray", font)
             if view.images:
                 small = ImageOps.contain(view.images[0], (_CELL, _CELL))
-                if role == "student" and row.bbox and not row.teacher_images:
+                if boxes and role == "student" and row.bbox and not row.teacher_images:
                     _outline(small, row.bbox, small.width / view.images[0].width)
                 card.paste(ImageOps.pad(small, (_CELL, _CELL), color="gainsboro"), (left, top))
         sheet.paste(card, (place % _COLUMNS * _WIDTH, place // _COLUMNS * _HEIGHT))

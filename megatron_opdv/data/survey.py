@@ -23,10 +23,14 @@ _CONTROL = "one of the model's special tokens in the text, which the model reads
 type Views = Callable[[Row], list[View]]  # the student's, then the teachers'
 
 
-def views_at(step: int, teacher_views: Callable[[Sample, int], list[View]]) -> Views:
+def views_at(
+    step: int,
+    teacher_views: Callable[[Sample, int], list[View]],
+    student_view: Callable[[Sample, int], View] = lambda sample, step: original_view(sample),
+) -> Views:
     def build(row: Row) -> list[View]:
         sample = Sample(row)
-        return [original_view(sample), *teacher_views(sample, step)]
+        return [student_view(sample, step), *teacher_views(sample, step)]
 
     return build
 

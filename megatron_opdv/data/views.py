@@ -9,7 +9,9 @@ from PIL import Image, ImageFilter
 
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.data.boxes import Size, crop_box, usable_size
+from megatron_opdv.data.degrade import degraded
 from megatron_opdv.data.images import MAX_PIXELS, image_size, load_image
+from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import IMAGE_MARK, ImageSource, Row, View
 from megatron_opdv.errors import RowError, UserError
 
@@ -58,8 +60,23 @@ def register_negative_view(name: str) -> Callable[[NegativeView], NegativeView]:
 
 
 def original_view(sample: Sample) -> View:
-    """The student's view."""
+    """The row as it is: what the student is tested on, and by default trained on."""
     return _usable(View(sample.row.problem, sample.images))
+
+
+def student_view(settings: Settings, prompts: PromptBuilder | None, sample: Sample, step: int) -> View:
+    """What the student samples from and trains on. It is the same on every rank and after a resume."""
+    clean = original_view(sample)
+    if settings.student_view == "original":
+        return clean
+    rng = random.Random(f"student/{settings.seed}/{step}/{sample.row.index}")
+    images = (degraded(each, rng, prompts.kept_share(each.size) if prompts else 1) for each in clean.images)
+    view = _usable(replace(clean, images=tuple(images)))
+    if prompts and prompts.length(view) > prompts.length(clean):
+        # Rounding can give a smaller image more tokens, and the run is planned for the clean one's.
+        pairs = zip(view.images, clean.images, strict=True)
+        return replace(view, images=tuple(small.resize(whole.size) for small, whole in pairs))
+    return view
 
 
 def positive_view(name: str, sample: Sample) -> View:

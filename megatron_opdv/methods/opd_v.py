@@ -9,7 +9,7 @@ from megatron_opdv.methods.base import Method, Scores, register_method
 
 @register_method("opd-v")
 class OpdV(Method):
-    uses = Method.uses | {"positive_view", "negative_view"}
+    uses = Method.uses | {"student_view", "positive_view", "negative_view"}
 
     def teacher_views(self, sample: Sample, step: int) -> list[View]:
         return opd_v_views(self.settings, sample, step)

@@ -7,7 +7,7 @@ from megatron_opdv.methods.base import Method, register_method
 
 @register_method("vision-opd")
 class VisionOpd(Method):
-    uses = Method.uses | {"positive_view"}
+    uses = Method.uses | {"student_view", "positive_view"}
 
     def teacher_views(self, sample: Sample, step: int) -> list[View]:
         return [positive_view(self.settings.positive_view, sample)]

@@ -13,7 +13,7 @@ class KeyedPrompt(Prompt):
     """A prompt as the feature cache wants it."""
 
     key: bytes  # a hash of its pixels
-    recurs: bool  # whether those may come again; a negative view's do not
+    recurs: bool  # whether those may come again; a negative or a degraded view's do not
 
 
 @dataclass(eq=False)

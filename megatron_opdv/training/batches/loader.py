@@ -7,7 +7,7 @@ import torch
 
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import Prompt, View
-from megatron_opdv.data.views import Sample, original_view
+from megatron_opdv.data.views import Sample, original_view, student_view
 from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import RowError, blaming
 from megatron_opdv.rollout.protocol import Response
@@ -79,7 +79,9 @@ class Loader:
         sample = Sample(plan.data.schedule.checked.rows[index])
         check = plan.data.schedule.checked.row_check
         with blaming(sample.row.where):
-            group = Group(slot, sample.row, self.build(plan.data.prompts, original_view(sample)), [])
+            view = student_view(self._settings, plan.data.prompts, sample, step)
+            prompt = self.build(plan.data.prompts, view, recurs=view == original_view(sample))
+            group = Group(slot, sample.row, prompt, [])
             check.require_length(len(group.prompt.token_ids))
             for view in plan.method.teacher_views(sample, step):
                 built = [

@@ -10,7 +10,7 @@ from megatron_opdv.config.flags import dashed, field_values, flags_of, refuse_id
 from megatron_opdv.config.layout import layout_of
 from megatron_opdv.config.parser import read_flags
 from megatron_opdv.config.servers import server_options
-from megatron_opdv.config.settings import RolloutSettings, Settings
+from megatron_opdv.config.settings import RolloutSettings, Settings, view_defaults
 from megatron_opdv.data.views import NEGATIVE_VIEWS, POSITIVE_VIEWS
 from megatron_opdv.errors import UserError
 from megatron_opdv.methods.base import METHODS, REWARDS
@@ -69,7 +69,7 @@ def _defaults(given: dict[str, Any], adapters: bool) -> dict[str, Any]:
     own = METHODS[given.get("method", Settings.method)].defaults
     if adapters:  # whose best rate is about ten times that of full training, whatever their rank
         own = own | {"lr": 10 * own.get("lr", Settings.lr)}
-    return defaults | {name: own[name] for name in own.keys() & flags_of(Settings)}
+    return defaults | {name: own[name] for name in own.keys() & flags_of(Settings)} | view_defaults(given)
 
 
 def _refuse_unused(settings: Settings) -> None:
