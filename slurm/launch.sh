@@ -10,12 +10,15 @@ fail() { echo "error: $*" >&2; exit 2; }
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 
 # The servers and this script need three of the trainer's flags too.
-extra=()
+extra=() data=(${DATA_PATH:+"$DATA_PATH"})
 while (($#)); do
     case $1 in
         --hf-model=* | --data-path=* | --save=*) set -- "${1%%=*}" "${1#*=}" "${@:2}"; continue ;;
         --hf-model) HF_MODEL=${2:?needs a value}; shift ;;
-        --data-path) DATA_PATH=${2:?needs a value}; shift ;;
+        --data-path)
+            data=("${2:?needs a value}"); shift
+            while [[ ${2:--} != -* ]]; do data+=("$2"); shift; done ;;
+        --config | --config=*) fail "a recipe's own flags would win over --config; give the flags themselves" ;;
         --save) SAVE=${2:?needs a value}; shift ;;
         *) extra+=("$1") ;;
     esac
@@ -44,7 +47,9 @@ done
 [[ $DTYPE =~ ^(bf16|fp32)$ ]] || fail "DTYPE must be bf16 or fp32, not '$DTYPE'"
 [[ $OVERLAP =~ ^[01]$ ]] || fail "OVERLAP must be 0 or 1, not '$OVERLAP'"
 ((ROLLOUT_GPUS % ROLLOUT_TP == 0)) || fail "ROLLOUT_TP ($ROLLOUT_TP) must divide ROLLOUT_GPUS ($ROLLOUT_GPUS)"
-[[ -z ${DATA_PATH:-} || -e $DATA_PATH ]] || fail "the data file $DATA_PATH does not exist"
+for word in "${data[@]}"; do # a path, a weight or a pattern
+    [[ -e $word || $word =~ ^[0-9.e-]+$|[*?[] ]] || fail "the data file $word does not exist"
+done
 
 # One task a node, with all of the node's share of the job.
 # Slurm would bind that task, and so every rank and server under it, to as little as one core.
@@ -128,12 +133,12 @@ run() {
 }
 
 status=0
-if [[ -z ${DATA_PATH:-} ]]; then
-    DATA_PATH=runs/data/vision-opd-6k/train.jsonl
-    run 1 opdv data fetch "${DATA_PATH%/*}"
+if ((${#data[@]} == 0)); then
+    data=(runs/data/vision-opd-6k/train.jsonl)
+    run 1 opdv data fetch "${data[0]%/*}"
 fi
 
-flags=(--hf-model "$HF_MODEL" --data-path "$DATA_PATH" --save "$SAVE")
+flags=(--hf-model "$HF_MODEL" --data-path "${data[@]}" --save "$SAVE")
 flags+=(--tensor-model-parallel-size "$TP" --pipeline-model-parallel-size "$PP")
 if ((TP > 1)); then flags+=(--sequence-parallel); fi
 if [[ $DTYPE == bf16 ]]; then flags+=(--bf16); fi

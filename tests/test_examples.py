@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from tests.processes import ROOT, Forked, run
+from tests.data.samples import noise
+from tests.processes import ROOT, Forked, lines, run
 from tests.rollout.samples import write_rows
 
 
@@ -57,3 +58,18 @@ def test_the_method_table_takes_a_folder_and_never_mixes_two(own, tmp_path):
     with (own[0] / "train.jsonl").open("a") as file:
         file.write((own[0] / "test.jsonl").read_text())
     assert "trained on other rows" in Forked(*command).ends(2)
+
+
+def test_own_data_makes_rows_from_annotations_and_keeps_their_labels(own, tmp_path):
+    (tmp_path / "images").mkdir()
+    for index in range(3):
+        noise(64, 48, index).save(tmp_path / f"images/{index}.png")
+        (tmp_path / f"images/{index}.txt").write_text("0 0.5 0.5 0.5 0.5\n")
+    (tmp_path / "data.yaml").write_text("train: images\nnames: [bolt]\n")
+    question, script = "Which part's in the red box? $(x)", ["bash", ROOT / "examples/own_data.sh"]
+    flags = own[1], "--global-batch-size=2", "--question", question, "--epochs", "1", "--held-out=0.3"
+    run([*script, "data.yaml", *flags], cwd=tmp_path, env=os.environ | {"OUT": "out"})
+    made = lines(tmp_path / "out/data/train.jsonl")
+    assert [(row["problem"], row["answer"]) for row in made] == [(f"<image>\n{question}", "bolt")] * 2
+    assert len(lines(tmp_path / "out/metrics.jsonl")) == 1 and (tmp_path / "out/hf/config.json").exists()
+    assert "--question has no effect" in run([*script, "out/data", *flags], 2, cwd=tmp_path).stderr

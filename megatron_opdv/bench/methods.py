@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 
-from megatron_opdv.data.readers import open_rows
+from megatron_opdv.data.collection.row_set import open_set
 from megatron_opdv.data.sets.demo import write_demo
 from megatron_opdv.errors import RunError, UserError
 from megatron_opdv.evaluation.intervals import paired, wilson
@@ -20,7 +20,7 @@ from megatron_opdv.training.vision import FeatureCache
 
 _DEMO = """--hf-model HuggingFaceTB/SmolVLM-256M-Instruct --max-pixels 262144 --max-response-length 8
 --train-iters 6 --global-batch-size 3 --lr 4e-5 --lr-warmup-iters 0 --lr-decay-style linear"""
-_OWN_DATA = Path(__file__).with_name("own_data.txt").read_text()  # examples/own_data.sh reads it too
+_OWN_DATA = Path(__file__).with_name("own_data.yaml")  # examples/own_data.sh reads it too
 # Each line is a name and the trainer's flags; slurm/tables.sh reads them too.
 _LINES = Path(__file__).with_name("tables.txt").read_text().splitlines()
 RUNS = {name: flags for name, *flags in map(str.split, _LINES)}
@@ -66,14 +66,14 @@ def _recipe(name: str, own_data: bool) -> list[str]:
         return [*_DEMO.split(), *RUNS[name]]
     rollouts = [] if name == "sft" else ["--rollouts-per-prompt=4"]
     precision = ["--bf16"] if has_fast_bf16() else []
-    return [*_OWN_DATA.split(), *rollouts, *precision, *RUNS[name]]
+    return [f"--config={_OWN_DATA}", *rollouts, *precision, *RUNS[name]]
 
 
 def _train_once(run: Path, flags: list[str], cache: FeatureCache) -> None:
     settings = parse_settings(flags)
     if (run / "finished").exists():
         # A finished run is reused, so it must have been trained on these rows.
-        rows = open_rows(settings.data_path, settings.box_format).fingerprint
+        rows = open_set(settings.data_path, settings.box_format, settings.column).fingerprint
         if RUN_FOLDER.read(run / "config.json")["identity"]["data_path"] != rows:
             raise UserError(f"--output: {run} was trained on other rows. Choose another folder.")
         return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 import shutil
 import zlib
@@ -9,13 +10,24 @@ from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_opdv.errors import UserError
 from megatron_opdv.storage import CHECKPOINT, flush, write_whole
 
+log = logging.getLogger(__name__)
+
 TRACKER = "latest_checkpointed_iteration.txt"
 MANIFEST = "opdv.json"
+BEST = "best"  # a link to one of the checkpoints
+
+
+class Keeping(NamedTuple):
+    """Which checkpoints stay."""
+
+    latest: int = 0  # how many; 0 is all
+    spared: Collection[int] = ()
+    best: int | None = None
 
 
 @dataclass(frozen=True)
@@ -90,7 +102,7 @@ def checksum(path: Path) -> int:
     return value
 
 
-def commit(folder: Path, manifest: dict[str, Any], keep: int, spared: Collection[int] = ()) -> None:
+def commit(folder: Path, manifest: dict[str, Any], keeping: Keeping) -> None:
     """Make the partial checkpoint the latest, and only then prune, so that any crash leaves a whole one."""
     partial, step = partial_path(folder), manifest["step"]
     CHECKPOINT.write(partial / MANIFEST, manifest | ({} if "lora" in manifest else {"format_version": 1}))
@@ -98,11 +110,24 @@ def commit(folder: Path, manifest: dict[str, Any], keep: int, spared: Collection
         flush(path)
     _remove(path_of(folder, step))  # left by a run that was taken back to an earlier step
     partial.rename(path_of(folder, step))
+    if keeping.best is not None:
+        _point_at_best(folder, keeping.best)
     write_whole(folder / TRACKER, str(step))
     flush(folder)
-    trained = [each for each in saved_steps(folder) if 0 < each <= step and each not in spared]
-    for old in trained[:-keep] if keep else []:
-        _remove(path_of(folder, old))
+    trained = [each for each in saved_steps(folder) if 0 < each <= step and each not in keeping.spared]
+    for old in trained[: -keeping.latest] if keeping.latest else []:
+        if old != keeping.best and path_of(folder, old).resolve() != (folder / BEST).resolve():
+            _remove(path_of(folder, old))
+
+
+def _point_at_best(folder: Path, step: int) -> None:
+    link = folder / f".{BEST}.partial"
+    try:
+        link.unlink(missing_ok=True)
+        link.symlink_to(path_of(folder, step).name)
+        link.replace(folder / BEST)
+    except OSError as error:  # some file systems have no links, which must not end the run
+        log.warning("no link %s was made (%s); the best is %s", BEST, error.strerror, path_of(folder, step))
 
 
 def _remove(path: Path) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from safetensors import safe_open
 
 from megatron_opdv.checkpoint import model_copy, store
+from megatron_opdv.checkpoint.folders import Keeping
 from megatron_opdv.config.layout import Layout
 from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import UserError
@@ -32,4 +33,4 @@ def import_model(name: str, folder: Path) -> None:
     with world.failing_together():
         model_copy.keep_source(folder, source, Trainable(family))
     manifest = {"step": 0, "updates": 0, "kinds": ["student"], "identity": {"hf_model": source.fingerprint}}
-    store.save(folder, blocks, manifest, 0, world)
+    store.save(folder, blocks, manifest, world, Keeping())

@@ -5,7 +5,7 @@ Tensors are stored as `<kind>/<Hugging Face name>`, each as a matrix, so a check
 
 import shutil
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +22,7 @@ type Blocks = Iterable[tuple[str, Block]]  # each with its kind
 
 
 def save(
-    folder: Path,
-    blocks: Blocks,
-    manifest: dict[str, Any],
-    keep: int,
-    world: World,
-    spared: Collection[int] = (),
+    folder: Path, blocks: Blocks, manifest: dict[str, Any], world: World, keeping: folders.Keeping
 ) -> None:
     partial = folders.partial_path(folder)
     try:
@@ -45,7 +40,7 @@ def save(
         files = {name: value for each in world.all_gather(own) for name, value in each.items()}
         with world.failing_together():
             if world.rank == 0:
-                folders.commit(folder, manifest | {"files": files}, keep, spared)
+                folders.commit(folder, manifest | {"files": files}, keeping)
     finally:
         if world.rank == 0:
             shutil.rmtree(partial, ignore_errors=True)

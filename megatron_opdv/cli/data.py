@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING
 
 from megatron_opdv.cli import make
 from megatron_opdv.config.flags import dashed, field_values, flags_of, given_in, positive_int, run_plugins
-from megatron_opdv.config.settings import IMAGE_FLAGS, Settings, add_trainer_flags, view_defaults
+from megatron_opdv.config.settings import CHAT_FLAGS, IMAGE_FLAGS, Settings, add_trainer_flags, view_defaults
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.errors import UserError
 
 if TYPE_CHECKING:
     from megatron_opdv.data.check import RowCheck
-    from megatron_opdv.data.readers import Rows
+    from megatron_opdv.data.collection.row_set import RowSet
     from megatron_opdv.data.survey import Survey, Views
 
-_LIMITS = "max_prompt_length", "teacher_max_pixels", *IMAGE_FLAGS
+_LIMITS = "max_prompt_length", "teacher_max_pixels", *IMAGE_FLAGS, *CHAT_FLAGS
 _VIEWS = "student_view", "positive_view", "negative_view"
 _PER_METHOD = *_VIEWS, "teacher_max_pixels"
 
@@ -54,10 +54,15 @@ def _parser() -> argparse.ArgumentParser:
 
     check = commands.add_parser("check", help="build every row's views, and list the bad rows")
     add = check.add_argument
-    add("file", type=Path, metavar="FILE", help="JSON lines, a JSON array, parquet, CSV or TSV")
+    add(
+        "paths",
+        nargs="+",
+        metavar="PATH",
+        help="JSON, parquet, CSV or Excel files; folders or patterns of them",
+    )
     add("--dump-views", type=Path, metavar="DIR", help="write DIR/<row>/{student,positive,negative}.png")
     add("--contact-sheet", type=Path, metavar="PNG", help="draw a dozen rows' views on one picture")
-    add_trainer_flags(check, "box_format", "column", "method", *_VIEWS, "plugin", "seed")
+    add_trainer_flags(check, "box_format", "box_padding", "column", "method", *_VIEWS, "plugin", "seed")
     add("--step", type=int, default=1, help="the step whose random views are drawn (default: 1)")
     add(
         "--workers",
@@ -88,13 +93,14 @@ def _fetch(args: argparse.Namespace) -> None:
 def _check(args: argparse.Namespace) -> None:
     from tqdm import tqdm
 
-    from megatron_opdv.data.readers import open_rows
+    from megatron_opdv.data.collection.row_set import open_set
     from megatron_opdv.data.sheet import contact_sheet
     from megatron_opdv.data.survey import survey
 
     if args.contact_sheet and args.contact_sheet.suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise UserError(f"--contact-sheet: {args.contact_sheet} must end in .png or .jpg")
-    rows = open_rows(args.file, args.box_format, args.column)
+    field_values(Settings, {"box_padding": args.box_padding})
+    rows = open_set(args.paths, args.box_format, args.column, args.box_padding)
     check, views = _as_in_training(args)
     result = survey(
         rows,
@@ -113,10 +119,10 @@ def _check(args: argparse.Namespace) -> None:
         contact_sheet(rows, result.good, views, boxes).save(args.contact_sheet)
     if bad := len(rows) - len(result.good):
         raise UserError(
-            f"{bad:,} of {len(rows):,} rows in {rows.path} are bad; "
+            f"{bad:,} of {len(rows):,} rows in {rows.name} are bad; "
             "correct them, or train with --on-bad-row skip"
         )
-    print(f"{rows.path}: {len(rows):,} good, 0 bad")
+    print(f"{rows.name}: {len(rows):,} good, 0 bad")
 
 
 def _as_in_training(args: argparse.Namespace) -> tuple["RowCheck", "Views"]:
@@ -127,8 +133,10 @@ def _as_in_training(args: argparse.Namespace) -> tuple["RowCheck", "Views"]:
 
     given = field_values(Settings, given_in(args))
     if args.hf_model is None and given.keys() & _LIMITS:
-        raise UserError("limits on tokens and pixels have no effect without --hf-model; name the model")
-    values = {"hf_model": "", "data_path": args.file, "save": Path()} | view_defaults(given) | given
+        raise UserError(
+            f"{dashed(min(given.keys() & _LIMITS))} has no effect without --hf-model; name the model"
+        )
+    values = {"hf_model": "", "data_path": args.paths, "save": Path()} | view_defaults(given) | given
     if args.method == "opd-v" and not args.plugin and args.hf_model is None:
         settings = Settings(**values)  # the plain command skips `methods`, which takes seconds to load torch
         views = views_at(args.step, partial(opd_v_views, settings), partial(student_view, settings, None))
@@ -142,21 +150,23 @@ def _as_in_training(args: argparse.Namespace) -> tuple["RowCheck", "Views"]:
     if unused := (given.keys() & _PER_METHOD) - kind.uses:
         raise UserError(f"{dashed(min(unused))} has no effect with --method {args.method}; remove it.")
     defaults = {name: value for name, value in kind.defaults.items() if name in flags_of(Settings)}
-    settings = Settings(given=frozenset(given), **defaults | values)
+    settings = Settings(given=given, **defaults | values)
     prompts = teacher_prompts = None
     if args.hf_model is not None:
         folder = find_model(args.hf_model).folder
-        prompts = teacher_prompts = PromptBuilder(folder, settings.image_limits)
+        prompts = teacher_prompts = PromptBuilder(folder, settings.image_limits, settings.chat)
         if settings.teacher_max_pixels:
-            teacher_prompts = PromptBuilder(folder, settings.teacher_image_limits)
+            teacher_prompts = PromptBuilder(folder, settings.teacher_image_limits, settings.chat)
     method = kind(settings)
     views = views_at(args.step, method.teacher_views, partial(student_view, settings, prompts))
     return method.row_check(prompts, teacher_prompts), views
 
 
-def _summarise(rows: "Rows", result: "Survey", box_format: str) -> None:
+def _summarise(rows: "RowSet", result: "Survey", box_format: str) -> None:
     import numpy as np
 
+    if len(rows.files) > 1 or str(rows.files[0].path) != str(Path(rows.name)):
+        print(f"{len(rows.files):,} file(s), the first {rows.files[0].path}")
     if result.lengths:
         print(
             f"{'prompt tokens':14}"

@@ -20,7 +20,7 @@ def parse(argv: Sequence[str]) -> DiagnoseOptions:
     parser.add_argument(
         "--hf-model", required=True, metavar="MODEL", help="hub name, model folder or run folder"
     )
-    parser.add_argument("--data-path", required=True, type=Path, metavar="FILE")
+    parser.add_argument("--data-path", required=True, nargs="+", metavar="PATH", help="as in training")
     parser.add_argument(
         "--output", type=Path, default=Path("runs/diagnosis"), metavar="DIR", help="default: runs/diagnosis"
     )
@@ -45,6 +45,7 @@ def parse(argv: Sequence[str]) -> DiagnoseOptions:
     run = run_settings(args.hf_model)
     if args.teacher_max_pixels is None:
         args.teacher_max_pixels = run.get("teacher_max_pixels")
+    args.box_padding = args.box_padding or run.get("box_padding", 0.0)
     args.positive_view = args.positive_view or run.get("positive_view") or "zoom"
     args.negative_view = args.negative_view or run.get("negative_view") or "mask"
     return options_from(DiagnoseOptions, args)

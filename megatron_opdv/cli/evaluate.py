@@ -8,6 +8,7 @@ from typing import Any
 from megatron_opdv.cli.model_flags import add_model_flags, options_from
 from megatron_opdv.config.flags import given_in, positive_int
 from megatron_opdv.config.servers import add_server_arguments, server_options
+from megatron_opdv.config.settings import split_shares
 from megatron_opdv.errors import UserError
 from megatron_opdv.evaluation.benchmarks import BENCHMARKS, PAPER_BENCHMARKS
 from megatron_opdv.evaluation.comparison import EvalOptions, compare_models
@@ -35,7 +36,16 @@ def parse(argv: Sequence[str]) -> EvalOptions:
         **many,
         help=f"of {', '.join(BENCHMARKS)} (default: all but mmstar, unless --data-path is given)",
     )
-    parser.add_argument("--data-path", type=Path, metavar="FILE", **many, help="data files with answers")
+    parser.add_argument(
+        "--data-path",
+        type=Path,
+        metavar="FILE",
+        **many,
+        help="files, folders or patterns of rows with answers",
+    )
+    parser.add_argument(
+        "--split", metavar="95,5", help="score only the rows that training holds out with this flag"
+    )
     parser.add_argument(
         "--output", type=Path, default=Path("runs/eval"), metavar="DIR", help="default: runs/eval"
     )
@@ -56,6 +66,8 @@ def parse(argv: Sequence[str]) -> EvalOptions:
     mistakes = {
         "--judge-url and --judge-model go together": bool(args.judge_url) != bool(args.judge_model),
         "--weights has no effect, as no --hf-model is a run folder": args.weights and not args.runs,
+        "--split needs --data-path, and a held-out share above 0": args.split is not None
+        and not (args.data_path and split_shares(args.split)[1]),
         "--hf-model names a model twice": len(set(args.hf_model)) < len(args.hf_model),
     }
     for mistake in filter(mistakes.get, mistakes):

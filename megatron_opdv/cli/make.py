@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--regions", type=positive_int, metavar="N", help="to propose on each bare image (default: 3)")
     add("--hf-model", metavar="MODEL", help="writes questions on each crop, and answers them")
+    add("--keep-labels", action="store_true", help="ask --hf-model only if the source has no labels")
     add_trainer_flags(parser, "seed", *IMAGE_FLAGS)
     add_server_arguments(parser)
     parser.set_defaults(run=_make)
@@ -51,12 +52,14 @@ def _make(args: argparse.Namespace) -> None:
     servers, limits = server_options(given_in(args)), ImageLimits.of(vars(args))
     if not 0 <= args.held_out < 1:
         raise UserError(f"--held-out must be a share from 0 to below 1, such as 0.1, not {args.held_out:g}")
-    if not args.hf_model and (servers or limits != ImageLimits()):
+    if not args.hf_model and (servers or limits != ImageLimits() or args.keep_labels):
         raise UserError(
-            "--rollout-url and limits on pixels have no effect without --hf-model; name the model"
+            "--rollout-url, --keep-labels and limits on pixels have no effect without --hf-model; name it"
         )
     problem = None if args.question is None else problem_of(args.question)
     source = Source(args.source.expanduser(), args.images and args.images.expanduser())
+    if args.keep_labels and source.annotated:
+        args.hf_model = None
     if args.regions and source.annotated:
         raise UserError(f"--regions has no effect, as {args.source} has boxes of its own; remove it")
     args.regions, args.output = args.regions or Job.regions, args.output.expanduser()

@@ -108,10 +108,6 @@ def _checked(declared: Flag, value: Any) -> Any:
     name = dashed(declared.name)
     if declared.many:
         return tuple(value)
-    if isinstance(value, list):  # Megatron's data flags
-        if len(value) != 1:
-            raise UserError(f"{name} takes one file, with no weight. Join several files into one.")
-        (value,) = value
     in_range = type(value) not in (int, float) or (0 < value <= declared.most and value < 2**63)
     if not in_range and not (declared.zero and value == 0):
         most = f" and at most {declared.most}" * (declared.most < math.inf)

@@ -7,14 +7,19 @@ import difflib
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from typing import Any, NoReturn
 
-from megatron_opdv.config.flags import add_flags, dashed, flags_of, given_in
+from megatron_opdv.config.files import read_words
+from megatron_opdv.config.flags import add_flags, dashed, field_values, flags_of, given_in
 from megatron_opdv.config.layout import Layout
 from megatron_opdv.config.refused_flags import judge
-from megatron_opdv.config.servers import add_server_arguments
+from megatron_opdv.config.servers import ServerOptions, add_server_arguments
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.errors import UserError
+
+# Two ways to say one thing. Either replaces both where a config file has them.
+_RIVALS = {"train_iters", "epochs"}, {"lr_warmup_iters", "lr_warmup_fraction"}, {"valid_data_path", "split"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -23,7 +28,32 @@ class _Parser(argparse.ArgumentParser):
 
 
 def read_flags(argv: Sequence[str]) -> dict[str, Any]:
-    """The flags that were given, by name."""
+    """The flags that were given, by name. Each --config wins over those before, and `argv` over all."""
+    own = _parse(argv)
+    given: dict[str, Any] = {}
+    for level in (*map(_read_file, own.get("config", ())), own):
+        displaced = {name for rivals in _RIVALS if rivals & level.keys() for name in rivals}
+        given = {name: value for name, value in given.items() if name not in displaced} | level
+    return {name: value for name, value in given.items() if value is not False}
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    parser, megatron = _parsers()
+    given: dict[str, Any] = {}
+    for where, name, words in read_words(
+        path.expanduser(), megatron._option_string_actions | parser._option_string_actions
+    ):
+        try:
+            found = _parse(words)
+            for kind in Settings, Layout, ServerOptions:
+                field_values(kind, found)
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from None
+        given |= found if words else {name[2:].replace("-", "_"): False}
+    return given
+
+
+def _parse(argv: Sequence[str]) -> dict[str, Any]:
     parser, megatron = _parsers()
     args, unknown = parser.parse_known_args(argv)
     mistakes, unknown = judge(unknown, megatron)

@@ -45,7 +45,7 @@ _REASONS = {
         "the model's shape and weights come from --hf-model"
     ),
     "samples|rampup": "a run is counted in steps of one size; see --train-iters and --global-batch-size",
-    "data|split|eval-iters": "rows come from one --data-path, and all of --valid-data-path is scored",
+    "data|split|eval-iters": "rows come from --data-path, and all the held-out ones are scored",
     "optim|sgd|muon": "the optimizer is always AdamW, and --optimizer-cpu-offload moves all of it",
     "ckpt|save|load|checkpoint": "checkpoints have one format, and are saved and loaded whole, between steps",
     "log|tensorboard|timing": "every step is logged, with the same figures",

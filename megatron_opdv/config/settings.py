@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from megatron_opdv.config.flags import Need, add_flags, flag, flags_of, megatron_flag, with_flag
 from megatron_opdv.config.layout import Layout
 from megatron_opdv.config.servers import ServerOptions
+from megatron_opdv.errors import UserError
 
 _NOT_REPLAYED: Need = lambda s: not s.replay_rollouts, "with --replay-rollouts"
 _ADAPTERS: Need = lambda s: s.has_adapters, "without --lora-rank"
@@ -31,6 +33,28 @@ class ImageLimits:
         return ImageLimits(
             flags.get("max_pixels"), flags.get("min_pixels"), not flags.get("no_image_splitting")
         )
+
+
+@dataclass(frozen=True)
+class ChatOptions:
+    system_prompt: str = ""  # for rows that have no system turn
+    enable_thinking: bool = False
+
+    @staticmethod
+    def of(flags: Mapping[str, Any]) -> ChatOptions:
+        return ChatOptions(flags.get("system_prompt") or "", bool(flags.get("enable_thinking")))
+
+
+def split_shares(text: str) -> tuple[float, float, float]:
+    """Megatron's --split as the shares for training, for validation, and for neither."""
+    words = re.split(r"\s*[,/]\s*", text.strip())
+    if len(words) not in (2, 3) or not all(re.fullmatch(r"\d{1,9}(\.\d*)?|\.\d+", word) for word in words):
+        raise UserError(f"--split must be the training and the held-out share, as in 95,5; not {text!r}.")
+    train, held_out, unused = (*map(float, words), 0.0)[:3]
+    if not train:
+        raise UserError(f"--split {text} leaves nothing to train on. The training share comes first.")
+    total = train + held_out + unused
+    return train / total, held_out / total, unused / total
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,9 +103,20 @@ class LoraSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class DataSettings:
-    data_path: Path = megatron_flag(help="the training rows: one file")
-    valid_data_path: Path | None = megatron_flag(None, "held-out rows with answers")
+    data_path: tuple[str, ...] = megatron_flag(help="files, folders or patterns; or each after its weight")
+    valid_data_path: tuple[str, ...] = megatron_flag((), "held-out rows with answers")
+    split: str | None = megatron_flag(
+        None,
+        "training and held-out shares of --data-path, as in 95,5",
+        fixed=True,
+        needs=[(lambda s: not s.valid_data_path, "with --valid-data-path")],
+    )
     box_format: str = flag("xyxy", "xyxy, xywh or cxcywh; in pixels, or with -1 or -1000", fixed=True)
+    box_padding: float = flag(
+        0.0, "grow each side of a box by this share of its size", zero=True, most=100, fixed=True
+    )
+    system_prompt: str = flag("", "for rows with no system turn of their own", metavar="TEXT", fixed=True)
+    enable_thinking: bool = flag(False, "let the model think before it answers", fixed=True)
     column: tuple[str, ...] = flag(
         (),
         "read a field from a column of another name, as in images=file_name",
@@ -105,7 +140,11 @@ class DataSettings:
 
     @property
     def has_held_out_rows(self) -> bool:
-        return self.valid_data_path is not None
+        return bool(self.valid_data_path or (self.split and split_shares(self.split)[1]))
+
+    @property
+    def chat(self) -> ChatOptions:
+        return ChatOptions.of(vars(self))
 
     @property
     def image_limits(self) -> ImageLimits:
@@ -152,6 +191,9 @@ class OptimizerSettings:
         fixed=True,
     )
     train_iters: int = megatron_flag(130)
+    epochs: float | None = flag(
+        None, "passes over the training rows, in place of --train-iters", most=10**6, needs=[_NOT_REPLAYED]
+    )
     global_batch_size: int = megatron_flag(48, "prompts in a step", fixed=True)
     micro_batch_size: int | None = megatron_flag(None, "most prompts in a pack")
     max_tokens_per_pack: int = flag(8192, "tokens in one forward pass; a longer group goes alone")
@@ -186,6 +228,9 @@ class OptimizerSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class RunSettings:
+    config: tuple[Path, ...] = flag(
+        (), "YAML files whose keys are flags; the command line wins", metavar="FILE"
+    )
     save: Path = megatron_flag(help="the run folder; if it holds a checkpoint, the run resumes")
     load: Path | None = megatron_flag(None, "a run or an imported model to start from")
     finetune: bool = megatron_flag(
@@ -193,11 +238,16 @@ class RunSettings:
     )
     save_interval: int = megatron_flag(10)
     keep_checkpoints: int = flag(0, "checkpoints to keep; 0 is all (without --save-interval: 2)", zero=True)
+    keep_best_checkpoint: bool = flag(
+        False,
+        "also keep the one with the best held-out accuracy, as best/",
+        needs=[with_flag("eval_interval")],
+    )
     exit_interval: int | None = megatron_flag(None)
     exit_duration_in_mins: int | None = megatron_flag(None)
     distributed_timeout_minutes: int = megatron_flag(60)
     eval_interval: int | None = megatron_flag(
-        None, needs=[(lambda s: s.has_held_out_rows, "without --valid-data-path")]
+        None, needs=[(lambda s: s.has_held_out_rows, "without --valid-data-path or --split")]
     )
     tensorboard_dir: Path | None = megatron_flag(None)
     wandb_project: str | None = megatron_flag(None)
@@ -219,13 +269,15 @@ class Settings(
     OptimizerSettings,
     RunSettings,
 ):
-    given: frozenset[str] = frozenset()  # the flags that the user set
+    given: Mapping[str, Any] = field(default_factory=dict)  # the flags that the user set
     layout: Layout = field(default_factory=Layout)
     servers: ServerOptions | None = None
 
     def as_json(self) -> dict[str, Any]:
         values = asdict(self)
         del values["given"]
+        for name in ("data_path", "valid_data_path"):  # one path is stored as the first release stored it
+            values[name] = values[name][0] if len(values[name]) == 1 else values[name] or None
         return json.loads(json.dumps(values.pop("layout") | values, default=str))
 
 
@@ -240,4 +292,5 @@ def add_trainer_flags(parser: Any, *names: str) -> None:
     add_flags(parser, (flags[name] for name in names))
 
 
+CHAT_FLAGS = "system_prompt", "enable_thinking"
 IMAGE_FLAGS = "max_pixels", "min_pixels", "no_image_splitting"

@@ -58,6 +58,13 @@ def crop_box(box: Box, size: Size, where: str) -> tuple[int, int, int, int]:
     return left, top, right, bottom
 
 
+def padded(box: Box, share: float, size: Size, where: str) -> Box:
+    """Grown on each side by that share of its width or height, as far as the image goes."""
+    left, top, right, bottom = crop_box(box, size, where)
+    x, y = share * (right - left), share * (bottom - top)
+    return max(left - x, 0), max(top - y, 0), min(right + x, size[0]), min(bottom + y, size[1])
+
+
 def usable_size(size: Size) -> Size:
     """The smallest size that holds `size` and that every image processor accepts."""
     least = max(MIN_SIDE, math.ceil(max(size) / MAX_ASPECT))

@@ -12,7 +12,7 @@ from megatron_opdv.config.settings import Settings
 from megatron_opdv.data.boxes import Size, usable_size
 from megatron_opdv.data.images import image_size
 from megatron_opdv.data.prompts import PromptBuilder
-from megatron_opdv.data.types import IMAGE_MARK, Row, RowSource, View
+from megatron_opdv.data.types import Row, RowSource, View
 from megatron_opdv.data.views import NO_ANSWER, NO_ZOOM, positive_sizes
 from megatron_opdv.errors import RowError, UserError, blaming
 
@@ -55,11 +55,11 @@ class RowCheck:
         if not self.prompts:
             return Checked(row.index, sizes, 0)
         with blaming(row.where):
-            length = self.prompts.count_tokens(row.problem, [usable_size(size) for size in sizes])
+            length = self.prompts.count_tokens(row.view(), [usable_size(size) for size in sizes])
             self.require_length(length)
             if seen:  # the teacher's view may have more images, and so more marks
-                text = row.problem.replace(IMAGE_MARK, IMAGE_MARK * (1 + len(seen) - len(sizes)), 1)
-                self.require_length((self.teacher_prompts or self.prompts).count_tokens(text, seen), True)
+                view = row.view().with_marks(1 + len(seen) - len(sizes), first_only=True)
+                self.require_length((self.teacher_prompts or self.prompts).count_tokens(view, seen), True)
             if self.trains_on_answer:
                 self.prompts.check_answer(row.answer or "")
         return Checked(row.index, sizes, length)

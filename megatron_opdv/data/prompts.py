@@ -8,28 +8,29 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from megatron_opdv.config.settings import ImageLimits
-from megatron_opdv.data.types import IMAGE_MARK, Prompt, View
+from jinja2 import TemplateError
+
+from megatron_opdv.config.settings import ChatOptions, ImageLimits
+from megatron_opdv.data.types import IMAGE_MARK, Prompt, Turn, View
 from megatron_opdv.errors import UserError
 
 
-def chat_messages(view: View) -> list[dict[str, Any]]:
-    """One user turn, with an image item where the text has a mark."""
-    return _messages(view.text)
-
-
-def _messages(text: str) -> list[dict[str, Any]]:
+def _message(turn: Turn) -> dict[str, Any]:
+    """With an image item where the text has a mark."""
     content: list[dict[str, str]] = []
-    for index, piece in enumerate(text.split(IMAGE_MARK)):
+    for index, piece in enumerate(turn.text.split(IMAGE_MARK)):
         if index:
             content.append({"type": "image"})
         if piece:
             content.append({"type": "text", "text": piece})
-    return [{"role": "user", "content": content}]
+    # Some templates read the first item, so a turn that was only an image must keep one without it.
+    return {"role": turn.role, "content": content or [{"type": "text", "text": ""}]}
 
 
 class PromptBuilder:
-    def __init__(self, folder: Path, limits: ImageLimits | None = None) -> None:
+    def __init__(
+        self, folder: Path, limits: ImageLimits | None = None, chat: ChatOptions | None = None
+    ) -> None:
         from transformers import AutoProcessor
 
         try:
@@ -42,22 +43,34 @@ class PromptBuilder:
         self._tiled = hasattr(self.processor.image_processor, "max_image_size")
         limits = limits or ImageLimits()
         self.processor_kwargs = self._tile_limits(limits) if self._tiled else self._area_limits(limits)
-        self.template_kwargs = (
-            {"enable_thinking": False} if "enable_thinking" in str(self.processor.chat_template) else {}
-        )
+        self._chat, switches = chat or ChatOptions(), "enable_thinking" in str(self.processor.chat_template)
+        if self._chat.enable_thinking and not switches:
+            raise UserError("--enable-thinking has no effect: this model's chat template has no such switch.")
+        if any(mark in self._chat.system_prompt for mark in (IMAGE_MARK, *self._placeholders)):
+            raise UserError("--system-prompt cannot hold an image's mark. Put that in the rows' questions.")
+        self.template_kwargs = {"enable_thinking": self._chat.enable_thinking} if switches else {}
         self._image_lengths: dict[tuple[int, int], int] = {}
 
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the chat template and of how the tokenizer encodes a sample question."""
-        probe = self.encode(self._render(f"{IMAGE_MARK}\nIs this 12.50 €, or 七?"))
+        question = _message(Turn("user", f"{IMAGE_MARK}\nIs this 12.50 €, or 七?"))
+        plain = dict.fromkeys(self.template_kwargs, False)  # the chat's flags are compared by name
+        probe = self.encode(self._template([question], add_generation_prompt=True, **plain))
         return hashlib.sha256(repr((self.processor.chat_template, probe)).encode()).hexdigest()
+
+    def messages(self, view: View) -> list[dict[str, Any]]:
+        """A row's own system turn wins over --system-prompt."""
+        turns = view.turns
+        if self._chat.system_prompt and turns[0].role != "system":
+            turns = Turn("system", self._chat.system_prompt), *turns
+        return [_message(turn) for turn in turns]
 
     def build(self, view: View) -> Prompt:
         images = [list(view.images)] if view.images else None
         try:
             inputs = self.processor(
-                text=[self._render(view.text)],
+                text=[self._render(view)],
                 images=images,
                 return_tensors="pt",
                 add_special_tokens=False,
@@ -69,11 +82,11 @@ class PromptBuilder:
         return Prompt(view, inputs["input_ids"][0], pixels)
 
     def length(self, view: View) -> int:
-        return self.count_tokens(view.text, [image.size for image in view.images])
+        return self.count_tokens(view, [image.size for image in view.images])
 
-    def count_tokens(self, text: str, sizes: Sequence[tuple[int, int]]) -> int:
-        """The prompt's length from its images' widths and heights alone."""
-        return len(self.encode(self._render(text))) + sum(self._image_length(size) - 1 for size in sizes)
+    def count_tokens(self, view: View, sizes: Sequence[tuple[int, int]]) -> int:
+        """The prompt's length from its text, and its images' widths and heights."""
+        return len(self.encode(self._render(view))) + sum(self._image_length(size) - 1 for size in sizes)
 
     def kept_share(self, size: tuple[int, int]) -> float:
         """About how much of each side of an image is left after the processor has resized it."""
@@ -89,14 +102,11 @@ class PromptBuilder:
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
-    def answer_ids(self, text: str, answer: str, end_ids: Sequence[int]) -> list[int]:
+    def answer_ids(self, view: View, answer: str, end_ids: Sequence[int]) -> list[int]:
         """The answer as the chat template writes the assistant's turn, up to its end token."""
         self.check_answer(answer)
         turn = {"role": "assistant", "content": [{"type": "text", "text": answer}]}
-        whole = self.processor.apply_chat_template(
-            [*_messages(text), turn], tokenize=False, **self.template_kwargs
-        )
-        prompt = self._render(text)
+        whole, prompt = self._template([*self.messages(view), turn]), self._render(view)
         ids = self.encode(whole[len(prompt) :] if whole.startswith(prompt) else answer)
         return [*takewhile(lambda token: token not in end_ids, ids), end_ids[0]]
 
@@ -107,18 +117,34 @@ class PromptBuilder:
             raise UserError(f"its answer holds the model's special token {found}. Remove or reword it.")
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self.tokenizer.decode(list(ids), skip_special_tokens=True)
+        """A response's text."""
+        return self._opening + self.tokenizer.decode(list(ids), skip_special_tokens=True)
 
-    def _render(self, text: str) -> str:
-        for name in ("image_token", "video_token"):
-            token = getattr(self.processor, name, IMAGE_MARK)
-            if token != IMAGE_MARK and token in text:
+    @cached_property
+    def _opening(self) -> str:
+        """Where the prompt opens the thinking, a response cut short in it must not pass for an answer."""
+        return "<think>" * self._render(View("?")).rstrip().endswith("<think>")
+
+    @cached_property
+    def _placeholders(self) -> list[str]:
+        tokens = (getattr(self.processor, name, IMAGE_MARK) for name in ("image_token", "video_token"))
+        return [token for token in tokens if token != IMAGE_MARK]
+
+    def _template(self, messages: list[dict[str, Any]], **options: Any) -> str:
+        try:
+            return self.processor.apply_chat_template(
+                messages, tokenize=False, **self.template_kwargs | options
+            )
+        except TemplateError as error:
+            raise UserError(f"the model's chat template refuses these turns: {error}") from None
+
+    def _render(self, view: View) -> str:
+        for token in self._placeholders:
+            if any(token in turn.text for turn in view.turns):
                 raise UserError(
                     f"its text holds the model's placeholder {token}. Write {IMAGE_MARK} instead."
                 )
-        return self.processor.apply_chat_template(
-            _messages(text), add_generation_prompt=True, tokenize=False, **self.template_kwargs
-        )
+        return self._template(self.messages(view), add_generation_prompt=True)
 
     def _image_length(self, size: tuple[int, int]) -> int:
         if size not in self._image_lengths:

@@ -4,13 +4,14 @@ import hashlib
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from megatron_opdv.data.boxes import BOX_FORMATS
 from megatron_opdv.data.records.columns import Columns, plain_name
-from megatron_opdv.data.records.fields import make_row
+from megatron_opdv.data.records.fields import Reading, make_row
 from megatron_opdv.data.sources import Records
 from megatron_opdv.data.sources.json import open_json
 from megatron_opdv.data.sources.table import open_table
@@ -18,11 +19,9 @@ from megatron_opdv.data.sources.text import SPACE, TextFile
 from megatron_opdv.data.types import Row
 from megatron_opdv.errors import RowError, UserError
 
-__all__ = ["BOX_FORMATS", "Rows", "open_rows"]
-
-_HASH_BLOCK, _HASH_BLOCKS = 2**20, 1024
+_HASH_BLOCK, HASH_BLOCKS = 2**20, 1024
 _OTHER_FILES: dict[bytes | tuple[bytes, ...], str] = {
-    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): 'a workbook or a zip; save it as "CSV UTF-8", or unpack it',
+    b"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password; save it as .xlsx, with none",
     (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"): "compressed; unpack it first",
     (b"\x89PNG", b"\xff\xd8\xff"): "an image; give the data file that lists the images",
     (b"ARROW1", b"\xff\xff\xff\xff"): "an Arrow file; write it as parquet (`dataset.to_parquet`)",
@@ -33,10 +32,8 @@ _OTHER_FILES: dict[bytes | tuple[bytes, ...], str] = {
 class Rows:
     """The rows of one file, each parsed when it is asked for. Threads may share it."""
 
-    def __init__(self, path: Path, records: Records, box_format: str, columns: Columns) -> None:
-        self.path = path
-        self._records, self._box_format, self._columns = records, box_format, columns
-        self._folder = path.absolute().parent
+    def __init__(self, path: Path, records: Records, reading: Reading) -> None:
+        self.path, self._records, self._reading, self._columns = path, records, reading, reading.columns
 
     def __len__(self) -> int:
         return len(self._records)
@@ -49,10 +46,14 @@ class Rows:
             record = self._records.read(index)
         except ValueError as error:
             raise RowError(f"{where}: {error}") from None
-        return make_row(record, index, where, self._folder, self._box_format, self._columns)
+        return make_row(record, index, where, self._reading)
 
     def __iter__(self) -> Iterator[Row]:
         return (self[index] for index in range(len(self)))
+
+    def read_as(self, **changes: Any) -> "Rows":
+        """The same records, with some fields of their Reading changed."""
+        return Rows(self.path, self._records, replace(self._reading, **changes))
 
     @cached_property
     def first_values(self) -> dict[str, Any]:
@@ -75,12 +76,11 @@ class Rows:
             cure = hint or "put each row's image in `images`, or name its column with --column images=NAME"
             raise UserError(f"{self.path}: no row has an image; {cure}")
 
-    @cached_property
-    def fingerprint(self) -> str:
-        """A hash of the file's content; above 1 GiB, of its size and 1,024 evenly spread blocks."""
+    def fingerprint(self, blocks: int = HASH_BLOCKS) -> str:
+        """A hash of the file's content; above that many MiB, of its size and evenly spread blocks."""
         size = self.path.stat().st_size
         digest = hashlib.sha256(str(size).encode())
-        stride = max(_HASH_BLOCK, -(-size // _HASH_BLOCKS))
+        stride = max(_HASH_BLOCK, -(-size // blocks))
         with self.path.open("rb") as file:
             for end in range(size, 0, -stride):  # start at the end, to include parquet's footer
                 file.seek(max(end - _HASH_BLOCK, 0))
@@ -88,9 +88,15 @@ class Rows:
         return digest.hexdigest()
 
 
-def open_rows(path: Path, box_format: str = "xyxy", column: Iterable[str] | None = None) -> Rows:
+def open_rows(
+    path: Path,
+    box_format: str = "xyxy",
+    column: Iterable[str] | None = None,
+    box_padding: float = 0,
+    first_release: bool = False,
+) -> Rows:
     """Index a data file. The format is detected from the content, not from the name."""
-    path, columns = Path(path), Columns(column or ())
+    path, columns = Path(path), Columns(column or (), first_release)
     if box_format not in BOX_FORMATS:
         raise UserError(f"--box-format {box_format} is unknown; choose one of {', '.join(BOX_FORMATS)}")
     try:
@@ -99,7 +105,9 @@ def open_rows(path: Path, box_format: str = "xyxy", column: Iterable[str] | None
         raise UserError(f"data file {path} cannot be read: {error.strerror or error}") from None
     if not len(records):
         raise UserError(f"data file {path} has no rows")
-    rows = Rows(path, records, box_format, columns)
+    rows = Rows(
+        path, records, Reading(path.absolute().parent, columns, box_format, box_padding, first_release)
+    )
     if columns.mapped and (absent := columns.mapped.keys() - map(plain_name, rows.first_values)):
         raise UserError(
             f"--column: {path} has no column {min(absent)!r}, only {list(rows.first_values)[:12]}"
@@ -108,10 +116,6 @@ def open_rows(path: Path, box_format: str = "xyxy", column: Iterable[str] | None
 
 
 def _open_records(path: Path, columns: Columns) -> Records:
-    if path.is_dir():
-        suffixes = (".jsonl", ".json", ".parquet", ".csv", ".tsv")
-        example = min((file for file in path.iterdir() if file.suffix in suffixes), default=None)
-        raise UserError(f"{path} is a folder; give a data file, such as {example or path / 'train.jsonl'}")
     if not path.exists():
         raise UserError(f"data file {path} does not exist")
     if not path.is_file():
@@ -122,6 +126,10 @@ def _open_records(path: Path, columns: Columns) -> Records:
         from megatron_opdv.data.sources.parquet import ParquetRecords  # pyarrow takes a while to import
 
         return ParquetRecords(path, columns)
+    if magic.startswith(b"PK\x03\x04"):
+        from megatron_opdv.data.sources.workbook import WorkbookRecords
+
+        return WorkbookRecords(path, columns)
     for start, cure in _OTHER_FILES.items():
         if magic.startswith(start):
             raise UserError(f"{path} is {cure}")

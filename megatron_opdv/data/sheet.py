@@ -32,8 +32,9 @@ def contact_sheet(rows: RowSource, indices: Sequence[int], build: Views, boxes: 
             draw.text((left, top - 20), f"{role}, {size or 'no image'}", "dimgray", font)
             if view.images:
                 small = ImageOps.contain(view.images[0], (_CELL, _CELL))
-                if boxes and role == "student" and row.bbox and not row.teacher_images:
-                    _outline(small, row.bbox, small.width / view.images[0].width)
+                if boxes and role == "student" and not row.teacher_images:
+                    for box in row.boxes if len(row.images) == 1 else row.boxes[:1]:
+                        _outline(small, box, small.width / view.images[0].width)
                 card.paste(ImageOps.pad(small, (_CELL, _CELL), color="gainsboro"), (left, top))
         sheet.paste(card, (place % _COLUMNS * _WIDTH, place // _COLUMNS * _HEIGHT))
     return sheet

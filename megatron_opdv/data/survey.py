@@ -4,6 +4,7 @@ import re
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import cycle
 from pathlib import Path
 
 from megatron_opdv.data.boxes import Size
@@ -15,6 +16,7 @@ from megatron_opdv.errors import blaming
 ROLES = ("student", "positive", "negative")
 _TEXT_ONLY = "no image, so both teachers see the same and OPD-V learns nothing there"
 _NO_ANSWER = "no answer; opsd, grpo and sft need one"
+_EARLIER = "several questions; the last is trained on, and the others are its context"
 _CLIPPED = "a box partly outside the image, which is clipped"
 _SWAPPED = "a box with its corners swapped; if many are, try --box-format xywh or cxcywh"
 _CONTROL = "one of the model's special tokens in the text, which the model reads as that token"
@@ -30,7 +32,10 @@ def views_at(
 ) -> Views:
     def build(row: Row) -> list[View]:
         sample = Sample(row)
-        return [student_view(sample, step), *teacher_views(sample, step)]
+        return [
+            student_view(sample, step),
+            *(view.after(row.context) for view in teacher_views(sample, step)),
+        ]
 
     return build
 
@@ -81,7 +86,8 @@ def survey(
             continue
         row, sizes = seen
         result.good.append(row.index)
-        for note in _notes(row, sizes) + [_CONTROL] * any(token in row.problem for token in special):
+        text = "\n".join(turn.text for turn in row.view().turns)
+        for note in _notes(row, sizes) + [_CONTROL] * any(token in text for token in special):
             count, first = result.notes.get(note, (0, row.where))
             result.notes[note] = count + 1, first
         if row.bbox and not row.teacher_images:
@@ -93,10 +99,11 @@ def survey(
 
 def _notes(row: Row, sizes: list[Size]) -> list[str]:
     found = {_TEXT_ONLY: not row.images, _NO_ANSWER: row.answer is None}
-    if row.bbox and not row.teacher_images:
-        x1, y1, x2, y2 = row.bbox
-        found[_SWAPPED] = x1 > x2 or y1 > y2
-        found[_CLIPPED] = min(row.bbox) < 0 or max(x1, x2) > sizes[0][0] or max(y1, y2) > sizes[0][1]
+    found[_EARLIER] = any(turn.role == "assistant" for turn in row.context)
+    found[_SWAPPED] = found[_CLIPPED] = False
+    for (x1, y1, x2, y2), (width, height) in zip(() if row.teacher_images else row.boxes, cycle(sizes)):
+        found[_SWAPPED] |= x1 > x2 or y1 > y2
+        found[_CLIPPED] |= min(x1, y1, x2, y2) < 0 or max(x1, x2) > width or max(y1, y2) > height
     return [note for note, holds in found.items() if holds]
 
 

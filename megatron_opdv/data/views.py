@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from itertools import cycle
 
 from PIL import Image, ImageFilter
 
@@ -61,7 +62,7 @@ def register_negative_view(name: str) -> Callable[[NegativeView], NegativeView]:
 
 def original_view(sample: Sample) -> View:
     """The row as it is: what the student is tested on, and by default trained on."""
-    return _usable(View(sample.row.problem, sample.images))
+    return _usable(sample.row.view(sample.images))
 
 
 def student_view(settings: Settings, prompts: PromptBuilder | None, sample: Sample, step: int) -> View:
@@ -82,7 +83,7 @@ def student_view(settings: Settings, prompts: PromptBuilder | None, sample: Samp
 def positive_view(name: str, sample: Sample) -> View:
     """The Positive Teacher's view."""
     function = _find(POSITIVE_VIEWS, "--positive-view", name)
-    return _usable(function(sample)) if sample.row.images else original_view(sample)
+    return _usable(function(sample).after(sample.row.context)) if sample.row.images else original_view(sample)
 
 
 def positive_sizes(name: str | None, row: Row, sizes: list[Size]) -> list[Size]:
@@ -92,8 +93,9 @@ def positive_sizes(name: str | None, row: Row, sizes: list[Size]) -> list[Size]:
         seen = [image_size(source, row.where) for source in row.teacher_images]
         seen += sizes[1:] * (len(seen) != len(sizes))
     elif name == "zoom" and row.bbox:
-        left, top, right, bottom = crop_box(row.bbox, sizes[0], row.where)
-        seen = [_zoomed((right - left, bottom - top)), *sizes[1:]]
+        cuts = (crop_box(box, size, row.where) for box, size in zip(row.boxes, cycle(sizes)))
+        seen = [_zoomed((right - left, bottom - top)) for left, top, right, bottom in cuts]
+        seen += sizes[len(seen) :]
     return [usable_size(size) for size in seen]
 
 
@@ -105,7 +107,7 @@ def negative_view(name: str, sample: Sample, positive: View, seed: int, step: in
         return positive
     if row.negative_images:
         return _usable(_swap(sample, map(sample.load, row.negative_images)))
-    return _usable(function(positive, random.Random(f"{seed}/{step}/{row.index}")))
+    return _usable(function(positive, random.Random(f"{seed}/{step}/{row.index}")).after(positive.context))
 
 
 def opd_v_views(settings: Settings, sample: Sample, step: int) -> list[View]:
@@ -147,14 +149,13 @@ def _swap(sample: Sample, replacements: Iterable[Image.Image]) -> View:
     """Replace the images one for one, or else the first image by all the replacements."""
     row, images = sample.row, tuple(replacements)
     if len(images) == len(row.images):
-        return View(row.problem, images)
-    text = row.problem.replace(IMAGE_MARK, IMAGE_MARK * len(images), 1)
-    return View(text, (*images, *map(sample.load, row.images[1:])))
+        return row.view(images)
+    return row.view((*images, *map(sample.load, row.images[1:]))).with_marks(len(images), first_only=True)
 
 
 def _usable(view: View) -> View:
     """Centre on white any image that a processor would refuse as too small or too thin."""
-    if (marks := view.text.count(IMAGE_MARK)) != len(view.images):
+    if (marks := view.marks) != len(view.images):
         raise UserError(
             f"a view has {marks} {IMAGE_MARK} marks for {len(view.images)} images; make them agree"
         )
@@ -180,9 +181,9 @@ def _zoom(sample: Sample) -> View:
         return _swap(sample, map(sample.load, row.teacher_images))
     if row.bbox is None:
         raise RowError(f"{row.where}: {NO_ZOOM}")
-    image = sample.load(row.images[0])
-    crop = image.crop(crop_box(row.bbox, image.size, row.where))
-    return _swap(sample, [crop.resize(_zoomed(crop.size), Image.Resampling.LANCZOS)])
+    pairs = zip(row.boxes, map(sample.load, cycle(row.images)), strict=False)
+    crops = (image.crop(crop_box(box, image.size, row.where)) for box, image in pairs)
+    return _swap(sample, (crop.resize(_zoomed(crop.size), Image.Resampling.LANCZOS) for crop in crops))
 
 
 def _zoomed(size: Size) -> Size:
@@ -192,8 +193,7 @@ def _zoomed(size: Size) -> Size:
 
 @register_positive_view("repeat")
 def _repeat(sample: Sample) -> View:
-    text = sample.row.problem.replace(IMAGE_MARK, IMAGE_MARK * 2)
-    return View(text, tuple(image for image in sample.images for _ in range(2)))
+    return sample.row.view(tuple(image for image in sample.images for _ in range(2))).with_marks(2)
 
 
 @register_negative_view("mask")
@@ -225,7 +225,7 @@ def _prune(positive: View, rng: random.Random) -> View:
 
 @register_negative_view("none")
 def _none(positive: View, rng: random.Random) -> View:
-    text = positive.text
-    while IMAGE_MARK in text:  # removing a mark from "<ima<image>ge>" leaves a new one
-        text = text.replace(IMAGE_MARK, "")
-    return View(text)
+    view = View(positive.text, context=positive.context)
+    while view.marks:  # removing a mark from "<ima<image>ge>" leaves a new one
+        view = view.with_marks(0)
+    return view

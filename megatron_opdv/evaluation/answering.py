@@ -41,7 +41,7 @@ def longest_length(sets: Sequence[QuestionSet], builder: PromptBuilder, limit: i
         for row in tqdm(rows, f"measuring {questions.title}", len(questions.questions), False, disable=None):
             with suppress(UserError):
                 sizes = [usable_size(image_size(source)) for source in row.images]
-                length = builder.count_tokens(row.problem, sizes)
+                length = builder.count_tokens(row.view(), sizes)
                 longest = max(longest, length if length <= limit else 0)
     return longest
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_opdv.config.servers import ServerOptions
+from megatron_opdv.data.collection.shards import HELD_OUT, TRAINING
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import Prompt
 from megatron_opdv.evaluation import loading
@@ -16,7 +17,7 @@ from megatron_opdv.evaluation.answering import REQUESTS_A_CALL, answer_all, long
 from megatron_opdv.evaluation.benchmarks import open_benchmark
 from megatron_opdv.evaluation.judge import Judge
 from megatron_opdv.evaluation.output import make_output, open_journal, write_json
-from megatron_opdv.evaluation.questions import QuestionSet, digest, file_name, open_data_file
+from megatron_opdv.evaluation.questions import QuestionSet, digest, file_name, from_rows
 from megatron_opdv.evaluation.results import Graded, summarise
 from megatron_opdv.models.hub import HfModel, find_model
 from megatron_opdv.rollout.protocol import Engine
@@ -30,6 +31,7 @@ class EvalOptions(loading.ModelOptions):
     runs: Sequence[str]  # those of `hf_model` that are run folders
     benchmarks: Mapping[str, Path | None]  # each with its downloaded copy
     data_path: Sequence[Path]
+    split: str | None
     limit: int | None
     prompts: str
     judge: Judge | None
@@ -71,8 +73,10 @@ def compare_models(options: EvalOptions) -> Comparison:
 
 def _open_sets(options: EvalOptions) -> list[QuestionSet]:
     sets = [open_benchmark(name, copy, options.prompts) for name, copy in options.benchmarks.items()]
+    if options.split:  # of all the paths together, as in training
+        return [*sets, from_rows(options.open_rows(options.data_path, TRAINING), options.skip, options.split)]
     for path in dict.fromkeys(options.data_path):
-        new = open_data_file(path, options.box_format, options.skip, options.column)
+        new = from_rows(options.open_rows([path], HELD_OUT), options.skip)
         if any(new.name == other.name for other in sets):
             new = replace(new, name=f"{new.name}-{digest([str(path)])[:4]}", title=str(path))
         sets.append(new)
@@ -82,9 +86,10 @@ def _open_sets(options: EvalOptions) -> list[QuestionSet]:
 def _evaluate(
     name: str, model: HfModel, sets: Sequence[QuestionSet], options: EvalOptions, stack: ExitStack
 ) -> tuple[Path, list[Graded]]:
-    # A model that is compared with a run sees the images as that run does.
-    limits = options.limits_for(name if name in options.runs else next(iter(options.runs), name))
-    builder, servers = PromptBuilder(model.folder, limits), options.servers
+    # A model that is compared with a run is asked as that run is.
+    run = name if name in options.runs else next(iter(options.runs), name)
+    limits, chat = options.limits_for(run), options.chat_for(run)
+    builder, servers = PromptBuilder(model.folder, limits, chat), options.servers
     processor = [str(builder.processor.chat_template), builder.processor.image_processor.to_json_string()]
     # The folder's name hashes all that decides a response, so no response is reused under other settings.
     identity = {
@@ -93,6 +98,7 @@ def _evaluate(
         "engine": _engine_name(servers),
         "max_response_length": options.max_response_length,
         **asdict(limits),
+        **{key: value for key, value in asdict(chat).items() if value},
     }
     batch_size = servers.concurrency * len(servers.urls) if servers else REQUESTS_A_CALL
     # Rounding differs in a batch, so a folder that was begun one row at a time is finished that way.

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from megatron_opdv.checkpoint.folders import TRACKER
-from megatron_opdv.config.settings import ImageLimits
+from megatron_opdv.config.settings import ChatOptions, ImageLimits
+from megatron_opdv.data.collection.row_set import RowSet, open_set
 from megatron_opdv.errors import RowError, UserError
 from megatron_opdv.models.hub import HfModel, find_model
 from megatron_opdv.quiet import quiet_megatron
@@ -21,6 +22,8 @@ class ModelOptions:
     output: Path
     weights: str | None
     box_format: str
+    box_padding: float
+    chat: ChatOptions
     column: Sequence[str] | None
     max_response_length: int
     image_limits: ImageLimits
@@ -30,6 +33,14 @@ class ModelOptions:
         """The image flags if any is given, else those that the run was trained with."""
         given = self.image_limits
         return given if given != ImageLimits() else ImageLimits.of(run_settings(name))
+
+    def chat_for(self, name: str) -> ChatOptions:
+        """Each flag that is not given is as the run was trained."""
+        given = {key: value for key, value in vars(self.chat).items() if value}
+        return ChatOptions.of(run_settings(name) | given)
+
+    def open_rows(self, paths: Sequence[str | Path], splits: tuple[str, ...]) -> RowSet:
+        return open_set(paths, self.box_format, self.column, self.box_padding, splits=splits)
 
     def longest_prompt(self, model: HfModel) -> int:
         context = model.config.text_config.max_position_embeddings

@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from megatron_opdv.data.readers import open_rows
+from megatron_opdv.data.collection.row_set import RowSet
+from megatron_opdv.data.collection.split import image_keys, split_rows
 from megatron_opdv.data.types import Row
 from megatron_opdv.errors import RowError, UserError
 from megatron_opdv.scoring.answers import list_options
@@ -58,21 +59,13 @@ def file_name(text: str) -> str:
     return "".join(c if c.isalnum() or c in "-_." else "_" for c in text).strip("._")[-60:] or "unnamed"
 
 
-def accepted_answers(row: Row) -> tuple[str, ...]:
-    """Empty where the row has no answer."""
-    return () if row.answer is None else getattr(row, "answers", None) or (row.answer,)
-
-
-def open_data_file(
-    path: Path,
-    box_format: str = "xyxy",
-    skip: Callable[[RowError], None] | None = None,
-    column: Iterable[str] | None = None,
+def from_rows(
+    rows: RowSet, skip: Callable[[RowError], None] | None = None, split: str | None = None
 ) -> QuestionSet:
-    """Any file that training reads. Every row needs an answer; a bad one is raised, or handed to `skip`."""
-    rows = open_rows(path, box_format, column)
-    questions, sizes, has_images = [], [], False
-    for index in range(len(rows)):
+    """All of them, or those that `split` holds out. Each needs an answer; a bad one is raised, or skipped."""
+    indices = split_rows(image_keys(rows, range(len(rows))), split)[1].tolist() if split else range(len(rows))
+    questions, sizes, contexts, has_images = [], [], [], False
+    for index in indices:
         try:
             row = rows[index]
             if row.answer is None:
@@ -82,26 +75,29 @@ def open_data_file(
                 raise
             skip(error)
             continue
-        categories = (category,) if (category := getattr(row, "category", None)) else ()
+        categories = (row.category,) if row.category else ()
         questions.append(
-            Question(index, row.problem, accepted_answers(row), list_options(row.problem), index, categories)
+            Question(index, row.problem, row.answers, list_options(row.problem), index, categories)
         )
         has_images |= bool(row.images)
+        contexts += [digest(row.context)] * bool(row.context)
         # File sizes go into the fingerprint, to notice images that are replaced under the same names.
         with suppress(OSError):
             sizes += [image.stat().st_size for image in row.images if isinstance(image, Path)]
     if not questions:
         raise UserError(
-            f"no row of {path} can be scored; run `opdv data check {path}`, and give every row an `answer`"
+            f"no row of {rows.name} can be scored; run `opdv data check`, and give each an `answer`"
         )
     if not has_images:
         rows.refuse_without_images(always=False)
+    path = Path(rows.name).absolute()
     return QuestionSet(
         name=file_name(path.stem),
-        title=path.name,
+        title=path.name + ", held out" * bool(split),
         suite="files",
         questions=questions,
-        fingerprint=digest([rows.fingerprint, sizes]),
+        # With the contexts, so that responses to the first release's pasted system messages are not reused.
+        fingerprint=digest([rows.fingerprint, sizes, *contexts]),
         read=lambda wanted: (rows[question.row] for question in wanted),
-        bad_rows=len(rows) - len(questions),
+        bad_rows=len(indices) - len(questions),
     )

@@ -144,7 +144,7 @@ def open_output(folder: Path, settings: Record) -> Iterator[Output]:
 
 
 def _draw_sheet(folder: Path, rows: int) -> None:
-    defaults = Settings(hf_model="", data_path=folder / TRAIN, save=folder)
+    defaults = Settings(hf_model="", data_path=(), save=folder)
     views = views_at(1, partial(opd_v_views, defaults))
     contact_sheet(open_rows(folder / TRAIN), range(rows), views).save(folder / SHEET, compress_level=1)
 

@@ -14,7 +14,7 @@ from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import Row, View
 from megatron_opdv.data.views import Sample
 from megatron_opdv.loss import HeadOutput
-from megatron_opdv.scoring.answers import is_correct
+from megatron_opdv.scoring.answers import solves
 
 
 @dataclass(frozen=True)
@@ -109,4 +109,4 @@ def register_reward(name: str) -> Callable[[Reward], Reward]:
 
 @register_reward("correct")
 def _correct(text: str, row: Row) -> float:
-    return float(row.answer is not None and is_correct(text, row.answer, row.problem))
+    return float(solves(text, row) is True)

@@ -5,7 +5,6 @@ from pathlib import Path
 from megatron_opdv.data.types import RowSource
 from megatron_opdv.evaluation.diagnosis.figures import margin_span
 from megatron_opdv.evaluation.diagnosis.verdict import FAULTS
-from megatron_opdv.evaluation.questions import accepted_answers
 from megatron_opdv.report.cards import Card, Reply, make_card, spread
 from megatron_opdv.report.page import write_page
 from megatron_opdv.storage import Record
@@ -24,7 +23,7 @@ def write_diagnosis(found: Record, rows: RowSource, output: Path) -> None:
             Reply(label, each[key], _VERDICTS[each[f"{key}_correct"]])
             for key, label in (("full", "Full image"), ("crop", "Crop"))
         ]
-        return make_card(row, accepted_answers(row), replies, found["settings"]["positive_view"])
+        return make_card(row, row.answers, replies, found["settings"]["positive_view"])
 
     groups = {FAULTS[fault].capitalize(): indices for fault, indices in verdict["faulty_rows"].items()}
     groups["The responses disagree"] = [

@@ -57,7 +57,7 @@ def _sections(comparison: Comparison, labels: dict[str, str]) -> dict[int, list[
             changed = [q for q in asked if before.is_right(q) != after.is_right(q)]
             groups.append((place, f"Broken{by}", [first, name], [q for q in changed if before.is_right(q)]))
             groups.append((place, f"Fixed{by}", [first, name], [q for q in changed if after.is_right(q)]))
-    sections = defaultdict(list)
+    sections: dict[int, list[tuple[str, int, list[Card]]]] = defaultdict(list)
     for (place, title, names, rows), shown in zip(groups, spread([g[-1] for g in groups]), strict=True):
         graded = [(labels[name], comparison.graded[name][place]) for name in names]
         cards = [

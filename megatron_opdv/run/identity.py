@@ -18,12 +18,13 @@ _BY_CONTENT = {
     "data_path": "--data-path has other content",
     "chat_template": "--hf-model has another chat template or tokenizer",
 }
+REAL_CHATS = "real_chats"  # false, or absent, where system messages are pasted into the question
 _FIXED = {name: each.default for name, each in flags_of(Settings).items() if each.fixed}
 # What --load into a new folder must still share.
 FOR_WEIGHTS = "hf_model", "vision_encoder", "lora_rank", "lora_alpha", "lora_targets"
 
 
-def identity(settings: Settings, model: str | None, data: str, template: str) -> Record:
+def identity(settings: Settings, model: str | None, data: str, template: str, first_release: bool) -> Record:
     """Given fingerprints. A dry run reads no weights, so it has none of the model."""
     fixed = {name: _stored(getattr(settings, name)) for name in _FIXED}
     return fixed | {
@@ -31,6 +32,7 @@ def identity(settings: Settings, model: str | None, data: str, template: str) ->
         "data_path": data,
         "chat_template": template,
         "bf16": settings.layout.bf16,
+        REAL_CHATS: not first_release,
     }
 
 
@@ -51,7 +53,7 @@ def changes(
 
 
 def _shown(value: Any) -> str:
-    return "not set" if value in (None, []) else textwrap.shorten(str(value), 120)
+    return "not set" if value in (None, [], "") else textwrap.shorten(str(value), 120)
 
 
 def _stored(value: Any) -> Any:

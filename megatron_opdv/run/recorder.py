@@ -9,6 +9,7 @@ from contextlib import suppress
 from importlib import metadata
 
 from megatron_opdv import __version__
+from megatron_opdv.config.files import as_yaml
 from megatron_opdv.config.flags import dashed
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.run.progress import StepLog
@@ -23,6 +24,7 @@ from megatron_opdv.storage import (
     read_records,
     read_run_config,
     write_records,
+    write_whole,
 )
 
 log = logging.getLogger(__name__)
@@ -122,4 +124,5 @@ def _write_config(settings: Settings, identity: Record, spared: Sequence[int]) -
     run_id = before.get("run_id") or uuid.uuid4().hex
     config = {"run_id": run_id, "settings": now, "identity": identity, "versions": versions}
     RUN_FOLDER.write(settings.save / "config.json", config | {"spared_steps": spared})
+    write_whole(settings.save / "settings.yaml", as_yaml(settings.given))
     return run_id

@@ -65,6 +65,16 @@ def find_start(settings: Settings, current: dict[str, Any]) -> Checkpoint | None
     return _loaded(settings, folders.require_latest(settings.load), current)
 
 
+def began_with_first_release(settings: Settings, data: str) -> bool:
+    """Whether the run goes on, on the same rows, from one that pasted system messages into its questions."""
+    start = folders.latest(settings.save)
+    if not start and settings.load and not settings.finetune:
+        start = folders.latest(settings.load)
+    return bool(
+        start and start.identity.get("data_path") == data and not start.identity.get(identity.REAL_CHATS)
+    )
+
+
 def spared_steps(settings: Settings) -> list[int]:
     """The checkpoints that an earlier start meant to keep, and that this one would otherwise delete."""
     config, present = read_run_config(settings.save), folders.saved_steps(settings.save)

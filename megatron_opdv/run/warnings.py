@@ -74,7 +74,7 @@ def got_worse(accuracies: Sequence[tuple[int, float]], folder: Path) -> str | No
     kept = folder / f"iter_{step:07d}"
     cure = f"Export that one with --load {kept}." if kept.exists() else "Try fewer steps or a lower --lr."
     if step and not kept.exists():
-        cure += " It has no checkpoint; a --save-interval equal to --eval-interval keeps each."
+        cure += " It has no checkpoint; --keep-best-checkpoint keeps the best."
     return (
         f"The last checkpoint is worse than the best: held-out accuracy is {last:.0%} at step {last_step}, "
         f"and was {best:.0%} at step {step}. {cure}"

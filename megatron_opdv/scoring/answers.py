@@ -7,6 +7,7 @@ from decimal import Decimal
 from itertools import pairwise
 from string import ascii_uppercase
 
+from megatron_opdv.data.types import Row
 from megatron_opdv.scoring.choices import extract_choice
 from megatron_opdv.scoring.text import answer_text, plain
 
@@ -61,6 +62,11 @@ def list_options(problem: str) -> dict[str, str]:
 def is_correct(response: str, answer: str, problem: str) -> bool:
     """Multiple choice when the problem lists options; else the response must give the answer and no other."""
     return grade(response, answer, problem, list_options(problem)) is True
+
+
+def solves(response: str, row: Row) -> bool | None:
+    """Whether it gives one of the row's answers. None where the row has none."""
+    return any(is_correct(response, answer, row.problem) for answer in row.answers) if row.answers else None
 
 
 def grade(response: str, answer: str, problem: str, options: Mapping[str, str]) -> bool | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from megatron_opdv.checkpoint import store
-from megatron_opdv.checkpoint.folders import Checkpoint
+from megatron_opdv.checkpoint.folders import Checkpoint, Keeping
 from megatron_opdv.distributed.world import World
 from megatron_opdv.models.weight_map import Block
 from megatron_opdv.models.weights import own_blocks
@@ -21,7 +21,7 @@ class Checkpointer:
     def __init__(self, plan: Plan, world: World, optimizer: Optimizer, teacher: Teacher) -> None:
         self._plan, self._world, self._optimizer, self._teacher = plan, world, optimizer, teacher
 
-    def save(self, step: int) -> None:
+    def save(self, step: int, best: int | None) -> None:
         plan, state = self._plan, self._state_dict()
         manifest = {
             "step": step,
@@ -35,7 +35,11 @@ class Checkpointer:
             manifest["lora"] = plan.trainable.lora.as_json()
         blocks = self._blocks(state, saving=True)
         store.save(
-            plan.settings.save, blocks, manifest, plan.settings.keep_checkpoints, self._world, plan.spared
+            plan.settings.save,
+            blocks,
+            manifest,
+            self._world,
+            Keeping(plan.settings.keep_checkpoints, plan.spared, best),
         )
         log.info("Saved step %d.", step)
 

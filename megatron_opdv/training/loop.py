@@ -116,7 +116,7 @@ class Trainer:
                     self.save(step - 1)
                 raise
             saves, reason = self.outcome.after(step)
-            if saves:
+            if saves or self.recording.best_step == step:
                 self.save(saved := step)
             if reason and step < last:
                 log.info("Stopped by %s after step %d. The same command resumes.", reason, step)
@@ -128,7 +128,7 @@ class Trainer:
 
     def save(self, step: int) -> None:
         self.recording.write(Recorder.flush)
-        self._checkpointer.save(step)
+        self._checkpointer.save(step, self.recording.best_step)
 
 
 def _require_an_update(updates: int, settings: Settings) -> None:

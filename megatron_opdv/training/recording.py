@@ -6,16 +6,17 @@ from collections.abc import Callable
 import torch
 
 from megatron_opdv.checkpoint import model_copy
+from megatron_opdv.checkpoint.folders import saved_steps
 from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import RunError
 from megatron_opdv.models.flops import peak_flops
 from megatron_opdv.rollout.replay import DATA_MARK
 from megatron_opdv.run.outcome import Outcome
-from megatron_opdv.run.reader import accuracy
+from megatron_opdv.run.reader import accuracy, validation_path
 from megatron_opdv.run.recorder import Recorder
 from megatron_opdv.run.samples import rows_to_keep, write_sample
-from megatron_opdv.scoring.answers import is_correct
-from megatron_opdv.storage import ROLLOUT_LINE, Record
+from megatron_opdv.scoring.answers import solves
+from megatron_opdv.storage import ROLLOUT_LINE, Record, read_records
 from megatron_opdv.training.batches.batch import Batch, Group, Stats, Target, Targets
 from megatron_opdv.training.batches.generation import Generation
 from megatron_opdv.training.meter import Meter
@@ -29,11 +30,21 @@ class Recording:
         self._plan, self._settings, self._world = plan, plan.settings, world
         self._meter, self._outcome = meter, outcome
         self._recorder: Recorder | None = None
+        self.accuracies: dict[int, float] = {}  # by step, of those that have or are to get a checkpoint
         with world.failing_together():
             self._peak = (peak_flops(world.device, plan.settings.layout.bf16) or 0) * world.size
             if world.rank == 0:
                 self._recorder = Recorder(plan.settings, plan.identity, plan.spared, plan.done)
                 model_copy.keep_source(plan.settings.save, plan.source, plan.trainable)
+                self.accuracies = _saved_accuracies(plan)
+        if plan.settings.keep_best_checkpoint:
+            self.accuracies = world.all_gather(self.accuracies)[0]
+
+    @property
+    def best_step(self) -> int | None:
+        """The first with the highest held-out accuracy, under --keep-best-checkpoint."""
+        steps = sorted(self.accuracies) if self._settings.keep_best_checkpoint else []
+        return max(steps, key=self.accuracies.__getitem__, default=None)
 
     def record(self, batch: Batch, targets: Targets, stats: Stats, rollouts: Generation) -> None:
         settings, step, world = self._settings, batch.step, self._world
@@ -55,6 +66,8 @@ class Recording:
     def validate(self, step: int, rollouts: Generation) -> Record:
         records, faults = rollouts.answer_held_out()
         self.write(lambda recorder: recorder.write_validation(step, records, faults))
+        if step:
+            self.accuracies[step] = accuracy(records) or 0
         return {"eval/accuracy": accuracy(records), "eval/rows": len(records)}
 
     def write(self, write: Callable[[Recorder], None]) -> None:
@@ -105,7 +118,7 @@ class Recording:
                 "response_ids": response.token_ids,
                 "text": text,
                 "truncated": response.truncated,
-                "correct": None if row.answer is None else is_correct(text, row.answer, row.problem),
+                "correct": solves(text, row),
                 "logprobs": response.logprobs,
                 "margins": margins[index].tolist() if margins else None,
                 "weights": weights[index].tolist(),
@@ -113,6 +126,13 @@ class Recording:
             }
             for index, (response, text) in enumerate(zip(group.responses, group.texts, strict=True))
         ]
+
+
+def _saved_accuracies(plan: Plan) -> dict[int, float]:
+    folder = plan.settings.save
+    steps = (step for step in saved_steps(folder) if 0 < step <= plan.done)
+    found = {step: accuracy(read_records(validation_path(folder, step))) for step in steps}
+    return {step: value for step, value in found.items() if value is not None}
 
 
 def _metrics(batch: Batch, records: list[Record], stats: Stats) -> Record:

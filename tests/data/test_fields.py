@@ -5,10 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_opdv.data.readers import BOX_FORMATS, open_rows
+from megatron_opdv.data.boxes import BOX_FORMATS
+from megatron_opdv.data.readers import open_rows
 from megatron_opdv.data.records.columns import KNOWN_NAMES
 from megatron_opdv.data.types import Row
 from megatron_opdv.errors import RowError
+from megatron_opdv.scoring.answers import solves
 from tests.data.samples import encoded, noise, seeded, write_jsonl
 
 pytestmark = pytest.mark.fast
@@ -103,9 +105,35 @@ def test_what_is_kept_as_written(read, tmp_path):
     assert open_rows(tmp_path / "b.jsonl")[0].answer == "3.10"
 
 
-def test_a_system_message_goes_before_the_question(read):
-    row = read({"problem": None, "messages": [{"role": "system", "content": "Be brief."}, USER]})
-    assert row.problem == "Be brief.\n\n<image>\nWhy?"
+@pytest.mark.parametrize(
+    "boxes",
+    [
+        [[20, 10, 60, 40], [1, 2, 33, 44]],
+        "[[20, 10, 60, 40], [1, 2, 33, 44]]",
+        "(20,10,60,40); (1,2,33,44)",
+        [{"x1": 20, "y1": 10, "x2": 60, "y2": 40}, {"x": 1, "y": 2, "w": 32, "h": 42}],
+    ],
+    ids=str,
+)
+def test_several_boxes(boxes, read):
+    row = read({"bbox": boxes})
+    assert row.bbox == (20, 10, 60, 40) and row.boxes == ((20, 10, 60, 40), (1, 2, 33, 44))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"answer": ["red", "crimson", "red", ""]},
+        {"answer": None, "answers": "['red', 'crimson']"},
+        {"answer": None, "answers": [{"answer": "red", "id": 1}, {"answer": "crimson"}]},
+        {"answer": None, "answers": {"text": ["red", "crimson"], "answer_start": [1, 2]}},
+    ],
+    ids=str,
+)
+def test_several_answers_are_each_right(changes, read):
+    row = read(changes)
+    assert row.answer == "red" and row.answers == ("red", "crimson")
+    assert [solves(text, row) for text in ("Red.", "crimson", "blue")] == [True, True, False]
 
 
 def test_embedded_images_and_file_urls(read, tmp_path):
@@ -131,7 +159,9 @@ def test_a_bad_box_does_no_harm_beside_ready_crops(read):
         ({"bbox": [1, 2, 10**400, 4]}, "four numbers"),
         ({"bbox": [1, 2, 3]}, "four numbers"),
         ({"bbox": ["1", "2", "1,480", "4"]}, "four numbers"),
-        ({"bbox": [[1, 2, 3, 4], [5, 6, 7, 8]]}, "one box"),
+        ({"bbox": [[1, 2, 3, 4]] * 65}, "the limit is 64"),
+        ({"bbox": [[1, 2, 3, 4]] * 3, "images": list("ab"), "problem": "?"}, "3 boxes, but `images` has 2"),
+        ({"bbox": [[1, 2, 3, 4], [5, 6, 7]]}, "four numbers"),
         ({"bbox": None, "x1": 1, "y1": 2, "x2": "", "y2": 4}, "four numbers"),
         ({"images": None, "problem": "Why?"}, "a box but no image"),
         ({"images": None}, "1 <image> mark.*`images` has 0"),
@@ -143,8 +173,9 @@ def test_a_bad_box_does_no_harm_beside_ready_crops(read):
         ({"problem": ""}, "question is missing or empty"),
         ({"problem": "\ud83d"}, "half of a character"),
         ({"Problem": "How?"}, "`problem` is given twice"),
-        ({"answer": ["red", "crimson"]}, "one text or number"),
-        ({"problem": None, "messages": [USER, REPLY, USER]}, "a row of its own"),
+        ({"answer": [["red"], "crimson"]}, "one text or number"),
+        ({"answer": [20, 10, 60, 40]}, "if that is one answer, write it as text"),
+        ({"problem": None, "messages": [USER, USER]}, "must take turns"),
         ({"problem": None, "messages": [USER | {"content": [{"type": "video"}]}]}, "only text and images"),
     ],
     ids=lambda value: ascii(value)[:50],

@@ -17,7 +17,7 @@ from megatron_opdv.data.readers import open_rows
 from megatron_opdv.data.sources import json as json_format
 from megatron_opdv.data.sources import parquet, table, text
 from megatron_opdv.errors import RowError, UserError
-from tests.data.samples import encoded, noise, seeded, write_jsonl
+from tests.data.samples import encoded, noise, seeded
 
 pytestmark = pytest.mark.fast
 
@@ -165,9 +165,8 @@ def test_unusable_files_name_the_cause(content, cause, rows_of):
 
 
 def test_paths_that_are_no_files(tmp_path):
-    write_jsonl(tmp_path / "mine.jsonl", RECORDS)
     os.mkfifo(tmp_path / "pipe")
-    for name, cause in [(".", "is a folder.*mine.jsonl"), ("gone", "does not exist"), ("pipe", "is a pipe")]:
+    for name, cause in [("gone", "does not exist"), ("pipe", "is a pipe")]:
         with pytest.raises(UserError, match=cause):
             open_rows(tmp_path / name)
 
@@ -245,9 +244,9 @@ def test_rows_are_not_held_in_memory(writer, tmp_path):
 @pytest.mark.parametrize("writer", [as_jsonl, as_parquet])
 def test_a_changed_file_is_noticed(writer, rows_of):
     first = rows_of(writer(RECORDS))
-    fingerprint = first.fingerprint
-    assert rows_of(writer(RECORDS)).fingerprint == fingerprint
-    assert rows_of(writer([RECORDS[0] | {"answer": "走走"}, RECORDS[1]])).fingerprint != fingerprint
+    fingerprint = first.fingerprint()
+    assert rows_of(writer(RECORDS)).fingerprint() == fingerprint
+    assert rows_of(writer([RECORDS[0] | {"answer": "走走"}, RECORDS[1]])).fingerprint() != fingerprint
     with pytest.raises(UserError, match="was changed while in use"):
         first[0]
 

@@ -6,6 +6,7 @@ from PIL import Image
 
 from megatron_opdv.data import views
 from megatron_opdv.data.boxes import crop_box
+from megatron_opdv.data.readers import open_rows
 from megatron_opdv.data.types import Row, View
 from megatron_opdv.data.views import Sample, hint_view, negative_view, original_view, pixelated, positive_view
 from megatron_opdv.errors import RowError, UserError
@@ -195,3 +196,22 @@ def test_users_add_views(monkeypatch):
         negative_view("lost", sample(), positive, 1, 1)
     with pytest.raises(UserError, match="--positive-view zom is unknown; choose one of other"):
         positive_view("zom", sample())
+
+
+def test_each_box_gives_a_crop_and_padding_grows_it_as_far_as_the_image_goes(data, tmp_path):
+    noise(60, 40, 1).save(tmp_path / "b.png")
+    boxes = [[10, 20, 50, 40], [0, 0, 20, 10]]
+    path = data({"bbox": boxes}, {"bbox": boxes, "images": ["a.png", "b.png"], "problem": "?"})
+    wanted = {0: [(10, 20, 50, 40), (0, 0, 20, 10)], 0.5: [(0, 10, 70, 50), (0, 0, 30, 15)]}
+    for padding, cuts in wanted.items():
+        for row, second in zip(
+            open_rows(path, box_padding=padding), (noise(120, 80), noise(60, 40, 1)), strict=True
+        ):
+            crops = [image.crop(cut) for image, cut in zip((noise(120, 80), second), cuts, strict=True)]
+            zoomed = [
+                crop.resize((2 * crop.width, 2 * crop.height), Image.Resampling.LANCZOS) for crop in crops
+            ]
+            view = positive_view("zoom", Sample(row))
+            assert [each.tobytes() for each in view.images] == [each.tobytes() for each in zoomed]
+            sizes = [image.size for image in Sample(row).images]
+            assert views.positive_sizes("zoom", row, sizes) == [each.size for each in zoomed]

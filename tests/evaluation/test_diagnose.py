@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from megatron_opdv.cli import main
-from megatron_opdv.data.prompts import PromptBuilder, chat_messages
+from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import View
 from megatron_opdv.evaluation import loading
 from megatron_opdv.evaluation.diagnosis import attention, figures
@@ -22,6 +22,14 @@ from megatron_opdv.evaluation.diagnosis.attention import ROWS, Prefill, softmax_
 from megatron_opdv.evaluation.diagnosis.figures import Trajectory, format_diagnosis
 from megatron_opdv.models.hub import find_model
 from tests.evaluation.test_verdict import answers
+
+
+def one_turn(view):
+    parts = re.split("(<image>)", view.text)
+    items = [
+        {"type": "image"} if part == "<image>" else {"type": "text", "text": part} for part in parts if part
+    ]
+    return [{"role": "user", "content": items}]
 
 
 def noise(width, height, seed=0):
@@ -36,9 +44,7 @@ def load(folder, attention="sdpa"):
 def eager(folder, view, response, chosen=slice(None)):
     """The ratio and the log-probabilities from one plain pass that keeps every attention matrix."""
     model, processor = load(folder, "eager"), AutoProcessor.from_pretrained(folder)
-    text = processor.apply_chat_template(
-        chat_messages(view), add_generation_prompt=True, enable_thinking=False
-    )
+    text = processor.apply_chat_template(one_turn(view), add_generation_prompt=True, enable_thinking=False)
     inputs = dict(
         processor(text=[text], images=[list(view.images)] if view.images else None, return_tensors="pt")
     )
@@ -202,7 +208,7 @@ def test_the_verdict_has_transformers_greedy_responses_and_encodes_no_image_for_
     for key, name in {"full": "a", "crop": "crop"}.items():
         view = View("<image>What?", (Image.open(tmp_path / f"{name}.png"),))
         text = builder.processor.apply_chat_template(
-            chat_messages(view), add_generation_prompt=True, enable_thinking=False
+            one_turn(view), add_generation_prompt=True, enable_thinking=False
         )
         inputs = builder.processor(text=[text], images=[list(view.images)], return_tensors="pt")
         ids = model.generate(

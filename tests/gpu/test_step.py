@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="`opdv doctor 
 
 TRAINED = "--bf16", "--vision-encoder=trained"
 # A step's own; then one for each of the teacher's packs, and two for each of the student's.
-READ_BACKS = {"teacher.score_views": 1, "student.train_step": 2, "optimizer.step": 1, "meter.read": 1}
+READ_BACKS = {"teacher.score_views": 1, "student.train_step": 2, "device_adam.step": 1, "meter.read": 1}
 READ_BACKS |= {"shard.checked_ids": 2, "head.run_head": 1}
 # A 4B model's proportions, so that each kind of tensor has its true share of the memory.
 NARROW = Size(

@@ -12,7 +12,7 @@ from pathlib import Path
 from PIL import Image
 from safetensors.torch import load_file
 
-from megatron_opdv.data.types import IMAGE_MARK, View
+from megatron_opdv.data.types import IMAGE_MARK, Turn, View
 
 CHAT = "/v1/chat/completions"
 
@@ -129,7 +129,11 @@ class FakeServer:
 
 def view_of(body):
     """What a request shows the model."""
-    items = body["messages"][0]["content"]
-    urls = [item["image_url"]["url"] for item in items if "image_url" in item]
+    messages = body["messages"]
+    urls = [item["image_url"]["url"] for each in messages for item in each["content"] if "image_url" in item]
     images = tuple(Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))) for url in urls)
-    return View("".join(item.get("text", IMAGE_MARK) for item in items), images)
+    *context, last = (
+        Turn(each["role"], "".join(item.get("text", IMAGE_MARK) for item in each["content"]))
+        for each in messages
+    )
+    return View(last.text, images, context=tuple(context))

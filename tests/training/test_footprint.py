@@ -27,7 +27,7 @@ def plan_of(name, *flags):
     family, checked = family_of(config), SimpleNamespace(lengths={0: 3366})
     source, data = (
         SimpleNamespace(tied=config.tie_word_embeddings),
-        TrainingData(None, None, SimpleNamespace(checked=checked), None, None),
+        TrainingData(None, None, SimpleNamespace(checked=checked), None, None, False),
     )
     trainable = Trainable.of(settings, family)
     return Plan(settings, source, family, trainable, METHODS[settings.method](settings), data, {}, None, [])

@@ -37,7 +37,11 @@ def refused(*arguments):
         ("--overlap-rollouts", "without --rollout-url"),
         ("--eval-interval=2", "without --valid-data-path"),
         ("--recompute-method=block", "without --recompute-granularity full"),
-        ("--data-path a b", "takes one file"),
+        ("--split=95", "as in 95,5"),
+        ("--split=0,5", "nothing to train on"),
+        ("--split=9,1 --valid-data-path=v", "--split has no effect with --valid-data-path"),
+        ("--epochs=1 --train-iters=2", "both set the run's length"),
+        ("--keep-best-checkpoint", "without --eval-interval"),
         ("--plugin=absent.py", "absent.py is not a file"),
     ],
 )

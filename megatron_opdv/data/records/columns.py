@@ -1,5 +1,6 @@
 """The column names that each field of a row may have, and --column, which adds one."""
 
+import math
 import re
 import shlex
 from collections.abc import Iterable, Mapping
@@ -10,14 +11,19 @@ from megatron_opdv.errors import UserError
 
 # Each field's names; the first that a record fills is used.
 NAMES = {
-    "problem": ("problem", "messages", "conversations", "prompt", "question"),
+    "problem": ("problem", "messages", "conversations", "prompt", "question", "instruction"),
     "images": ("images", "image", "image_path"),
     "teacher_images": ("teacher_images", "teacher_image", "bbox_images"),
     "negative_images": ("negative_images", "negative_image"),
     "bbox": ("bbox", "box"),
-    "answer": ("answer", "ground_truth", "solution"),
+    "answer": ("answer", "ground_truth", "solution", "answers"),
     "options": ("options", "choices"),
+    "system": ("system", "system_prompt"),
+    "category": ("category",),
+    "source": ("source",),
 }
+ALPACA = ("input", "output", "history")  # read only beside `instruction`
+_SINCE_FIRST_RELEASE = ("instruction", "answers", *NAMES["system"])
 IMAGE_KEYS = ("bytes", "image", "path", "image_url", "url", "value")  # of an image given as an object
 NESTED_ANSWERS = {"reward_model": "ground_truth", "extra_info": "answer"}
 BOX_COLUMNS = {
@@ -34,7 +40,9 @@ OPTION_COLUMNS = [[f"{stem}{letter}" for letter in "abcdefghij"] for stem in (""
 IMAGE_COLUMNS = [[f"{stem}{number}" for number in range(1, 17)] for stem in ("image_", "image")]
 OTHER_MEDIA = ("video", "videos", "video_path", "audio", "audios", "audio_path")
 BOX_NAMES = frozenset(NAMES["bbox"]).union(*BOX_COLUMNS)
-KNOWN_NAMES = BOX_NAMES.union(NESTED_ANSWERS, OTHER_MEDIA, *NAMES.values(), *OPTION_COLUMNS, *IMAGE_COLUMNS)
+KNOWN_NAMES = BOX_NAMES.union(
+    NESTED_ANSWERS, ALPACA, OTHER_MEDIA, *NAMES.values(), *OPTION_COLUMNS, *IMAGE_COLUMNS
+)
 
 
 @lru_cache(maxsize=256)
@@ -43,10 +51,20 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().lower())
 
 
+def is_blank(value: object) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
+
+
+def first_of(fields: Mapping[str, Any], field: str) -> Any:
+    return next((fields[name] for name in NAMES[field] if name in fields), None)
+
+
 class Columns:
     """What each of a file's columns stands for, given the `FIELD=NAME` values of --column."""
 
-    def __init__(self, pairs: Iterable[str] = ()) -> None:
+    def __init__(self, pairs: Iterable[str] = (), first_release: bool = False) -> None:
         split = [pair.partition("=") for pair in pairs]
         for field, sign, name in split:
             if field not in NAMES or not name.strip():
@@ -54,6 +72,7 @@ class Columns:
                 raise UserError(f"--column {pair!r} is not FIELD=NAME, with a FIELD of {', '.join(NAMES)}")
         self.mapped = {plain_name(name): field for field, _, name in split}
         self._displaced = {name for field in self.mapped.values() for name in NAMES[field]}
+        self._displaced.update(_SINCE_FIRST_RELEASE if first_release else ())
 
     def meaning(self, column: str) -> str | None:
         """One of KNOWN_NAMES, or None for a column that is ignored."""

@@ -2,88 +2,132 @@
 
 import base64
 import json
-import math
 import os
 import re
 import reprlib
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from megatron_opdv.data.boxes import to_pixels
-from megatron_opdv.data.images import image_size
-from megatron_opdv.data.records.chat import read_chat
+from megatron_opdv.data.records.answers import read_answers
+from megatron_opdv.data.records.bbox import read_boxes
+from megatron_opdv.data.records.chat import (
+    Chat,
+    marked_turns,
+    pasted,
+    read_chat,
+    read_instruction,
+    with_system,
+)
 from megatron_opdv.data.records.columns import (
-    BOX_COLUMNS,
     IMAGE_COLUMNS,
     IMAGE_KEYS,
-    NAMES,
-    NESTED_ANSWERS,
     OTHER_MEDIA,
     Columns,
+    first_of,
+    is_blank,
 )
-from megatron_opdv.data.records.question import (
-    checked_text,
-    marked,
-    read_options,
-    refuse_placeholders,
-    with_options,
-)
-from megatron_opdv.data.types import Box, ImageSource, Row
+from megatron_opdv.data.records.question import checked_text, read_options, refuse_placeholders, with_options
+from megatron_opdv.data.types import IMAGE_MARK, Box, ImageSource, Row, Turn
 from megatron_opdv.errors import RowError
 
 MAX_IMAGES = 256
+_FILE_NAME = re.compile(r"(?i)\.(jpe?g|jfif|png|webp|gif|bmp|tiff?|p[pg]m|jp2|avif|pdf)$")
 
 
-def make_row(record: object, index: int, where: str, folder: Path, box_format: str, columns: Columns) -> Row:
-    """Relative image paths start at `folder`."""
+@dataclass(frozen=True)
+class Reading:
+    """How a file's records are understood."""
+
+    folder: Path  # where relative image paths start
+    columns: Columns
+    box_format: str | None  # None leaves the boxes unread
+    box_padding: float
+    first_release: bool  # a run that it began must keep its prompts, and its bad rows
+
+
+def make_row(record: object, index: int, where: str, reading: Reading) -> Row:
     if not isinstance(record, dict):
         raise RowError(f"{where}: a row is an object with `problem` and `images`, not {reprlib.repr(record)}")
-    images = None
+    images, folder = None, reading.folder
     try:
-        fields = _known_fields(record, columns)
-        problem, inline_images, reply = _problem(fields, record)
-        images = _images(inline_images or _first(fields, "images") or _numbered_images(fields), folder)
+        fields = _known_fields(record, reading.columns)
+        chat = _chat(fields, record)
+        images = _images(chat.images or first_of(fields, "images") or _numbered_images(fields), folder)
         if not images and (media := next((name for name in OTHER_MEDIA if name in fields), None)):
             raise ValueError(f"`{media}` is not supported, only images are; remove the row, or give a frame")
-        options = read_options(_first(fields, "options"), fields)
-        problem, answer = (
-            marked(with_options(checked_text(problem), options), len(images)),
-            _answer(fields, reply),
-        )
-        refuse_placeholders(f"{problem}\n{answer}")
-        if (
-            options
-            and answer
-            and answer.isdecimal()
-            and not any(answer in re.findall(r"\d+", each) for each in options)
-        ):
-            raise ValueError(
-                f"the answer {answer} is no option, and may count from 0 or from 1; write its letter"
-            )
+        options = read_options(first_of(fields, "options"), fields)
+        turns = with_system(chat.turns, first_of(fields, "system"))
+        if reading.first_release or IMAGE_MARK in turns[0].text:  # templates take no image in a system turn
+            turns = pasted(turns)
+        question = Turn("user", with_options(checked_text(turns[-1].text), options))
+        turns, answers = marked_turns([*turns[:-1], question], len(images)), read_answers(fields, chat.reply)
+        refuse_placeholders("\n".join([*(turn.text for turn in turns), *answers]))
+        _refuse_indices(answers, options)
         crops = _stand_ins(fields, "teacher_images", len(images), folder)
+        boxes = _boxes(fields, images, bool(crops), reading, where)
+        if reading.first_release and max(len(turns), len(answers), len(boxes) * (not crops)) > 1:
+            raise ValueError("this run began with a release that took one turn, one box and one answer a row")
+        source, category = _label(fields, "source"), _label(fields, "category")
         return Row(
             index=index,
             where=where,
-            problem=problem,
+            problem=turns[-1].text,
             images=images,
-            bbox=_bbox(fields, images, bool(crops), box_format, where),
+            bbox=boxes[0] if boxes else None,
             teacher_images=crops,
             negative_images=_stand_ins(fields, "negative_images", len(images), folder),
-            answer=answer,
+            answer=answers[0] if answers else None,
+            context=tuple(turns[:-1]),
+            more_boxes=tuple(boxes[1:]),
+            more_answers=tuple(answers[1:]),
+            category=category,
+            source=source if source and _FILE_NAME.search(source) else None,  # often it names a data set
         )
     except ValueError as error:
-        hint = columns.image_hint(record) if images == () and "`images`" in str(error) else None
+        hint = reading.columns.image_hint(record) if images == () and "`images`" in str(error) else None
         raise RowError(f"{where}: {error}" + f", or {hint}" * bool(hint)) from None
     except RecursionError:
         raise RowError(f"{where}: a field is nested too deeply; flatten it") from None
+
+
+def _refuse_indices(answers: list[str], options: list[str]) -> None:
+    for answer in answers if options else ():
+        if answer.isdecimal() and not any(answer in re.findall(r"\d+", each) for each in options):
+            raise ValueError(
+                f"the answer {answer} is no option, and may count from 0 or from 1; write its letter"
+            )
+
+
+def _label(fields: dict[str, Any], name: str) -> str | None:
+    """No training depends on it, so one of another shape is passed over."""
+    value = fields.get(name)
+    return (
+        str(value).encode(errors="replace").decode().strip() if isinstance(value, str | int | float) else None
+    )
+
+
+def _boxes(
+    fields: dict[str, Any], images: tuple[ImageSource, ...], has_crops: bool, reading: Reading, where: str
+) -> list[Box]:
+    try:
+        return (
+            read_boxes(fields, images, reading.box_format, reading.box_padding, where)
+            if reading.box_format
+            else []
+        )
+    except (ValueError, RowError):
+        if has_crops:  # `teacher_images` are used instead, so a bad box does no harm
+            return []
+        raise
 
 
 def _known_fields(record: dict[str, Any], columns: Columns) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for key, value in record.items():
         name = columns.meaning(key)
-        if name and not _is_blank(value) and fields.setdefault(name, value) != value:
+        if name and not is_blank(value) and fields.setdefault(name, value) != value:
             raise ValueError(f"`{name}` is given twice; keep one")
     return fields
 
@@ -98,18 +142,8 @@ def _numbered_images(fields: dict[str, Any]) -> list[Any]:
     return [fields[name] for name in filled]
 
 
-def _is_blank(value: object) -> bool:
-    if isinstance(value, str):
-        return not value.strip()
-    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
-
-
-def _first(fields: dict[str, Any], field: str) -> Any:
-    return next((fields[name] for name in NAMES[field] if name in fields), None)
-
-
-def _problem(fields: dict[str, Any], record: Any) -> tuple[str, list[Any], str | None]:
-    value = _first(fields, "problem")
+def _chat(fields: dict[str, Any], record: Any) -> Chat:
+    value = first_of(fields, "problem")
     if value is None:
         found = reprlib.Repr(maxlist=12).repr(list(record))
         if any(isinstance(item, list) and item and isinstance(item[0], dict) for item in record.values()):
@@ -124,7 +158,9 @@ def _problem(fields: dict[str, Any], record: Any) -> tuple[str, list[Any], str |
         return read_chat(value)
     if not isinstance(value, str):
         raise ValueError(f"the question must be text or a list of messages, not {reprlib.repr(value)}")
-    return value, [], None
+    if "instruction" in fields and value is fields["instruction"]:
+        return read_instruction(value, fields)
+    return Chat([Turn("user", value)], [], None)
 
 
 def _from_json(text: str) -> Any:
@@ -135,7 +171,7 @@ def _from_json(text: str) -> Any:
 
 
 def _stand_ins(fields: dict[str, Any], field: str, images: int, folder: Path) -> tuple[ImageSource, ...]:
-    sources = _images(_first(fields, field), folder)
+    sources = _images(first_of(fields, field), folder)
     if sources and (images == 0 or (len(sources) not in (1, images) and images != 1)):
         raise ValueError(f"`{field}` has {len(sources)}, but `images` has {images}; give one for each")
     return sources
@@ -178,71 +214,3 @@ def _source(value: Any, folder: Path) -> ImageSource:
     if "\\" in text and not os.path.lexists(folder / text):
         text = text.replace("\\", "/")
     return Path.home() / text[2:] if text.startswith("~/") else folder / text
-
-
-def _bbox(
-    fields: dict[str, Any], images: tuple[ImageSource, ...], has_crops: bool, box_format: str, where: str
-) -> Box | None:
-    value = _first(fields, "bbox")
-    parts = fields if value is None else value
-    if isinstance(parts, dict):
-        value = None if parts is fields else value
-        names = max(BOX_COLUMNS, key=lambda names: len(parts.keys() & names))
-        if len(parts.keys() & names) >= 3:  # two names alone may be the image's width and height
-            # The names give the layout; --box-format gives the units, and says if x and y are a centre.
-            layout, dash, units = box_format.partition("-")
-            layout = layout if (layout, names[0]) == ("cxcywh", "x") else BOX_COLUMNS[names]
-            value, box_format = [parts.get(name) for name in names], layout + dash + units
-    if value is None:
-        return None
-    if not images:
-        raise ValueError("the row has a box but no image; put its path in `images`")
-    try:
-        return to_pixels(_four_numbers(value), box_format, lambda: image_size(images[0], where), where)
-    except (ValueError, RowError):
-        if has_crops:  # `teacher_images` are used instead, so a bad box does no harm
-            return None
-        raise
-
-
-def _four_numbers(value: Any) -> Box:
-    parts = value
-    if isinstance(value, list) and all(isinstance(item, list) for item in value):
-        parts = [number for item in value for number in item]  # [[x1, y1, x2, y2]], or two corners
-    elif isinstance(value, str):
-        text = re.sub(r"[\[\]()]", " ", value).strip()
-        parts = re.split(r"\s*[;,]\s*|\s+", text)
-        if len(parts) != 4:  # try again, reading commas as decimal marks
-            parts = re.split(r"\s*;\s*|,?\s+", text)
-    try:
-        if isinstance(parts, list):
-            x1, y1, x2, y2 = map(_number, parts)
-            return x1, y1, x2, y2
-    except (ValueError, TypeError, OverflowError):
-        pass
-    raise ValueError(f"bbox must be one box of four numbers like 1480.5, not {reprlib.repr(value)}")
-
-
-def _number(value: Any) -> float:
-    if isinstance(value, str):
-        if re.fullmatch(r"\s*-?[1-9]\d{0,2},\d{3}\s*", value):  # 1,480 could be 1480 or 1.48
-            raise ValueError
-        value = re.sub("[\xa0\u202f]", "", value).replace(",", ".")
-    number = float(value)
-    if isinstance(value, bool) or not abs(number) < 1e12:
-        raise ValueError
-    return number
-
-
-def _answer(fields: dict[str, Any], reply: str | None) -> str | None:
-    nested = [fields[a].get(b) for a, b in NESTED_ANSWERS.items() if isinstance(fields.get(a), dict)]
-    value = next((item for item in (_first(fields, "answer"), *nested, reply) if not _is_blank(item)), None)
-    if isinstance(value, list) and len(value) == 1:
-        value = value[0]
-    if isinstance(value, list | dict | bytes):
-        raise ValueError(f"`answer` must be one text or number, not {reprlib.repr(value)}")
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return None if _is_blank(value) else checked_text(str(value))

@@ -8,7 +8,7 @@ from bisect import bisect_right
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import IO
+from typing import IO, ClassVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -32,6 +32,10 @@ def _cache_cost(piece: pa.Table) -> int:
 
 
 class ParquetRecords:
+    # All files share these, or a data set of a hundred shards would keep a hundred caches.
+    _cache: ClassVar[LRUCache[object, pa.Table]] = LRUCache(_CACHE_BYTES, _cache_cost)
+    _lock: ClassVar = threading.Lock()
+
     def __init__(self, path: Path, columns: Columns) -> None:
         self._path, self._stamp = path, path.stat()
         try:
@@ -55,8 +59,7 @@ class ParquetRecords:
         ):
             raise self._damaged("its row counts disagree")
         self._copies: dict[int, tuple[array[int], array[int]]] = {}  # each piece's first row and offset
-        self._cache: LRUCache[object, pa.Table] = LRUCache(_CACHE_BYTES, _cache_cost)
-        self._lock = threading.Lock()
+        self._key = object()  # not `self`, which the cache would keep open
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -93,7 +96,7 @@ class ParquetRecords:
         piece = bisect_right(firsts, row) - 1
         return self._load(group, piece), row - firsts[piece]
 
-    @cachedmethod(lambda self: self._cache)
+    @cachedmethod(lambda self: self._cache, key=lambda self, *piece: (self._key, *piece))
     def _load(self, group: int, piece: int | None) -> pa.Table:
         if piece is None:
             self._require_unchanged()

@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import chain, islice
-from pathlib import Path
 
 from tqdm import tqdm
 
 from megatron_opdv.data import views
+from megatron_opdv.data.collection.shards import TRAINING
 from megatron_opdv.data.prompts import PromptBuilder
-from megatron_opdv.data.readers import open_rows
 from megatron_opdv.data.types import Prompt, Row, RowSource
 from megatron_opdv.errors import RowError, RunError, UserError
 from megatron_opdv.evaluation import loading
@@ -20,10 +19,9 @@ from megatron_opdv.evaluation.answering import REQUESTS_A_CALL, build_prompt
 from megatron_opdv.evaluation.diagnosis.figures import Trajectory, diagnose
 from megatron_opdv.evaluation.diagnosis.verdict import Answers, is_blank
 from megatron_opdv.evaluation.output import make_output, write_json
-from megatron_opdv.evaluation.questions import accepted_answers
 from megatron_opdv.models.hub import HfModel
 from megatron_opdv.rollout.protocol import Request, Response, Sampling
-from megatron_opdv.scoring.answers import is_correct, same_answer
+from megatron_opdv.scoring.answers import same_answer, solves
 from megatron_opdv.storage import Record
 
 type Drawn = dict[int, list[tuple[int, ...]]]  # the responses' token ids, by row
@@ -32,7 +30,7 @@ type Drawn = dict[int, list[tuple[int, ...]]]  # the responses' token ids, by ro
 @dataclass(frozen=True)
 class DiagnoseOptions(loading.ModelOptions):
     hf_model: str
-    data_path: Path
+    data_path: Sequence[str]
     teacher_max_pixels: int | None
     positive_view: str
     negative_view: str
@@ -45,8 +43,8 @@ class DiagnoseOptions(loading.ModelOptions):
 
 def diagnose_model(options: DiagnoseOptions) -> tuple[Record, RowSource]:
     """Write diagnosis.json. Returns what it holds, and the rows that its numbers refer to."""
-    limits = options.limits_for(options.hf_model)
-    rows = open_rows(options.data_path, options.box_format, options.column)
+    limits, chat = options.limits_for(options.hf_model), options.chat_for(options.hf_model)
+    rows = options.open_rows(options.data_path, TRAINING)
     chosen = sorted(random.Random(options.seed).sample(range(len(rows)), min(options.limit, len(rows))))
     with suppress(RowError):  # a bad row is reported later, when it is drawn
         if not any(rows[index].images for index in chosen):
@@ -57,10 +55,12 @@ def diagnose_model(options: DiagnoseOptions) -> tuple[Record, RowSource]:
     with loading.open_model(options.hf_model, options) as model:
         layers = attention.softmax_layers(model.config, options.layers)
         longest = options.longest_prompt(model)
-        student = teacher = PromptBuilder(model.folder, limits)
+        student = teacher = PromptBuilder(model.folder, limits, chat)
         if options.teacher_max_pixels is not None:
             try:
-                teacher = PromptBuilder(model.folder, replace(limits, max_pixels=options.teacher_max_pixels))
+                teacher = PromptBuilder(
+                    model.folder, replace(limits, max_pixels=options.teacher_max_pixels), chat
+                )
             except UserError as error:
                 raise UserError(str(error).replace("--max-pixels", "--teacher-max-pixels")) from None
 
@@ -84,9 +84,17 @@ def diagnose_model(options: DiagnoseOptions) -> tuple[Record, RowSource]:
                 trajectories.append(_trajectory(row, ids, student.decode(ids), by_role))
             answers.append(_answers(row, shown, greedy, student))
     options = replace(options, layers=layers)
-    names = "teacher_max_pixels", "positive_view", "negative_view", "layers", "seed", "max_response_length"
-    settings = {"hf_model": options.hf_model, "data_path": str(options.data_path)}
-    settings |= {name: getattr(options, name) for name in names} | asdict(limits)
+    names = (
+        "teacher_max_pixels",
+        "positive_view",
+        "negative_view",
+        "layers",
+        "seed",
+        "max_response_length",
+        "box_padding",
+    )
+    settings = {"hf_model": options.hf_model, "data_path": " ".join(options.data_path)}
+    settings |= {name: getattr(options, name) for name in names} | asdict(limits) | asdict(chat)
     found = {"settings": settings, **diagnose(trajectories, answers, options.bins)}
     write_json(options.output / "diagnosis.json", found)
     return found, rows
@@ -127,7 +135,7 @@ def _requests(
 
 def _draw(model: HfModel, requests: Iterator[Request], options: DiagnoseOptions) -> Drawn:
     if (first := next(requests, None)) is None:
-        raise UserError(f"every row was skipped. Run `opdv data check {options.data_path}`.")
+        raise UserError(f"every row was skipped. Run `opdv data check {' '.join(options.data_path)}`.")
     sampling = Sampling(options.rollouts_per_prompt, options.max_response_length)
     requests = chain([first], requests)
     drawn: Drawn = {}
@@ -137,12 +145,6 @@ def _draw(model: HfModel, requests: Iterator[Request], options: DiagnoseOptions)
                 drawn[request.row] = [response.token_ids for response in responses]
             batch.clear()  # frees its pixels before the next batch is built
     return drawn
-
-
-def _correct(text: str, row: Row) -> bool | None:
-    if row.answer is None:
-        return None
-    return any(is_correct(text, answer, row.problem) for answer in accepted_answers(row))
 
 
 def _answers(
@@ -157,8 +159,8 @@ def _answers(
         where=row.where,
         full=full,
         crop=crop,
-        full_correct=_correct(full, row),
-        crop_correct=_correct(crop, row),
+        full_correct=solves(full, row),
+        crop_correct=solves(crop, row),
         agree=same_answer(full, crop, row.problem),
         blank=all(map(is_blank, crops)),
         truncated=any(response.truncated for response in greedy),
@@ -174,7 +176,7 @@ def _trajectory(row: Row, ids: Sequence[int], text: str, readings: Record) -> Tr
         row=row.index,
         response_ids=ids,
         text=text,
-        correct=_correct(text, row),
+        correct=solves(text, row),
         margin=margins.mean().item(),
         weight=margins.clamp(min=0).mean().item(),
         trust_fraction=(margins > 0).float().mean().item(),

@@ -7,7 +7,7 @@ import io
 import math
 from typing import TYPE_CHECKING, Any
 
-from megatron_opdv.data.prompts import PromptBuilder, chat_messages
+from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.errors import RunError
 from megatron_opdv.rollout.protocol import Request, Response, Sampling
 from megatron_opdv.rollout.vllm.servers import PassingError
@@ -23,8 +23,8 @@ def request_body(
 ) -> dict[str, Any]:
     """Every sampling setting is given, as vLLM fills those left out from generation_config.json."""
     view = request.prompt.view
-    messages = chat_messages(view)
-    slots = [item for item in messages[0]["content"] if item["type"] == "image"]
+    messages = prompts.messages(view)
+    slots = [item for message in messages for item in message["content"] if item["type"] == "image"]
     for item, image in zip(slots, view.images, strict=True):
         item.update(type="image_url", image_url={"url": _png_url(shrink(image, prompts))})
     body = {

@@ -83,7 +83,8 @@ class Loader:
             prompt = self.build(plan.data.prompts, view, recurs=view == original_view(sample))
             group = Group(slot, sample.row, prompt, [])
             check.require_length(len(group.prompt.token_ids))
-            for view in plan.method.teacher_views(sample, step):
+            for own in plan.method.teacher_views(sample, step):
+                view = own.after(sample.row.context)
                 built = [
                     *group.views,
                     *([group.prompt] if plan.data.teacher_prompts is plan.data.prompts else []),
@@ -95,7 +96,7 @@ class Loader:
                 check.require_length(len(group.views[-1].token_ids), teacher=True)
             if not plan.method.samples:
                 ids = plan.data.prompts.answer_ids(
-                    sample.row.problem, sample.row.answer or "", plan.source.end_ids
+                    sample.row.view(), sample.row.answer or "", plan.source.end_ids
                 )
                 most = self._settings.max_response_length
                 group.responses = [Response(tuple(ids[:most]), truncated=len(ids) > most)]

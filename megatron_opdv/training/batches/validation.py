@@ -7,7 +7,7 @@ from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import RowError
 from megatron_opdv.rollout.protocol import Request, Sampling
 from megatron_opdv.run.progress import with_time_left
-from megatron_opdv.scoring.answers import exact_match, is_correct
+from megatron_opdv.scoring.answers import exact_match, solves
 from megatron_opdv.training.batches.loader import Loader
 from megatron_opdv.training.batches.sampler import Sampler
 from megatron_opdv.training.planning.plan import Plan
@@ -42,8 +42,10 @@ def validate(
         requests = [each for each in built if isinstance(each, Request) and each.row not in faults]
         for each, (response,) in zip(requests, sampler.draw(requests, sampling), strict=True):
             row, text = rows[each.row], plan.data.prompts.decode(response.token_ids)
-            answer = row.answer or ""
-            marks = {"correct": is_correct(text, answer, row.problem), "exact": exact_match(text, answer)}
-            records.append({"row": row.index, "text": text, "answer": answer, **marks})
+            marks = {
+                "correct": solves(text, row),
+                "exact": any(exact_match(text, each) for each in row.answers),
+            }
+            records.append({"row": row.index, "text": text, "answer": row.answer, **marks})
     gathered = world.all_gather(records if world.dims.leads_replica else [])
     return sorted((record for each in gathered for record in each), key=lambda record: record["row"]), faults

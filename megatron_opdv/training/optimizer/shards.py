@@ -64,5 +64,8 @@ def write_own(shards: list[Shard], values: Sequence[Tensor], parameters: Sequenc
         for shard, each, parameter in zip(shards, values, parameters, strict=True)
         if each.numel() and each.data_ptr() != shard.of(parameter).data_ptr()
     ]
-    if pairs:
+    if pairs and pairs[0][0].device == pairs[0][1].device:
         torch._foreach_copy_([own for own, _ in pairs], [each for _, each in pairs])
+        return
+    for own, each in pairs:  # from host memory
+        own.copy_(each)

@@ -17,6 +17,16 @@ class Activations:
         self._first, self._last = stage == 0, stage == len(stages) - 1
         self._in_flight = len(stages) - stage  # packs between their forward and backward passes
         self._trains_encoder = self._first and plan.trainable.encoder
+        self._trains_projector = any(
+            name.startswith("projector.") and rule in plan.trainable
+            for name, rule in plan.trainable.rules(1).items()
+        )
+        prompts = math.ceil(
+            plan.settings.global_batch_size * self._layout.replica_size / world_size(plan.settings)
+        )
+        self._response_tokens = (
+            prompts * plan.settings.rollouts_per_prompt * plan.settings.max_response_length
+        )
         self._width = 2 if self._layout.bf16 else 4
         self._ranks = self._layout.tensor_model_parallel_size
         self._hidden = plan.family.text.hidden_size / (self._ranks if self._layout.sequence_parallel else 1)
@@ -35,15 +45,20 @@ class Activations:
         """Bytes, with the first `text` and `vision` layers recomputed."""
         family, layers = self._plan.family, self._layers
         kept = tokens * (text * self._hidden + sum(layers[text:]) + 4 * family.text.hidden_size)
-        passing = tokens * max(layers) * (1.5 if text else 0.5)  # a layer's recomputation and its gradients
+        # These take turns: a chunk of logits, and a layer's recomputation with its MLP's gradients.
+        passing = tokens * (max(layers) * bool(text) + 4 * family.text.intermediate_size / self._ranks)
+        passing = max(passing, self._logits(tokens) / self._width)
         if self._first:
             width, levels = family.vision.hidden_size, 1 + family.deepstack_levels
             layer = 4 * width + (4 * width + 2 * family.vision.intermediate_size) / self._ranks
-            kept += levels * (4 * patches * width + 2 * tokens * family.text.hidden_size)
+            kept += levels * (
+                4 * patches * width * self._trains_projector + 2 * tokens * family.text.hidden_size
+            )
             if self._trains_encoder:
                 kept += patches * ((6 + vision) * width + (family.vision.num_hidden_layers - vision) * layer)
-            passing = max(passing, patches * layer * 1.5)
-        return self._width * (self._in_flight * kept + passing) + self._ends(tokens)
+            # A frozen encoder has ended before its pack keeps anything.
+            passing = max(passing, patches * layer * 1.5 - kept * (not self._trains_encoder))
+        return self._width * (self._in_flight * kept + passing) + self._ends()
 
     def forward_only(self, tokens: int, patches: float) -> float:
         """Bytes of a pass that keeps nothing, such as a sampler's over its prompts."""
@@ -73,18 +88,20 @@ class Activations:
         else:
             queries, keys = (n * text.head_dim for n in (text.num_attention_heads, text.num_key_value_heads))
             gate = 2 * queries * bool(family.options.get("attention_output_gate"))
-            mixer = (2 + norm) * queries + (3 + norm) * keys + gate + 4 * text.head_dim * self._ranks
+            mixer = (3 + norm) * queries + (3 + norm) * keys + gate + 4 * text.head_dim * self._ranks
         return (2 + 2 * norm) * self._hidden + (mixer + mlp) / self._ranks
 
-    def _ends(self, tokens: int) -> float:
-        """Bytes for the embedding's gradient, a chunk of logits, and the teacher's states of a whole step."""
-        settings, text = self._plan.settings, self._plan.family.text
-        vocabulary = text.vocab_size / self._ranks
-        prompts = math.ceil(settings.global_batch_size * self._layout.replica_size / world_size(settings))
-        states = prompts * settings.rollouts_per_prompt * settings.max_response_length * text.hidden_size
-        gradient = self._width * vocabulary * text.hidden_size * (self._first and not settings.has_adapters)
-        logits = 4 * min(CHUNK_LOGITS["cuda"], tokens * vocabulary) * self._last
-        return max(gradient, logits) + self._width * states * (self._last and self._plan.method.has_teacher)
+    def _logits(self, tokens: int) -> float:
+        """Bytes."""
+        vocabulary = self._plan.family.text.vocab_size / self._ranks
+        return 4 * min(CHUNK_LOGITS["cuda"], min(tokens, self._response_tokens) * vocabulary) * self._last
+
+    def _ends(self) -> float:
+        """Bytes for the embedding's gradient, and the teacher's states of a whole step."""
+        plan, text = self._plan, self._plan.family.text
+        rows = text.vocab_size / self._ranks * (self._first and not plan.settings.has_adapters)
+        rows += self._response_tokens * (self._last and plan.method.has_teacher)
+        return self._width * rows * text.hidden_size
 
 
 class AsNeeded:

@@ -10,7 +10,7 @@ from megatron_opdv.config.flags import dashed, field_values, flags_of, refuse_id
 from megatron_opdv.config.layout import layout_of
 from megatron_opdv.config.parser import read_flags
 from megatron_opdv.config.servers import server_options
-from megatron_opdv.config.settings import RolloutSettings, Settings, view_defaults
+from megatron_opdv.config.settings import RolloutSettings, Settings, split_shares, view_defaults
 from megatron_opdv.data.views import NEGATIVE_VIEWS, POSITIVE_VIEWS
 from megatron_opdv.errors import UserError
 from megatron_opdv.methods.base import METHODS, REWARDS
@@ -41,11 +41,15 @@ def parse_settings(argv: Sequence[str]) -> Settings:
     has_engine = gpu and not adapters and find_spec("transformer_engine") is not None
     layout = layout_of(given, gpu or "dry_run" in given, has_engine)  # a dry run with no GPU plans for one
     settings = Settings(
-        given=frozenset(given),
+        given=given,
         layout=layout,
         servers=server_options(given),
         **_defaults(given, adapters) | values,
     )
+    if settings.split is not None:
+        split_shares(settings.split)
+    if {"epochs", "train_iters"} <= given.keys():
+        raise UserError("--epochs and --train-iters both set the run's length; remove one.")
     _refuse_unused(settings)
     refuse_idle(settings, given)
     refuse_idle(layout, given)

@@ -1,18 +1,24 @@
 """Opens and checks a run's rows, and its saved rollouts."""
 
+import math
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from megatron_opdv.checkpoint.folders import Checkpoint
 from megatron_opdv.config.flags import dashed
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.data.check import RowCheck
+from megatron_opdv.data.collection.row_set import RowSet, open_set
+from megatron_opdv.data.collection.shards import HELD_OUT
+from megatron_opdv.data.collection.split import image_keys, split_rows
 from megatron_opdv.data.prompts import PromptBuilder
-from megatron_opdv.data.readers import open_rows
 from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import UserError
 from megatron_opdv.methods.base import METHODS, Method
 from megatron_opdv.models.hub import HfModel
 from megatron_opdv.rollout.replay import ReplayEngine
+from megatron_opdv.run.start import began_with_first_release
 from megatron_opdv.training.batches.schedule import CheckedRows, Schedule
 
 
@@ -23,6 +29,7 @@ class TrainingData:
     schedule: Schedule
     held_out: CheckedRows | None
     replay: ReplayEngine | None
+    first_release: bool  # whether the rows are read as that read them
 
     @property
     def longest_prompt(self) -> int:
@@ -40,10 +47,17 @@ class TrainingData:
 
 def open_data(settings: Settings, source: HfModel, world: World | None) -> tuple[Method, TrainingData]:
     """The method comes with the final settings, as the data may decide the number of steps."""
-    rows = open_rows(settings.data_path, settings.box_format, settings.column)
-    prompts = teacher_prompts = PromptBuilder(source.folder, settings.image_limits)
+    reading = settings.box_format, settings.column, settings.box_padding
+    rows = open_set(settings.data_path, *reading)
+    if first_release := began_with_first_release(settings, rows.fingerprint):
+        rows = open_set(settings.data_path, *reading, first_release=True)
+    prompts = teacher_prompts = PromptBuilder(source.folder, settings.image_limits, settings.chat)
     if settings.teacher_max_pixels:
-        teacher_prompts = PromptBuilder(source.folder, settings.teacher_image_limits)
+        teacher_prompts = PromptBuilder(source.folder, settings.teacher_image_limits, settings.chat)
+    training, held_back = _split(rows, settings.split, world)
+    if settings.epochs:
+        steps = round(settings.epochs * len(training) / settings.global_batch_size, 9)
+        settings = replace(settings, train_iters=max(1, math.ceil(steps)))
     replay = None
     if settings.replay_rollouts:
         replay = ReplayEngine(
@@ -51,18 +65,29 @@ def open_data(settings: Settings, source: HfModel, world: World | None) -> tuple
         )
         settings = _follow_replay(settings, replay)
     method = METHODS[settings.method](settings)
-    schedule = Schedule(
-        CheckedRows(rows, method.row_check(prompts, teacher_prompts), settings, world), settings, replay
-    )
-    held_out = None
+    checked = CheckedRows(rows, method.row_check(prompts, teacher_prompts), settings, world)
+    schedule, held_out = Schedule(checked, training, settings, replay), None
     if settings.valid_data_path:
+        rows = open_set(settings.valid_data_path, *reading, splits=HELD_OUT, first_release=first_release)
+        held_back = np.arange(len(rows))
+    if len(held_back):
         check = RowCheck(needs_answer=True, prompts=prompts, max_prompt_length=settings.max_prompt_length)
-        held_out = CheckedRows(
-            open_rows(settings.valid_data_path, settings.box_format, settings.column), check, settings, world
-        )
-        held_out.check(list(range(len(held_out.rows))))
+        held_out = CheckedRows(rows, check, settings, world)
+        held_out.check(held_back.tolist())
         held_out.require_a_good_row()
-    return method, TrainingData(prompts, teacher_prompts, schedule, held_out, replay)
+    return method, TrainingData(prompts, teacher_prompts, schedule, held_out, replay, first_release)
+
+
+def _split(rows: RowSet, split: str | None, world: World | None) -> tuple[np.ndarray, np.ndarray]:
+    """The training rows and the held-out ones. Each rank reads a stretch of the rows to find them."""
+    if not split:
+        return np.arange(len(rows)), np.arange(0)
+    if not world:
+        return split_rows(image_keys(rows, range(len(rows))), split)
+    start, stop = (len(rows) * rank // world.size for rank in (world.rank, world.rank + 1))
+    with world.failing_together():
+        own = image_keys(rows, range(start, stop), quiet=world.rank > 0)
+    return split_rows([keys for each in world.all_gather(own) for keys in each], split)
 
 
 def _follow_replay(settings: Settings, replay: ReplayEngine) -> Settings:

@@ -23,6 +23,7 @@ type Sizes = dict[str, float]
 
 def describe(plan: Plan) -> str:
     settings, layout, checked = plan.settings, plan.settings.layout, plan.data.schedule.checked
+    rows = checked.rows
     lines = [
         f"{settings.hf_model}: {plan.source.family}, {parameter_count(plan):,} parameters, "
         f"{'bf16' if layout.bf16 else 'float32'}, {layout.transformer_impl} layers, method {settings.method}",
@@ -30,9 +31,21 @@ def describe(plan: Plan) -> str:
         + f", in adapters of rank {settings.lora_rank}" * settings.has_adapters,
         f"{world_size(settings)} process(es) = tensor {layout.tensor_model_parallel_size} x pipeline "
         f"{layout.pipeline_model_parallel_size} x data {world_size(settings) // layout.replica_size}",
-        f"{settings.data_path}: {len(checked.rows):,} rows, {len(checked.faults)} skipped as bad, "
-        f"longest prompt {max(checked.lengths.values()):,} tokens",
+        f"{rows.name}: {len(rows):,} rows{f' in {len(rows.files):,} files' * (len(rows.files) > 1)}, "
+        f"{len(checked.faults)} skipped as bad, longest prompt {max(checked.lengths.values()):,} tokens",
     ]
+    if settings.split:
+        lines.append(
+            f"--split {settings.split} keeps {len(rows) - plan.data.schedule.size:,} of them out of training"
+        )
+    for part in rows.parts if len(rows.parts) > 1 else ():
+        lines.append(f"  {part.name}: {len(part.rows):,} rows, {part.weight:.1%} of each step")
+    if settings.epochs:
+        lines.append(f"--epochs {settings.epochs:g} is {settings.train_iters:,} steps")
+    if plan.data.first_release:
+        lines.append(
+            "Rows are read as by the release that began this run: system messages go into the question."
+        )
     return "\n".join(lines)
 
 

@@ -43,6 +43,10 @@ def check_disk(plan: Plan) -> None:
     more = min(
         saves, max(1, settings.keep_checkpoints + 1 - len(replaced)) if settings.keep_checkpoints else saves
     )
+    if settings.keep_best_checkpoint:  # which saves between the intervals too
+        more += (
+            1 if settings.keep_checkpoints else (settings.train_iters - done) // (settings.eval_interval or 1)
+        )
     folder = next(
         path for path in [settings.save.absolute(), *settings.save.absolute().parents] if path.exists()
     )

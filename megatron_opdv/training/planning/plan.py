@@ -102,7 +102,7 @@ def _plan(settings: Settings, stack: ExitStack | None) -> tuple[Plan, World | No
         if world:
             check_tensors(family, source)
         rows, template = data.schedule.checked.rows.fingerprint, data.prompts.fingerprint
-        own = identity(settings, source.fingerprint if world else None, rows, template)
+        own = identity(settings, source.fingerprint if world else None, rows, template, data.first_release)
         start, spared = find_start(settings, own), spared_steps(settings)
         if start:
             start.verify(*((world.rank, world.size) if world else ()))

@@ -1,0 +1,9 @@
+# The recipe of examples/own_data.sh: a few hundred rows with short answers.
+hf-model: HuggingFaceTB/SmolVLM-256M-Instruct
+max-pixels: 262144
+max-response-length: 12
+train-iters: 24
+global-batch-size: 8
+lr: 5e-5
+lr-warmup-iters: 0
+lr-decay-style: linear
