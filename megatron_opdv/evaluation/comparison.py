@@ -18,7 +18,7 @@ from megatron_opdv.evaluation.benchmarks import open_benchmark
 from megatron_opdv.evaluation.judge import Judge
 from megatron_opdv.evaluation.output import make_output, open_journal, write_json
 from megatron_opdv.evaluation.questions import QuestionSet, digest, file_name, from_rows
-from megatron_opdv.evaluation.results import Graded, summarise
+from megatron_opdv.evaluation.results import Comparison, Graded, summarise
 from megatron_opdv.models.hub import HfModel, find_model
 from megatron_opdv.rollout.protocol import Engine
 from megatron_opdv.scoring.answers import grade_any
@@ -36,14 +36,6 @@ class EvalOptions(loading.ModelOptions):
     prompts: str
     judge: Judge | None
     servers: ServerOptions | None
-
-
-@dataclass(frozen=True)
-class Comparison:
-    sets: Sequence[QuestionSet]
-    graded: Mapping[str, Sequence[Graded]]  # by model, one for each set
-    summary: Record  # what results.json holds
-    unread: Mapping[str, list[Record]]  # what each model's unread.json holds
 
 
 def compare_models(options: EvalOptions) -> Comparison:

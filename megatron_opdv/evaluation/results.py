@@ -11,7 +11,7 @@ from megatron_opdv.evaluation.intervals import average, ends, paired, score_inte
 from megatron_opdv.evaluation.questions import Question, QuestionSet
 from megatron_opdv.scoring.answers import exact_match
 from megatron_opdv.scoring.edits import anls, character_errors
-from megatron_opdv.storage import EVALUATION
+from megatron_opdv.storage import EVALUATION, Record
 
 # What a set's score counts beside the right rows, with the words for it.
 COUNTS = {
@@ -59,6 +59,14 @@ class Graded:
 
     def unread(self, questions: Iterable[Question]) -> list[Mapping[str, Any]]:
         return [self.records[q.row] for q in questions if self.verdicts.get(q.row, False) is None]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    sets: Sequence[QuestionSet]
+    graded: Mapping[str, Sequence[Graded]]  # by model, one for each set
+    summary: Record  # what results.json holds
+    unread: Mapping[str, list[Record]]  # what each model's unread.json holds
 
 
 def summarise(sets: Sequence[QuestionSet], models: Mapping[str, Sequence[Graded]]) -> dict[str, Any]:

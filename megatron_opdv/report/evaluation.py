@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from megatron_opdv.evaluation.comparison import Comparison
 from megatron_opdv.evaluation.intervals import SIGNIFICANT, show
 from megatron_opdv.evaluation.questions import Question
-from megatron_opdv.evaluation.results import COUNTS, Graded
+from megatron_opdv.evaluation.results import COUNTS, Comparison, Graded
 from megatron_opdv.report.cards import Card, Reply, make_card, spread
 from megatron_opdv.report.page import write_page
 from megatron_opdv.storage import Record

@@ -41,7 +41,8 @@ def test_one_declaration_parses_and_checks():
 @pytest.mark.fast
 def test_a_fixed_flag_that_a_stored_run_lacks_had_its_default(tmp_path):
     def of(**changes):
-        return identity.identity(Settings(hf_model="m", data_path="d", save="s", **changes), "m", "d", "t")
+        settings = Settings(hf_model="m", data_path="d", save="s", **changes)
+        return identity.identity(settings, "m", "d", "t", first_release=False)
 
     stored = {name: value for name, value in of().items() if name not in ("seed", "column")}
     assert identity.changes(stored, of(), tmp_path) == []

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from cachetools import LRUCache
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -227,8 +228,10 @@ def test_threads_read_in_any_order(writer, rows_of):
 @pytest.mark.parametrize(("cache_bytes", "groups_kept"), [(2**30, 16), (35_000, 3), (1000, 1)])
 def test_the_parquet_cache_keeps_to_its_limits(cache_bytes, groups_kept, rows_of, monkeypatch):
     monkeypatch.setattr(parquet, "_CACHE_BYTES", cache_bytes)
-    rows = rows_of(as_parquet([{"problem": "a" * 10_000}] * 20, row_group_size=1))
-    assert len(list(rows)) == 20 and len(rows._records._cache) == groups_kept
+    monkeypatch.setattr(parquet.ParquetRecords, "_cache", cache := LRUCache(cache_bytes, parquet._cache_cost))
+    for _ in range(2):  # files share the cache
+        rows = rows_of(as_parquet([{"problem": "a" * 10_000}] * 20, row_group_size=1))
+        assert len(list(rows)) == 20 and len(cache) == groups_kept
 
 
 @pytest.mark.parametrize("writer", [as_jsonl, json.dumps, as_table])

@@ -7,11 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_opdv.data.types import Row
-from megatron_opdv.evaluation.comparison import Comparison
 from megatron_opdv.evaluation.diagnosis.figures import Trajectory, diagnose
 from megatron_opdv.evaluation.diagnosis.verdict import Answers
 from megatron_opdv.evaluation.questions import Question, QuestionSet
-from megatron_opdv.evaluation.results import Graded, summarise
+from megatron_opdv.evaluation.results import Comparison, Graded, summarise
 from megatron_opdv.report.cards import MAX_CARDS, spread
 from megatron_opdv.report.diagnosis import write_diagnosis
 from megatron_opdv.report.evaluation import write_evaluation
