@@ -56,7 +56,7 @@ def test_a_server_gets_the_turns_that_the_student_trains_on(flags, rows, fake_se
     chat = [{"role": "user", "content": "<image>A?"}, {"role": "assistant", "content": "B"}]
     chat.append({"role": "user", "content": "C?"})
     path = write(tmp_path / "chats.jsonl", (each | {"problem": chat} for each in lines(rows)))
-    server, more = fake_server(), "--max-logprob-gap=99", "--train-iters=1", "--system-prompt=Look."
+    server, more = fake_server(), ("--max-logprob-gap=99", "--train-iters=1", "--system-prompt=Look.")
     places = "--hf-model", server.model.folder, "--rollout-url", server.url, "--data-path", path
     Forked("train", *flags(tmp_path / "run", *places, *more)).ends()
     wanted = ("system", "Look."), *((each["role"], each["content"]) for each in chat)
