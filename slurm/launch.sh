@@ -35,7 +35,7 @@ elif [[ " ${extra[*]} " =~ .*" --lora-rank"[\ =]([0-9]+)" " ]]; then
     export SERVER_FLAGS="--lora-rank ${BASH_REMATCH[1]} ${SERVER_FLAGS:-}"
 fi
 
-: "${SAVE:=runs/$SLURM_JOB_NAME}" "${TP:=1}" "${PP:=1}" "${DTYPE:=bf16}" "${OVERLAP:=1}"
+: "${SAVE:=runs/$SLURM_JOB_NAME}" "${TP:=1}" "${PP:=1}" "${DTYPE:=bf16}" "${OVERLAP:=1}" "${ASYNC_SAVE:=1}"
 : "${ROLLOUT_GPUS:=2}" "${ROLLOUT_TP:=1}" "${SERVER_START_SECONDS:=1800}" "${SERVER_RESTARTS:=3}"
 : "${STOP_SECONDS:=720}" "${MAX_REQUEUES:=20}" "${PORT:=$((20000 + SLURM_JOB_ID % 600 * 20))}"
 for name in TP PP ROLLOUT_TP SERVER_START_SECONDS STOP_SECONDS PORT; do
@@ -45,7 +45,9 @@ for name in ROLLOUT_GPUS SERVER_RESTARTS MAX_REQUEUES; do
     [[ ${!name} =~ ^(0|[1-9][0-9]*)$ ]] || fail "$name must be a whole number, not '${!name}'"
 done
 [[ $DTYPE =~ ^(bf16|fp32)$ ]] || fail "DTYPE must be bf16 or fp32, not '$DTYPE'"
-[[ $OVERLAP =~ ^[01]$ ]] || fail "OVERLAP must be 0 or 1, not '$OVERLAP'"
+for name in OVERLAP ASYNC_SAVE; do
+    [[ ${!name} =~ ^[01]$ ]] || fail "$name must be 0 or 1, not '${!name}'"
+done
 ((ROLLOUT_GPUS % ROLLOUT_TP == 0)) || fail "ROLLOUT_TP ($ROLLOUT_TP) must divide ROLLOUT_GPUS ($ROLLOUT_GPUS)"
 for word in "${data[@]}"; do # a path, a weight or a pattern
     [[ -e $word || $word =~ ^[0-9.e-]+$|[*?[] ]] || fail "the data file $word does not exist"
@@ -142,6 +144,7 @@ flags=(--hf-model "$HF_MODEL" --data-path "${data[@]}" --save "$SAVE")
 flags+=(--tensor-model-parallel-size "$TP" --pipeline-model-parallel-size "$PP")
 if ((TP > 1)); then flags+=(--sequence-parallel); fi
 if [[ $DTYPE == bf16 ]]; then flags+=(--bf16); fi
+if ((ASYNC_SAVE)); then flags+=(--async-save); fi
 
 # Addresses as Slurm knows them, since a node's name need not resolve. One node needs only loopback.
 addresses=(127.0.0.1)

@@ -9,17 +9,20 @@ from PIL import Image
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 FAMILIES = ("smolvlm", "qwen3_vl", "qwen3_5")
+EXPERT_FAMILIES = ("qwen3_vl_moe", "qwen3_5_moe")
 
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """tiny_model(family, tied=False) is the folder of a small random Hugging Face model."""
+    """tiny_model(family, tied=False, wide=False) is the folder of a small random Hugging Face model."""
 
     @cache
-    def make(family, tied=False):
-        from megatron_opdv.verify.random_models import write_random_model
+    def make(family, tied=False, wide=False):
+        from megatron_opdv.verify.random_models import TEACHER_SIZE, write_random_model
 
-        return write_random_model(tmp_path_factory.mktemp(family), family, tied=tied)
+        return write_random_model(
+            tmp_path_factory.mktemp(family), family, tied, size=TEACHER_SIZE if wide else None
+        )
 
     return make
 

@@ -10,6 +10,7 @@ import_module("megatron_opdv.training.loop")
 import_module("megatron_opdv.config.parser").read_flags([])
 import_module("torch.distributed.run")
 for name in """Qwen3VLForConditionalGeneration Qwen3VLProcessor Qwen2VLImageProcessor AutoProcessor
+Qwen3VLMoeConfig Qwen3_5MoeConfig
 Qwen3_5ForConditionalGeneration Idefics3ForConditionalGeneration Idefics3Processor""".split():  # noqa: SIM905
     getattr(import_module("transformers"), name)
 import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("qwen3_vl")

@@ -56,11 +56,16 @@ _SMOLVLM = replace(
     tile=128,
     max_pixels=512**2,
 )
+# With the true numbers of experts, and their true width beside the model's.
+_QWEN3_VL_MOE = replace(_QWEN3_VL, experts=128, chosen_experts=8, expert_ffn=96, dense_layers=())
+_QWEN3_5_MOE = replace(_QWEN3_5, experts=256, chosen_experts=8, expert_ffn=64, shared_ffn=64, layers=4)
 # Each family's model, and the image and crop that make prompts of about 3,366 and 289 tokens.
 SHAPES = {
     "smolvlm": (_SMOLVLM, (512, 384), (128, 128)),
     "qwen3_vl": (_QWEN3_VL, (592, 360), (184, 88)),
     "qwen3_5": (_QWEN3_5, (632, 336), (136, 112)),
+    "qwen3_vl_moe": (_QWEN3_VL_MOE, (592, 360), (184, 88)),
+    "qwen3_5_moe": (_QWEN3_5_MOE, (632, 336), (136, 112)),
 }
 
 

@@ -5,6 +5,7 @@ import math
 import shutil
 import tempfile
 import warnings
+from collections import defaultdict
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from megatron_opdv.checkpoint import folders, model_copy
 from megatron_opdv.config.settings import ImageLimits
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.errors import RunError, UserError
+from megatron_opdv.models.experts.forms import Stored
 from megatron_opdv.models.lora.spec import Lora
 from megatron_opdv.storage import MODEL_COPY, read_run_config
 
@@ -37,7 +39,7 @@ def export(
     checkpoint = folders.require_latest(load)
     kind = weights if checkpoint.step else "student"  # before training, the two are the same
     if kind not in checkpoint.kinds:
-        raise UserError(f"--weights {weights}: the method of {checkpoint.path} has no teacher.")
+        raise UserError(f"--weights {weights}: {checkpoint.path} has no teacher of its own.")
     if adapter and not checkpoint.lora:
         raise UserError(f"--adapter: {checkpoint.path} has no adapters. Remove the flag to export the model.")
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
@@ -99,7 +101,7 @@ def _write_weights(
     kind: str,
     dtype: torch.dtype | None,
 ) -> None:
-    stored = dcp.FileSystemReader(checkpoint.path).read_metadata().state_dict_metadata
+    stored: Any = dcp.FileSystemReader(checkpoint.path).read_metadata().state_dict_metadata
     lora = Lora(**checkpoint.lora) if checkpoint.lora else None
     adapters, total = _adapters(checkpoint, kind) if lora else {}, 0
     for file, names in groupby(tensors, key=lambda name: tensors[name]["file"]):
@@ -109,9 +111,13 @@ def _write_weights(
         with safe_open(kept, "pt") as untrained:
             values: dict[str, Tensor] = {}
             wanted: dict[str, Tensor] = {}
+            experts: dict[str, list[Stored]] = defaultdict(list)
             for name in names:
                 key, shape = f"{kind}/{tensors[name].get('same_as', name)}", tensors[name]["shape"]
-                if key in stored:
+                if "part_of" in tensors[name] and not lora:
+                    piece = Stored(name, tuple(shape), **tensors[name]["part_of"])
+                    experts[f"{kind}/{piece.within}"].append(piece)
+                elif key in stored:
                     matrix = torch.empty(
                         shape[0], math.prod(shape[1:]), dtype=dtype or _DTYPES[tensors[name]["dtype"]]
                     )
@@ -121,6 +127,14 @@ def _write_weights(
                     own = dtype if dtype and value.is_floating_point() else value.dtype
                     values[name] = (lora.merged(name, value, adapters) if lora else value).to(own)
             _read(checkpoint.path, wanted)
+            for key, pieces in experts.items():  # one stack at a time, as a file may need a little of each
+                stack = torch.empty(
+                    stored[key].size, dtype=dtype or _DTYPES[tensors[pieces[0].name]["dtype"]]
+                )
+                _read(checkpoint.path, {key: stack})
+                stack = stack.view(len(stack), -1, pieces[0].shape[1])  # in either form, the inputs' width
+                for piece in pieces:
+                    values[piece.name] = piece.cut_from(stack).clone(memory_format=torch.contiguous_format)
             values = {
                 name: each.clone() if "same_as" in tensors[name] else each for name, each in values.items()
             }

@@ -3,17 +3,16 @@
 from datetime import timedelta
 from pathlib import Path
 
-from safetensors import safe_open
-
 from megatron_opdv.checkpoint import model_copy, store
 from megatron_opdv.checkpoint.folders import Keeping
 from megatron_opdv.config.layout import Layout
 from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import UserError
+from megatron_opdv.models.experts.forms import read_rows
 from megatron_opdv.models.families.registry import family_of
-from megatron_opdv.models.hub import find_model
+from megatron_opdv.models.hub import HfModel, find_model
 from megatron_opdv.models.trainable import Trainable
-from megatron_opdv.models.weight_map import Block
+from megatron_opdv.models.weight_map import Block, Part
 from megatron_opdv.models.weights import check_tensors
 
 
@@ -26,11 +25,16 @@ def import_model(name: str, folder: Path) -> None:
     world = World(Layout(), timedelta(hours=1))
     if world.size > 1:
         raise UserError("the conversion runs in one process; start it with python, not torchrun.")
-    blocks = []
-    for part in {part.name: part for rule in family.rules(1).values() for part in rule.parts}.values():
-        with safe_open(source.tensor_files[part.name], "pt") as file:  # mapped, not read into memory
-            blocks.append(("student", Block(part, 0, 0, file.get_tensor(part.name).view(part.matrix))))
+    parts = {part.name: part for rule in family.rules(1).values() for part in rule.parts}
     with world.failing_together():
         model_copy.keep_source(folder, source, Trainable(family))
     manifest = {"step": 0, "updates": 0, "kinds": ["student"], "identity": {"hf_model": source.fingerprint}}
-    store.save(folder, blocks, manifest, world, Keeping())
+    store.save(
+        folder, (("student", _read(source, part)) for part in parts.values()), manifest, world, Keeping()
+    )
+
+
+def _read(source: HfModel, part: Part) -> Block:
+    with source.reading() as tensor:
+        whole = read_rows(part, slice(0, part.shape[0]), source.expert_form, tensor)
+        return Block(part, 0, 0, whole.reshape(part.matrix))

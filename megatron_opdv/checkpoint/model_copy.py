@@ -11,8 +11,10 @@ from safetensors.torch import save_file
 from megatron_opdv.checkpoint.folders import checksum
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.errors import RunError, UserError
+from megatron_opdv.models.experts.forms import stored_as
 from megatron_opdv.models.hub import HfModel
 from megatron_opdv.models.trainable import Trainable
+from megatron_opdv.models.weight_map import Part
 from megatron_opdv.storage import MODEL_COPY, flush
 
 FOLDER = "model"
@@ -25,7 +27,8 @@ def keep_source(run: Path, source: HfModel, trainable: Trainable) -> None:
     """A run with adapters needs all the weights, which it links to if it can."""
     folder, whole = run / FOLDER, bool(trainable.lora)
     # The copy is the same whether or not the encoder trains, so that a new start can keep it.
-    always_trained = Trainable(trainable.family).tensors()
+    parts = (Part(*each) for each in Trainable(trainable.family).tensors().items())
+    always_trained = {each.name: each for part in parts for each in stored_as(part, source.expert_form)}
     kept = (folder / INDEX).exists() and MODEL_COPY.read(folder / INDEX)["fingerprint"] == source.fingerprint
     if kept and whole != (folder / UNTRAINED).exists():
         with suppress(UserError):  # a damaged copy is made again, while the source is at hand
@@ -42,7 +45,10 @@ def keep_source(run: Path, source: HfModel, trainable: Trainable) -> None:
                 tensors[name] = {"file": path.name, "shape": stored.get_shape(), "dtype": stored.get_dtype()}
                 if source.tied and name == "lm_head.weight":
                     tensors[name]["same_as"] = next(each for each in always_trained if "embed_tokens" in each)
-                elif not whole and name not in always_trained:
+                elif (own := always_trained.get(name)) and (own.transposed or own.expert is not None):
+                    place = "within", "transposed", "expert", "row"
+                    tensors[name]["part_of"] = {key: getattr(own, key) for key in place}
+                elif not whole and not own:
                     untrained[name] = file.get_tensor(name)
     try:
         if not whole:
@@ -53,7 +59,9 @@ def keep_source(run: Path, source: HfModel, trainable: Trainable) -> None:
     for path in folder.rglob("*"):
         flush(path)
     files = {str(path.relative_to(folder)): checksum(path) for path in folder.rglob("*") if path.is_file()}
-    MODEL_COPY.write(folder / INDEX, {"fingerprint": source.fingerprint, "tensors": tensors, "files": files})
+    version = 2 if any("part_of" in entry for entry in tensors.values()) else 1
+    index = {"format_version": version, "fingerprint": source.fingerprint, "tensors": tensors, "files": files}
+    MODEL_COPY.write(folder / INDEX, index)
 
 
 def _link_or_copy(source: Path, target: Path) -> None:

@@ -5,20 +5,16 @@ Tensors are stored as `<kind>/<Hugging Face name>`, each as a matrix, so a check
 
 import shutil
 import warnings
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing import ShardedTensor
-from torch.distributed.checkpoint import CheckpointException
 
 from megatron_opdv.checkpoint import folders
+from megatron_opdv.checkpoint.writer import Blocks, write_index, write_share
 from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import RunError
-from megatron_opdv.models.weight_map import Block
-
-type Blocks = Iterable[tuple[str, Block]]  # each with its kind
 
 
 def save(
@@ -30,17 +26,15 @@ def save(
             if world.rank == 0:
                 shutil.rmtree(partial, ignore_errors=True)
                 partial.mkdir(parents=True)
-        try:
-            dist_checkpointing.save(_sharded(blocks), str(partial), validate_access_integrity=False)
-        except CheckpointException as error:  # raised on every rank
-            raise _not_written(folder, next(iter(error.failures.values()))[0]) from None
-        names = world.all_gather(sorted(path.name for path in partial.iterdir()))[0]
         with world.failing_together():
-            own = {name: folders.checksum(partial / name) for name in names[world.rank :: world.size]}
-        files = {name: value for each in world.all_gather(own) for name, value in each.items()}
+            try:
+                own = write_share(partial, blocks, world.rank)
+            except (OSError, RuntimeError) as error:  # torch.save turns the first into the second
+                raise _not_written(folder, error.__context__ or error) from None
+        shares = world.gather(own)
         with world.failing_together():
             if world.rank == 0:
-                folders.commit(folder, manifest | {"files": files}, keeping)
+                folders.commit(folder, manifest | {"files": write_index(partial, shares)}, keeping)
     finally:
         if world.rank == 0:
             shutil.rmtree(partial, ignore_errors=True)

@@ -9,7 +9,8 @@ from megatron_opdv.quiet import quiet_megatron
 
 BENCHMARKS = {
     "step": "a training step, beside a plain transformers implementation",
-    "memory": "a step's memory, up to ten times the paper's sizes",
+    "memory": "a step's memory, up to ten times the paper's sizes, and on two context ranks",
+    "save": "how long a save holds training up, with and without --async-save",
     "rollout": "the embedded sampler, beside the first release's",
     "loss": "the loss, beside other implementations and the bare matrix products",
     "data": "reading and checking rows, up to 600,000",

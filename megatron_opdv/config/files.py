@@ -12,7 +12,16 @@ from megatron_opdv.errors import UserError
 
 MAX_BYTES = 2**20
 _SWITCH = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
-_PATHS = {"hf_model", "data_path", "valid_data_path", "save", "load", "tensorboard_dir", "wandb_save_dir"}
+_PATHS = {
+    "hf_model",
+    "teacher_hf_model",
+    "data_path",
+    "valid_data_path",
+    "save",
+    "load",
+    "tensorboard_dir",
+    "wandb_save_dir",
+}
 
 
 def read_words(path: Path, actions: Mapping[str, argparse.Action]) -> Iterator[tuple[str, str, list[str]]]:
@@ -57,7 +66,7 @@ def as_yaml(given: Mapping[str, Any]) -> str:
 
 def _is_path(name: str, text: str) -> bool:
     """Not a hub name, nor a weight."""
-    if name == "hf_model" or name.endswith("data_path"):
+    if name.endswith(("hf_model", "data_path")):
         return os.path.lexists(os.path.expanduser(text)) or any(map(text.__contains__, "*?["))  # noqa: PTH111
     return True
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -23,6 +24,8 @@ _SELECTIVE: Need = lambda s: s.recompute_granularity == "selective", "without se
 class Layout:
     tensor_model_parallel_size: int = megatron_flag(1)
     pipeline_model_parallel_size: int = megatron_flag(1)
+    context_parallel_size: int = megatron_flag(1, "ranks that share each pack's tokens and images")
+    expert_model_parallel_size: int = megatron_flag(1, "ranks that share each layer's experts")
     decoder_first_pipeline_num_layers: int | None = megatron_flag(None, needs=[_STAGES])
     decoder_last_pipeline_num_layers: int | None = megatron_flag(None, needs=[_STAGES])
     sequence_parallel: bool = megatron_flag(False, needs=[_TENSOR])
@@ -64,7 +67,15 @@ class Layout:
 
     @property
     def replica_size(self) -> int:
-        return self.tensor_model_parallel_size * self.pipeline_model_parallel_size
+        sizes = self.tensor_model_parallel_size, self.context_parallel_size, self.pipeline_model_parallel_size
+        return math.prod(sizes)
+
+    @property
+    def least_processes(self) -> int:
+        """A stage's experts are shared out over its ranks, whichever replica those belong to."""
+        return math.lcm(
+            self.replica_size, self.expert_model_parallel_size * self.pipeline_model_parallel_size
+        )
 
     def stages(self, layers: int) -> list[range]:
         """Each stage's layers. Spare ones go to the later stages, as the first carries the encoder."""

@@ -11,8 +11,6 @@ _ALREADY_SO: dict[str, list[str]] = {
     **{
         name: ["1"]
         for name in (
-            "--context-parallel-size",
-            "--expert-model-parallel-size",
             "--expert-tensor-parallel-size",
             "--num-distributed-optimizer-instances",
             "--log-interval",
@@ -26,6 +24,11 @@ _ALREADY_SO: dict[str, list[str]] = {
     "--ckpt-format": ["torch_dist"],
     "--distributed-backend": ["nccl"],
     "--attention-backend": ["auto"],
+    "--cp-comm-type": ["a2a"],
+    "--moe-token-dispatcher-type": ["alltoall"],
+    "--moe-router-dtype": ["fp32"],
+    "--moe-router-load-balancing-type": ["aux_loss"],
+    "--moe-grouped-gemm": [],
     "--use-mcore-models": [],
     "--use-flash-attn": [],
     "--accumulate-allreduce-grads-in-fp32": [],
@@ -35,8 +38,8 @@ _ALREADY_SO: dict[str, list[str]] = {
 # The first pattern that fits a flag's name gives the reason.
 _REASONS = {
     "fp16|fp8|fp4|loss-scale|hysteresis": "training is in float32, or with --bf16",
-    "context-parallel|^--cp-": "context parallelism is not supported",
-    "expert|moe": "mixtures of experts are not supported",
+    "context-parallel|^--cp-": "context parallelism always exchanges heads for tokens (a2a)",
+    "expert|moe": "experts come from --hf-model, stay whole on a rank, and drop no token",
     "virtual|pipeline": "only the plain pipeline schedule is supported",
     "dropout": "there is no dropout, as the student must score its responses as it sampled them",
     "seq-length": "lengths vary; see --max-prompt-length and --max-response-length",
@@ -47,7 +50,7 @@ _REASONS = {
     "samples|rampup": "a run is counted in steps of one size; see --train-iters and --global-batch-size",
     "data|split|eval-iters": "rows come from --data-path, and all the held-out ones are scored",
     "optim|sgd|muon": "the optimizer is always AdamW, and --optimizer-cpu-offload moves all of it",
-    "ckpt|save|load|checkpoint": "checkpoints have one format, and are saved and loaded whole, between steps",
+    "ckpt|save|load|checkpoint": "checkpoints have one format, and are saved and loaded whole",
     "log|tensorboard|timing": "every step is logged, with the same figures",
     "": "this trainer does not use that part of Megatron",
 }

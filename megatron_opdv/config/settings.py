@@ -68,7 +68,17 @@ class MethodSettings:
     negative_view: str = flag("mask", "mask, blur, prune or none", fixed=True)
     distill_top_k: int = flag(100, "tokens compared one by one; the rest form one tail", fixed=True)
     jsd_alpha: float = flag(0.5, "0 is KL(teacher, student), 1 the reverse", zero=True, most=1, fixed=True)
-    teacher_ema_rate: float = flag(0.05, "how far each step moves the teacher", zero=True, most=1)
+    teacher_hf_model: str = flag("", "a frozen teacher with the student's vocabulary", metavar="MODEL")
+    teacher_ema_rate: float = flag(
+        0.05,
+        "how far each step moves the teacher",
+        zero=True,
+        most=1,
+        needs=[(lambda s: not s.teacher_hf_model, "with --teacher-hf-model, which is frozen")],
+    )
+    moe_aux_loss_coeff: float = megatron_flag(
+        0.0, "weight of the experts' balancing loss", zero=True, fixed=True
+    )
     loss_aggregation: str = flag(
         "response", "mean over responses, or over tokens", choices=("response", "token"), fixed=True
     )
@@ -237,6 +247,9 @@ class RunSettings:
         False, "take only the weights from --load, and start at step 0", needs=[with_flag("load")]
     )
     save_interval: int = megatron_flag(10)
+    async_save: bool = megatron_flag(
+        False, "copy the state to host memory, and write it while training goes on"
+    )
     keep_checkpoints: int = flag(0, "checkpoints to keep; 0 is all (without --save-interval: 2)", zero=True)
     keep_best_checkpoint: bool = flag(
         False,

@@ -28,11 +28,14 @@ def prepare() -> torch.device:
     import megatron.core.distributed
     import megatron.core.pipeline_parallel.schedules  # noqa: F401
     from megatron.core.tensor_parallel import random
+    from megatron.core.transformer.moe import token_dispatcher
 
     cuda = _overlay(
         torch.cuda,
         current_device=lambda: "cpu",
         current_stream=torch.cpu.current_stream,
+        Stream=_Stream,
+        stream=torch.cpu.stream,
         synchronize=lambda: None,
         is_current_stream_capturing=lambda: False,
     )
@@ -47,6 +50,7 @@ def prepare() -> torch.device:
     random.initialize_rng_tracker(inference_rng_tracker=True)
     random._get_cuda_rng_state = random._set_cuda_rng_state = lambda *_, **__: None
     clip_grads.l2_norm_impl = _l2_norm
+    token_dispatcher.maybe_move_tensor_to_cpu = _on_host
     return torch.device("cpu")
 
 
@@ -61,6 +65,18 @@ def cuda_type_names(parameters: Iterable[Tensor]) -> Iterator[None]:
     finally:
         for parameter in on_cpu:
             del vars(parameter)["type"]
+
+
+class _Stream(torch.cpu.Stream):
+    """The experts' dispatcher waits for an event of one."""
+
+    def record_event(self) -> Any:
+        return torch.cpu.Event()
+
+
+def _on_host(value: Any, as_numpy: bool = False, **_: Any) -> Any:
+    """Megatron's leaves a CPU tensor as it is, which a collective does not take for its sizes."""
+    return value.numpy() if as_numpy and isinstance(value, Tensor) else value
 
 
 def _overlay(module: ModuleType, **overrides: Any) -> ModuleType:

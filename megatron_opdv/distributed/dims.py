@@ -1,4 +1,4 @@
-"""This process's tensor-, pipeline- and data-parallel groups."""
+"""This process's group in each kind of parallelism."""
 
 from __future__ import annotations
 
@@ -9,15 +9,23 @@ from megatron.core import parallel_state
 from torch.distributed import ProcessGroup
 
 from megatron_opdv.config.layout import Layout
+from megatron_opdv.distributed.context import WHOLE, Context
 
 
 @dataclass(frozen=True)
 class ParallelDims:
-    """A replica is the ranks that hold one copy of the model: one data-parallel rank."""
+    """A replica is the ranks that work on the same groups: one data-parallel rank.
+
+    Experts are not cut by tensor rank. They are shared out over ranks of a stage, of any replica.
+    """
 
     tensor: ProcessGroup
     pipeline: ProcessGroup
     data: ProcessGroup
+    context: Context
+    expert: ProcessGroup
+    copies: ProcessGroup  # hold the same dense weights: data and context
+    expert_copies: ProcessGroup
 
     @staticmethod
     def create(layout: Layout, timeout: timedelta) -> ParallelDims:
@@ -26,12 +34,21 @@ class ParallelDims:
         parallel_state.initialize_model_parallel(
             tensor_model_parallel_size=layout.tensor_model_parallel_size,
             pipeline_model_parallel_size=layout.pipeline_model_parallel_size,
+            context_parallel_size=layout.context_parallel_size,
+            expert_model_parallel_size=layout.expert_model_parallel_size,
+            expert_tensor_parallel_size=1,
             distributed_timeout_minutes=int(timeout.total_seconds() / 60),
         )
         return ParallelDims(
             parallel_state.get_tensor_model_parallel_group(),
             parallel_state.get_pipeline_model_parallel_group(),
             parallel_state.get_data_parallel_group(),
+            Context(parallel_state.get_context_parallel_group())
+            if layout.context_parallel_size > 1
+            else WHOLE,
+            parallel_state.get_expert_model_parallel_group(),
+            parallel_state.get_data_parallel_group(with_context_parallel=True),
+            parallel_state.get_expert_data_parallel_group(),
         )
 
     @property
@@ -43,5 +60,10 @@ class ParallelDims:
         return self.pipeline.rank() == self.pipeline.size() - 1
 
     @property
+    def leads_stage(self) -> bool:
+        """Of its replica."""
+        return self.tensor.rank() == self.context.rank == 0
+
+    @property
     def leads_replica(self) -> bool:
-        return self.first_stage and self.tensor.rank() == 0
+        return self.first_stage and self.leads_stage

@@ -14,8 +14,8 @@ from torch import Tensor
 class OrderedReduction:
     """Whatever has not started when the backward pass ends, Megatron starts then, in the same order."""
 
-    def __init__(self, ddp: Any) -> None:
-        self._groups = ddp.bucket_groups
+    def __init__(self, bucket_groups: list[Any]) -> None:
+        self._groups = bucket_groups
         for index, group in enumerate(self._groups):
             # This replaces Megatron's count of ready gradients, so it never expects a fixed set of them.
             group.register_grad_ready = partial(self._ready, index)

@@ -1,5 +1,6 @@
 """The processes of a run: how they exchange small values, and how they agree on an error."""
 
+import copy
 import errno
 import os
 from collections.abc import Iterator
@@ -37,6 +38,7 @@ class World:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         # Small Python objects use a CPU group, so that they never wait behind the GPUs' collectives.
         self._control: Any = dist.new_group(backend="gloo", timeout=timeout)
+        self._timeout = timeout
         self.dims = ParallelDims.create(layout, timeout)
         if self.device.type == "cuda":
             # Megatron requires a seeded generator, although no layer of ours uses it.
@@ -46,6 +48,12 @@ class World:
         self._own_replica: Any = None
         if layout.replica_size > 1:
             self._own_replica, _ = dist.new_subgroups_by_enumeration(members, timeout, backend="gloo")
+
+    def for_another_thread(self) -> "World":
+        """The same ranks, with exchanges that cannot pair up with this one's. Every rank calls it."""
+        other = copy.copy(self)
+        other._control = dist.new_group(backend="gloo", timeout=self._timeout)
+        return other
 
     def all_gather[T](self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

@@ -20,16 +20,28 @@ from megatron_opdv.training.planning.arguments import parse_settings
 from megatron_opdv.verify import parity
 from megatron_opdv.verify.cases import Case
 from megatron_opdv.verify.plain import PlainTrainer
-from megatron_opdv.verify.random_models import write_random_model
+from megatron_opdv.verify.random_models import TEACHER_SIZE, write_random_model
 
-FAMILIES = ("qwen3_vl", "qwen3_5", "smolvlm")
+FAMILIES = ("qwen3_vl", "qwen3_5", "smolvlm", "qwen3_vl_moe", "qwen3_5_moe")
 TOLERANCE = 1e-4
 _TENSOR = "--tensor-model-parallel-size=2 --sequence-parallel"
 _PIPELINE = "--pipeline-model-parallel-size=2 --micro-batch-size=1"
 _DATA = "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather --ddp-bucket-size=5000"
+_EXPERTS, _CONTEXT = "--expert-model-parallel-size=2 --micro-batch-size=1", "--context-parallel-size=2"
 _LAYOUTS = {
-    2: {"DP2 with overlap": _DATA, "TP2": _TENSOR, "PP2": _PIPELINE},
-    4: {"TP2 × DP2 with overlap": f"{_TENSOR} {_DATA}", "TP2 × PP2": f"{_TENSOR} {_PIPELINE}"},
+    2: [
+        ("qwen3_vl", "DP2 with overlap and background saves", f"{_DATA} --async-save"),
+        ("qwen3_vl", "TP2", _TENSOR),
+        ("qwen3_vl", "PP2", _PIPELINE),
+        ("qwen3_vl_moe", "EP2 with overlap", f"{_EXPERTS} {_DATA}"),
+        ("qwen3_5", "CP2", _CONTEXT),
+    ],
+    4: [
+        ("qwen3_vl", "TP2 × DP2 with overlap", f"{_TENSOR} {_DATA}"),
+        ("qwen3_vl", "TP2 × PP2", f"{_TENSOR} {_PIPELINE}"),
+        ("qwen3_5_moe", "EP2 × TP2", f"{_EXPERTS} {_TENSOR}"),
+        ("qwen3_vl", "CP2 × TP2", f"{_CONTEXT} {_TENSOR}"),
+    ],
 }
 
 
@@ -46,12 +58,22 @@ def in_float32() -> Iterator[Finding]:
         yield guarded(f"{family} steps against transformers, float32", partial(_float32, family, ""))
     offloaded = partial(_float32, "qwen3_vl", "--optimizer-cpu-offload")
     yield guarded("qwen3_vl steps against transformers, float32, offloaded", offloaded)
+    taught = partial(_float32, "qwen3_vl", "--async-save", wider_teacher=True)
+    yield guarded(
+        "qwen3_vl steps against transformers, float32, a wider teacher and background saves", taught
+    )
 
 
 def in_ranks() -> Iterator[Finding]:
     # Not guarded: after one rank's error the others would wait for it.
-    for name, flags in _LAYOUTS[int(os.environ["WORLD_SIZE"])].items():
-        yield Finding(f"qwen3_vl steps against transformers, float32, {name}", *_float32("qwen3_vl", flags))
+    ranks = int(os.environ["WORLD_SIZE"])
+    for family, name, flags in _LAYOUTS[ranks]:
+        yield Finding(f"{family} steps against transformers, float32, {name}", *_float32(family, flags))
+    sampling = "--global-batch-size=3", *_EXPERTS.split(), *[_CONTEXT] * (ranks > 2)
+    yield Finding(
+        f"qwen3_5_moe embedded sampler, bf16, EP2{' × CP2' * (ranks > 2)}",
+        *_sampler("qwen3_5_moe", *sampling),
+    )
 
 
 @contextmanager
@@ -74,19 +96,33 @@ def _train(case: Case, run: Path, *flags: str) -> str:
     return f"{settings.layout.transformer_impl} layers"
 
 
-def _plain(case: Case, dtype: torch.dtype, device: str, by_margin: bool) -> parity.Outcome:
-    options = {"train_encoder": True, "dtype": dtype, "device": device, **parity.PLAIN_OPTIONS}
+def _plain(
+    case: Case, dtype: torch.dtype, device: str, by_margin: bool, teacher: Path | None = None
+) -> parity.Outcome:
+    options = {
+        "train_encoder": True,
+        "teacher": teacher,
+        "dtype": dtype,
+        "device": device,
+        **parity.PLAIN_OPTIONS,
+    }
     plain = PlainTrainer(case.model, case.data, **options)  # type: ignore[arg-type]
     plain.by_margin = by_margin
     return parity.plain_outcome(case, plain)
 
 
-def _float32(family: str, flags: str) -> tuple[str, str]:
+def _float32(family: str, flags: str, wider_teacher: bool = False) -> tuple[str, str]:
     with _case(family, wide=False) as (case, run):
-        layers = _train(case, run, "--recompute-granularity=full", *flags.split())
+        teacher = (
+            write_random_model(run.with_name("teacher"), family, size=TEACHER_SIZE) if wider_teacher else None
+        )
+        more = [f"--teacher-hf-model={teacher}"] * wider_teacher
+        layers = _train(case, run, "--recompute-granularity=full", *flags.split(), *more)
         if dist.get_rank():
             return OK, ""
-        errors = parity.relative_errors(parity.run_outcome(run), _plain(case, torch.float32, "cpu", True))
+        errors = parity.relative_errors(
+            parity.run_outcome(run), _plain(case, torch.float32, "cpu", True, teacher)
+        )
     if wrong := [f"{name} {error:.1e}" for name, error in errors.items() if not error <= TOLERANCE]:
         return FAILED, f"{layers}; relative error above {TOLERANCE}: {', '.join(wrong[:5])}"
     return OK, f"{layers}; largest relative error {max(errors.values()):.1e}"
@@ -108,5 +144,7 @@ def _sampler(family: str, *more: str) -> tuple[str, str]:
         flags = [flag for flag in case.flags(run) if not flag.startswith("--replay")]
         sizes = "--train-iters=2", "--global-batch-size=4", "--max-response-length=8"
         train(parse_settings([*flags, *sizes, "--bf16", *more]))  # which stops if the sampler drifts
+        if dist.get_rank():
+            return OK, ""
         gaps = [line["rollout_logprob_gap"] for line in read_records(run / "metrics.jsonl")]
     return OK, f"its log-probabilities are {max(gaps):.3f} from the trainer's"

@@ -31,9 +31,9 @@ def topk_jsd(
 ) -> Tensor:
     """The float32 sum of token_weights[t] * JSD[t], over the student's top K tokens and a tail.
 
-    Hidden states are [T, H] and weights [V, H], or this rank's rows of them; `vocab_size` is the true size
-    where V is padded. alpha = 0 means KL(teacher || student), and alpha = 1 the reverse. Tokens of zero
-    weight cost nothing. Differentiable once, in the two student tensors.
+    Hidden states are [T, H] and weights [V, H], or this rank's rows of them; the teacher may have another H.
+    `vocab_size` is the true size where V is padded. alpha = 0 means KL(teacher || student), and alpha = 1 the
+    reverse. Tokens of zero weight cost nothing. Differentiable once, in the two student tensors.
     """
     tensors = student_hidden, student_weight, teacher_hidden, teacher_weight, token_weights
     return distill(*tensors, top_k=top_k, alpha=alpha, vocab_size=vocab_size, group=group).loss

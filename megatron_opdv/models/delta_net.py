@@ -8,6 +8,7 @@ from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
 from torch import Tensor, nn
 from torch.nn import functional
 
+from megatron_opdv.distributed.context import WHOLE
 from megatron_opdv.models.kernels.delta_rule import forked_delta_rule
 from megatron_opdv.models.kernels.segments import Segments
 
@@ -51,15 +52,28 @@ class GatedDeltaNet(nn.Module):
         else:  # a sampler's cache
             convolve, rule = partial(row.convolve, self), partial(row.delta_rule, self)
         qkv, gate, b, a = self.in_proj(hidden)[0].squeeze(1).split(self.widths, dim=-1)
-        qkv = functional.silu(convolve(qkv, self.conv_weight))
-        sizes = self.key_size, self.key_size, self.value_size
-        q, k, v = (
-            x.unflatten(-1, (-1, size)) for x, size in zip(qkv.split(self.qkv_widths, -1), sizes, strict=True)
-        )
-        g = -self.A_log.exp() * functional.softplus(a.float() + self.dt_bias)
-        out = rule(q, k, v, g, b.sigmoid())
+        g, beta = -self.A_log.exp() * functional.softplus(a.float() + self.dt_bias), b.sigmoid()
+        context, heads = getattr(row, "context", WHOLE), len(self.A_log)
+        weight: Tensor = self.conv_weight
+        widths = self.qkv_widths
+        if context.size > 1:
+            parts = [context.to_heads(each, heads).flatten(1) for each in self._heads(qkv, widths, 1)]
+            weights = [
+                context.own_heads(each, heads).flatten(0, 1) for each in self._heads(weight, widths, 0)
+            ]
+            qkv, weight, widths = torch.cat(parts, dim=1), torch.cat(weights), [*map(len, weights)]
+            g, beta = context.to_heads(g, heads), context.to_heads(beta, heads)
+        q, k, v = self._heads(functional.silu(convolve(qkv, weight)), widths, 1)
+        out = context.to_tokens(rule(q, k, v, g, beta), heads)
         out = functional.rms_norm(out, [self.value_size], self.norm_weight, self.eps)
         return self.out_proj((out.flatten(1) * functional.silu(gate))[:, None])
+
+    def _heads(self, x: Tensor, widths: list[int], dim: int) -> list[Tensor]:
+        """The channels of queries, keys and values, each by head."""
+        sizes = self.key_size, self.key_size, self.value_size
+        return [
+            each.unflatten(dim, (-1, size)) for each, size in zip(x.split(widths, dim), sizes, strict=True)
+        ]
 
 
 def tail(x: Tensor, reach: int) -> Tensor:

@@ -53,7 +53,10 @@ class Flops:
         self._weights: Counter[str] = Counter()
         for name, rule in family.rules(1).items():
             if len(rule.parts[0].shape) > 1 and "places" not in name:
-                self._weights[name.partition(".")[0]] += math.prod(rule.local_matrix(1))
+                size = math.prod(rule.local_matrix(1))
+                if family.experts and rule.of_experts:
+                    size = size // family.experts.count * family.experts.chosen
+                self._weights[name.partition(".")[0]] += size
 
     def encoder(self, images: Iterable[int], backward: bool = False) -> float:
         """Given each image's patches."""

@@ -2,16 +2,23 @@
 
 import hashlib
 import json
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
 from megatron_opdv.errors import UserError, first_line
 
-FAMILIES = {"idefics3": "smolvlm", "smolvlm": "smolvlm", "qwen3_vl": "qwen3_vl", "qwen3_5": "qwen3_5"}
+if TYPE_CHECKING:
+    from megatron_opdv.models.experts.forms import Form
+
+FAMILIES = {"idefics3": "smolvlm"} | {
+    name: name for name in ("smolvlm", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+}
 _ASSETS = ["*.json", "*.txt", "*.jinja", "*.model", "LICENSE*"]
 _PLACEHOLDERS = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
 
@@ -76,17 +83,35 @@ class HfModel:
                 ) from None
         return found
 
+    @contextmanager
+    def reading(self) -> Iterator[Callable[[str], Any]]:
+        """Gives a tensor's lazy slice by its name. The pages that are read stay mapped until the end."""
+        from safetensors import safe_open
+
+        with ExitStack() as stack:
+            opened = cache(lambda path: stack.enter_context(safe_open(path, "pt")))
+            yield lambda name: opened(self.tensor_files[name]).get_slice(name)
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        with self.reading() as tensor:
+            return {name: tuple(tensor(name).get_shape()) for name in self.tensor_files}
+
+    @cached_property
+    def expert_form(self) -> "Form":
+        from megatron_opdv.models.experts.forms import form_of
+
+        return form_of(self.shapes, self.config.text_config.hidden_size)
+
     @cached_property
     def fingerprint(self) -> str:
         """Tells models apart by their config and the first row of every tensor."""
         import torch
-        from safetensors import safe_open
 
         digest = hashlib.sha256(json.dumps(_read_json(self.folder / "config.json"), sort_keys=True).encode())
-        for name, path in sorted(self.tensor_files.items()):
-            with safe_open(path, "pt") as file:
-                part = file.get_slice(name)
-                row = part[:1] if part.get_shape() else file.get_tensor(name)
+        with self.reading() as tensor:
+            for name, shape in sorted(self.shapes.items()):
+                row = tensor(name)[:1] if shape else tensor(name)[...]
                 digest.update(name.encode() + row.reshape(-1).view(torch.uint8).numpy().tobytes())
         return digest.hexdigest()
 
@@ -101,7 +126,7 @@ def find_model(name: str | Path) -> HfModel:
     if not isinstance(kind, str) or kind not in FAMILIES:
         raise UserError(
             f"--hf-model: {name} has the architecture {kind!r}, which is not supported. "
-            "Use a SmolVLM, or a dense Qwen3-VL or Qwen3.5 model."
+            "Use a SmolVLM, Qwen3-VL or Qwen3.5 model."
         )
     from transformers import AutoConfig
 

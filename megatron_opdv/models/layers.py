@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -20,6 +21,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from megatron_opdv.config.layout import Layout
+from megatron_opdv.models.experts.layer import expert_layer
 from megatron_opdv.models.kernels.attention import SegmentAttention
 
 
@@ -55,6 +57,7 @@ class LayerClasses:
     row: type = RowParallelLinear
     norm: type = Norm
     norm_before_column: type = Norm
+    plain_column: type = ColumnParallelLinear  # never holds a norm
 
     @staticmethod
     def of(layout: Layout) -> LayerClasses:
@@ -62,7 +65,13 @@ class LayerClasses:
             return LayerClasses()
         from megatron.core.extensions import transformer_engine as te
 
-        return LayerClasses(te.TELayerNormColumnParallelLinear, te.TERowParallelLinear, te.TENorm, IdentityOp)
+        return LayerClasses(
+            te.TELayerNormColumnParallelLinear,
+            te.TERowParallelLinear,
+            te.TENorm,
+            IdentityOp,
+            te.TEColumnParallelLinear,
+        )
 
 
 class Attention(SelfAttention):
@@ -96,8 +105,9 @@ def build_block(
     mixers: list[ModuleSpec],
     first: bool = True,
     final_norm: bool = True,
+    sparse: Container[int] = (),
 ) -> TransformerBlock:
-    """One layer for each mixer, which is an attention or a recurrent module."""
+    """One layer for each mixer, an attention or a recurrent module. The `sparse` ones have experts."""
     shared = TransformerLayerSubmodules(
         input_layernorm=parts.norm_before_column,
         pre_mlp_layernorm=parts.norm_before_column,
@@ -105,7 +115,15 @@ def build_block(
         self_attn_bda=get_bias_dropout_add,
         mlp_bda=get_bias_dropout_add,
     )
-    layers = [ModuleSpec(Layer, submodules=replace(shared, self_attention=mixer)) for mixer in mixers]
+    with_experts = replace(
+        shared, pre_mlp_layernorm=parts.norm, mlp=expert_layer(parts.plain_column, parts.row)
+    )
+    layers = [
+        ModuleSpec(
+            Layer, submodules=replace(with_experts if index in sparse else shared, self_attention=mixer)
+        )
+        for index, mixer in enumerate(mixers)
+    ]
     return TransformerBlock(
         config, TransformerBlockSubmodules(layers, parts.norm), pre_process=first, post_process=final_norm
     )

@@ -16,6 +16,7 @@ from torch.nn import attention, functional
 
 from megatron_opdv.config.layout import Layout
 from megatron_opdv.errors import RunError, UserError, first_line
+from megatron_opdv.models.experts.layer import grouped_product
 from megatron_opdv.models.families.base import Family
 from megatron_opdv.models.kernels import cudnn_attention
 from megatron_opdv.models.kernels.attention import segment_attention
@@ -35,17 +36,18 @@ def tolerance(dtype: torch.dtype) -> float:
     return 0.005 if dtype == torch.float32 else 0.05
 
 
-def check_kernels(family: Family, layout: Layout, device: torch.device) -> None:
+def check_kernels(families: list[Family], layout: Layout, device: torch.device) -> None:
     if device.type == "cpu":
         return
     dtype = torch.bfloat16 if layout.bf16 else torch.float32
-    if family.recurrent_layers and layout.bf16:
+    if any(family.recurrent_layers for family in families) and layout.bf16:
         if fault := triton_fault(device):
             raise UserError(fault)
         if not fla_kernel():
             log.warning("Gated DeltaNet will be slow: pip install flash-linear-attention")
-    log.info("Attention: %s.", choose_attention(_attention_cases(family), dtype, device))
-    for name, error in kernel_errors(family, dtype, device).items():
+    cases = list(dict.fromkeys(case for family in families for case in _attention_cases(family)))
+    log.info("Attention: %s.", choose_attention(cases, dtype, device))
+    for name, error in (each for family in families for each in kernel_errors(family, dtype, device).items()):
         if not error < tolerance(dtype):
             raise RunError(
                 f"this GPU's {name} is wrong by {error:.2g} against the CPU's, so training would be too. "
@@ -101,7 +103,22 @@ def kernel_errors(family: Family, dtype: torch.dtype, device: torch.device) -> d
         inputs = delta_rule_inputs(family.text.linear_key_head_dim, family.text.linear_value_head_dim, dtype)
         kernel = on_segments(forked_delta_rule)
         errors["gated delta rule"] = relative_error(kernel, kernel, inputs, device)
+    if family.experts:
+        errors["grouped product"] = grouped_product_error(dtype, device)
     return errors
+
+
+def grouped_product_error(dtype: torch.dtype, device: torch.device) -> float:
+    """With experts that get no token, first, last and between, and odd counts."""
+    counts = [0, 1, 0, 129, TOKENS - 137, 7, 0]
+    x, weights = draw(dtype, (64,), (64,))
+    weights = weights[: len(counts) * 96].unflatten(0, (-1, 96))
+
+    def plain(x: Tensor, weights: Tensor) -> Tensor:
+        return torch.cat([rows @ weight.T for rows, weight in zip(x.split(counts), weights, strict=True)])
+
+    ends = torch.tensor(counts).cumsum(0, dtype=torch.int32).to(device)
+    return relative_error(partial(grouped_product, ends=ends), plain, [x, weights], device)
 
 
 def attention_error(size: int, causal: bool, dtype: torch.dtype, device: torch.device) -> float:

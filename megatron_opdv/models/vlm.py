@@ -46,7 +46,8 @@ class VisionLanguageModel(MegatronModule):
             self.embedding = tensor_parallel.VocabParallelEmbedding(*table, init_method=None, config=config)
         parts = LayerClasses.of(layout)
         mixers = [family.mixer(layer, parts) for layer in self.stage_layers]
-        self.decoder = build_block(config, parts, mixers, self.pre_process, self.post_process)
+        sparse = [index for index, layer in enumerate(self.stage_layers) if family.is_sparse(layer)]
+        self.decoder = build_block(config, parts, mixers, self.pre_process, self.post_process, sparse)
         if self.post_process and not (tied and self.pre_process):
             # Only its weight is used: the loss multiplies by it chunk by chunk.
             self.output_layer = tensor_parallel.VocabParallelEmbedding(
@@ -79,6 +80,19 @@ class VisionLanguageModel(MegatronModule):
     @property
     def head_weight(self) -> Tensor:
         return (self.output_layer if hasattr(self, "output_layer") else self.embedding).weight
+
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether other replicas hold some of its experts, so that all must make the same passes."""
+        return bool(self.family.experts) and self.dims.tensor.size() % self.dims.expert.size() > 0
+
+    def agree(self, *counts: int) -> list[int]:
+        """In lockstep, the largest of each that any replica has."""
+        if not self.in_lockstep:
+            return list(counts)
+        largest = torch.tensor(counts).to(self.device, non_blocking=True)
+        torch.distributed.all_reduce(largest, torch.distributed.ReduceOp.MAX, self.dims.copies)
+        return largest.tolist()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -174,7 +188,7 @@ def _language_config(family: Family, layout: Layout) -> TransformerConfig:
         layout,
         num_layers=text.num_hidden_layers,
         hidden_size=text.hidden_size,
-        ffn_hidden_size=text.intermediate_size,
+        ffn_hidden_size=getattr(text, "intermediate_size", None),
         num_attention_heads=text.num_attention_heads,
         num_query_groups=text.num_key_value_heads,
         kv_channels=text.head_dim,
@@ -196,6 +210,7 @@ def _language_config(family: Family, layout: Layout) -> TransformerConfig:
         recompute_num_layers=layout.recompute_num_layers,
         recompute_modules=list(layout.recompute_modules) or None,
         **family.options,
+        **(family.experts.options(layout) if family.experts else {}),
     )
 
 

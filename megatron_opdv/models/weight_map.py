@@ -60,6 +60,11 @@ class Rule:
     dim: int | None = None  # along which ranks divide it; None where each has it all
     groups: int | None = None  # by default, one a rank
 
+    @property
+    def of_experts(self) -> bool:
+        """Whether its ranks are the expert-parallel ones, not the tensor-parallel ones."""
+        return ".mlp.experts." in self.name
+
     def local_matrix(self, ranks: int) -> tuple[int, int]:
         size = list(self.parts[0].matrix)
         size[self.dim or 0] = sum(length for _, _, length in self._runs(0, ranks))
@@ -118,6 +123,14 @@ def column_linear(name: str, parts: list[Part], groups: int | None = None, bias:
 def row_linear(name: str, source: str, rows: int, columns: int, bias: bool = False) -> list[Rule]:
     weight = Rule(f"{name}.weight", (Part(f"{source}.weight", (rows, columns)),), dim=1)
     return [weight, whole(f"{name}.bias", f"{source}.bias", rows)][: 1 + bias]
+
+
+def gated_mlp(name: str, source: str, hidden: int, width: int) -> list[Rule]:
+    gate_and_up = [Part(f"{source}.{each}_proj", (width, hidden)) for each in ("gate", "up")]
+    return [
+        *column_linear(f"{name}.linear_fc1", gate_and_up),
+        *row_linear(f"{name}.linear_fc2", f"{source}.down_proj", hidden, width),
+    ]
 
 
 def local_name(name: str) -> str:

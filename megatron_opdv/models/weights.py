@@ -1,16 +1,15 @@
 """Moves weights between ranks' shards and whole Hugging Face tensors. No rank ever holds the whole model."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors import safe_open
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from megatron_opdv.distributed.dims import ParallelDims
 from megatron_opdv.errors import UserError
+from megatron_opdv.models.experts.forms import read_rows, stored_as
 from megatron_opdv.models.families.base import EMBEDDING, HEAD, Family
 from megatron_opdv.models.hub import HfModel
 from megatron_opdv.models.lora.targets import adapter_rules, is_adapter
@@ -18,29 +17,30 @@ from megatron_opdv.models.vlm import VisionLanguageModel
 from megatron_opdv.models.weight_map import Block, Rule
 
 
+def groups_of(rule: Rule, dims: ParallelDims) -> tuple[ProcessGroup, ProcessGroup]:
+    """The ranks that a parameter is cut over, if it is cut; and those that hold this rank's piece too."""
+    return (dims.expert, dims.expert_copies) if rule.of_experts else (dims.tensor, dims.copies)
+
+
 def own_blocks(rule: Rule, flat: Tensor, dims: ParallelDims, start: int = 0) -> Iterator[Block]:
-    return rule.blocks(flat, dims.tensor.rank(), dims.tensor.size(), start)
+    cut = groups_of(rule, dims)[0]
+    return rule.blocks(flat, cut.rank(), cut.size(), start)
 
 
 def check_tensors(family: Family, source: HfModel) -> None:
     """Refuse a folder whose tensors are not those of its config."""
     rules = family.rules(1)
-    with ExitStack() as stack:
-        files = _open(source, stack)
-        for part in (part for rule in rules.values() for part in rule.parts):
-            shape = tuple(files[part.name].get_slice(part.name).get_shape()) if part.name in files else None
-            if shape != part.shape:
+    for part in (part for rule in rules.values() for part in rule.parts):
+        for stored in stored_as(part, source.expert_form):
+            if (shape := source.shapes.get(stored.name)) != stored.shape:
                 found = "is missing" if shape is None else f"has the shape {shape}"
                 raise UserError(
-                    f"--hf-model: {part.name} {found}, but config.json wants {part.shape}. "
+                    f"--hf-model: {stored.name} {found}, but config.json wants {stored.shape}. "
                     "Save the model again with transformers."
                 )
-        if source.tied and "lm_head.weight" in files:
-            head, table = (
-                files[name].get_slice(name)[:64]
-                for name in ("lm_head.weight", rules[EMBEDDING].parts[0].name)
-            )
-            if not torch.equal(head, table):
+    if source.tied and "lm_head.weight" in source.shapes:
+        with source.reading() as tensor:
+            if not torch.equal(tensor("lm_head.weight")[:64], tensor(rules[EMBEDDING].parts[0].name)[:64]):
                 raise UserError(
                     "--hf-model: config.json ties the head to the embedding, but their weights differ. "
                     "Set tie_word_embeddings to false."
@@ -58,12 +58,13 @@ def read_first_values(
         for block in blocks:
             block.data.copy_(whole[block.region])
         return
-    with ExitStack() as stack:
-        files = _open(source, stack)
+    with source.reading() as tensor:
         for block in blocks:
-            stored, (rows, columns) = files[block.part.name].get_slice(block.part.name), block.region
-            piece = stored[rows, columns] if len(block.part.shape) == 2 else _matrix(stored[rows])[:, columns]
-            block.data.copy_(piece)
+            part, (rows, columns) = block.part, block.region
+            if len(part.shape) == 2:
+                block.data.copy_(tensor(part.name)[rows, columns])
+            else:
+                block.data.copy_(_matrix(read_rows(part, rows, source.expert_form, tensor))[:, columns])
 
 
 @torch.no_grad()
@@ -77,8 +78,9 @@ def load_weights(model: VisionLanguageModel, source: HfModel) -> None:
 def gather_tensors(
     model: VisionLanguageModel, wanted: Callable[[Rule], bool]
 ) -> Iterator[tuple[str, Tensor]]:
-    """Yield whole Hugging Face tensors on a replica's first rank. All its ranks must iterate to the end."""
-    tensor, pipeline = model.dims.tensor, model.dims.pipeline
+    """Yield whole Hugging Face tensors on the first rank. Every rank must iterate to the end."""
+    dims, pipeline = model.dims, model.dims.pipeline
+    leads = dims.leads_stage and dims.data.rank() == 0  # its whole stage
     own = {rule.name: parameter for rule, parameter in model.mapped_parameters()}
     tied = model.share_embeddings_and_output_weights
     rules, device = model.rules, model.device
@@ -87,19 +89,20 @@ def gather_tensors(
             if not wanted(rules[name]) or (tied and name == HEAD):
                 continue
             rule = rules[name]
-            ranks = 1 if rule.dim is None else tensor.size()
-            if stage == pipeline.rank():
+            cut, copies = groups_of(rule, dims)
+            ranks = 1 if rule.dim is None else cut.size()
+            if stage == pipeline.rank() and copies.rank() == 0:
                 shards = own[name].detach().reshape(1, -1)
                 if ranks > 1:
                     local, shards = shards, shards.new_empty(ranks, shards.shape[1])
-                    dist.all_gather(list(shards), local[0], group=tensor)
-                if stage and not tensor.rank():
+                    dist.all_gather(list(shards), local[0], group=cut)
+                if stage and leads:
                     dist.send(shards, group=pipeline, group_dst=0)
-            elif pipeline.rank() == tensor.rank() == 0:
+            elif leads and dims.first_stage:
                 rows, columns = rule.local_matrix(ranks)
                 shards = torch.empty(ranks, rows * columns, dtype=dtype, device=device)
                 dist.recv(shards, group=pipeline, group_src=stage)
-            if pipeline.rank() == tensor.rank() == 0:
+            if leads and dims.first_stage:
                 yield from _assemble(rule, shards).items()
 
 
@@ -114,6 +117,8 @@ def gather_merged(model: VisionLanguageModel, frozen: bool) -> Iterator[tuple[st
 
 
 def _assemble(rule: Rule, shards: Tensor) -> dict[str, Tensor]:
+    if rule.of_experts:  # the largest tensors, and in order already
+        return {rule.parts[0].name: shards.view(rule.parts[0].shape)}
     whole: dict[str, Tensor] = {}
     for rank, shard in enumerate(shards):
         for block in rule.blocks(shard, rank, len(shards)):
@@ -129,8 +134,3 @@ def _assemble(rule: Rule, shards: Tensor) -> dict[str, Tensor]:
 
 def _matrix(tensor: Tensor) -> Tensor:
     return tensor.reshape(len(tensor), -1)
-
-
-def _open(source: HfModel, stack: ExitStack) -> dict[str, Any]:
-    files = {path: stack.enter_context(safe_open(path, "pt")) for path in set(source.tensor_files.values())}
-    return {name: files[path] for name, path in source.tensor_files.items()}

@@ -15,6 +15,7 @@ from megatron_opdv.storage import Record
 
 _BY_CONTENT = {
     "hf_model": "--hf-model has other content",
+    "teacher_hf_model": "--teacher-hf-model is another, or was added or removed",
     "data_path": "--data-path has other content",
     "chat_template": "--hf-model has another chat template or tokenizer",
 }
@@ -29,6 +30,7 @@ def identity(settings: Settings, model: str | None, data: str, template: str, fi
     fixed = {name: _stored(getattr(settings, name)) for name in _FIXED}
     return fixed | {
         "hf_model": model,
+        "teacher_hf_model": "",
         "data_path": data,
         "chat_template": template,
         "bf16": settings.layout.bf16,
@@ -41,14 +43,16 @@ def changes(
 ) -> list[str]:
     """How `now` differs from what the folder `run` has stored."""
     if "data_path" in before:  # an imported model has no identity but its weights'
-        before = {name: _stored(default) for name, default in _FIXED.items()} | before
+        before = (
+            {name: _stored(default) for name, default in _FIXED.items()} | {"teacher_hf_model": ""} | before
+        )
         if "chat_template" in names and "chat_template" not in before:
             with suppress(UserError):  # the first release kept the template, but not its hash
                 before["chat_template"] = PromptBuilder(run / model_copy.FOLDER).fingerprint
     return [
         _BY_CONTENT.get(name) or f"{dashed(name)} was {_shown(before[name])} and is {_shown(now[name])}"
         for name in names
-        if name in before and before[name] != now[name] and not (name == "hf_model" and now[name] is None)
+        if name in before and before[name] != now[name] and not (name in _BY_CONTENT and now[name] is None)
     ]
 
 

@@ -26,7 +26,7 @@ from megatron_opdv.training.planning.room import fit
 from megatron_opdv.training.recording import Recording
 from megatron_opdv.training.student import Student
 from megatron_opdv.training.targets import make_targets
-from megatron_opdv.training.teacher import EmaTeacher, NoTeacher, Teacher
+from megatron_opdv.training.teacher import EmaTeacher, FrozenTeacher, NoTeacher, Teacher
 from megatron_opdv.training.vision import FeatureCache, Vision
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,9 @@ class Trainer:
         self.outcome = outcome or Outcome(settings, world)
         self.recompute, sampler_room = fit(plan, world)
         with world.failing_together():
-            check_kernels(plan.family, settings.layout, world.device)
+            check_kernels(
+                [each.family for each in (plan, plan.teacher) if each], settings.layout, world.device
+            )
         sampler: Sampler | None = None
         if servers := settings.servers:
             servers = (
@@ -79,14 +81,19 @@ class Trainer:
         self.recording = stack.enter_context(closing(Recording(plan, world, meter, self.outcome)))
         log.info("Loss on %s: %s", world.device.type, describe_path(world.device))
         room = settings.feature_cache_mb
-        self.vision = Vision((cache or FeatureCache(room)) if room else None, meter)
+        cache = (cache or FeatureCache(room)) if room else None
+        self.vision = Vision(cache, meter)
         self.student = Student(plan, world, self.vision, meter, self.recompute)
         self.teacher: Teacher = NoTeacher(world.dims.last_stage)
-        if plan.method.has_teacher:
+        if plan.teacher:
+            vision = Vision(cache, meter, plan.identity["teacher_hf_model"].encode())
+            self.teacher = FrozenTeacher(plan.of_teacher(), world, vision, meter)
+        elif plan.method.has_teacher:
             self.teacher = EmaTeacher(settings, self.student, self.vision, meter)
-        self._checkpointer = Checkpointer(plan, world, self.student.optimizer, self.teacher)
+        self.checkpointer = Checkpointer(plan, world, self.student.optimizer, self.teacher)
+        stack.callback(self.checkpointer.wait)  # however the run ends, and before its folder is let go
         if plan.start:
-            self._checkpointer.load(plan.start)
+            self.checkpointer.load(plan.start)
         if sampler:
             sampler.follow(self.student)
         elif plan.needs_sampler:
@@ -115,9 +122,12 @@ class Trainer:
                 if error.agreed and optimizer.updates == updates and saved < step - 1:
                     self.save(step - 1)
                 raise
+            self.checkpointer.check()
             saves, reason = self.outcome.after(step)
             if saves or self.recording.best_step == step:
                 self.save(saved := step)
+            if reason or step == last:
+                self.checkpointer.wait()
             if reason and step < last:
                 log.info("Stopped by %s after step %d. The same command resumes.", reason, step)
                 return
@@ -128,7 +138,7 @@ class Trainer:
 
     def save(self, step: int) -> None:
         self.recording.write(Recorder.flush)
-        self._checkpointer.save(step, self.recording.best_step)
+        self.checkpointer.save(step, self.recording.best_step)
 
 
 def _require_an_update(updates: int, settings: Settings) -> None:

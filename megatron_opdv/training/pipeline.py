@@ -1,6 +1,7 @@
 """Runs packs through a model with Megatron's pipeline schedule."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ def counted_packs(
     jobs: list[Job], model: VisionLanguageModel, settings: Settings, meter: Meter, whose: str
 ) -> list[Pack]:
     """Pack the student's or the teacher's jobs, and count their tokens and their decoder's work."""
-    packs = make_packs(jobs, model.family, settings, model.device)
+    packs = make_packs(jobs, model, settings)
     fed = [each.segments for each in packs if each.jobs]
     meter.sums[f"tokens/{whose}"] = sum(segments.all.total for segments in fed)
     if model.post_process:
@@ -48,8 +49,12 @@ def run_packs(
         if visual is not None and pack.visual_kept is not None:
             visual = visual[:, pack.visual_kept]
         output = model(pack.token_ids, pack.positions, pack.segments, pack.visual_rows, visual)
+        return output, partial(last, pack)
+
+    def last(pack: Pack, hidden: Tensor) -> tuple[Tensor, int, None]:
+        loss = finish(pack, pack.predicting(hidden))
         # A token count of 0 tells Megatron to leave the gradients unscaled.
-        return output, lambda hidden: (finish(pack, hidden.index_select(0, pack.rows)), 0, None)
+        return hidden if loss is None else loss, 0, None
 
     get_forward_backward_func()(
         forward_step_func=forward,

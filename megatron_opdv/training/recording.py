@@ -48,7 +48,7 @@ class Recording:
 
     def record(self, batch: Batch, targets: Targets, stats: Stats, rollouts: Generation) -> None:
         settings, step, world = self._settings, batch.step, self._world
-        groups = targets.of if world.dims.tensor.rank() == 0 else {}
+        groups = targets.of if world.dims.leads_stage else {}
         own = [record for group, target in groups.items() for record in self._records(step, group, target)]
         records_of, peaks = zip(*world.gather((own, _peak_mb(world.device))), strict=True)
         records = sorted((record for each in records_of for record in each), key=lambda each: each["group"])
@@ -96,8 +96,10 @@ class Recording:
             )
 
     def _speeds(self, stats: Stats) -> Record:
-        # Each tensor-parallel rank has counted the work that they share.
-        (flops,) = self._world.all_reduce([self._meter.sums["flops"] / self._world.dims.tensor.size()])
+        dims = self._world.dims  # each tensor and context rank has counted the work that they share
+        (flops,) = self._world.all_reduce(
+            [self._meter.sums["flops"] / dims.tensor.size() / dims.context.size]
+        )
         seconds, tokens = self._meter.read(), stats.sums["tokens/student"] + stats.sums["tokens/teacher"]
         in_trainer = sum(seconds[phase] for phase in ("vision", "teacher", "student", "optimizer"))
         return {f"time/{phase}": each for phase, each in seconds.items()} | {
@@ -152,6 +154,7 @@ def _metrics(batch: Batch, records: list[Record], stats: Stats) -> Record:
         "grad_norm": stats.grad_norm,
         "lr": stats.lr,
         "skipped": not stats.updated,
+        **stats.expert_load,
     }
 
 

@@ -15,6 +15,7 @@ from megatron_opdv.models.vlm import VisionLanguageModel
 from megatron_opdv.models.weights import load_weights
 from megatron_opdv.training.batches.batch import Batch, Group, Stats, Target, Targets
 from megatron_opdv.training.batches.packing import Job, Pack
+from megatron_opdv.training.expert_load import take_load, weigh_balance
 from megatron_opdv.training.meter import Meter
 from megatron_opdv.training.optimizer.optimizer import Optimizer
 from megatron_opdv.training.pipeline import counted_packs, run_packs
@@ -22,7 +23,8 @@ from megatron_opdv.training.planning.activations import AsNeeded
 from megatron_opdv.training.planning.plan import Plan
 from megatron_opdv.training.vision import Vision
 
-_SUMS = "loss", "head_tokens", "entropy", "gap", "gap_tokens", "tokens/student", "tokens/teacher"
+_HEAD_SUMS = "loss", "head_tokens", "entropy", "gap", "gap_tokens"  # each context rank has its own part
+_SUMS = *_HEAD_SUMS, "tokens/student", "tokens/teacher"
 
 
 class Student:
@@ -50,26 +52,34 @@ class Student:
             self.optimizer.zero_gradients()
             jobs = [Job(group, group.prompt) for group in batch.groups]
             packs = counted_packs(jobs, self.model, settings, meter, "student")
+            weigh_balance(packs, settings.moe_aux_loss_coeff, self._world)
             run_packs(
                 self.optimizer.ddp, self._vision, packs, partial(self._loss, batch, targets), self._recompute
             )
-        speaks = dims.last_stage and dims.tensor.rank() == 0  # for its replica
-        own = [float(meter.sums[name]) if speaks else 0.0 for name in _SUMS]
+        told = (
+            (_SUMS if dims.leads_stage else _HEAD_SUMS) if dims.last_stage and dims.tensor.rank() == 0 else ()
+        )
+        own = [float(meter.sums[name]) if name in told else 0.0 for name in _SUMS]
         sums = dict(zip(_SUMS, self._world.all_reduce(own), strict=True))
         gap = sums["gap"] / sums["gap_tokens"] if sums["gap_tokens"] else None
         drifted = gap is not None and gap > settings.max_logprob_gap and not settings.replay_rollouts
         lr, applies = self.optimizer.lr, batch.responses > 0 and not drifted
         with meter("optimizer"):
             norm = self.optimizer.step() if applies else 0.0
-        return Stats(sums, gap, drifted, lr, norm, applies and math.isfinite(norm))
+        return Stats(
+            sums, gap, drifted, lr, norm, applies and math.isfinite(norm), take_load(self.model, self._world)
+        )
 
     def _loss(self, batch: Batch, targets: Targets, pack: Pack, hidden: Tensor) -> Tensor:
         """The pack's share of the whole step's loss."""
-        if not pack.jobs:
-            return hidden.sum()
+        if not pack.jobs:  # with the head, so that its bucket is reduced when other replicas' are
+            return hidden.sum() + self.model.head_weight[:0].sum()
         groups, sums = [job.group for job in pack.jobs], self._meter.sums
         sampled = _sampler_logprobs(groups, hidden.device)
         weights = torch.cat([targets.of[group].weights / self._divisors(group, batch) for group in groups])
+        context = self._world.dims.context
+        if context.size > 1:  # a token of no weight costs nothing, so this shares the head's work out
+            weights = weights * ((weights != 0).cumsum(0) % context.size == context.rank)
         head = _Head(
             student=(hidden, self.model.head_weight),
             teacher_weight=targets.teacher_head,
@@ -82,7 +92,7 @@ class Student:
         output = self._method.loss(head)
         sums["loss"] += output.loss.detach().double()
         sums["head_tokens"] += len(output.rows)
-        sums["flops"] += self.model.flops.passes * self.model.flops.head(len(output.rows))
+        sums["flops"] += self.model.flops.passes * self.model.flops.head(len(output.rows)) * context.size
         sums["entropy"] += output.entropy.sum()
         if sampled is not None:
             sums["gap_tokens"] += len(output.rows)

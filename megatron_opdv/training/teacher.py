@@ -1,4 +1,4 @@
-"""What the loop needs of a teacher, and the two that exist: the student's moving average, and none."""
+"""What the loop needs of a teacher, and the three that exist: none, a frozen model, the student's average."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -9,13 +9,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_opdv.config.settings import Settings
+from megatron_opdv.distributed.world import World
 from megatron_opdv.loss import score_tokens
 from megatron_opdv.models.vlm import VisionLanguageModel
+from megatron_opdv.models.weights import load_weights
 from megatron_opdv.training.batches.batch import Group
 from megatron_opdv.training.batches.packing import Job, Pack
 from megatron_opdv.training.meter import Meter
-from megatron_opdv.training.optimizer.shards import StateDict, write_own
+from megatron_opdv.training.optimizer.shards import StateDict, buffers_of, write_own
 from megatron_opdv.training.pipeline import counted_packs, run_packs
+from megatron_opdv.training.planning.plan import Plan
 from megatron_opdv.training.student import Student
 from megatron_opdv.training.vision import Vision
 
@@ -90,6 +93,19 @@ class NoTeacher:
         pass
 
 
+class FrozenTeacher(NoTeacher):
+    """Another model, cut over the same ranks. It has no state: a resume loads it from its source again."""
+
+    def __init__(self, plan: Plan, world: World, vision: Vision, meter: Meter) -> None:
+        self._settings, self._vision, self._meter = plan.settings, vision, meter
+        self._model = VisionLanguageModel(plan.family, plan.settings.layout, world.dims)
+        load_weights(self._model.to(world.device).requires_grad_(False).eval(), plan.source)
+        self.head_weight = self._model.head_weight if self._model.post_process else None
+
+    def score(self, groups: list[Group]) -> Scored:
+        return score_views(self._model, groups, self._settings, self._vision, self._meter)
+
+
 class EmaTeacher:
     """Has its own values of what trains, and borrows the student's modules and frozen weights to score.
 
@@ -146,10 +162,10 @@ class EmaTeacher:
                 shard.parameter.data = value
 
     def _write_values(self) -> None:
-        """From the average: this rank's shards, and then the others' by one gather for each type."""
-        self._updates, group = self._optimizer.updates, self._model.dims.data
+        """From the average: this rank's shards, and then the others' by one gather for each buffer."""
+        self._updates = self._optimizer.updates
         write_own(self._shards, self._average, self._values)
-        for buckets in self._buckets:
+        for group, buckets in self._buckets:
             with dist._coalescing_manager(group, async_ops=True) as gathering:
                 for bucket in buckets:
                     dist.all_gather_into_tensor(bucket, bucket.chunk(group.size())[group.rank()], group)
@@ -161,16 +177,18 @@ class EmaTeacher:
         while self._gathering:
             self._gathering.pop().wait()
 
-    def _allocate(self) -> tuple[list[Tensor], list[list[Tensor]]]:
+    def _allocate(self) -> tuple[list[Tensor], list[tuple[Any, list[Tensor]]]]:
         """A tensor for each parameter. A sharded optimizer wants them in buffers and buckets like its own."""
         if not self._optimizer.sharded:
             return [torch.empty_like(shard.parameter) for shard in self._shards], []
         values, buckets = {}, []
-        for buffer in self._optimizer.ddp.buffers:
+        for buffer in buffers_of(self._optimizer.ddp):
             flat = torch.zeros_like(buffer.param_data)
             for parameter, (start, end, _) in buffer.param_index_map.items():
                 values[parameter] = flat[start:end].view(parameter.shape)
-            buckets.append([flat[start:end] for start, end in buffer.bucket_indices])
+            buckets.append(
+                (buffer.data_parallel_group, [flat[start:end] for start, end in buffer.bucket_indices])
+            )
         return [values[shard.parameter] for shard in self._shards], buckets
 
     def _masters(self) -> list[Tensor]:

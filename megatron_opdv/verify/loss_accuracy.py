@@ -20,6 +20,7 @@ class Case:
     padding: int = 0  # at least; more is added until the ranks divide the rows
     tokens: int = 8
     size: int = 16
+    wider: int = 0  # how much wider the teacher is
     top_k: int = 100
     alpha: float = 0.5
     rows: str = "plain"
@@ -46,6 +47,8 @@ def standard_cases() -> list[Case]:
         cases += [Case(5003, 5, size=37, alpha=a, dtype=dtype, loss="scored") for a in (0, 0.2, 1)]
         cases += [Case(4096, size=320, dtype=dtype, loss=loss, main_grad=True) for loss in ("scored", "ppo")]
         cases += [Case(tokens=tokens, dtype=dtype, main_grad=True) for tokens in (0, 1)]
+    for dtype, wider, loss in zip(DTYPES * 2, (9, 304) * 3, ["scored"] * 3 + ["jsd"] * 3, strict=True):
+        cases.append(Case(wider=wider, dtype=dtype, loss=loss))
     cases += [Case(9000, top_k=k, rows=rows) for k in (1, 1024, 1025) for rows in ("plain", "tied")]
     cases += [Case(vocab, top_k=k) for vocab, k in ((1, 1), (3, 100), (256, 255), (257, 257))]
     cases += [Case(rows="peaked", alpha=alpha) for alpha in (0, 1)]
@@ -67,6 +70,11 @@ def draw_inputs(case: Case) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Ten
     if case.rows == "rising" and case.tokens:  # the first row's best tokens crowd together
         weight = weight[(weight @ hidden[0]).argsort()]
     teacher = hidden + draw(case.tokens) / case.size**0.5, weight + draw(case.vocab) / 10
+    if case.wider:
+        more = (
+            torch.randn(len(each), case.wider, generator=generator) / case.wider**0.25 for each in teacher
+        )
+        teacher = torch.cat([teacher[0], next(more)], 1), torch.cat([teacher[1], next(more)], 1)
     token_weights = torch.rand(case.tokens, generator=generator) + 0.1
     token_weights[1::3] = 0
     if case.loss == "ppo":
@@ -116,7 +124,7 @@ def measure(
 
     def own_rows(whole: Tensor, fill: float) -> Tensor:
         padding = case.padding + -(case.vocab + case.padding) % ranks
-        return torch.cat([whole, whole.new_full((padding, case.size), fill)]).chunk(ranks)[rank].clone()
+        return torch.cat([whole, whole.new_full((padding, whole.shape[1]), fill)]).chunk(ranks)[rank].clone()
 
     weight, teacher_weight = own_rows(weight, torch.nan).requires_grad_(), own_rows(teacher_weight, torch.nan)
     wanted["weight gradient"] = own_rows(wanted["weight gradient"], 0)

@@ -57,7 +57,7 @@ def plain_outcome(case: Case, plain: PlainTrainer) -> Outcome:
     figures = [plain.step(case.steps[0])]
     gradient = {name: weight.grad.float().cpu().clone() for name, weight in plain.trained.items()}
     figures += [plain.step(step) for step in case.steps[1:]]
-    models = {"student": plain.student, "teacher": plain.teacher}
+    models = {"student": plain.student} | ({} if plain.frozen else {"teacher": plain.teacher})
     weights = {
         kind: {name: model.get_parameter(name).detach().float().cpu() for name in plain.trained}
         for kind, model in models.items()

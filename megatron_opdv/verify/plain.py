@@ -38,6 +38,7 @@ class PlainTrainer:
         per_token: bool = False,
         teacher_image_options: dict[str, Any] | None = None,
         adapter: Path | None = None,
+        teacher: Path | None = None,
         **adam: Any,
     ) -> None:
         self.folder, self.rows = data.parent, [json.loads(line) for line in data.read_text().splitlines()]
@@ -53,7 +54,12 @@ class PlainTrainer:
             self.student = PeftModel.from_pretrained(
                 self.student, str(adapter), is_trainable=True
             ).get_base_model()
-        self.teacher = copy.deepcopy(self.student).requires_grad_(False)
+        self.frozen, self.teacher_processor = bool(teacher), AutoProcessor.from_pretrained(teacher or model)
+        if teacher:
+            self.teacher = AutoModelForImageTextToText.from_pretrained(teacher, dtype=dtype).to(device)
+        else:
+            self.teacher = copy.deepcopy(self.student)
+        self.teacher.requires_grad_(False)
         self.trained = {name: each for name, each in self.student.named_parameters() if each.requires_grad}
         for weight in self.trained.values():
             weight.grad = torch.zeros_like(weight)
@@ -76,14 +82,16 @@ class PlainTrainer:
         norm = torch.nn.utils.clip_grad_norm_(self.trained.values(), self.clip)
         self.optimizer.step()
         with torch.no_grad():
-            for name, weight in self.trained.items():
+            for name, weight in () if self.frozen else self.trained.items():
                 self.teacher.get_parameter(name).lerp_(weight, self.ema_rate)
         return total, float(norm)
 
     def token_losses(self, row: dict[str, Any], group: list[list[int]]) -> Iterator[Tensor]:
         full = self.inputs(row["problem"], self.images(row["images"]))
         positive, negative = (
-            self.inputs(row["problem"], self.images(row[key]), **self.teacher_image_options)
+            self.inputs(
+                row["problem"], self.images(row[key]), self.teacher_processor, **self.teacher_image_options
+            )
             for key in ("teacher_images", "negative_images")
         )
         for ids in group:
@@ -113,18 +121,19 @@ class PlainTrainer:
     def images(self, names: list[str]) -> list[Image.Image]:
         return [Image.open(self.folder / name).convert("RGB") for name in names]
 
-    def inputs(self, problem: str, images: list[Image.Image], **options: Any) -> Inputs:
+    def inputs(
+        self, problem: str, images: list[Image.Image], processor: Any = None, **options: Any
+    ) -> Inputs:
+        processor = processor or self.processor
         pieces = [piece for piece in re.split("(<image>)", problem) if piece]
         content = [
             {"type": "image"} if piece == "<image>" else {"type": "text", "text": piece} for piece in pieces
         ]
-        thinking = {"enable_thinking": False} if "enable_thinking" in self.processor.chat_template else {}
-        text = self.processor.apply_chat_template(
+        thinking = {"enable_thinking": False} if "enable_thinking" in processor.chat_template else {}
+        text = processor.apply_chat_template(
             [{"role": "user", "content": content}], add_generation_prompt=True, **thinking
         )
-        inputs = self.processor(
-            text=[text], images=[images] if images else None, return_tensors="pt", **options
-        )
+        inputs = processor(text=[text], images=[images] if images else None, return_tensors="pt", **options)
         return {
             name: value.to(self.student.device) for name, value in inputs.items() if name != "attention_mask"
         }

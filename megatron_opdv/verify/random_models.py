@@ -20,6 +20,11 @@ class Size:
     head_dim: int = 16
     recurrent_key_heads: int = 2
     recurrent_head_dim: int = 32  # at 8, transformers in float32 strays 3e-4 from itself in float64
+    experts: int = 6
+    chosen_experts: int = 2
+    expert_ffn: int = 16
+    shared_ffn: int = 32  # of qwen3_5_moe
+    dense_layers: tuple[int, ...] = (2,)  # of qwen3_vl_moe
     vision_hidden: int = 32
     vision_ffn: int = 48
     vision_layers: int = 3
@@ -29,6 +34,11 @@ class Size:
     tile: int = 32  # SmolVLM's, in pixels
     max_pixels: int = 64 * 64
 
+
+# Wider and deeper, and its images take other numbers of tokens.
+TEACHER_SIZE = Size(
+    hidden=72, ffn=96, layers=5, vision_hidden=48, deepstack=(1,), patch=8, max_pixels=96 * 96
+)
 
 _TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n"
@@ -69,7 +79,7 @@ def write_random_model(
             elif weight.dim() == 1:
                 weight.add_(torch.randn_like(weight), alpha=0.1)
             else:
-                weight.normal_(std=weight[0].numel() ** -0.5)
+                weight.normal_(std=(weight.shape[2] if ".experts." in name else weight[0].numel()) ** -0.5)
     model.generation_config = hf.GenerationConfig(eos_token_id=processor.tokenizer.eos_token_id)
     model.to(dtype).save_pretrained(folder)
     processor.save_pretrained(folder)
@@ -125,7 +135,7 @@ def _smolvlm(size: Size) -> tuple[Any, Any]:
 
 
 def _qwen(family: str, size: Size) -> tuple[Any, Any]:
-    recurrent = family == "qwen3_5"
+    recurrent, sparse = family.startswith("qwen3_5"), family.endswith("_moe")
     tokenizer = _tokenizer("<|im_end|>", list(_QWEN_TOKENS.values()))
     rotary = 0.5 if recurrent else 1.0
     pairs = int(size.head_dim * rotary) // 2
@@ -150,9 +160,19 @@ def _qwen(family: str, size: Size) -> tuple[Any, Any]:
             "linear_key_head_dim": size.recurrent_head_dim,
             "linear_value_head_dim": size.recurrent_head_dim,
         }
+    if sparse:
+        text |= {
+            "num_experts": size.experts,
+            "num_experts_per_tok": size.chosen_experts,
+            "moe_intermediate_size": size.expert_ffn,
+        }
+        if recurrent:
+            del text["intermediate_size"]
+            text["shared_expert_intermediate_size"] = size.shared_ffn
+        else:
+            text["mlp_only_layers"] = list(size.dense_layers)
     ids = {f"{name}_token_id": tokenizer.convert_tokens_to_ids(token) for name, token in _QWEN_TOKENS.items()}
-    config_class = hf.Qwen3_5Config if recurrent else hf.Qwen3VLConfig
-    config = config_class(text_config=text, vision_config=vision, **ids)
+    config = hf.AutoConfig.for_model(family, text_config=text, vision_config=vision, **ids)
     patches = {"patch_size": size.patch, "merge_size": 2, "temporal_patch_size": 2}
     area = {"shortest_edge": (4 * size.patch) ** 2, "longest_edge": size.max_pixels}
     image, think = "<|vision_start|><|image_pad|><|vision_end|>", _THINK if recurrent else ""

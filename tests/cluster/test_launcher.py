@@ -80,11 +80,26 @@ def test_sbatch_alone_fetches_splits_and_cleans_up(slurm, recipe, tmp_path, name
     assert {value(call, "--hf-model") for call in [*servers, train]} == {model}
     assert f"finished: runs/{name}" in slurm.output.read_text()
     settings = parse_settings(train["words"][train["words"].index("megatron_opdv") + 1 :])
-    assert settings.overlap_rollouts and settings.layout.bf16
+    assert settings.overlap_rollouts and settings.layout.bf16 and settings.async_save
     assert settings.layout.recompute_as_needed and settings.layout.overlap_param_gather
     assert train["binding"].endswith("none") and not (tmp_path / "pip.txt").exists()
     assert settings.global_batch_size * settings.layout.tensor_model_parallel_size % 6 == 0
     assert_nothing_is_left(tmp_path)
+
+
+def test_the_30b_recipe_gives_each_server_two_gpus(slurm, recipe, tmp_path):
+    slurm.submit("--nodes=2", recipe.with_name("opdv_qwen3vl_30b.sh"), cwd=tmp_path, ASYNC_SAVE=0)
+    assert slurm.finish() == "COMPLETED"
+    assert [(call["gpus"], value(call, "--tensor-parallel-size")) for call in calls(tmp_path, "serve")] == [
+        ("6,7", "2")
+    ] * 2
+    words = calls(tmp_path, "train")[0]["words"]
+    settings = parse_settings(words[words.index("megatron_opdv") + 1 :])
+    assert (
+        "30B-A3B" in settings.hf_model
+        and settings.layout.least_processes == 4 * 6
+        and not settings.async_save
+    )
 
 
 def test_colocation_gives_the_trainer_every_gpu_and_adapters_reach_the_servers(slurm, recipe, tmp_path):

@@ -182,7 +182,9 @@ def test_each_rows_verdict_anls_and_character_errors(evaluate, engine, tmp_path,
 
 def test_any_accepted_answer_is_right(evaluate, engine, tmp_path):
     engine.responses = ["truck", "lorry", "van"]
-    score = evaluate("--data-path", data_file(tmp_path / "data", [["truck", "lorry"]] * 3))[0]["scores"]["test"]
+    score = evaluate("--data-path", data_file(tmp_path / "data", [["truck", "lorry"]] * 3))[0]["scores"][
+        "test"
+    ]
     assert (score["right"], score["exact"], score["unread"], score["anls"]) == (2, 2, 0, 2 / 3)
 
 

@@ -144,7 +144,8 @@ def pretend(gigabytes=80):
 
     size = int(gigabytes * 2**30)
     card = SimpleNamespace(name="NVIDIA H100 80GB HBM3", major=9, minor=0, total_memory=size)
-    stream = SimpleNamespace(cuda_stream=0, synchronize=Event().synchronize)
+    waiting = {"wait_stream": lambda *_: None, "record_event": Event, "synchronize": Event().synchronize}
+    stream = SimpleNamespace(cuda_stream=0, **waiting)
     answers = {
         "is_available": True,
         "device_count": 1,
@@ -164,7 +165,7 @@ def pretend(gigabytes=80):
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     vars(torch.cuda).update(
         Event=Event,
-        Stream=type("Stream", (), {}),
+        Stream=type("Stream", (), {name: staticmethod(each) for name, each in waiting.items()}),
         synchronize=lambda device=None: mode.note(mode.read_backs),
         memory_allocated=lambda device=None: mode.allocated,
         memory_reserved=lambda device=None: mode.allocated,
@@ -178,6 +179,7 @@ def pretend(gigabytes=80):
     random._get_cuda_rng_state = lambda *_, **__: answers["get_rng_state"]
     random._set_cuda_rng_state = lambda *_, **__: None
     fused_bias_swiglu.HAVE_TRITON = False  # its other fused form, which like all compiled code runs eagerly
+    torch.Tensor.record_stream = lambda *_: None
     torch._dynamo.config.disable = True
     torch.backends.cudnn.version = lambda: 91900
     torch.utils._device._device_constructors()  # `with torch.device` must go on knowing the real one

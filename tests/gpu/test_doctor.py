@@ -2,6 +2,7 @@
 
 import time
 from contextlib import nullcontext
+from itertools import islice
 
 import pytest
 import torch
@@ -68,13 +69,16 @@ def test_each_family_is_judged_by_its_own_errors(monkeypatch):
     from megatron_opdv.doctor import steps
 
     errors = {"qwen3_vl": 2e-4, "qwen3_5": float("nan"), "smolvlm": 5e-5}
+    monkeypatch.setattr(steps, "FAMILIES", tuple(errors))
     monkeypatch.setattr(steps, "_case", lambda family, wide: nullcontext((family, family)))
     for name in ("_train", "_plain"):
         monkeypatch.setattr(steps, name, lambda *_: "")
     monkeypatch.setattr(steps.dist, "get_rank", lambda: 0)
     monkeypatch.setattr(steps.parity, "run_outcome", errors.get)
     monkeypatch.setattr(steps.parity, "relative_errors", lambda error, _: {"loss": 0.0, "gradient": error})
-    rows = [(row.check.split()[0], row.verdict, row.detail.split()[-1]) for row in steps.in_float32()]
+    rows = [
+        (row.check.split()[0], row.verdict, row.detail.split()[-1]) for row in islice(steps.in_float32(), 3)
+    ]
     assert rows == [
         ("qwen3_vl", "FAILED", "2.0e-04"),
         ("qwen3_5", "FAILED", "nan"),
@@ -85,7 +89,7 @@ def test_each_family_is_judged_by_its_own_errors(monkeypatch):
 @pytest.mark.slow
 def test_all_checks_pass():
     table = run(["opdv", "doctor", "--full"]).stdout
-    assert table.count("against transformers") == 9 or torch.cuda.is_available()
+    assert table.count("against transformers") == 17 or torch.cuda.is_available()
     assert "| the same step in transformers |" in table and "FAILED" not in table
 
 

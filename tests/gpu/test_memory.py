@@ -12,10 +12,12 @@ pytestmark = [test_step.pytestmark, pytest.mark.slow]
 
 WAYS = {"full": "", "lora": "--lora-rank=2", "offloaded": "--optimizer-cpu-offload"}
 WIDE = replace(test_step.NARROW, hidden=160, ffn=608, head_dim=32, vocab=4000)
+EXPERTS = replace(test_step.NARROW, experts=32, chosen_experts=8, expert_ffn=32, dense_layers=())
 # Family, size, image and flags: from mostly activations to mostly weights and state.
 SIZES = {
     "long": ("qwen3_vl", test_step.NARROW, (256, 192), ""),
     "recurrent": ("qwen3_5", test_step.NARROW, (192, 160), "--recompute-granularity=full"),
+    "experts": ("qwen3_vl_moe", EXPERTS, (192, 160), ""),
     "wide": ("qwen3_vl", WIDE, (192, 160), "--recompute-granularity=full"),
 }
 

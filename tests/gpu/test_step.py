@@ -13,7 +13,7 @@ import torch
 from megatron_opdv.verify import parity
 from megatron_opdv.verify.cases import random_responses, write_case
 from megatron_opdv.verify.random_models import Size, write_random_model
-from tests.conftest import FAMILIES
+from tests.conftest import EXPERT_FAMILIES, FAMILIES
 from tests.loss import emulated
 from tests.processes import lines, run
 from tests.training.plain_methods import PLAIN
@@ -22,13 +22,14 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="`opdv doctor 
 
 TRAINED = "--bf16", "--vision-encoder=trained"
 # A step's own; then one for each of the teacher's packs, and two for each of the student's.
-READ_BACKS = {"teacher.score_views": 1, "student.train_step": 2, "device_adam.step": 1, "meter.read": 1}
+READ_BACKS = {"teacher.score_views": 1, "student.train_step": 2, "optimizer.step": 1, "meter.read": 1}
 READ_BACKS |= {"shard.checked_ids": 2, "head.run_head": 1}
 # A 4B model's proportions, so that each kind of tensor has its true share of the memory.
 NARROW = Size(
     hidden=80, ffn=304, layers=8, heads=8, kv_heads=2, vision_ffn=128, vision_layers=6, max_pixels=2**20
 )
 NARROW = replace(NARROW, vocab=1000, recurrent_key_heads=1, recurrent_head_dim=64)
+VALUED = *FAMILIES, EXPERT_FAMILIES[1]
 ROOM = 52 * 2**20
 
 
@@ -39,7 +40,7 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cases(root, tiny_model):
-    return {family: parity.wide_case(root / family, tiny_model(family, True)) for family in FAMILIES}
+    return {family: parity.wide_case(root / family, tiny_model(family, True)) for family in VALUED}
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +50,7 @@ def results(root, cases, tiny_model):
     def add(name, case, *flags):
         commands[name] = [*case.flags(root / "runs" / name), *flags]
 
-    for family in FAMILIES:
+    for family in VALUED:
         add(
             f"{family}-values",
             cases[family],
@@ -58,6 +59,7 @@ def results(root, cases, tiny_model):
             "--method=vision-opd",
             "--micro-batch-size=3",
         )
+    for family in FAMILIES:
         deep = write_random_model(root / f"{family}-deep", family, size=Size(layers=8, vision_layers=6))
         for name, model in ("shallow", tiny_model(family)), ("deep", deep):
             case = parity.awkward_case(root / family / name, model)
@@ -86,6 +88,9 @@ def results(root, cases, tiny_model):
         "--max-response-length=18",
         "--lora-rank=2",
         "--optimizer-cpu-offload",
+        "--async-save",
+        "--save-interval=1",
+        f"--teacher-hf-model={tiny_model('qwen3_5_moe', wide=True)}",
     )
     commands["sampling"] = [flag for flag in commands["sampling"] if "replay" not in flag]
     return on_fake_gpu(root, commands)
@@ -105,6 +110,7 @@ def on_fake_gpu(root, commands):
     return json.loads((root / "results.json").read_text())
 
 
+@pytest.mark.parametrize("family", VALUED)
 def test_gradients_are_as_close_to_float32_as_those_of_transformers_in_bf16(results, root, cases, family):
     case, options = cases[family], {"train_encoder": True, **parity.PLAIN_OPTIONS}
     exact, theirs = (

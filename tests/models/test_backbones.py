@@ -1,4 +1,4 @@
-"""The paper's four backbones, built without weights, and the real SmolVLM.
+"""The Qwen backbones, built without weights, and the real SmolVLMs.
 
 The Qwen configs were not downloaded. Their figures are those that torchtitan, slime and Megatron-Bridge
 record, and they give the parameter counts that are published for the checkpoints.
@@ -22,7 +22,7 @@ from megatron_opdv.models.vlm import VisionLanguageModel
 from megatron_opdv.models.weight_map import local_name
 from megatron_opdv.verify.cases import write_case
 from megatron_opdv.verify.plain import PlainTrainer
-from tests.processes import train_each
+from tests.processes import Forked, lines, train_each
 
 SMALL_EYE = {
     "depth": 24,
@@ -50,18 +50,37 @@ QWEN35 = {
     "head_dim": 256,
     "vocab_size": 248320,
 }
+A3B = {
+    "num_hidden_layers": 48,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+}
+A22B = A3B | {"num_hidden_layers": 94, "num_attention_heads": 64, "moe_intermediate_size": 1536}
+A3B_35 = {
+    "num_hidden_layers": 40,
+    "num_key_value_heads": 2,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
 BACKBONES = {
     "Qwen3-VL-4B": (hf.Qwen3VLConfig, QWEN3, 2560, 9728, SMALL_EYE, True, 4_437_815_808),
     "Qwen3-VL-8B": (hf.Qwen3VLConfig, QWEN3, 4096, 12288, LARGE_EYE, False, 8_767_123_696),
     "Qwen3.5-4B": (hf.Qwen3_5Config, QWEN35, 2560, 9216, SMALL_EYE, True, 4_539_265_536),
     "Qwen3.5-9B": (hf.Qwen3_5Config, QWEN35, 4096, 12288, LARGE_EYE, False, 9_409_813_744),
+    "Qwen3-VL-30B-A3B": (hf.Qwen3VLMoeConfig, QWEN3 | A3B, 2048, 6144, LARGE_EYE, False, 31_070_754_032),
+    "Qwen3-VL-235B-A22B": (hf.Qwen3VLMoeConfig, QWEN3 | A22B, 4096, 12288, LARGE_EYE, False, 235_670_022_896),
+    "Qwen3.5-35B-A3B": (hf.Qwen3_5MoeConfig, QWEN35 | A3B_35, 2048, None, LARGE_EYE, False, 35_107_181_936),
 }
 
 
 def true_config(name):
     kind, text, hidden, ffn, vision, tied, _ = BACKBONES[name]
     return kind(
-        text_config=text | {"hidden_size": hidden, "intermediate_size": ffn},
+        text_config=text | {"hidden_size": hidden} | ({"intermediate_size": ffn} if ffn else {}),
         vision_config=vision | {"out_hidden_size": hidden},
         tie_word_embeddings=tied,
     )
@@ -93,7 +112,7 @@ def test_every_tensor_maps_both_ways(name, dims):
         key: each.shape for key, each in theirs.items()
     }
 
-    for ranks in (1, 4):
+    for ranks in (1, min(4, family.text.num_key_value_heads)):
         areas = dict.fromkeys(theirs, 0)
         for rule in map(family.rules(ranks).get, (rule.name for rule in rules)):
             shard = torch.empty(rule.local_matrix(ranks), device="meta").view(-1)
@@ -106,6 +125,9 @@ def test_every_tensor_maps_both_ways(name, dims):
     renames = get_gpt_layer_local_submodules(normalization="RMSNorm").sharded_state_dict_keys_map
     names = [rule.name for rule in rules]
     for local in names:
+        if family.experts and "decoder" in local and "mlp" in local:  # there the norm is a module of its own
+            assert local_name(local) == local
+            continue
         fused = local
         for old, new in renames.items():
             fused = fused.replace(old, new)
@@ -115,8 +137,11 @@ def test_every_tensor_maps_both_ways(name, dims):
         assert (fused != local) == ("input_layernorm" in local or "pre_mlp" in local)
 
 
-def test_the_real_smolvlm_has_transformers_logits(tmp_path):
-    model = find_model("HuggingFaceTB/SmolVLM-256M-Instruct")
+@pytest.mark.parametrize(
+    "name", ["SmolVLM-256M-Instruct", pytest.param("SmolVLM2-256M-Video-Instruct", marks=pytest.mark.slow)]
+)
+def test_the_real_smolvlm_has_transformers_logits(tmp_path, name):
+    model = find_model(f"HuggingFaceTB/{name}")
     assert model.tensor_files
     responses = [[330, 2, 1549, 30, 49279], [216, 39]]
     case = write_case(
@@ -131,3 +156,27 @@ def test_the_real_smolvlm_has_transformers_logits(tmp_path):
     wanted = torch.cat([plain.logits(plain.teacher, prompt, ids) for ids in responses])
     got = torch.load(tmp_path / "run/logits.pt")[0]
     assert ((got - wanted).norm(dim=1) / wanted.norm(dim=1)).max() < 1e-4
+
+
+@pytest.mark.slow
+def test_the_real_smolvlm2_samples_trains_and_exports(flags, tmp_path):
+    name = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+    more = (
+        "--no-image-splitting",
+        "--train-iters=2",
+        "--global-batch-size=1",
+        "--lr=1e-4",
+        "--lr-warmup-iters=0",
+    )
+    Forked("train", *flags(tmp_path / "run", "--hf-model", name, *more)).ends()
+    assert all(
+        step["grad_norm"] > 0 and step["rollout_logprob_gap"] < 1e-4
+        for step in lines(tmp_path / "run/metrics.jsonl")
+    )
+    Forked("export", "--load", tmp_path / "run", "--output", tmp_path / "hf").ends()
+    before, after = (
+        hf.AutoModelForImageTextToText.from_pretrained(each).state_dict() for each in (name, tmp_path / "hf")
+    )
+    assert {key for key in before if torch.equal(before[key], after[key])} == {
+        key for key in before if "vision_model" in key
+    }

@@ -12,6 +12,7 @@ from pathlib import Path
 import httpx
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from megatron_opdv.verify.random_models import Size, write_random_model
 
@@ -24,14 +25,23 @@ SERVER_ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "PYTHONDONTWRITEBYTECODE": "",
 }
+EXPERTS = {"experts": 4, "expert_ffn": 96, "shared_ffn": 64, "dense_layers": ()}
 
 
 def write_model(folder, family, tied):
-    if family == "qwen3_5":
-        size = Size(hidden=64, ffn=128, head_dim=64, vision_hidden=64, recurrent_head_dim=128)
+    if family.startswith("qwen3_5"):
+        size = Size(hidden=64, ffn=128, head_dim=64, vision_hidden=64, recurrent_head_dim=128, **EXPERTS)
         return write_random_model(folder, family, tied=tied, size=size, dtype=torch.bfloat16)
-    size = Size(hidden=128, ffn=128, head_dim=32, layers=2, vision_hidden=64)
-    return write_random_model(folder, family, tied=tied, size=size)
+    size = Size(hidden=128, ffn=128, head_dim=32, layers=2, vision_hidden=64, **EXPERTS)
+    write_random_model(folder, family, tied=tied, size=size)
+    if family == "qwen3_vl_moe":  # as it is published, which is the only stacked form that vLLM reads
+        tensors = load_file(folder / "model.safetensors")
+        tensors = {
+            name: (each.mT if ".experts." in name else each).contiguous().clone()
+            for name, each in tensors.items()
+        }
+        save_file(tensors, folder / "model.safetensors")
+    return folder
 
 
 def free_port():

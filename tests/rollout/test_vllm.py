@@ -15,6 +15,7 @@ from megatron_opdv.errors import RunError
 from megatron_opdv.models.hub import find_model
 from megatron_opdv.rollout.protocol import Request, Sampling
 from megatron_opdv.rollout.vllm.engine import VllmEngine
+from tests.conftest import EXPERT_FAMILIES
 from tests.rollout.real_server import RealServer, needs_vllm, write_model
 from tests.rollout.samples import metrics, noise, start_training, train
 
@@ -170,6 +171,20 @@ def test_a_server_killed_in_mid_run_and_started_again(served, tmp_path):
     assert status == 0 and "trying again" in output, output
     assert metrics(tmp_path, "step") == list(range(1, 13))
     assert max(metrics(tmp_path, "rollout_logprob_gap")) < served.rounding
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_bf16"), reason="needs a CPU with bf16")
+@pytest.mark.parametrize("family", EXPERT_FAMILIES)
+def test_experts_of_two_ranks_reach_the_server(tmp_path, family):
+    model, flags = write_model(tmp_path / "model", family, False), ["--expert-model-parallel-size=2"]
+    with RealServer(model, tmp_path / "server.log", "--dtype", "bfloat16") as server:
+        status, output = start_training(model, server.url, tmp_path, *flags, processes=2).result()
+        assert status == 0, output
+        (tmp_path / "unpushed").mkdir()
+        stale = train(model, server.url, tmp_path / "unpushed", "--weight-push", "off", "--train-iters", "12")
+    print(metrics(tmp_path, "rollout_logprob_gap"))
+    assert max(metrics(tmp_path, "rollout_logprob_gap")) < 0.05 and "has drifted" in stale[1]
 
 
 @pytest.mark.slow

@@ -252,7 +252,7 @@ def test_an_export_resizes_as_training_did(flags, tiny_model, tmp_path, family, 
     assert len(trained.token_ids) != len(untouched.token_ids)
     for name, wanted in {"run's": trained, "source's": untouched}.items():
         export(tmp_path / "run", tmp_path / name, source_limits=name == "source's")
-        text = PromptBuilder(source)._render(view.text)
+        text = PromptBuilder(source)._render(view)
         got = AutoProcessor.from_pretrained(tmp_path / name)(
             text=[text], images=[[*view.images]], return_tensors="pt"
         )

@@ -80,7 +80,8 @@ def test_stopped_and_resumed_equals_never_stopped(whole, flags, tmp_path):
     assert folders.saved_steps(tmp_path) == [4, 6]
 
 
-def test_twenty_kills(flags, tmp_path):
+@pytest.mark.parametrize("saving", [(), ("--async-save",)], ids=["plain", "background"])
+def test_twenty_kills(flags, tmp_path, saving):
     sizes = "--train-iters=16", "--save-interval=1", "--keep-checkpoints=1", "--rollouts-per-prompt=2"
     calm = Forked("train", *flags(tmp_path / "calm", *sizes))
     run, draw, inside_a_save = tmp_path / "killed", random.Random(0), 0
@@ -93,7 +94,7 @@ def test_twenty_kills(flags, tmp_path):
     # Each kill comes a random time after one of these is written: at the start, in a save, or as it prunes.
     for moment in [run / "config.json", partial, run / "metrics.jsonl", run / folders.TRACKER] * 5:
         started = time.time_ns()
-        job = Forked("train", *flags(run, *sizes))
+        job = Forked("train", *flags(run, *sizes, *saving))
         job.wait_for(functools.partial(written, moment))
         time.sleep(0.3 * draw.random() ** 3)
         job.process.kill()
@@ -102,7 +103,7 @@ def test_twenty_kills(flags, tmp_path):
         if latest := folders.latest(run):
             latest.verify()
     assert inside_a_save >= 3 and folders.latest(run).step >= 5
-    Forked("train", *flags(run, *sizes)).ends()
+    Forked("train", *flags(run, *sizes, *saving)).ends()
     calm.ends()
     assert_same_run(run, tmp_path / "calm")
 
@@ -118,8 +119,9 @@ def test_a_warning_saves_and_exits_and_a_second_job_is_refused(flags, tmp_path, 
     assert folders.latest(tmp_path).step == len(lines(tmp_path / "metrics.jsonl")) >= 2
 
 
-def test_a_full_disk_keeps_the_last_checkpoint(whole, flags, tmp_path):
-    command = "train", *flags(tmp_path, SCHEDULE, "--exit-interval=3", "--keep-checkpoints=1")
+@pytest.mark.parametrize("saving", [(), ("--async-save",)], ids=["plain", "background"])
+def test_a_full_disk_keeps_the_last_checkpoint(whole, flags, tmp_path, saving):
+    command = "train", *flags(tmp_path, SCHEDULE, "--exit-interval=3", "--keep-checkpoints=1", *saving)
     Forked(*command).ends()
     message = Forked(*command, limit_bytes=1_000_000).ends(1)
     assert "full" in message and "last whole checkpoint is kept" in message

@@ -13,7 +13,7 @@ from megatron_opdv.verify.plain import PlainTrainer
 
 class VisionOpd(PlainTrainer):
     def teacher_prompt(self, row):
-        return self.inputs(row["problem"], self.images(row["teacher_images"]))
+        return self.inputs(row["problem"], self.images(row["teacher_images"]), self.teacher_processor)
 
     def token_losses(self, row, group):
         full, seen = self.inputs(row["problem"], self.images(row["images"])), self.teacher_prompt(row)
@@ -24,7 +24,9 @@ class VisionOpd(PlainTrainer):
 
 class Opsd(VisionOpd):
     def teacher_prompt(self, row):
-        return self.inputs(row["problem"] + HINT.format(row["answer"]), self.images(row["images"]))
+        return self.inputs(
+            row["problem"] + HINT.format(row["answer"]), self.images(row["images"]), self.teacher_processor
+        )
 
 
 class VaOpd(PlainTrainer):
@@ -39,7 +41,9 @@ class VaOpd(PlainTrainer):
         ]
         coarse = [each.resize(image.size, Image.NEAREST) for each, image in zip(small, images, strict=True)]
         full = self.inputs(row["problem"], self.images(row["images"]))
-        clear, blocky = self.inputs(row["problem"], images), self.inputs(row["problem"], coarse)
+        clear, blocky = (
+            self.inputs(row["problem"], each, self.teacher_processor) for each in (images, coarse)
+        )
         sharp = [self.logits(self.teacher, clear, ids).log_softmax(-1) for ids in group]
         gains = [
             (each - self.logits(self.teacher, blocky, ids).log_softmax(-1))[range(len(ids)), ids].numpy()

@@ -1,6 +1,7 @@
 """The memory estimate. tests/gpu/test_step.py compares it with a step's peak."""
 
 import re
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -108,6 +109,41 @@ def test_a_4b_model_fits_one_card_with_the_flags_that_a_dry_run_names(name, card
     for room in None, footprint.planned_room(plan):
         sizes = footprint.estimate(plan, 0, room)
         assert sizes["sampler"] > 2**30 and footprint.peak(sizes) < limit * 2**30
+
+
+@pytest.mark.fast
+def test_the_30b_recipe_fits_its_four_nodes():
+    script = (ROOT / "slurm/opdv_qwen3vl_30b.sh").read_text()
+    flags = " ".join(re.findall(r"RECIPE_FLAGS\+?=\((.*)\)", script)).split()
+    flags += [
+        f"--pipeline-model-parallel-size={re.search(r'PP:=(.)', script)[1]}",
+        "--bf16",
+        "--rollout-url=server",
+    ]
+    plan = plan_of("Qwen3-VL-30B-A3B", *flags, "--world-size=24", "--gpu-memory-gb=79")
+    check_dry_run(plan)
+    sizes = [footprint.estimate(plan, stage) for stage in range(3)]
+    print([f"{footprint.state(each) / 2**30:.0f} GiB" for each in sizes])
+    # All 24 ranks together hold Adam's moments and the float32 weights exactly once.
+    assert 8 * sum(each["optimizer"] for each in sizes) == pytest.approx(
+        12 * BACKBONES["Qwen3-VL-30B-A3B"][-1]
+    )
+
+
+def test_a_dry_run_plans_the_235b_on_64_gpus_and_no_rank_holds_it_whole(flags, tiny_model, tmp_path):
+    model = shutil.copytree(
+        tiny_model("qwen3_vl_moe"), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors")
+    )
+    true_config("Qwen3-VL-235B-A22B").save_pretrained(model)
+    command = (
+        "train",
+        *flags(tmp_path / "run", "--hf-model", model, "--dry-run", "--world-size=64", "--gpu-memory-gb=140"),
+    )
+    command += ("--pipeline-model-parallel-size=8",)
+    advice = re.search(r"It fits with (.*)\.", Forked(*command).ends(2))[1]
+    assert "--expert-model-parallel-size" in advice
+    said = Forked(*command, *advice.split()).ends()
+    assert "235,670,022,896 parameters" in said and "It fits a GPU of 140 GiB" in said
 
 
 def test_a_dry_run_says_whether_it_fits_and_which_flags_would(flags, tmp_path):

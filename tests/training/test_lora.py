@@ -20,12 +20,14 @@ from tests.conftest import FAMILIES
 from tests.processes import Forked, lines, train_each
 from tests.run.test_resume import assert_same_run
 from tests.training.plain_methods import PLAIN
-from tests.training.test_parity import FULL, OVERLAP, PP, SHARDED, SP, TOLERANCE, TP
+from tests.training.test_parity import CP, EP, FULL, OVERLAP, PP, SHARDED, SP, TOLERANCE, TP
 
 OFFLOAD = "--optimizer-cpu-offload"
 TARGETS = {
     "blocks": r".*(text|language)_model\.layers.*proj\w*",
     "all": "all-linear",
+    "attention": r".*language_model\.layers.*_attn\..*proj\w*",
+    "projector": r".*visual\.merger\.linear_fc\d",
     "some": ["v_proj", "up_proj"],
 }
 # Processes, flags, and PEFT's targets; with none, every weight trains.
@@ -44,6 +46,11 @@ RUNS = [(*layout, family, "opd-v") for layout in LAYOUTS for family in FAMILIES]
 RUNS += [(2, TP, "some", "smolvlm", "opd-v"), (2, "", "some", "qwen3_5", "opd-v")]
 RUNS += [(2, f"{OVERLAP} {OFFLOAD}", None, "qwen3_vl", "opd-v"), (2, OFFLOAD, None, "smolvlm", "opd-v")]
 RUNS += [(1, "", "blocks", "qwen3_vl", method) for method in ("vision-opd", "opsd", "grpo")]
+RUNS += [
+    (2, f"{EP} {FULL}", "attention", "qwen3_vl_moe", "opd-v"),
+    (2, f"{EP} {TP}", "attention", "qwen3_5_moe", "opd-v"),
+]
+RUNS += [(2, EP, "projector", "qwen3_vl_moe", "opd-v"), (2, CP, "all", "qwen3_5", "opd-v")]
 RUNS += [(8, f"{TP} {SP} {PP} {SHARDED} {OFFLOAD}", each, "qwen3_5", "opd-v") for each in ("all", None)]
 
 

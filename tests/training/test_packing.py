@@ -7,17 +7,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_opdv.config.layout import Layout
 from megatron_opdv.data.types import Prompt, View
 from megatron_opdv.rollout.protocol import Response
 from megatron_opdv.training.batches.batch import Group
-from megatron_opdv.training.batches.packing import Job, balance, make_packs
+from megatron_opdv.training.batches.packing import Job, balance, fill_bins, make_pack
 
 pytestmark = pytest.mark.fast
 
 IMAGE = 9
 FAMILY = SimpleNamespace(
     config=SimpleNamespace(image_token_id=IMAGE),
+    experts=True,
     positions=lambda prompt: torch.arange(len(prompt.token_ids)).expand(3, -1),
 )
 RESPONSES = st.lists(st.lists(st.integers(1, 2), min_size=1, max_size=5), min_size=1, max_size=4)
@@ -29,9 +29,8 @@ def packs_of(groups, tokens=99, prompts=None, ranks=1, view=View("")):  # noqa: 
     for slot, (ids, responses) in enumerate(groups):
         prompt = Prompt(view, torch.tensor(ids), {})
         jobs.append(Job(Group(slot, None, prompt, [], [Response(tuple(each)) for each in responses]), prompt))
-    layout = Layout(tensor_model_parallel_size=ranks, sequence_parallel=ranks > 1)
-    limits = SimpleNamespace(max_tokens_per_pack=tokens, micro_batch_size=prompts, layout=layout)
-    return make_packs(jobs, FAMILY, limits, torch.device("cpu"))
+    limits = SimpleNamespace(max_tokens_per_pack=tokens, micro_batch_size=prompts)
+    return [make_pack(each, FAMILY, ranks, torch.device("cpu")) for each in fill_bins(jobs, limits) or [[]]]
 
 
 def visible(pack, row):

@@ -6,16 +6,18 @@ from functools import cache
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForImageTextToText
 
 from megatron_opdv.checkpoint.export import export
 from megatron_opdv.verify import parity
 from megatron_opdv.verify.plain import PlainTrainer
-from tests.conftest import FAMILIES
+from tests.conftest import EXPERT_FAMILIES, FAMILIES
 from tests.processes import train_each
 from tests.training.plain_methods import PLAIN
 
 TOLERANCE = 1e-4
 TP, PP = "--tensor-model-parallel-size=2", "--pipeline-model-parallel-size=2"
+EP, CP = "--expert-model-parallel-size=2", "--context-parallel-size=2"
 SP, SHARDED, FULL = "--sequence-parallel", "--use-distributed-optimizer", "--recompute-granularity=full"
 # Buckets so small that every layer has its own.
 REDUCE = "--overlap-grad-reduce --ddp-bucket-size=5000"
@@ -30,6 +32,11 @@ class Run:
     tied: bool = False
     family: str = ""
     method: str = "opd-v"
+    teacher: str = ""  # the family of a wider, frozen one
+
+    @property
+    def slow(self):
+        return self.processes > (2 if self in SCALED else 4)
 
     @property
     def case(self):
@@ -37,6 +44,7 @@ class Run:
 
     def __str__(self):
         flags = self.flags.replace("-model-parallel-size", "").replace("--", "").replace(" ", ",")
+        flags += f",teacher={self.teacher}" * bool(self.teacher)
         return f"{self.family},{self.method},x{self.processes},{self.encoder},{'tied,' * self.tied}{flags}"
 
 
@@ -53,9 +61,42 @@ LAYOUTS = [
     Run(4, f"{TP} {PP} {SP} --micro-batch-size=1", "trained", tied=True),
     Run(8, f"{TP} {PP} {SP} {SHARDED} {FULL}", "trained", tied=True),
 ]
-EXACT = [replace(layout, family=family) for layout in LAYOUTS for family in FAMILIES]
+EXPERT_LAYOUTS = [
+    Run(1),
+    Run(2, f"{EP} --micro-batch-size=1"),
+    Run(2, f"{EP} {TP} {FULL}", "trained", tied=True),
+    Run(2, f"{OVERLAP} --micro-batch-size=1", "trained"),
+    Run(4, f"{EP} {TP} {SHARDED}", "trained"),
+    Run(4, f"{EP} {OVERLAP} {FULL} --micro-batch-size=1", "trained", tied=True),
+    Run(4, f"{EP} {PP} --micro-batch-size=1 {SHARDED} --optimizer-cpu-offload", tied=True),
+    Run(6, f"--expert-model-parallel-size=3 {TP}"),
+    Run(8, f"{EP} {TP} {CP} {PP} {SHARDED} {FULL} --max-tokens-per-pack=150", "trained", tied=True),
+]
+CONTEXT_LAYOUTS = [
+    Run(2, CP, "trained", tied=True),
+    Run(2, f"{CP} {FULL} {SHARDED} --feature-cache-mb=9"),
+    Run(3, "--context-parallel-size=3", "trained"),  # which divides no count of heads
+    Run(4, f"{CP} {TP}", "trained"),
+    Run(4, f"{CP} {TP} {SP} {FULL}", "trained", tied=True),
+    Run(4, f"{CP} {OVERLAP} --micro-batch-size=1", "trained"),
+]
+SCALED = [replace(layout, family=family) for layout in EXPERT_LAYOUTS for family in EXPERT_FAMILIES]
+SCALED += [replace(layout, family=family) for layout in CONTEXT_LAYOUTS for family in FAMILIES]
+SCALED += [Run(2, f"{EP} {CP}", "trained", family=family) for family in EXPERT_FAMILIES]
+SCALED += [Run(1, "--feature-cache-mb=9", family=family, teacher=family) for family in FAMILIES]
+SCALED += [
+    Run(2, f"{EP} --micro-batch-size=1", tied=True, family="qwen3_vl", teacher="qwen3_vl_moe"),
+    Run(4, f"{TP} {PP} {SP}", "trained", tied=True, family="qwen3_vl", teacher="qwen3_vl"),
+    Run(4, f"{TP} {PP} --decoder-first-pipeline-num-layers=3", family="qwen3_5", teacher="qwen3_5_moe"),
+]
+EXACT = [replace(layout, family=family) for layout in LAYOUTS for family in FAMILIES] + SCALED
 MORE = [
     Run(2, "--loss-aggregation=token", family="qwen3_vl"),
+    Run(2, CP, family="qwen3_vl", method="grpo"),
+    *(
+        Run(1, family="qwen3_vl", method=each, teacher="qwen3_vl")
+        for each in ("vision-opd", "opsd", "va-opd")
+    ),
     Run(2, f"{REDUCE} --micro-batch-size=1", "trained", family="smolvlm"),
     Run(2, f"{OVERLAP} {FULL}", "trained", tied=True, family="qwen3_vl"),
     Run(2, f"{OVERLAP} --micro-batch-size=1", family="qwen3_5"),
@@ -79,7 +120,7 @@ BF16 += [Run(4, f"--bf16 {TP} {SP} {SHARDED}", "trained", True, "qwen3_5", "visi
 def each(runs):
     slow = [pytest.mark.slow]
     return pytest.mark.parametrize(
-        "run", [pytest.param(run, id=str(run), marks=slow * (run.processes > 4)) for run in runs]
+        "run", [pytest.param(run, id=str(run), marks=slow * run.slow) for run in runs]
     )
 
 
@@ -94,19 +135,22 @@ def case(tiny_model, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def folder_of(case, tmp_path_factory):
-    """Trains all runs of one size at the first call."""
+def folder_of(case, tiny_model, tmp_path_factory, request):
+    """Trains all the selected runs of one size at the first call."""
+    own = (item for item in request.session.items if item.module is request.module)
+    selected = dict.fromkeys(item.callspec.params["run"] for item in own)
 
     @cache
     def launch(processes):
         root, commands = tmp_path_factory.mktemp(f"x{processes}"), []
-        for run in (run for run in EXACT + MORE + BF16 if run.processes == processes):
+        for run in (run for run in selected if run.processes == processes):
             ours, flags = case(*run.case), [*run.flags.split(), "--vision-encoder", run.encoder]
             command = [*ours.flags(root / str(run)), *flags, *parity.FLAGS, "--method", run.method]
             if run.method == "sft":
                 command = [flag for flag in command if "replay" not in flag]
                 command += ["--train-iters=3", "--global-batch-size=4"]
             command += ["--positive-view=zoom"] * (run.method == "va-opd")
+            command += [f"--teacher-hf-model={tiny_model(run.teacher, wide=True)}"] if run.teacher else []
             commands.append(command + ["everything"] * (run in EXACT) + ["three_steps"] * (run in MORE))
         assert train_each(processes, commands, root) == [None] * len(commands)
         return root
@@ -115,11 +159,12 @@ def folder_of(case, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def expected(case):
+def expected(case, tiny_model):
     @cache
-    def outcome(key, encoder, method, per_token, dtype):
+    def outcome(key, encoder, method, per_token, teacher, dtype):
         ours = case(*key)
         options = {"train_encoder": encoder == "trained", "per_token": per_token, "dtype": dtype}
+        options["teacher"] = teacher and tiny_model(teacher, wide=True)
         plain = PLAIN[method](ours.model, ours.data, **options, **parity.PLAIN_OPTIONS)
         if method == "sft":
             answer = plain.processor.tokenizer.encode("7<|im_end|>")
@@ -127,7 +172,7 @@ def expected(case):
         return parity.plain_outcome(ours, plain)
 
     return lambda run, dtype=torch.float32: outcome(
-        run.case, run.encoder, run.method, "aggregation" in run.flags, dtype
+        run.case, run.encoder, run.method, "aggregation" in run.flags, run.teacher, dtype
     )
 
 
@@ -137,8 +182,8 @@ def test_three_steps_agree_with_transformers(run, folder_of, expected, case):
     errors = parity.relative_errors(got, wanted)
     print(f"{run}: largest error {max(errors.values()):.1e}")
     assert {name: error for name, error in errors.items() if not error < TOLERANCE} == {}
-    assert ("teacher" in got.tensors) == (run.method not in ("sft", "grpo"))
-    start = load_file(case(*run.case).model / "model.safetensors")
+    assert ("teacher" in got.tensors) == (run.method not in ("sft", "grpo") and not run.teacher)
+    start = AutoModelForImageTextToText.from_pretrained(case(*run.case).model).state_dict()
     for kind in got.tensors.keys() - {"gradient"}:  # or the weights' agreement would say nothing
         moves = [(each - start[name]).norm() / each.norm() for name, each in wanted.tensors[kind].items()]
         assert torch.tensor(moves).median() > 3 * TOLERANCE

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 
 from megatron_opdv.errors import UserError
+from megatron_opdv.models.experts.forms import in_form
+from megatron_opdv.models.weights import gather_tensors
 from megatron_opdv.training.batches.packing import Job, make_packs
 from megatron_opdv.training.loop import Trainer, train
 from megatron_opdv.training.pipeline import run_packs
@@ -29,10 +31,19 @@ def save_logits(trainer):
 
     jobs = [Job(group, group.prompt) for group in trainer.rollouts.generate(1).groups]
     with torch.no_grad():
-        run_packs(model, trainer.vision, make_packs(jobs, plan.family, plan.settings, world.device), keep)
+        run_packs(model, trainer.vision, make_packs(jobs, model, plan.settings), keep)
     whole = {row: part for each in world.all_gather(found) for row, part in each.items()}
     if world.rank == 0:
         torch.save(whole, plan.settings.save / "logits.pt")
+
+
+def save_pushed(trainer):
+    tensors = dict(
+        in_form(gather_tensors(trainer.student.model, lambda _: True), trainer.plan.source.expert_form)
+    )
+    assert bool(tensors) == (trainer.world.rank == 0)
+    if tensors:
+        torch.save(tensors, trainer.settings.save / "pushed.pt")
 
 
 def late_gathers(trainer):
@@ -40,7 +51,7 @@ def late_gathers(trainer):
     trainer.student.optimizer.ddp.start_param_sync = lambda: None
     for step in range(1, trainer.settings.train_iters + 1):
         trainer.step(step)
-    assert trainer.student.optimizer._reduction._started > 3  # buckets left during the backward pass
+    assert trainer.student.optimizer._reductions[0]._started > 3  # buckets left during the backward pass
     trainer.save(step)
 
 
@@ -58,7 +69,7 @@ def everything(trainer):
     three_steps(trainer)
 
 
-JOBS = {job.__name__: job for job in (save_logits, late_gathers, three_steps, everything)}
+JOBS = {job.__name__: job for job in (save_logits, save_pushed, late_gathers, three_steps, everything)}
 
 
 def main(folder):

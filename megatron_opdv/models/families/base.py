@@ -1,5 +1,6 @@
 """What a model family defines, with the parts that all their language models share."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar
@@ -11,8 +12,10 @@ from torch import Tensor, nn
 from megatron_opdv.config.layout import Layout
 from megatron_opdv.data.types import Prompt
 from megatron_opdv.errors import UserError
+from megatron_opdv.models.experts.sizes import ExpertSizes
+from megatron_opdv.models.hub import FAMILIES
 from megatron_opdv.models.layers import LayerClasses, attention_spec
-from megatron_opdv.models.weight_map import Part, Rule, column_linear, norm, row_linear
+from megatron_opdv.models.weight_map import Part, Rule, column_linear, gated_mlp, norm, row_linear
 
 HEAD = "output_layer.weight"
 EMBEDDING = "embedding.weight"
@@ -26,13 +29,18 @@ class Family(ABC):
 
     def __init__(self, config: Any) -> None:
         self.config, self.text, self.vision = config, config.text_config, config.vision_config
+        self.experts = ExpertSizes.of(self.text)
         supported: list[tuple[str, Any, list[Any]]] = [
             ("rope_type", self.text.rope_parameters["rope_type"], ["default"]),
             ("hidden_act", self.text.hidden_act, ["silu"]),
             ("vision hidden_act", self.vision.hidden_act, ["gelu", "gelu_pytorch_tanh"]),
             ("attention_bias", self.text.attention_bias, [False]),
             ("mlp_bias", getattr(self.text, "mlp_bias", False), [False]),
-            ("text model_type", self.text.model_type, ["llama", "qwen3_vl_text", "qwen3_5_text"]),
+            (
+                "text model_type",
+                self.text.model_type,
+                ["llama", *(f"{name}_text" for name in FAMILIES if "qwen" in name)],
+            ),
         ]
         for setting, value, known in supported:
             if value not in known:
@@ -42,7 +50,7 @@ class Family(ABC):
 
     @abstractmethod
     def encoder(self, layout: Layout) -> nn.Module:
-        """Maps a list of prompts' pixels to [levels, visual tokens, width]."""
+        """Maps prompts' pixels and a Context to [levels, this rank's stretch of the visual tokens, width]."""
 
     @abstractmethod
     def projector(self, layout: Layout) -> nn.Module:
@@ -58,6 +66,20 @@ class Family(ABC):
     @property
     def recurrent_layers(self) -> int:
         return list(getattr(self.text, "layer_types", None) or ()).count("linear_attention")
+
+    def is_sparse(self, layer: int) -> bool:
+        return bool(self.experts and layer in self.experts.layers)
+
+    def mlp_width(self, layer: int) -> int:
+        """Of the MLP that all tokens take, which tensor ranks cut."""
+        return (
+            self.experts.shared_width
+            if self.experts and self.is_sparse(layer)
+            else self.text.intermediate_size
+        )
+
+    def visual_tokens(self, pixels: dict[str, Tensor]) -> int:
+        return sum(self.patches(pixels)) * self.vision.hidden_size // self.merged_width
 
     def mixer(self, layer: int, parts: LayerClasses) -> ModuleSpec:
         return attention_spec(parts, causal=True, qk_norm=self.options.get("qk_layernorm", False))
@@ -80,7 +102,7 @@ class Family(ABC):
         """What the tensor-parallel size must divide."""
         return {
             "key-value heads": self.text.num_key_value_heads,
-            "MLP units": self.text.intermediate_size,
+            "MLP units": math.gcd(*map(self.mlp_width, range(self.text.num_hidden_layers))),
             "vision heads": self.vision.num_attention_heads,
             "vision MLP units": self.vision.intermediate_size,
         }
@@ -91,7 +113,7 @@ class Family(ABC):
 
     def rules(self, ranks: int) -> dict[str, Rule]:
         """Every parameter of the whole model, at a tensor-parallel size."""
-        hidden, ffn = self.text.hidden_size, self.text.intermediate_size
+        hidden = self.text.hidden_size
         embedding = f"{self.text_prefix}.embed_tokens.weight"
         head = embedding if self.config.tie_word_embeddings else "lm_head.weight"
         rules = [*self.vision_rules(), *norm("decoder.final_layernorm", f"{self.text_prefix}.norm", hidden)]
@@ -100,14 +122,15 @@ class Family(ABC):
             rules.append(Rule(name, (part,), dim=0))
         for layer in range(self.text.num_hidden_layers):
             ours, theirs = f"decoder.layers.{layer}", f"{self.text_prefix}.layers.{layer}"
-            gate_and_up = [Part(f"{theirs}.mlp.{name}_proj", (ffn, hidden)) for name in ("gate", "up")]
             rules += [
                 *norm(f"{ours}.input_layernorm", f"{theirs}.input_layernorm", hidden),
                 *self.mixer_rules(layer, f"{ours}.self_attention", theirs),
                 *norm(f"{ours}.pre_mlp_layernorm", f"{theirs}.post_attention_layernorm", hidden),
-                *column_linear(f"{ours}.mlp.linear_fc1", gate_and_up),
-                *row_linear(f"{ours}.mlp.linear_fc2", f"{theirs}.mlp.down_proj", hidden, ffn),
             ]
+            if self.experts and self.is_sparse(layer):
+                rules += self.experts.rules(f"{ours}.mlp", f"{theirs}.mlp")
+            else:
+                rules += gated_mlp(f"{ours}.mlp", f"{theirs}.mlp", hidden, self.mlp_width(layer))
         return {rule.name: rule for rule in rules}
 
     def mixer_rules(self, layer: int, ours: str, theirs: str) -> Iterator[Rule]:

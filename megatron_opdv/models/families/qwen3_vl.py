@@ -1,7 +1,6 @@
 """Qwen3-VL: a native-resolution encoder that feeds DeepStack, interleaved M-RoPE, and QK norm."""
 
 from collections.abc import Iterator
-from operator import methodcaller
 from typing import Any, ClassVar
 
 import torch
@@ -12,6 +11,7 @@ from transformers.vision_utils import get_vision_interpolation_indices_and_weigh
 
 from megatron_opdv.config.layout import Layout
 from megatron_opdv.data.types import Prompt
+from megatron_opdv.distributed.context import WHOLE, Context
 from megatron_opdv.models.families.base import Family, frequencies, rotary_angles
 from megatron_opdv.models.kernels.segments import Segments
 from megatron_opdv.models.layers import LayerClasses, Norm, attention_spec, build_block, vision_config
@@ -32,12 +32,19 @@ class Encoder(nn.Module):
         mixers = [attention_spec(parts, causal=False)] * config.num_layers
         self.block = build_block(config, parts, mixers, final_norm=False)
 
-    def forward(self, pixels: list[dict[str, Tensor]]) -> Tensor:
+    def forward(self, pixels: list[dict[str, Tensor]], context: Context = WHOLE) -> Tensor:
         grids, merge = torch.cat([each["image_grid_thw"] for each in pixels]), self.vision.spatial_merge_size
-        upload = methodcaller("to", self.patches.weight.device, non_blocking=True)
-        values = torch.cat([upload(each["pixel_values"]) for each in pixels])
-        hidden = self.patches(values.to(self.patches.weight.dtype))
-        device, side = hidden.device, int(self.vision.num_position_embeddings**0.5)
+        device, side = self.patches.weight.device, int(self.vision.num_position_embeddings**0.5)
+
+        def upload(each_patch: Tensor) -> Tensor:
+            return context.own(each_patch, merge**2).to(device, non_blocking=True)
+
+        values = [each["pixel_values"] for each in pixels]
+        hidden = self.patches(
+            upload(torch.cat(values) if values[1:] else values[0]).to(self.patches.weight.dtype)
+        )
+        lengths = grids.prod(-1).tolist()
+        lengths += filter(None, [len(hidden) * context.size - sum(lengths)])  # padding attends to itself
         corners, shares = get_vision_interpolation_indices_and_weights(
             grids, side, align_corners=True, spatial_merge_size=merge
         )
@@ -48,7 +55,7 @@ class Encoder(nn.Module):
             (hidden + places.to(hidden.dtype))[:, None],
             None,
             rotary_pos_emb=rotary_angles(upload(angles)),
-            packed_seq_params=Segments(grids.prod(-1).tolist(), [], device),
+            packed_seq_params=Segments(lengths, [], device, context),
             extract_layer_indices=self.taps,
         )
         last, inner = output if self.taps else (output, [])

@@ -12,4 +12,4 @@ _CLASSES: dict[str, type[Family]] = {"smolvlm": SmolVlm, "qwen3_vl": Qwen3Vl, "q
 
 
 def family_of(config: Any) -> Family:
-    return _CLASSES[FAMILIES[config.model_type]](config)
+    return _CLASSES[FAMILIES[config.model_type].removesuffix("_moe")](config)

@@ -22,7 +22,9 @@ class SegmentAttention(nn.Module):
     ) -> Tensor:
         q, k, v = q.squeeze(1), k.squeeze(1), v.squeeze(1)
         if isinstance(packed_seq_params, Segments):
-            out = segment_attention(q, k, v, packed_seq_params, self.causal)
+            context, heads = packed_seq_params.context, q.shape[1]
+            q, k, v = (context.to_heads(each, heads) for each in (q, k, v))
+            out = context.to_tokens(segment_attention(q, k, v, packed_seq_params, self.causal), heads)
         else:  # a sampler's cache
             out = packed_seq_params.attend(self, q, k, v)
         return out.reshape(len(out), 1, -1)

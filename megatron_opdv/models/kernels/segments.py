@@ -8,6 +8,8 @@ import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
+from megatron_opdv.distributed.context import WHOLE, Context
+
 
 class Spans:
     """Consecutive stretches of a row, in the forms that loops and variable-length kernels want."""
@@ -37,13 +39,23 @@ class Spans:
 class Segments(PackedSeqParams):
     """Megatron hands this to every attention module, recomputed or not, in place of a mask.
 
-    Either every prompt has responses or none has, and no length is zero.
+    Either every prompt has responses or none has, and no length is zero. They cover the whole row, even where
+    a layer gets only this rank's stretch of the `context`.
     """
 
+    # For routers: which tokens of that stretch are no padding, and the pack's weight in the balancing loss.
+    real: Tensor | None = None
+    balance_weight = 0.0
+
     def __init__(
-        self, prompts: Sequence[int], responses: Sequence[Sequence[int]], device: torch.device
+        self,
+        prompts: Sequence[int],
+        responses: Sequence[Sequence[int]],
+        device: torch.device,
+        context: Context = WHOLE,
     ) -> None:
         super().__init__(qkv_format="sbhd")
+        self.context = context
         self.prompts = Spans(prompts, device)
         self.responses = Spans(list(chain(*responses)), device)
         self.groups = Spans([sum(group) for group in responses], device)

@@ -9,6 +9,7 @@ from megatron.core import tensor_parallel
 from torch import Tensor, nn
 from torch.nn import functional
 
+from megatron_opdv.models.experts.layer import Experts
 from megatron_opdv.models.lora.spec import Lora
 from megatron_opdv.models.lora.targets import adapter_rules, module_of
 from megatron_opdv.models.weight_map import Rule
@@ -68,13 +69,16 @@ def adapt(linear: nn.Module, rule: Rule, lora: Lora, ranks: int) -> None:
 
 
 def let_gradients_in(block: nn.Module) -> None:
-    """A recomputed layer runs no backward pass unless its input wants a gradient, and ours may be frozen."""
+    """A recomputed layer runs no backward pass unless its input wants a gradient, and ours may be frozen.
+
+    Ranks that share experts must all run it, even those whose pack met no adapter before.
+    """
 
     def want(_: nn.Module, inputs: tuple[Tensor | None, ...]) -> None:
         if inputs[0] is not None and torch.is_grad_enabled():
             inputs[0].requires_grad_()
 
-    if any(isinstance(module, Adapter) for module in block.modules()):
+    if any(isinstance(module, Adapter | Experts) for module in block.modules()):
         block.register_forward_pre_hook(want)
 
 

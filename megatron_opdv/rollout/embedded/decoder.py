@@ -51,6 +51,13 @@ class Decoder:
         cache.length += 1
         return hidden
 
+    def serve_others(self) -> None:
+        """In lockstep, pass one token through for as long as another replica needs this one's experts."""
+        while self._model.agree(0) == [1]:
+            cache, ids = Prefill(), self.upload(torch.zeros(1, dtype=torch.long))
+            cache.start([1], self._device)
+            self._run(ids, ids.expand(3, -1), cache)
+
     def draw(self, hidden: Tensor, uniform: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
         """A token for each row, from its number between 0 and 1, and that token's log-probability."""
         dims = self._dims
@@ -65,7 +72,11 @@ class Decoder:
             dist.broadcast(drawn, group=dims.pipeline, group_src=dims.pipeline.size() - 1)
         return drawn[:, 0].long(), drawn[:, 1].float()
 
-    def _forward(
+    def _forward(self, *inputs: Any) -> Tensor:
+        self._model.agree(1)
+        return self._run(*inputs)
+
+    def _run(
         self, ids: Tensor, positions: Tensor, cache: Any, rows: Any = None, visual: Any = None
     ) -> Tensor:
         """The final hidden states; before the last stage, rows of no width."""

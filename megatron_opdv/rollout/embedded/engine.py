@@ -32,7 +32,10 @@ def _encode(model: VisionLanguageModel, prompts: Sequence[Prompt]) -> Tensor | N
 
 
 class EmbeddedEngine:
-    """Every rank of the model's replica makes the same calls, and gets the same responses."""
+    """The model's tensor and pipeline ranks make the same calls, and get the same responses.
+
+    In lockstep every other rank calls too, with requests of its own or none.
+    """
 
     def __init__(
         self,
@@ -61,6 +64,7 @@ class EmbeddedEngine:
                 if dropped := [place for place in places if place not in drawn]:
                     waiting.extendleft(reversed(dropped))
                     capacity = reached  # so that the next batch does not outgrow the budget in the same way
+            self._decoder.serve_others()
         return [drawn[place] for place in range(len(requests))]
 
     def close(self) -> None:

@@ -54,7 +54,7 @@ def server_launch(
         defaults |= CPU_DEFAULTS
         command += ["--dtype", "float32", "--enforce-eager", "--skip-mm-profiling"]
         command += ["--no-enable-chunked-prefill"]  # the CPU backend dies on part of a seeded prompt
-        if model.family == "qwen3_5":  # whose prefix cache needs chunks
+        if model.family.startswith("qwen3_5"):  # whose prefix cache needs chunks
             command += ["--no-enable-prefix-caching"]
     else:
         command += on_gpu

@@ -67,3 +67,4 @@ class Stats:
     lr: float
     grad_norm: float
     updated: bool
+    expert_load: dict[str, float | None]  # empty without experts

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.data.types import Prompt, View
+from megatron_opdv.distributed.context import WHOLE, Context
 from megatron_opdv.models.families.base import Family
 from megatron_opdv.models.kernels.segments import Segments
+from megatron_opdv.models.vlm import VisionLanguageModel
 from megatron_opdv.rollout.protocol import Response
 from megatron_opdv.training.batches.batch import Group
 
@@ -33,14 +35,26 @@ class Job:
 
 @dataclass(frozen=True)
 class Pack:
+    """Tokens and rows are those of this rank's stretch of the context."""
+
     jobs: list[Job]  # empty in a replica that has no work, but must take part in the collectives
     token_ids: Tensor
     positions: Tensor  # [3, tokens]
     segments: Segments
     visual_rows: Tensor  # where the images' features go
-    visual_kept: Tensor | None  # which of the features, where a view drops some
-    rows: Tensor  # for each response token, job by job, the row that predicts it
-    labels: Tensor  # those tokens
+    visual_kept: Tensor | None  # which of the features, unless all
+    labels: Tensor  # the response tokens, job by job
+    rows: Tensor  # those that predict one
+    places: Tensor | None  # of those rows among the labels, unless this rank has them all
+    real_tokens: int  # of the whole row, less padding
+
+    def predicting(self, hidden: Tensor) -> Tensor:
+        """The state that predicts each label, on every rank of the context."""
+        own = hidden.index_select(0, self.rows)
+        if self.places is None:
+            return own
+        spread = own.new_zeros(len(self.labels), own.shape[1]).index_copy(0, self.places, own)
+        return self.segments.context.add_up(spread)
 
 
 def balance(costs: Sequence[float], replicas: int) -> list[list[int]]:
@@ -54,8 +68,19 @@ def balance(costs: Sequence[float], replicas: int) -> list[list[int]]:
     return [sorted(share) for share in shares]
 
 
-def make_packs(jobs: list[Job], family: Family, settings: Settings, device: torch.device) -> list[Pack]:
-    """First fit, longest job first. There is always at least one pack."""
+def make_packs(jobs: list[Job], model: VisionLanguageModel, settings: Settings) -> list[Pack]:
+    """There is always one pack; and replicas in lockstep get as many, with empty ones first."""
+    bins = fill_bins(jobs, settings)
+    (count,) = model.agree(max(1, len(bins)))
+    multiple = model.dims.tensor.size() if model.config.sequence_parallel else 1
+    return [
+        make_pack(each, model.family, multiple, model.device, model.dims.context)
+        for each in [*([] for _ in range(count - len(bins))), *bins]
+    ]
+
+
+def fill_bins(jobs: list[Job], settings: Settings) -> list[list[Job]]:
+    """First fit, longest job first."""
     bins: list[list[Job]] = []
     room: list[int] = []
     for size, job in sorted(((job.size, job) for job in jobs), key=lambda sized: -sized[0]):
@@ -68,9 +93,7 @@ def make_packs(jobs: list[Job], family: Family, settings: Settings, device: torc
             room.append(settings.max_tokens_per_pack)
         bins[index].append(job)
         room[index] -= size
-    layout = settings.layout
-    multiple = layout.tensor_model_parallel_size if layout.sequence_parallel else 1
-    return [_pack(each, family, multiple, device) for each in bins or [[]]]
+    return bins
 
 
 def _fed(response: Response) -> tuple[int, ...]:
@@ -87,7 +110,10 @@ def _kept(view: View, visual: Tensor) -> Tensor:
     )
 
 
-def _pack(jobs: list[Job], family: Family, multiple: int, device: torch.device) -> Pack:
+def make_pack(
+    jobs: list[Job], family: Family, multiple: int, device: torch.device, context: Context = WHOLE
+) -> Pack:
+    """Each rank's stretch is a `multiple` of tokens long."""
     prompts = [job.prompt for job in jobs] or [Prompt(View(""), torch.zeros(1, dtype=torch.long), {})]
     inputs = [job.inputs for job in jobs] or [[(0,)]]
     ids, positions, visual, features_kept, next_positions = [], [], [], [], []
@@ -114,18 +140,35 @@ def _pack(jobs: list[Job], family: Family, multiple: int, device: torch.device) 
             start = starts[_fed(response)]
             rows += [sum(prompt_lengths[: index + 1]) - 1, *range(start, start + len(response.token_ids) - 1)]
 
-    # Padding for sequence parallelism continues the last response, where no other token can see it.
-    padding = torch.zeros(-cursor % multiple, dtype=torch.long)
+    # Padding continues the last response, where no other token can see it.
+    padding = torch.zeros(-cursor % (multiple * context.size), dtype=torch.long)
     lengths[-1][-1] += len(padding)
     labels = [token for job in jobs for response in job.group.responses for token in response.token_ids]
-    kept = torch.cat(features_kept)
+    segments, kept = Segments(prompt_lengths, lengths, device, context), torch.cat(features_kept)
+    predicting = torch.tensor(rows, dtype=torch.long)
+    real = (torch.arange(segments.all.total) < segments.prompts.total * bool(jobs)).index_fill_(
+        0, predicting, True
+    )
+    if family.experts:
+        segments.real = context.own(real).to(device)
+    own_rows, places = _own(predicting, segments)
+    visual_rows, features = _own(torch.cat(visual).nonzero()[:, 0], segments)
     return Pack(
         jobs,
-        torch.cat([*ids, padding]).to(device),
-        torch.cat([*positions, padding.expand(3, -1)], dim=1).to(device),
-        Segments(prompt_lengths, lengths, device),
-        torch.cat(visual).nonzero()[:, 0].to(device),
-        None if kept.all() else kept.nonzero()[:, 0].to(device),
-        torch.tensor(rows, dtype=torch.long, device=device),
+        context.own(torch.cat([*ids, padding])).to(device),
+        context.own(torch.cat([*positions, padding.expand(3, -1)], dim=1).T).T.to(device),
+        segments,
+        visual_rows.to(device),
+        None if kept.all() and context.size == 1 else kept.nonzero()[features, 0].to(device),
         torch.tensor(labels, dtype=torch.long, device=device),
+        own_rows.to(device),
+        places.to(device) if context.size > 1 else None,
+        int(real.sum()),
     )
+
+
+def _own(rows: Tensor, segments: Segments) -> tuple[Tensor, Tensor]:
+    """Those in this rank's stretch, counted from its start; and their places among `rows`."""
+    length = segments.context.share(segments.all.total)
+    places = (rows // length == segments.context.rank).nonzero()[:, 0]
+    return rows[places] % length, places

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+import torch.distributed as dist
+
 from megatron_opdv.rollout.embedded.engine import EmbeddedEngine
 from megatron_opdv.rollout.protocol import Request, Response, Sampling
 from megatron_opdv.training.planning.plan import Plan
@@ -27,14 +29,18 @@ class Sampler(Protocol):
 
 class EmbeddedSampler:
     def __init__(self, plan: Plan, student: Student, vision: Vision, budget: float) -> None:
-        self._student = student
-        self._engine = EmbeddedEngine(
-            student.model, plan.source, plan.settings.layout, budget, vision.features
-        )
+        self._student, self._context = student, student.model.dims.context
+        # Context ranks each have all the weights, so they draw for different prompts, with whole images.
+        encode = [vision.features] * (self._context.size == 1)
+        self._engine = EmbeddedEngine(student.model, plan.source, plan.settings.layout, budget, *encode)
 
     def draw(self, requests: Sequence[Request], sampling: Sampling) -> Drawn:
         self._student.gathered()
-        return self._engine.generate(requests, sampling)
+        ranks = self._context.size
+        drawn = [self._engine.generate(requests[self._context.rank :: ranks], sampling)] * ranks
+        if ranks > 1:
+            dist.all_gather_object(drawn, drawn[0], group=self._context.group)
+        return [drawn[place % ranks][place // ranks] for place in range(len(requests))]
 
     def follow(self, student: Student) -> None:
         pass

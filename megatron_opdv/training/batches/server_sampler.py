@@ -3,17 +3,17 @@
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from threading import Thread
 
 import torch
 
 from megatron_opdv.config.servers import ServerOptions
 from megatron_opdv.data.views import Sample, original_view
+from megatron_opdv.distributed.background import in_background
 from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import RowError, RunError
+from megatron_opdv.models.experts.forms import in_form
 from megatron_opdv.models.lora.targets import is_adapter, linear_modules
 from megatron_opdv.models.weights import gather_merged, gather_tensors
 from megatron_opdv.rollout.protocol import Request, Sampling, StaleWeights, Weights
@@ -59,16 +59,7 @@ class ServerSampler:
     def start(self, requests: Sequence[Request], sampling: Sampling) -> Callable[[], Drawn]:
         """The servers then work in the background until `finish`."""
         engine = self._engine
-        future: Future[Drawn] = Future()
-
-        def work() -> None:
-            try:
-                future.set_result(engine.generate(requests, sampling) if engine else [])
-            except BaseException as error:
-                future.set_exception(error)
-
-        Thread(target=work, daemon=True).start()  # a daemon, so that a hung server cannot hold up the exit
-        return future.result
+        return in_background(lambda: engine.generate(requests, sampling) if engine else []).result
 
     def finish(self, started: Callable[[], Drawn]) -> Drawn:
         with self._world.failing_together():
@@ -115,14 +106,13 @@ class ServerSampler:
 
     def _send(self, update: Callable[[VllmEngine, Weights], None], weights: Weights) -> None:
         with self._world.failing_together():
-            if self._world.dims.data.rank() == 0:
-                try:
-                    if self._engine:
-                        update(self._engine, weights)
-                except (RunError, OSError):
-                    deque(weights, maxlen=0)  # the other ranks are waiting in its collectives
-                    raise
-                deque(weights, maxlen=0)
+            try:
+                if self._engine and self._world.rank == 0:
+                    update(self._engine, in_form(weights, self._plan.source.expert_form))
+            except (RunError, OSError):
+                deque(weights, maxlen=0)  # the other ranks are waiting in its collectives
+                raise
+            deque(weights, maxlen=0)
 
     def _on_first_rank(self, call: Callable[[VllmEngine], None]) -> None:
         with self._world.failing_together():

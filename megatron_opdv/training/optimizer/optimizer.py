@@ -1,16 +1,19 @@
 """Megatron's DDP and learning-rate schedule, and AdamW, around the parameters that train."""
 
 import math
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
     finalize_model_grads,
 )
 from megatron.core.optimizer import DistributedOptimizer
+from megatron.core.optimizer.clip_grads import get_grad_norm_fp32
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from megatron_opdv.config.settings import Settings
@@ -21,7 +24,9 @@ from megatron_opdv.models.vlm import VisionLanguageModel
 from megatron_opdv.models.weights import read_first_values
 from megatron_opdv.training.optimizer.device_adam import DeviceAdam
 from megatron_opdv.training.optimizer.host_adam import HostAdam
-from megatron_opdv.training.optimizer.shards import Adam, StateDict, write_own
+from megatron_opdv.training.optimizer.shards import Adam, StateDict, buffers_of, write_own
+
+_CLIP_EPS = 1e-6  # as in Megatron and PyTorch
 
 
 class Optimizer:
@@ -29,13 +34,17 @@ class Optimizer:
         self._settings, dims = settings, model.dims
         model.config.finalize_model_grads_func = finalize_model_grads
         self.ddp = _wrap(model, settings, dims)
-        self._reduction = OrderedReduction(self.ddp) if settings.layout.overlap_grad_reduce else None
+        self._bucket_groups = self.ddp.bucket_groups, self.ddp.expert_parallel_bucket_groups
+        self._reductions = (
+            [*map(OrderedReduction, self._bucket_groups)] if settings.layout.overlap_grad_reduce else []
+        )
         self._gathering = False  # whether other replicas' shards of the last update are still on their way
         self._adam: Adam = (HostAdam if settings.layout.optimizer_cpu_offload else DeviceAdam)(
             self.ddp, settings
         )
         self._schedule, self.shards = _schedule(settings), self._adam.shards
-        self.sharded = settings.layout.use_distributed_optimizer and dims.data.size() > 1
+        copies = max(each.data_parallel_group.size() for each in buffers_of(self.ddp))
+        self.sharded = settings.layout.use_distributed_optimizer and copies > 1
         if settings.layout.bf16:  # the source may be more exact than the parameters
             for shard in self.shards:
                 read_first_values(model, source, shard.rule, shard.master.detach().view(-1), shard.start)
@@ -60,7 +69,7 @@ class Optimizer:
 
     def wait(self) -> None:
         """Until the parameters have all of the last update."""
-        for group in self.ddp.bucket_groups if self._gathering else ():
+        for group in chain(*self._bucket_groups) if self._gathering else ():
             group.finish_param_sync(skip_next_bucket_dispatch=True)
         self._gathering = False
 
@@ -71,15 +80,20 @@ class Optimizer:
 
     def zero_gradients(self) -> None:
         self.wait()
-        if self._reduction:
-            self._reduction.reset()
+        for reduction in self._reductions:
+            reduction.reset()
         self.ddp.zero_grad_buffer()
 
     @torch.no_grad()
     def step(self) -> float:
         """Clip the gradient and step, unless it is not finite. Return its norm, which all ranks agree on."""
-        norm = self._adam.step(self.lr)
+        shards, limit = [shard for shard in self.shards if shard.master.numel()], self._settings.clip_grad
+        counted = [shard.gradient for shard in shards if not shard.is_copy]
+        norm = float(get_grad_norm_fp32(counted, grad_stats_parallel_group=dist.group.WORLD))
         if math.isfinite(norm):
+            if shards and 0 < limit < norm + _CLIP_EPS:
+                torch._foreach_mul_([shard.gradient for shard in shards], limit / (norm + _CLIP_EPS))
+            self._adam.step(self.lr)
             if self._settings.layout.overlap_param_gather:
                 self.ddp.start_param_sync()
                 self._gathering = True
@@ -91,7 +105,7 @@ def _wrap(model: VisionLanguageModel, settings: Settings, dims: ParallelDims) ->
     layout = settings.layout
     # As in Megatron, only a first stage has several buckets: the others have time to spare as it finishes.
     in_buckets = layout.overlap_grad_reduce and dims.first_stage
-    size = (layout.ddp_bucket_size or max(40_000_000, 1_000_000 * dims.data.size())) if in_buckets else None
+    size = (layout.ddp_bucket_size or max(40_000_000, 1_000_000 * dims.copies.size())) if in_buckets else None
     config = DistributedDataParallelConfig(
         grad_reduce_in_fp32=True,
         use_distributed_optimizer=layout.use_distributed_optimizer,
@@ -101,7 +115,9 @@ def _wrap(model: VisionLanguageModel, settings: Settings, dims: ParallelDims) ->
     )
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     places = (
-        DistributedOptimizer.compute_full_param_layout(trained, size, dims.data.size(), config)
+        DistributedOptimizer.compute_full_param_layout(
+            trained, size, dims.copies.size(), config, dims.expert_copies.size()
+        )
         if layout.use_distributed_optimizer
         else None
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from megatron_opdv.config.layout import Layout
 from megatron_opdv.models.vlm import VisionLanguageModel
 from megatron_opdv.models.weight_map import Rule
+from megatron_opdv.models.weights import groups_of
 
 type StateDict = dict[str, list[Tensor]]  # for each kind of tensor, one for each shard
 
@@ -27,6 +28,10 @@ class Shard:
     def of(self, parameter: Tensor) -> Tensor:
         return parameter.detach().view(-1)[self.start : self.start + self.master.numel()]
 
+    @property
+    def gradient(self) -> Tensor:
+        return self.of(vars(self.parameter)["main_grad"])
+
 
 class Adam(Protocol):
     """AdamW on float32 shards, whose gradients are in `main_grad`."""
@@ -39,8 +44,13 @@ class Adam(Protocol):
     def set_updates(self, updates: int) -> None:
         """For the bias correction."""
 
-    def step(self, lr: float) -> float:
-        """Clip, update and write the parameters, unless the gradient is not finite. Return its norm."""
+    def step(self, lr: float) -> None:
+        """Update, and write the parameters."""
+
+
+def buffers_of(ddp: Any) -> list[Any]:
+    """Experts have buffers of their own, as other ranks share them."""
+    return [*ddp.buffers, *ddp.expert_parallel_buffers]
 
 
 def make_shards(
@@ -48,9 +58,9 @@ def make_shards(
 ) -> list[Shard]:
     """`own` gives the start and the float32 values of this rank's stretch of a parameter."""
     dims, shards = model.dims, []
-    replicated = dims.data.rank() > 0 and not layout.use_distributed_optimizer
     for rule, parameter in model.mapped_parameters():
         if parameter.requires_grad:
+            replicated = groups_of(rule, dims)[1].rank() > 0 and not layout.use_distributed_optimizer
             copied = getattr(parameter, "shared", False) or (rule.dim is None and dims.tensor.rank() > 0)
             shards.append(Shard(rule, parameter, *own(parameter), is_copy=replicated or copied))
     return shards

@@ -31,8 +31,13 @@ class Activations:
         self._ranks = self._layout.tensor_model_parallel_size
         self._hidden = plan.family.text.hidden_size / (self._ranks if self._layout.sequence_parallel else 1)
         self._layers = [self._text_layer(layer) for layer in stages[stage]]
+        self._mlp_gradients, self._expert_gradient = 4 * max(map(plan.family.mlp_width, stages[stage])), 0.0
+        if experts := plan.family.experts:
+            self._mlp_gradients += experts.chosen * (2 * experts.width + 2 * experts.hidden)
+            own = experts.count / self._layout.expert_model_parallel_size * (not plan.settings.has_adapters)
+            self._expert_gradient = own * 2 * experts.width * experts.hidden
 
-    def most(self, tokens: int, patches: float) -> float:
+    def most(self, tokens: float, patches: float) -> float:
         """Bytes, with the most recomputation that the flags allow."""
         layout, count = self._layout, len(self._layers)
         if layout.recompute_granularity != "full":
@@ -41,12 +46,14 @@ class Activations:
         text = min(count, layout.recompute_num_layers or 0) if some else count
         return self.of(tokens, patches, text, self._plan.family.vision.num_hidden_layers)
 
-    def of(self, tokens: int, patches: float, text: int, vision: int) -> float:
+    def of(self, tokens: float, patches: float, text: int, vision: int) -> float:
         """Bytes, with the first `text` and `vision` layers recomputed."""
         family, layers = self._plan.family, self._layers
         kept = tokens * (text * self._hidden + sum(layers[text:]) + 4 * family.text.hidden_size)
         # These take turns: a chunk of logits, and a layer's recomputation with its MLP's gradients.
-        passing = tokens * (max(layers) * bool(text) + 4 * family.text.intermediate_size / self._ranks)
+        passing = (
+            tokens * (max(layers) * bool(text) + self._mlp_gradients / self._ranks) + self._expert_gradient
+        )
         passing = max(passing, self._logits(tokens) / self._width)
         if self._first:
             width, levels = family.vision.hidden_size, 1 + family.deepstack_levels
@@ -60,7 +67,7 @@ class Activations:
             passing = max(passing, patches * layer * 1.5 - kept * (not self._trains_encoder))
         return self._width * (self._in_flight * kept + passing) + self._ends()
 
-    def forward_only(self, tokens: int, patches: float) -> float:
+    def forward_only(self, tokens: float, patches: float) -> float:
         """Bytes of a pass that keeps nothing, such as a sampler's over its prompts."""
         vision, levels = self._plan.family.vision, 1 + self._plan.family.deepstack_levels
         encoder = patches * (
@@ -81,7 +88,11 @@ class Activations:
         # Our zero-centred norm keeps its input in float32.
         in_float = family.options.get("layernorm_zero_centered_gamma") and not self._layout.transformer_engine
         norm = 4 / self._width if in_float else 1
-        mlp = (3 if self._layout.fuses("bias_swiglu") else 5) * text.intermediate_size
+        mlp = (3 if self._layout.fuses("bias_swiglu") else 5) * family.mlp_width(layer)
+        if (experts := family.experts) and family.is_sparse(layer):  # as if they were evenly loaded
+            mlp += (
+                experts.chosen * (5 * experts.width + experts.hidden) + 4 * experts.count + 2 * experts.hidden
+            )
         if family.recurrent_layers and text.layer_types[layer] == "linear_attention":
             keys = text.linear_num_key_heads * text.linear_key_head_dim
             mixer = 8 * keys + 15 * text.linear_num_value_heads * text.linear_value_head_dim
@@ -89,9 +100,10 @@ class Activations:
             queries, keys = (n * text.head_dim for n in (text.num_attention_heads, text.num_key_value_heads))
             gate = 2 * queries * bool(family.options.get("attention_output_gate"))
             mixer = (3 + norm) * queries + (3 + norm) * keys + gate + 4 * text.head_dim * self._ranks
+            mixer += queries * (self._layout.context_parallel_size > 1)  # the output, by heads and by tokens
         return (2 + 2 * norm) * self._hidden + (mixer + mlp) / self._ranks
 
-    def _logits(self, tokens: int) -> float:
+    def _logits(self, tokens: float) -> float:
         """Bytes."""
         vocabulary = self._plan.family.text.vocab_size / self._ranks
         return 4 * min(CHUNK_LOGITS["cuda"], min(tokens, self._response_tokens) * vocabulary) * self._last
@@ -100,8 +112,10 @@ class Activations:
         """Bytes for the embedding's gradient, and the teacher's states of a whole step."""
         plan, text = self._plan, self._plan.family.text
         rows = text.vocab_size / self._ranks * (self._first and not plan.settings.has_adapters)
-        rows += self._response_tokens * (self._last and plan.method.has_teacher)
-        return self._width * rows * text.hidden_size
+        states = self._response_tokens * (self._last and plan.method.has_teacher)
+        return self._width * (
+            rows * text.hidden_size + states * (plan.teacher or plan).family.text.hidden_size
+        )
 
 
 class AsNeeded:
@@ -114,7 +128,9 @@ class AsNeeded:
     def __call__(self, model: Any, pack: Pack) -> None:
         images = (job.prompt.pixels for job in pack.jobs if job.prompt.pixels and model.pre_process)
         patches = sum(sum(model.family.patches(pixels)) for pixels in images)
-        text, vision = self._activations.recomputed(len(pack.token_ids), patches, self._room)
+        patches /= model.dims.context.size
+        # Recomputing a layer repeats its experts' exchanges, so replicas that share those must agree.
+        text, vision = model.agree(*self._activations.recomputed(len(pack.token_ids), patches, self._room))
         self.most = max(self.most, self._activations.of(len(pack.token_ids), patches, text, vision))
         model.config.recompute_num_layers = text
         if model.pre_process:

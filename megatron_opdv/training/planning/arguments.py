@@ -80,6 +80,8 @@ def _refuse_unused(settings: Settings) -> None:
     """Refuse the flags that the method would ignore."""
     method, why = METHODS[settings.method], f"with --method {settings.method}"
     unused = {name: why for each in METHODS.values() for name in each.uses - method.uses}
+    if not method.has_teacher:
+        unused["teacher_hf_model"] = why
     if not method.samples:
         unused |= dict.fromkeys(flags_of(RolloutSettings), why)
     if not settings.has_held_out_rows and (settings.replay_rollouts or not method.samples):

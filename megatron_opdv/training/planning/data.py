@@ -45,15 +45,18 @@ class TrainingData:
             )
 
 
-def open_data(settings: Settings, source: HfModel, world: World | None) -> tuple[Method, TrainingData]:
+def open_data(
+    settings: Settings, source: HfModel, world: World | None, teacher_prompts: PromptBuilder | None
+) -> tuple[Method, TrainingData]:
     """The method comes with the final settings, as the data may decide the number of steps."""
     reading = settings.box_format, settings.column, settings.box_padding
     rows = open_set(settings.data_path, *reading)
     if first_release := began_with_first_release(settings, rows.fingerprint):
         rows = open_set(settings.data_path, *reading, first_release=True)
-    prompts = teacher_prompts = PromptBuilder(source.folder, settings.image_limits, settings.chat)
-    if settings.teacher_max_pixels:
+    prompts = PromptBuilder(source.folder, settings.image_limits, settings.chat)
+    if settings.teacher_max_pixels and not teacher_prompts:
         teacher_prompts = PromptBuilder(source.folder, settings.teacher_image_limits, settings.chat)
+    teacher_prompts = teacher_prompts or prompts
     training, held_back = _split(rows, settings.split, world)
     if settings.epochs:
         steps = round(settings.epochs * len(training) / settings.global_batch_size, 9)

@@ -1,6 +1,7 @@
 """An estimate of each stage's memory."""
 
 import math
+from dataclasses import replace
 
 from megatron_opdv.config.layout import Layout
 from megatron_opdv.models.families.base import HEAD
@@ -23,17 +24,25 @@ type Sizes = dict[str, float]
 
 def describe(plan: Plan) -> str:
     settings, layout, checked = plan.settings, plan.settings.layout, plan.data.schedule.checked
-    rows = checked.rows
+    rows, context = checked.rows, layout.context_parallel_size
     lines = [
         f"{settings.hf_model}: {plan.source.family}, {parameter_count(plan):,} parameters, "
         f"{'bf16' if layout.bf16 else 'float32'}, {layout.transformer_impl} layers, method {settings.method}",
         f"{count(plan.trainable.tensors()):,} parameters train"
         + f", in adapters of rank {settings.lora_rank}" * settings.has_adapters,
         f"{world_size(settings)} process(es) = tensor {layout.tensor_model_parallel_size} x pipeline "
-        f"{layout.pipeline_model_parallel_size} x data {world_size(settings) // layout.replica_size}",
+        f"{layout.pipeline_model_parallel_size}{f' x context {context}' * (context > 1)} "
+        f"x data {world_size(settings) // layout.replica_size}"
+        + f"; experts over {layout.expert_model_parallel_size}"
+        * (layout.expert_model_parallel_size > 1),
         f"{rows.name}: {len(rows):,} rows{f' in {len(rows.files):,} files' * (len(rows.files) > 1)}, "
         f"{len(checked.faults)} skipped as bad, longest prompt {max(checked.lengths.values()):,} tokens",
     ]
+    if plan.teacher:
+        lines.insert(
+            2,
+            f"frozen teacher {settings.teacher_hf_model}: {parameter_count(plan.of_teacher()):,} parameters",
+        )
     if settings.split:
         lines.append(
             f"--split {settings.split} keeps {len(rows) - plan.data.schedule.size:,} of them out of training"
@@ -64,8 +73,7 @@ def memory_table(plan: Plan) -> str:
             *(f"{each / GIB:.2f}" for each in [*sizes.values(), peak(sizes)]),
         ]
         lines.append("".join(f"{cell:>12}" for cell in cells))
-    if plan.settings.layout.optimizer_cpu_offload:
-        most = max(host_bytes(plan, stage) for stage in range(len(stages)))
+    if most := max(host_bytes(plan, stage) for stage in range(len(stages))):
         lines.append(f"Each rank also keeps up to {most / GIB:.1f} GiB in host memory.")
     return "\n".join(lines)
 
@@ -87,13 +95,21 @@ def estimate(plan: Plan, stage: int, room: float | None = None) -> Sizes:
         "weights": width * (trained + frozen),
         "gradients": 4 * trained,
         "optimizer": (8 + 4 * layout.bf16) * on_device,
-        "teacher": (width * trained + 4 * layout.bf16 * on_device) * plan.method.has_teacher,
+        "teacher": (width * trained + 4 * layout.bf16 * on_device) * plan.averages,
     }
+    tokens, patches = _fullest_pack(plan), _most_patches(plan)
+    activations = Activations(plan, stage).most(
+        *(each / layout.context_parallel_size for each in (tokens, patches))
+    )
+    if plan.teacher:
+        teacher = plan.of_teacher()
+        sizes["teacher"] = width * sum(_parameters(teacher, stage)[:2])
+        own = (each / layout.context_parallel_size for each in (tokens, _most_patches(teacher)))
+        activations = max(activations, Activations(teacher, stage).forward_only(*own))
     if plan.settings.colocate_rollouts:
         sizes["vLLM asleep"] = _SERVER_ASLEEP
     working, least, most = sampler_needs(plan, stage)
     cache = DEFAULT_BUDGET if room is None else room - state(sizes) - working
-    activations = Activations(plan, stage).most(_fullest_pack(plan), _most_patches(plan))
     return sizes | {"sampler": working + min(max(cache, least), most), "activations": activations}
 
 
@@ -107,11 +123,13 @@ def peak(sizes: Sizes) -> float:
 
 
 def host_bytes(plan: Plan, stage: int) -> float:
-    return (
-        plan.settings.layout.optimizer_cpu_offload
-        * (12 + 4 * plan.method.has_teacher)
-        * _parameters(plan, stage)[2]
+    """Offloaded state; and a background save's copy, of what no other rank saves."""
+    settings, layout = plan.settings, plan.settings.layout
+    sharded = replace(
+        plan, settings=replace(settings, layout=replace(layout, use_distributed_optimizer=True))
     )
+    offloaded, copied = _parameters(plan, stage)[2], _parameters(sharded, stage)[2]
+    return plan.state_bytes * (layout.optimizer_cpu_offload * offloaded + settings.async_save * copied)
 
 
 def sampler_needs(plan: Plan, stage: int) -> tuple[float, float, float]:
@@ -126,6 +144,7 @@ def sampler_needs(plan: Plan, stage: int) -> tuple[float, float, float]:
         weights = (2 if layout.bf16 else 4) * parameter_count(plan) / layout.tensor_model_parallel_size
         group = size.group(longest, responses, settings.max_response_length)
         return weights + _SERVER_AT_WORK, group, prompts * group
+    prompts = math.ceil(prompts / layout.context_parallel_size)
     group = CacheSize.of(plan.family, layout).group(longest, responses, settings.max_response_length)
     tokens = max(longest, min(PREFILL_TOKENS, prompts * longest))
     # While a token is drawn: float32 log-probabilities and chances, and the float64 sums of those.
@@ -141,12 +160,14 @@ def _parameters(plan: Plan, stage: int) -> tuple[int, int, float]:
     """On one rank: those that train, the frozen ones, and those whose float32 state it keeps."""
     layout = plan.settings.layout
     ranks, stages = layout.tensor_model_parallel_size, layout.stages(plan.family.text.num_hidden_layers)
-    counts = {True: 0, False: 0}
+    counts, shard = {True: 0, False: 0}, 0.0
     for name, rule in plan.trainable.rules(ranks).items():
         if stage_of(name, stages) == stage and not (name == HEAD and plan.source.tied and len(stages) == 1):
-            counts[rule in plan.trainable] += math.prod(rule.local_matrix(ranks))
-    replicas = world_size(plan.settings) // layout.replica_size
-    return counts[True], counts[False], counts[True] / (replicas if layout.use_distributed_optimizer else 1)
+            cuts = layout.expert_model_parallel_size if rule.of_experts else ranks
+            copies = world_size(plan.settings) // len(stages) // cuts
+            counts[rule in plan.trainable] += (size := math.prod(rule.local_matrix(cuts)))
+            shard += (rule in plan.trainable) * size / (copies if layout.use_distributed_optimizer else 1)
+    return counts[True], counts[False], shard
 
 
 def _fullest_pack(plan: Plan) -> int:

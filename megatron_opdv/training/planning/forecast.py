@@ -37,7 +37,7 @@ def schedule_warning(settings: Settings) -> str | None:
 def check_disk(plan: Plan) -> None:
     """An old checkpoint goes only once the new one is whole, so there must be room for one more."""
     settings, done = plan.settings, plan.done
-    each = (12 + 4 * plan.method.has_teacher) * count(plan.trainable.tensors())
+    each = plan.state_bytes * count(plan.trainable.tensors())
     saves = math.ceil(settings.train_iters / settings.save_interval) - done // settings.save_interval
     replaced = [step for step in folders.saved_steps(settings.save) if step and step not in plan.spared]
     more = min(

@@ -12,7 +12,7 @@ from megatron_opdv.errors import UserError
 from megatron_opdv.methods.base import Method
 from megatron_opdv.models.families.base import Family
 from megatron_opdv.models.families.registry import family_of
-from megatron_opdv.models.fit import fitted
+from megatron_opdv.models.fit import fitted, teacher_layout
 from megatron_opdv.models.hub import HfModel, find_model
 from megatron_opdv.models.trainable import Trainable
 from megatron_opdv.models.vlm import stage_of
@@ -21,6 +21,7 @@ from megatron_opdv.run.identity import identity
 from megatron_opdv.run.start import find_start, lock, spared_steps
 from megatron_opdv.storage import Record
 from megatron_opdv.training.planning.data import TrainingData, open_data
+from megatron_opdv.training.planning.teacher import TeacherModel, find_teacher
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,24 @@ class Plan:
     identity: Record
     start: Checkpoint | None
     spared: list[int]  # steps whose checkpoints are never deleted
+    teacher: TeacherModel | None = None  # a frozen one
+
+    def of_teacher(self) -> "Plan":
+        """With the frozen teacher in the student's place."""
+        assert self.teacher
+        source, family, _ = self.teacher
+        settings = replace(self.settings, layout=teacher_layout(self.settings.layout, family))
+        return replace(self, settings=settings, source=source, family=family, trainable=Trainable(family))
+
+    @property
+    def averages(self) -> bool:
+        """Whether the teacher is the student's moving average."""
+        return self.method.has_teacher and not self.teacher
+
+    @property
+    def state_bytes(self) -> int:
+        """Of each trained parameter: its float32 value, Adam's moments, and the average."""
+        return 12 + 4 * self.averages
 
     @property
     def done(self) -> int:
@@ -45,8 +64,8 @@ class Plan:
 
 
 def world_size(settings: Settings) -> int:
-    """Outside torchrun, a dry run plans for one replica."""
-    alone = settings.layout.replica_size if settings.dry_run else 1
+    """Outside torchrun, a dry run plans for the fewest processes that its layout needs."""
+    alone = settings.layout.least_processes if settings.dry_run else 1
     return settings.world_size or int(os.environ.get("WORLD_SIZE", alone))
 
 
@@ -84,8 +103,11 @@ def _with_adapters(settings: Settings, trainable: Trainable) -> Settings:
 
 def _plan(settings: Settings, stack: ExitStack | None) -> tuple[Plan, World | None]:
     source = find_model(settings.hf_model)
-    family = family_of(source.config)
-    settings = replace(settings, layout=fitted(settings.layout, family, world_size(settings)))
+    family, teacher = family_of(source.config), find_teacher(settings, source)
+    if settings.moe_aux_loss_coeff and not family.experts:
+        raise UserError("--moe-aux-loss-coeff has no effect, as the model has no experts; remove it.")
+    layout = fitted(settings.layout, family, world_size(settings), teacher.family if teacher else None)
+    settings = replace(settings, layout=layout)
     trainable = Trainable.of(settings, family)
     settings = _with_adapters(settings, trainable)
     wait = max(
@@ -93,7 +115,7 @@ def _plan(settings: Settings, stack: ExitStack | None) -> tuple[Plan, World | No
         2 * settings.servers.longest_wait if settings.servers else 0,
     )
     world = World(settings.layout, timedelta(seconds=wait)) if stack else None
-    method, data = open_data(settings, source, world)
+    method, data = open_data(settings, source, world, teacher.prompts if teacher else None)
     settings, together = method.settings, world.failing_together if world else nullcontext
     with together():
         if stack and world and world.rank == 0:
@@ -103,8 +125,10 @@ def _plan(settings: Settings, stack: ExitStack | None) -> tuple[Plan, World | No
             check_tensors(family, source)
         rows, template = data.schedule.checked.rows.fingerprint, data.prompts.fingerprint
         own = identity(settings, source.fingerprint if world else None, rows, template, data.first_release)
+        if teacher:
+            own["teacher_hf_model"] = teacher.checked_fingerprint() if world else None
         start, spared = find_start(settings, own), spared_steps(settings)
         if start:
             start.verify(*((world.rank, world.size) if world else ()))
     data.start_after(start, settings.train_iters)
-    return Plan(settings, source, family, trainable, method, data, own, start, spared), world
+    return Plan(settings, source, family, trainable, method, data, own, start, spared, teacher), world

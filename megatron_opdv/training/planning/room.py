@@ -90,9 +90,12 @@ def _check_fit(plan: Plan, stage: int, room: float) -> None:
 def _check_host(plan: Plan, stage: int) -> None:
     need = footprint.host_bytes(plan, stage) * int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     if need > (total := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
+        flag, cure = "--optimizer-cpu-offload", "Train adapters with --lora-rank instead."
+        if plan.settings.async_save:
+            flag, cure = "--async-save", "Remove that flag (in a Slurm recipe, set ASYNC_SAVE=0)."
         raise UserError(
-            f"--optimizer-cpu-offload needs about {need / GIB:.0f} GiB of host memory, and this machine has "
-            f"{total / GIB:.0f}. Train adapters with --lora-rank instead."
+            f"with {flag} the run needs about {need / GIB:.0f} GiB of host memory, and this machine has "
+            f"{total / GIB:.0f}. {cure}"
         )
 
 
@@ -121,13 +124,21 @@ def _fastest(plan: Plan, room: float, more: Flags) -> str | None:
             ({"tensor_model_parallel_size": size, "sequence_parallel": True}, 0.1 * size) for size in sizes
         ]
         choices.append([({}, 0), *cuts])
+    if (experts := plan.family.experts) and "expert_model_parallel_size" not in given:
+        shares = (size for size in range(2, world_size(settings) + 1) if experts.count % size == 0)
+        choices.append([({}, 0), *(({"expert_model_parallel_size": size}, 0.01 * size) for size in shares)])
+    if "context_parallel_size" not in given:
+        sizes = (size for size in (2, 4, 8) if world_size(settings) % (size * layout.replica_size) == 0)
+        choices.append([({}, 0), *(({"context_parallel_size": size}, 0.15 * size) for size in sizes)])
     settings = replace(settings, world_size=world_size(settings), **more)
     trainable = Trainable.of(settings, plan.family) if more else plan.trainable
     for chosen in sorted(product(*choices), key=lambda chosen: sum(cost for _, cost in chosen)):
         flags = {name: value for each, _ in chosen for name, value in each.items()}
         with suppress(UserError):  # a layout that the model does not take
             other = layout_of(given | flags, bool(layout.fusions), layout.transformer_engine and not more)
-            other = fitted(other, plan.family, world_size(settings))
+            other = fitted(
+                other, plan.family, world_size(settings), plan.teacher.family if plan.teacher else None
+            )
             tried = replace(plan, settings=replace(settings, layout=other), trainable=trainable)
             stages = range(other.pipeline_model_parallel_size)
             if all(footprint.peak(footprint.estimate(tried, stage, room=0)) <= room for stage in stages):
