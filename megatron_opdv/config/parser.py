@@ -81,6 +81,8 @@ def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
             if each.megatron:
                 action = megatron._option_string_actions[dashed(each.name)]
                 action.default, action.help = None, replace(each, help=each.help or action.help or "").text
+                if action.nargs == "+" and not each.many:
+                    action.nargs = None
                 group._add_action(action)
             else:
                 add_flags(group, [each], defaults=False)

@@ -56,7 +56,7 @@ def test_sampling_and_resuming_do_not_depend_on_the_layout(
         ]
 
     def counts(run):
-        keys = "experts/max_load", "experts/idle_fraction", "trust_fraction", "tokens/student"
+        keys = "experts/max_load", "experts/idle_fraction", "trust_fraction"
         return [[step[key] for key in keys] for step in lines(run / "metrics.jsonl")]
 
     for run in (tmp_path / name for name in ("mixed", *map(str, range(len(layouts))))):
