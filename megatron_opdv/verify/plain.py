@@ -77,7 +77,8 @@ class PlainTrainer:
         for row, group in responses.items():
             for ids, token_losses in zip(group, self.token_losses(self.rows[row], group), strict=True):
                 loss = token_losses.sum() / (sum(lengths) if self.per_token else len(ids) * len(lengths))
-                loss.backward()
+                if loss.requires_grad:  # a row with no image does not reach a projector's adapters
+                    loss.backward()
                 total += loss.item()
         norm = torch.nn.utils.clip_grad_norm_(self.trained.values(), self.clip)
         self.optimizer.step()

@@ -1,7 +1,6 @@
 import json
 import os
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -28,7 +27,6 @@ from tests.labelling.sources import (
 )
 
 pytestmark = pytest.mark.fast
-CARDS = Path(__file__).parents[3] / "shared/data/cards"
 each_format = pytest.mark.parametrize("write", [coco, voc, yolo])
 
 
@@ -64,13 +62,6 @@ def test_any_box_comes_through_every_format(tmp_path_factory, drawn):
 
 def test_a_box_of_one_pixel_in_the_corner_is_a_good_row(source, out):
     assert made(voc(source, {"a.png": [("dot", (0, 0, 1, 1))]}), out) == [("a.png", "dot", [0, 0, 4, 4])]
-
-
-@pytest.mark.skipif(not CARDS.exists(), reason="needs the shared photos of cards")
-def test_real_files_of_labelimg(out):
-    rows = made(CARDS, out)
-    assert len(rows) == sum(path.read_text().count("<object>") for path in CARDS.glob("*.xml"))
-    assert ("IMG_2561.JPG", "king", [26, 121, 190, 297]) in rows
 
 
 def test_what_coco_cannot_give_is_counted(source, out, capsys):

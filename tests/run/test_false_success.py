@@ -278,7 +278,7 @@ def test_rows_that_would_train_wrongly_or_crash_are_found_at_the_start(flags, ro
 
 def test_all_of_megatrons_other_flags_are_listed_with_their_reasons():
     harmless = [
-        "--context-parallel-size",
+        "--log-interval",
         "1",
         "--hidden-dropout=0.0",
         "--use-mcore-models",
@@ -288,7 +288,7 @@ def test_all_of_megatrons_other_flags_are_listed_with_their_reasons():
     assert parse_settings([*REQUIRED, *harmless]) == parse_settings(REQUIRED)
     with pytest.raises(UserError) as refusal:
         parse_settings(
-            [*REQUIRED, "--context-parallel-size=2", "--fp16", "--num-layers", "3", "--seq-length=9", "--lrr"]
+            [*REQUIRED, "--cp-comm-type=p2p", "--fp16", "--num-layers", "3", "--seq-length=9", "--lrr"]
         )
     reasons = ["context parallelism", "--bf16", "model's shape", "--max-prompt-length", "Did you mean --lr?"]
     assert all(map(str.__contains__, str(refusal.value).splitlines(), reasons))

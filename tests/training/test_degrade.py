@@ -14,11 +14,11 @@ from tests.rollout.fake_server import CHAT, view_of
 SPY = """
 from megatron_opdv.training.vision import FeatureCache
 get = FeatureCache.get
-def spy(self, prompt, encode):
+def spy(self, owner, prompt, encode):
     image = prompt.view.images[0]
     clean = image.height == 40 and (0, 0, 0) not in {colour for _, colour in image.getcolors(9999)}
     assert prompt.recurs == clean
-    return get(self, prompt, encode)
+    return get(self, owner, prompt, encode)
 FeatureCache.get = spy
 """
 
