@@ -141,8 +141,8 @@ def open_labeller(
 
 
 def _agreed(responses: Sequence[str | None]) -> str | None:
-    answers = [answer for text in responses if (answer := answer_text(text or "").removesuffix(".").strip())]
-    answers = [answer for answer in answers if any(map(str.isalnum, answer))]
+    stated = (re.sub(r"(?i)^answer:", "", answer_text(text or "")) for text in responses)
+    answers = [each.removesuffix(".").strip() for each in stated if any(map(str.isalnum, each))]
     return next(
         (one for one in answers if sum(exact_match(other, one) for other in answers) >= AGREEING), None
     )

@@ -147,3 +147,9 @@ def test_a_server_answers(tiny_model, source, out):
         server.stop()
     assert [row["answer"] for row in read(out)] == ["seven"]
     assert [body["n"] for body in server.bodies(CHAT)] == [1, 4, 1]
+
+
+def test_a_label_is_the_answer_without_its_heading(scripted, source, out):
+    flags = scripted([], {"red box": ["Answer: 7.50.", "answer: 7.50", "7.50", "Answer:"]}, "no")
+    assert make(voc(source, ONE), out, *flags, "--question", "What is in the red box?") == 0
+    assert [row["answer"] for row in read(out)] == ["7.50"]
