@@ -123,7 +123,11 @@ def test_the_30b_recipe_fits_its_four_nodes():
     plan = plan_of("Qwen3-VL-30B-A3B", *flags, "--world-size=24", "--gpu-memory-gb=79")
     check_dry_run(plan)
     sizes = [footprint.estimate(plan, stage) for stage in range(3)]
-    print([f"{footprint.state(each) / 2**30:.0f} GiB" for each in sizes])
+    for stage, each in enumerate(sizes):
+        state = footprint.state(each)
+        free = footprint.planned_room(plan) - state
+        layers = [Activations(plan, stage).recomputed(3366 + 8 * n, 4 * 3350, free)[0] for n in (141, 1024)]
+        print(f"stage {stage}: state {state / 2**30:.0f} GiB; recomputes {layers[0]} to {layers[1]} layers")
     # All 24 ranks together hold Adam's moments and the float32 weights exactly once.
     assert 8 * sum(each["optimizer"] for each in sizes) == pytest.approx(
         12 * BACKBONES["Qwen3-VL-30B-A3B"][-1]
