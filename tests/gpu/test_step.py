@@ -70,16 +70,7 @@ def results(root, cases, tiny_model):
                 "--recompute-granularity=full",
                 "--use-distributed-optimizer",
             )
-    for family in FAMILIES[1:]:
-        model = write_random_model(root / f"{family}-narrow", family, tied=True, size=NARROW)
-        rows = [("<image>?", [(192, 160)], [(48, 48)])]
-        case = write_case(root / family / "long", model, rows, [{0: random_responses([24] * 8, 0)}])
-        limits = *TRAINED, "--max-response-length=24", "--global-batch-size=1", "--max-tokens-per-pack=512"
-        add(f"{family}-none", case, *limits)
-        add(f"{family}-full", case, *limits, "--recompute-granularity=full")
-        size = f"--gpu-memory-gb={(ROOM + 2**31) / 0.92 / 2**30}"
-        add(f"{family}-needed", case, *limits, "--recompute-as-needed", size)
-    add("too-large", case, *limits, "--gpu-memory-gb=0.02")
+    add("too-large", case, *TRAINED, "--gpu-memory-gb=0.02")
     sampling = "--bf16", "--train-iters=1", "--global-batch-size=2", "--rollouts-per-prompt=2"
     add(
         "sampling",
@@ -93,6 +84,20 @@ def results(root, cases, tiny_model):
         f"--teacher-hf-model={tiny_model('qwen3_5_moe', wide=True)}",
     )
     commands["sampling"] = [flag for flag in commands["sampling"] if "replay" not in flag]
+    return on_fake_gpu(root, commands)
+
+
+@pytest.fixture(scope="module")
+def memory_results(root):
+    commands, size = {}, f"--gpu-memory-gb={(ROOM + 2**31) / 0.92 / 2**30}"
+    limits = *TRAINED, "--max-response-length=24", "--global-batch-size=1", "--max-tokens-per-pack=512"
+    ways = {"none": [], "full": ["--recompute-granularity=full"], "needed": ["--recompute-as-needed", size]}
+    for family in FAMILIES[1:]:
+        model = write_random_model(root / f"{family}-narrow", family, tied=True, size=NARROW)
+        rows = [("<image>?", [(192, 160)], [(48, 48)])]
+        case = write_case(root / family / "long", model, rows, [{0: random_responses([24] * 8, 0)}])
+        for way, flags in ways.items():
+            commands[f"{family}-{way}"] = [*case.flags(root / f"runs/{family}-{way}"), *limits, *flags]
     return on_fake_gpu(root, commands)
 
 
@@ -140,9 +145,10 @@ def test_cudnn_needs_few_plans(results):
     assert sizes and all(size.bit_count() == 1 for size in sizes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES[1:])
-def test_the_estimate_bounds_the_peak_and_only_what_must_be_is_recomputed(results, root, family):
-    none, full, needed = (results[f"{family}-{name}"] for name in ("none", "full", "needed"))
+def test_the_estimate_bounds_the_peak_and_only_what_must_be_is_recomputed(memory_results, root, family):
+    none, full, needed = (memory_results[f"{family}-{name}"] for name in ("none", "full", "needed"))
     for result in none, full:
         ratio = result["estimate"] / result["steps"][0]["peak"]
         print(

@@ -80,7 +80,9 @@ def test_stopped_and_resumed_equals_never_stopped(whole, flags, tmp_path):
     assert folders.saved_steps(tmp_path) == [4, 6]
 
 
-@pytest.mark.parametrize("saving", [(), ("--async-save",)], ids=["plain", "background"])
+@pytest.mark.parametrize(
+    "saving", [(), pytest.param(("--async-save",), marks=pytest.mark.slow)], ids=["plain", "background"]
+)
 def test_twenty_kills(flags, tmp_path, saving):
     sizes = "--train-iters=16", "--save-interval=1", "--keep-checkpoints=1", "--rollouts-per-prompt=2"
     calm = Forked("train", *flags(tmp_path / "calm", *sizes))

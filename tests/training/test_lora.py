@@ -20,7 +20,7 @@ from tests.conftest import FAMILIES
 from tests.processes import Forked, lines, train_each
 from tests.run.test_resume import assert_same_run
 from tests.training.plain_methods import PLAIN
-from tests.training.test_parity import CP, EP, FULL, OVERLAP, PP, SHARDED, SP, TOLERANCE, TP
+from tests.training.test_parity import CP, EP, FULL, OVERLAP, PP, SHARDED, SP, TOLERANCE, TP, for_ci
 
 OFFLOAD = "--optimizer-cpu-offload"
 TARGETS = {
@@ -52,6 +52,9 @@ RUNS += [
 ]
 RUNS += [(2, EP, "projector", "qwen3_vl_moe", "opd-v"), (2, CP, "all", "qwen3_5", "opd-v")]
 RUNS += [(8, f"{TP} {SP} {PP} {SHARDED} {OFFLOAD}", each, "qwen3_5", "opd-v") for each in ("all", None)]
+QUICK = {run for run in RUNS if run[0] == 1} | for_ci(
+    (run for run in RUNS if run[0] == 2), lambda run: run[:3]
+)
 
 
 def load(folder):
@@ -86,17 +89,17 @@ def case(tiny_model, tmp_path_factory):
 @pytest.fixture(scope="module")
 def folder_of(case, adapter, tmp_path_factory):
     @cache
-    def launch(size):
+    def launch(size, quick):
         root, commands = tmp_path_factory.mktemp(f"x{size}"), []
         for index, (processes, flags, targets, family, method) in enumerate(RUNS):
-            if processes == size:
+            if processes == size and (RUNS[index] in QUICK) == quick:
                 what = f"--lora-init={adapter(family, targets)}" if targets else "--vision-encoder=trained"
                 more = *flags.split(), what, f"--method={method}", *parity.FLAGS, "three_steps"
                 commands.append([*case(family).flags(root / str(index)), *more])
         assert train_each(size, commands, root) == [None] * len(commands)
         return root
 
-    return lambda run: launch(run[0]) / str(RUNS.index(run))
+    return lambda run: launch(run[0], run in QUICK) / str(RUNS.index(run))
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +114,7 @@ def plain(case, adapter):
 
 
 @pytest.mark.parametrize(
-    "run", [pytest.param(run, id=str(run), marks=[pytest.mark.slow] * (run[0] > 2)) for run in RUNS]
+    "run", [pytest.param(run, id=str(run), marks=[pytest.mark.slow] * (run not in QUICK)) for run in RUNS]
 )
 def test_three_steps_agree_with_transformers_and_peft(run, folder_of, plain):
     got, (_, wanted) = parity.run_outcome(folder_of(run)), plain(*run[2:])

@@ -35,10 +35,6 @@ class Run:
     teacher: str = ""  # the family of a wider, frozen one
 
     @property
-    def slow(self):
-        return self.processes > (2 if self in SCALED else 4)
-
-    @property
     def case(self):
         return self.family, self.tied, "--bf16" in self.flags
 
@@ -117,10 +113,23 @@ BF16 = [Run(1, "--bf16", "trained", True, family, "vision-opd") for family in FA
 BF16 += [Run(4, f"--bf16 {TP} {SP} {SHARDED}", "trained", True, "qwen3_5", "vision-opd")]
 
 
+def for_ci(runs, layout_of):
+    """One run of each layout, with the families taking turns."""
+    groups = {}
+    for run in runs:
+        groups.setdefault(layout_of(run), []).append(run)
+    return {group[turn % len(group)] for turn, group in enumerate(groups.values())}
+
+
+ALL = EXACT + MORE + BF16
+QUICK = {run for run in ALL if run.processes == 1} | {replace(LAYOUTS[-2], family="qwen3_vl")}
+QUICK |= for_ci((run for run in ALL if run.processes == 2), lambda run: replace(run, family=""))
+
+
 def each(runs):
     slow = [pytest.mark.slow]
     return pytest.mark.parametrize(
-        "run", [pytest.param(run, id=str(run), marks=slow * run.slow) for run in runs]
+        "run", [pytest.param(run, id=str(run), marks=slow * (run not in QUICK)) for run in runs]
     )
 
 

@@ -24,11 +24,12 @@ from tests.training.test_parity import CP, EP, FULL, PP, SHARDED, TOLERANCE, TP
 slow = pytest.mark.slow
 
 
+@slow
 @pytest.mark.parametrize(
     ("processes", "layouts"),
     [
         (2, [f"{EP} {SHARDED}", CP]),
-        pytest.param(4, [f"{EP} {PP}", f"{EP} {CP} {SHARDED}", f"{EP} {TP}"], marks=slow),
+        (4, [f"{EP} {PP}", f"{EP} {CP} {SHARDED}", f"{EP} {TP}"]),
     ],
 )
 def test_sampling_and_resuming_do_not_depend_on_the_layout(
