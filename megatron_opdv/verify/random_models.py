@@ -171,6 +171,7 @@ def _qwen(family: str, size: Size) -> tuple[Any, Any]:
             text["shared_expert_intermediate_size"] = size.shared_ffn
         else:
             text["mlp_only_layers"] = list(size.dense_layers)
+            text["norm_topk_prob"] = True  # vLLM needs it; transformers always normalises
     ids = {f"{name}_token_id": tokenizer.convert_tokens_to_ids(token) for name, token in _QWEN_TOKENS.items()}
     config = hf.AutoConfig.for_model(family, text_config=text, vision_config=vision, **ids)
     patches = {"patch_size": size.patch, "merge_size": 2, "temporal_patch_size": 2}

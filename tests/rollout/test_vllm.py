@@ -1,6 +1,7 @@
 """The engine and the trainer against real vLLM, with transformers as the reference."""
 
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -16,7 +17,7 @@ from megatron_opdv.models.hub import find_model
 from megatron_opdv.rollout.protocol import Request, Sampling
 from megatron_opdv.rollout.vllm.engine import VllmEngine
 from tests.conftest import EXPERT_FAMILIES
-from tests.rollout.real_server import RealServer, needs_vllm, write_model
+from tests.rollout.real_server import SERVER_ENVIRONMENT, RealServer, needs_vllm, write_model
 from tests.rollout.samples import metrics, noise, start_training, train
 
 pytestmark = needs_vllm
@@ -176,15 +177,18 @@ def test_a_server_killed_in_mid_run_and_started_again(served, tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_bf16"), reason="needs a CPU with bf16")
 @pytest.mark.parametrize("family", EXPERT_FAMILIES)
-def test_experts_of_two_ranks_reach_the_server(tmp_path, family):
+def test_experts_of_two_ranks_reach_the_server(tmp_path, family, monkeypatch):
     model, flags = write_model(tmp_path / "model", family, False), ["--expert-model-parallel-size=2"]
-    with RealServer(model, tmp_path / "server.log", "--dtype", "bfloat16") as server:
+    dtype, rounding = ("bfloat16", 0.05) if family == "qwen3_5_moe" else ("float32", 1e-4)
+    monkeypatch.setitem(SERVER_ENVIRONMENT, "PYTHONPATH", str(Path(__file__).with_name("extension")))
+    repack = "--worker-extension-cls", "repack_experts.Extension"
+    with RealServer(model, tmp_path / "server.log", "--dtype", dtype, *repack) as server:
         status, output = start_training(model, server.url, tmp_path, *flags, processes=2).result()
         assert status == 0, output
         (tmp_path / "unpushed").mkdir()
         stale = train(model, server.url, tmp_path / "unpushed", "--weight-push", "off", "--train-iters", "12")
     print(metrics(tmp_path, "rollout_logprob_gap"))
-    assert max(metrics(tmp_path, "rollout_logprob_gap")) < 0.05 and "has drifted" in stale[1]
+    assert max(metrics(tmp_path, "rollout_logprob_gap")) < rounding and "has drifted" in stale[1]
 
 
 @pytest.mark.slow

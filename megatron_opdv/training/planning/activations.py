@@ -90,9 +90,9 @@ class Activations:
         norm = 4 / self._width if in_float else 1
         mlp = (3 if self._layout.fuses("bias_swiglu") else 5) * family.mlp_width(layer)
         if (experts := family.experts) and family.is_sparse(layer):  # as if they were evenly loaded
-            mlp += (
-                experts.chosen * (5 * experts.width + experts.hidden) + 4 * experts.count + 2 * experts.hidden
-            )
+            # Adapters leave the experts frozen, so their two products keep no inputs.
+            inputs = (experts.width + experts.hidden) * (not self._plan.settings.has_adapters)
+            mlp += experts.chosen * (4 * experts.width + inputs) + 4 * experts.count + 2 * experts.hidden
         if family.recurrent_layers and text.layer_types[layer] == "linear_attention":
             keys = text.linear_num_key_heads * text.linear_key_head_dim
             mixer = 8 * keys + 15 * text.linear_num_value_heads * text.linear_value_head_dim
