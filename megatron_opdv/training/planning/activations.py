@@ -92,7 +92,9 @@ class Activations:
         if (experts := family.experts) and family.is_sparse(layer):  # as if they were evenly loaded
             # Adapters leave the experts frozen, so their two products keep no inputs.
             inputs = (experts.width + experts.hidden) * (not self._plan.settings.has_adapters)
-            mlp += experts.chosen * (4 * experts.width + inputs) + 4 * experts.count + 2 * experts.hidden
+            choice = 20 / self._width + 1  # two int64 places, and its chance in float32 and in our type
+            mlp += experts.chosen * (4 * experts.width + inputs + choice)
+            mlp += 4 * experts.count + 2 * experts.hidden
         if family.recurrent_layers and text.layer_types[layer] == "linear_attention":
             keys = text.linear_num_key_heads * text.linear_key_head_dim
             mixer = 8 * keys + 15 * text.linear_num_value_heads * text.linear_value_head_dim
