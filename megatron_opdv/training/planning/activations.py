@@ -88,7 +88,7 @@ class Activations:
         # Our zero-centred norm keeps its input in float32.
         in_float = family.options.get("layernorm_zero_centered_gamma") and not self._layout.transformer_engine
         norm = 4 / self._width if in_float else 1
-        mlp = (3 if self._layout.fuses("bias_swiglu") else 5) * family.mlp_width(layer)
+        mlp: float = (3 if self._layout.fuses("bias_swiglu") else 5) * family.mlp_width(layer)
         if (experts := family.experts) and family.is_sparse(layer):  # as if they were evenly loaded
             # Adapters leave the experts frozen, so their two products keep no inputs.
             inputs = (experts.width + experts.hidden) * (not self._plan.settings.has_adapters)
