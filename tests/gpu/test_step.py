@@ -70,7 +70,7 @@ def results(root, cases, tiny_model):
                 "--recompute-granularity=full",
                 "--use-distributed-optimizer",
             )
-    add("too-large", case, *TRAINED, "--gpu-memory-gb=0.02")
+    add("too-large", case, *TRAINED, "--gpu-memory-gb=0.0001")  # less than the weights
     sampling = "--bf16", "--train-iters=1", "--global-batch-size=2", "--rollouts-per-prompt=2"
     add(
         "sampling",
