@@ -26,7 +26,6 @@ from tests.labelling.sources import (
     yolo,
 )
 
-pytestmark = pytest.mark.fast
 each_format = pytest.mark.parametrize("write", [coco, voc, yolo])
 
 

@@ -7,7 +7,6 @@ import pytest
 from megatron_opdv.labelling import drafts, job
 from tests.labelling.sources import EXPECTED, files, left_out, made, make, photo, read, voc
 
-pytestmark = pytest.mark.fast
 MANY = {f"{n:02d}.png": [("cat", (10, 20, 50, 60)), ("dog", (70, 20, 90, 60))] for n in range(20)}
 
 
