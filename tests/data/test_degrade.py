@@ -17,7 +17,6 @@ from megatron_opdv.data.types import Row
 from megatron_opdv.data.views import Sample, original_view, student_view
 from tests.data.samples import check, encoded, noise, seeded
 
-pytestmark = pytest.mark.fast
 PHOTO = noise(200, 100)
 
 

@@ -20,8 +20,6 @@ from megatron_opdv.data.sources import parquet, table, text
 from megatron_opdv.errors import RowError, UserError
 from tests.data.samples import encoded, noise, seeded
 
-pytestmark = pytest.mark.fast
-
 RECORDS = [
     {
         "images": "img/é.jpg",

@@ -11,7 +11,6 @@ from megatron_opdv.data.sources import workbook
 from megatron_opdv.errors import RowError, UserError
 from tests.data.samples import GOOD
 
-pytestmark = pytest.mark.fast
 HEADER, ROW = ["Image", "Question", "x1", "y1", "x2", "y2", "Answer"], ["a.png", "Why?", 10, 20, 50, 50, "A"]
 SHEET = "xl/worksheets/sheet1.xml"
 

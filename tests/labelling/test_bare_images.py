@@ -10,7 +10,6 @@ from megatron_opdv.labelling.blobs import blobs
 from megatron_opdv.labelling.regions import propose
 from tests.labelling.sources import left_out, make, read
 
-pytestmark = pytest.mark.fast
 WORDS = {"Total": (40, 50), "12.50": (300, 60), "Change": (120, 300)}
 
 

@@ -10,7 +10,6 @@ from megatron_opdv.rollout.protocol import Response
 from tests.labelling.sources import SIZE, files, left_out, make, read, voc
 from tests.rollout.fake_server import CHAT, FakeServer
 
-pytestmark = pytest.mark.fast
 ONE = {"a.png": [("sign", (20, 30, 60, 50))]}
 
 
