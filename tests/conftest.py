@@ -32,10 +32,9 @@ def family(request):
     return request.param
 
 
-@pytest.fixture(scope="session")
-def rows(tmp_path_factory):
-    """Five rows with boxes, so that steps of two cross an epoch's end."""
-    folder, generator, lines = tmp_path_factory.mktemp("rows"), np.random.default_rng(0), []
+def write_rows(folder, seed):
+    generator = np.random.default_rng(seed)
+    lines = []
     for index in range(5):
         Image.fromarray(generator.integers(0, 256, (40, 30 + 8 * index, 3), np.uint8)).save(
             folder / f"{index}.png"
@@ -44,6 +43,18 @@ def rows(tmp_path_factory):
         lines.append(json.dumps(row | {"answer": str(index)}) + "\n")
     (folder / "rows.jsonl").write_text("".join(lines))
     return folder / "rows.jsonl"
+
+
+@pytest.fixture(scope="session")
+def rows(tmp_path_factory):
+    """Five rows with boxes, so that steps of two cross an epoch's end."""
+    return write_rows(tmp_path_factory.mktemp("rows"), seed=0)
+
+
+@pytest.fixture(scope="session")
+def held_out_rows(tmp_path_factory):
+    """The same questions and answers as `rows`, on other images."""
+    return write_rows(tmp_path_factory.mktemp("held_out_rows"), seed=1)
 
 
 @pytest.fixture(scope="session")
