@@ -62,6 +62,11 @@ class Layout:
     def transformer_engine(self) -> bool:
         return self.transformer_impl == "transformer_engine"
 
+    @property
+    def unfused(self) -> frozenset[str]:
+        """Those of FUSIONS that their flags turn off."""
+        return frozenset(name for name in FUSIONS if getattr(self, f"no_{name}_fusion"))
+
     def fuses(self, name: str) -> bool:
         return name in self.fusions
 
