@@ -45,10 +45,9 @@ def parse(argv: Sequence[str]) -> DiagnoseOptions:
     run = run_settings(args.hf_model)
     if args.teacher_max_pixels is None:
         args.teacher_max_pixels = run.get("teacher_max_pixels")
-    args.box_padding = args.box_padding or run.get("box_padding", 0.0)
     args.positive_view = args.positive_view or run.get("positive_view") or "zoom"
     args.negative_view = args.negative_view or run.get("negative_view") or "mask"
-    return options_from(DiagnoseOptions, args)
+    return options_from(DiagnoseOptions, args, run)
 
 
 def main(argv: Sequence[str]) -> None:

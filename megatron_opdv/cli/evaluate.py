@@ -13,7 +13,7 @@ from megatron_opdv.errors import UserError
 from megatron_opdv.evaluation.benchmarks import BENCHMARKS, PAPER_BENCHMARKS
 from megatron_opdv.evaluation.comparison import EvalOptions, compare_models
 from megatron_opdv.evaluation.judge import Judge
-from megatron_opdv.evaluation.loading import is_run
+from megatron_opdv.evaluation.loading import is_run, run_settings
 from megatron_opdv.evaluation.results import format_results
 from megatron_opdv.report.evaluation import write_evaluation
 
@@ -56,7 +56,9 @@ def parse(argv: Sequence[str]) -> EvalOptions:
         default="authors",
         help="each benchmark's own (default), or those of the OPD-V paper's code",
     )
-    parser.add_argument("--judge-url", metavar="URL", help="an OpenAI-compatible API, for open answers")
+    parser.add_argument(
+        "--judge-url", metavar="URL", help="an OpenAI-compatible API, for what the rule cannot read"
+    )
     parser.add_argument("--judge-model", metavar="NAME", help="its model; the key is read from JUDGE_API_KEY")
     add_model_flags(parser)
     add_server_arguments(parser)
@@ -82,7 +84,8 @@ def parse(argv: Sequence[str]) -> EvalOptions:
         if name in args.benchmarks:
             raise UserError(f"--benchmark names {name} twice")
         args.benchmarks[name] = Path(copy).expanduser() if copy else None
-    return options_from(EvalOptions, args)
+    # All models answer the same rows, so they are read as the first run read its own.
+    return options_from(EvalOptions, args, run_settings(args.runs[0]) if args.runs else {})
 
 
 def main(argv: Sequence[str]) -> None:

@@ -16,6 +16,10 @@ type ImageSource = Path | bytes
 type Box = tuple[float, float, float, float]
 
 
+class JsonNumber(str):
+    """A JSON file's decimal number, kept as it was written: the answer 3.10 must not become 3.1."""
+
+
 class Turn(NamedTuple):
     role: str  # system, user or assistant
     text: str

@@ -15,7 +15,7 @@ from megatron_opdv.data.types import Prompt
 from megatron_opdv.evaluation import loading
 from megatron_opdv.evaluation.answering import REQUESTS_A_CALL, answer_all, longest_length
 from megatron_opdv.evaluation.benchmarks import open_benchmark
-from megatron_opdv.evaluation.judge import Judge
+from megatron_opdv.evaluation.judge import Judge, needs_judge
 from megatron_opdv.evaluation.output import make_output, open_journal, write_json
 from megatron_opdv.evaluation.questions import QuestionSet, digest, file_name, from_rows
 from megatron_opdv.evaluation.results import Comparison, Graded, summarise
@@ -168,7 +168,7 @@ def _grade(questions: QuestionSet, records: dict[int, Record], judge: Judge | No
     answered = [question for question in questions.questions if question.row in records]
     responses = {question.row: records[question.row]["response"] for question in answered}
     verdicts = {q.row: grade_any(responses[q.row], q.answers, q.problem, q.options) for q in answered}
-    doubtful = [q for q in answered if not q.options and not verdicts[q.row] and responses[q.row].strip()]
+    doubtful = [q for q in answered if needs_judge(q, responses[q.row], verdicts[q.row])]
     if judge is None or not doubtful:
         return Graded(records, verdicts)
     with open_journal(path.with_suffix(f".judge-{digest([judge.model])[:8]}.jsonl"), reply=str) as journal:

@@ -1,4 +1,4 @@
-"""Asks a model behind an OpenAI-compatible API about the open answers that the rule does not accept."""
+"""Asks a model behind an OpenAI-compatible API about the responses that the rule leaves open."""
 
 import json
 import os
@@ -14,6 +14,8 @@ from megatron_opdv.data.types import IMAGE_MARK
 from megatron_opdv.errors import RunError, UserError
 from megatron_opdv.evaluation.output import Journal
 from megatron_opdv.evaluation.questions import Question
+from megatron_opdv.scoring.choices import extract_choice
+from megatron_opdv.scoring.structured import is_structured
 from megatron_opdv.scoring.text import answer_text
 
 KEY_VARIABLE = "JUDGE_API_KEY"
@@ -68,7 +70,7 @@ class Judge:
     def _ask(self, client: httpx.Client, question: Question, response: str, pauses: Sequence[float]) -> str:
         case = {
             "question": question.problem.replace(IMAGE_MARK, ""),
-            "reference": " or ".join(question.answers),
+            "reference": " or ".join(_reference(answer, question.options) for answer in question.answers),
             "response": response,
         }
         messages = [
@@ -94,6 +96,23 @@ class Judge:
             f"--judge-url {problem}. Check the address (such as http://host:8000/v1), --judge-model and "
             f"{KEY_VARIABLE}; the same command goes on from here."
         )
+
+
+def needs_judge(question: Question, response: str, verdict: bool | None) -> bool:
+    """Whether a response goes to the judge, given the rule's `verdict` on it (None: unread).
+
+    An open answer that the rule calls wrong may be a synonym. Another option, or other JSON, is just wrong.
+    """
+    if verdict is True or not response.strip():
+        return False
+    is_open = not question.options and not all(map(is_structured, question.answers))
+    return verdict is None or is_open
+
+
+def _reference(answer: str, options: Mapping[str, str]) -> str:
+    """An option by its letter and its text, as a response may give either."""
+    key = extract_choice(answer, options)
+    return f"{key}. {options[key]}" if key and options[key] else answer
 
 
 def read_verdict(reply: str) -> bool | None:

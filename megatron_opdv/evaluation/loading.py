@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ class ModelOptions:
     box_padding: float
     chat: ChatOptions
     column: Sequence[str] | None
+    run_column: Sequence[str]  # the --column that the run was trained with
     max_response_length: int
     image_limits: ImageLimits
     skip: Callable[[RowError], None] | None  # is told of each bad row; None stops at the first
@@ -40,6 +41,10 @@ class ModelOptions:
         return ChatOptions.of(run_settings(name) | given)
 
     def open_rows(self, paths: Sequence[str | Path], splits: tuple[str, ...]) -> RowSet:
+        """Without --column, the run's own applies to files that have those columns."""
+        if self.run_column and not self.column:
+            with suppress(UserError):  # a fault other than a missing column is raised again below
+                return open_set(paths, self.box_format, self.run_column, self.box_padding, splits=splits)
         return open_set(paths, self.box_format, self.column, self.box_padding, splits=splits)
 
     def longest_prompt(self, model: HfModel) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 
 from megatron_opdv.evaluation.intervals import average, ends, paired, score_interval
 from megatron_opdv.evaluation.questions import Question, QuestionSet
+from megatron_opdv.scoring import RULE_VERSION
 from megatron_opdv.scoring.answers import exact_match
 from megatron_opdv.scoring.edits import anls, character_errors
 from megatron_opdv.storage import EVALUATION, Record
@@ -40,7 +41,7 @@ class Graded:
     def marks(self, question: Question) -> dict[str, Any]:
         """What is stored beside an answered row's response."""
         verdict = {"correct": self.is_right(question), "unread": self.verdicts[question.row] is None}
-        return verdict | self.nearness([question])
+        return verdict | self.nearness([question]) | {"scoring_rule": RULE_VERSION}
 
     def nearness(self, questions: Iterable[Question]) -> dict[str, float | None]:
         """ANLS and the character error rate of the open questions; None where there are none."""
@@ -71,7 +72,8 @@ class Comparison:
 
 def summarise(sets: Sequence[QuestionSet], models: Mapping[str, Sequence[Graded]]) -> dict[str, Any]:
     """What results.json holds. Each model after the first is compared with the first."""
-    summary = EVALUATION.stamp({"titles": {s.name: s.title for s in sets}, "models": {}})
+    titles = {questions.name: questions.title for questions in sets}
+    summary = EVALUATION.stamp({"scoring_rule": RULE_VERSION, "titles": titles, "models": {}})
     first, baseline = next(iter(models.items()))
     for label, graded in models.items():
         scores = {s.name: _score_set(s, one) for s, one in zip(sets, graded, strict=True)}

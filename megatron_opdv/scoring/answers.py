@@ -1,15 +1,19 @@
 """Whether a response is right: the one rule behind `accuracy`, GRPO's reward and `opdv eval`."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from itertools import pairwise
 from string import ascii_uppercase
+from typing import Any
 
 from megatron_opdv.data.types import Row
 from megatron_opdv.scoring.choices import extract_choice
+from megatron_opdv.scoring.structured import grade_structured, is_bare_value, is_structured
 from megatron_opdv.scoring.text import answer_text, plain
+from megatron_opdv.scoring.words import DOUBT, NEGATION
 
 _LABEL = re.compile(r"(?:^|(?<=[\s?:;,。]))(?:[(\[]([A-Z])[)\]][.:]?|([A-Z])(?:[):、]|\.(?![A-Z]\.)))")
 _NUMBER = r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
@@ -35,6 +39,10 @@ _FILLER = (
     "colour colored 是 为 的 了 有 在 这 那 它 个 图 片 中 上 面 写 着 答 案 显 示 颜"
 )
 _FRAMING = set(_FILLER.split())
+_LINKING_VERBS = {"is", "are", "s", "shows", "contains", "holds", "has", "see"}
+_PREPOSITIONS = {"of", "in", "on", "at", "with", "from", "inside"}
+_ASKS_FOR_TEXT = {"text", "written", "printed", "say", "says", "read", "name", "title", "transcribe"}
+_SECOND_CLAUSE = re.compile(r"[.,;:!] |[\n/&]|\b(?:and|or|but|than|except)\b", re.IGNORECASE)
 
 
 def list_options(problem: str) -> dict[str, str]:
@@ -59,8 +67,20 @@ def list_options(problem: str) -> dict[str, str]:
     return {}
 
 
-def is_correct(response: str, answer: str, problem: str) -> bool:
-    """Multiple choice when the problem lists options; else the response must give the answer and no other."""
+def is_correct(response: str, answer: Any, problem: str = "") -> bool:
+    """Score one response by the rule that training and `opdv eval` use.
+
+    Args:
+        response: The model's text.
+        answer: The right answer: a text, an option's letter, or JSON. A value that is not text, such as a
+            number, a dict or a list, stands for its JSON.
+        problem: The question. If it lists options, the response is read as a choice among them.
+
+    Returns:
+        Whether the response gives that answer and no other. One that cannot be read is not correct.
+    """
+    if not isinstance(answer, str):
+        answer = json.dumps(answer, ensure_ascii=False)
     return grade(response, answer, problem, list_options(problem)) is True
 
 
@@ -74,9 +94,11 @@ def grade(response: str, answer: str, problem: str, options: Mapping[str, str]) 
     if options and (key := extract_choice(answer, options)):
         choice = extract_choice(response, options)
         return None if choice is None else choice == key
+    if is_structured(answer):
+        return grade_structured(response, answer)
     if exact_match(response, answer):
         return True
-    text = _stated(response)
+    text = _with_hyphens_of(answer, _stated(response))
     if _other_unit(text, answer):
         return False
     if _IN_BRACKETS.fullmatch(plain(answer).strip(" .")):
@@ -92,7 +114,9 @@ def grade(response: str, answer: str, problem: str, options: Mapping[str, str]) 
     echo = _FRAMING | (set(asked) - _DOUBT - _alternatives(asked))
     for start in range(len(said) - len(wanted) + 1):
         if said[start : start + len(wanted)] == wanted:
-            return set(said) - set(wanted) <= echo or None
+            if set(said) - set(wanted) <= echo or _asserts(text, answer, asked, echo):
+                return True
+            return None
     news = [token for token in said if token not in echo]
     return False if len(news) <= len(wanted) + 1 and not _DOUBT & set(news) else None
 
@@ -107,7 +131,7 @@ def same_answer(first: str, second: str, problem: str) -> bool:
     """Whether two responses agree: either would be right if the other's answer were the row's."""
     options = list_options(problem)
     return plain(first) == plain(second) or any(
-        grade(response, _stated(other), problem, options)
+        grade(response, other if is_structured(other) else _stated(other), problem, options)
         for response, other in ((first, second), (second, first))
     )
 
@@ -119,10 +143,55 @@ def _stated(response: str) -> str:
 
 def exact_match(response: str, answer: str) -> bool:
     """Whether the response is the answer alone, but for case, spacing, punctuation and a leading article."""
+    if is_structured(answer):
+        return is_bare_value(response, answer)
+    response = _with_hyphens_of(answer, response)
     wanted = _essence(answer)
     return not _other_unit(response, answer) and (
         _essence(response) == wanted if wanted else bool(answer.strip()) and plain(response) == plain(answer)
     )
+
+
+def _with_hyphens_of(answer: str, response: str) -> str:
+    """Space the response's hyphens as the answer does, so that "555 -010" and "555-010" read alike."""
+    answer = plain(answer).strip(" .")
+    parts = re.split(r"(?<=[\w)]) ?[-‐–] ?(?=\w)", answer)
+    if len(parts) == 1:
+        return response
+    pattern = " ?[-‐–] ?".join(map(re.escape, parts))
+    return re.sub(pattern, lambda _: answer, plain(response), flags=re.IGNORECASE)
+
+
+def _asserts(text: str, answer: str, asked: list[str], echo: set[str]) -> bool:
+    """Whether `text` is one clause that names the answer, as "The card is the ace of hearts." names "ace".
+
+    Only the first words of what the clause asserts count, so a response cannot be right for two answers
+    by naming both. `echo` holds the words that add nothing to the question.
+    """
+    around = re.sub(re.escape(plain(answer)), "_", text, flags=re.IGNORECASE).strip()
+    if any(pattern.search(around) for pattern in (_SECOND_CLAUSE, NEGATION, DOUBT)):
+        return False
+    wanted = _essence(answer)
+    claim = _tokens(text)
+    verb = next((index for index, token in enumerate(claim) if token in _LINKING_VERBS), None)
+    if verb is not None:
+        subject = claim[:verb]
+        predicate = claim[verb + 1 :]
+        claim = subject if set(predicate) <= echo - set(wanted) else predicate
+    if claim and claim[0] in _ARTICLES:
+        claim = claim[1:]
+    if claim[: len(wanted)] != wanted:
+        return False
+
+    detail = claim[len(wanted) :]
+    if not detail:
+        return True
+    # In a transcription or a name every word counts: "Bank of America" is not "Bank".
+    is_name = not answer.islower() and not around.partition("_")[2].islower()
+    if is_name or _ASKS_FOR_TEXT & set(asked):
+        return False
+    rivals = (_alternatives(asked) - _FRAMING) | _LINKING_VERBS
+    return detail[0] in _PREPOSITIONS and not rivals & set(detail)
 
 
 def _other_unit(response: str, answer: str) -> bool:
@@ -136,7 +205,7 @@ def _other_unit(response: str, answer: str) -> bool:
 
 
 def _tokens(text: str) -> list[str]:
-    text = plain(text).casefold()
+    text = plain(text).casefold().replace("–", "-")
     if alone := _IN_BRACKETS.fullmatch(text.strip(" .")):
         text = f"-{alone[1]}"
     tokens = _TOKEN.findall(re.sub(r"-[$€£¥] ?(?=\d)", "-", text))

@@ -271,7 +271,9 @@ def judge(monkeypatch):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            response = json.loads(body["messages"][-1]["content"])["response"]
+            case = json.loads(body["messages"][-1]["content"])
+            response = case["response"]
+            server.references.append(case["reference"])
             server.asked.append(response)
             allowed = self.path == "/v1/chat/completions" and self.headers["Authorization"] == "Bearer key"
             self.send_response(401 if not allowed else server.failures.pop(response, 200))
@@ -286,21 +288,35 @@ def judge(monkeypatch):
     monkeypatch.setattr("megatron_opdv.evaluation.judge.PAUSES", (0,))
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.asked, server.failures = [], {}
+        server.references = []
         server.flags = ["--judge-url", f"http://127.0.0.1:{server.server_port}/v1/", "--judge-model", "m"]
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
 
 
-def test_the_judge_sees_only_open_answers_that_the_rule_refused_and_each_once(
-    evaluate, engine, copies, judge, tmp_path
-):
+def test_the_judge_sees_what_the_rule_leaves_open_and_each_once(evaluate, engine, copies, judge, tmp_path):
     engine.responses, judge.failures = ["A or C", *SCRIPT["zoombench"][1:]], {"A lorry.": 503}
     for _ in range(2):
         score = evaluate("--benchmark", copies["zoombench"], *judge.flags)[0]["scores"]["zoombench"]
         assert (score["right"], score["judged"], score["unread"]) == (3, 1, 2)
     assert lines_of(tmp_path / "out", "*/zoombench-????????.jsonl")[2]["correct"]  # "A lorry."
-    assert sorted(judge.asked) == ["11 or 12", "A lorry.", "A lorry.", "two", "two"]
+    assert sorted(judge.asked) == ["11 or 12", "A lorry.", "A lorry.", "A or C", "two", "two"]
+
+
+def test_the_judge_reads_an_unread_choice_but_overrules_no_letter_and_no_json(
+    evaluate, engine, judge, tmp_path
+):
+    choice = {"problem": "Which?\nA. van\nB. truck", "answer": "B"}
+    rows = [choice, choice, {"problem": "As JSON?", "answer": {"kind": "truck"}}]
+    (tmp_path / "a.png").write_bytes(png(0))
+    path = tmp_path / "mixed.jsonl"
+    path.write_text("".join(json.dumps(row | {"images": ["a.png"]}) + "\n" for row in rows))
+    engine.responses = ["A lorry.", "A", '{"kind": "truck"']
+    score = evaluate("--data-path", path, *judge.flags)[0]["scores"]["mixed"]
+    assert (score["right"], score["judged"], score["unread"]) == (1, 1, 0)
+    assert judge.asked == ["two", "A lorry."] and judge.references[-1] == "B. truck"
+    assert {line["scoring_rule"] for line in lines_of(tmp_path / "out", "*/mixed-????????.jsonl")} == {2}
 
 
 def test_a_judge_that_fails_stops_the_run_and_scores_nothing(

@@ -2,12 +2,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_opdv.scoring.answers import exact_match, grade_any, is_correct, list_options, same_answer
+from megatron_opdv.evaluation import is_correct
+from megatron_opdv.scoring.answers import exact_match, grade_any, list_options, same_answer
 
 pytestmark = pytest.mark.fast
 
 DIGIT = "<image>\nWhat digit is inside the red box? Answer with the digit only."
 SIGN = "<image>\nWhat is on the sign?"
+BOX = "<image>\nWhat is inside the red box? Answer with a word or a short phrase."
 CHOICE = "<image>\nWhat colour is the car?\nA. red\nB. blue\nAnswer with the letter."
 
 
@@ -70,6 +72,44 @@ CHOICE = "<image>\nWhat colour is the car?\nA. red\nB. blue\nAnswer with the let
         ("这辆车是什么颜色？", "红色", ["红色。", "这辆车是红色的。"], ["红色或蓝色", "不是红色", "粉红色"]),
         ("图中有几个人？", "3", ["图中有3个人。", "三"], ["3或4", "13", "十三"]),
         ("Which sign?", "→", ["→"], ["←", ""]),
+        *(
+            (
+                problem,
+                "ace",
+                [
+                    "The red box is the ace of hearts.",
+                    "The card in the red box is the Ace of Spades.",
+                    "The red box contains an ace.",
+                    "There is an ace of clubs in the red box.",
+                    "Ace of hearts.",
+                ],
+                [
+                    "The red box is the king of hearts.",
+                    "The red box is not the ace of hearts.",
+                    "It is the ace of hearts or the king.",
+                    "It is the ace of hearts and the king of spades.",
+                    "The ace of hearts, the king of clubs",
+                    "It is the king on top of the ace.",
+                    "The ace is under the king.",
+                    "Is it the ace of hearts?",
+                    "It could be an ace of hearts.",
+                    "It is an ace of hearts. It is a king.",
+                    "It is a face card.",
+                    "ace king queen",
+                ],
+            )
+            for problem in (BOX, "")
+        ),
+        ("", "ace of hearts", ["The red box is the ace of hearts."], ["It is the ace of spades."]),
+        (BOX, "red", ["The card is red."], ["The red box is the ace of hearts."]),
+        (SIGN, "Bank", ["The sign is a bank."], ["Bank of America", "It is the Bank of America."]),
+        ("What does it say?", "end", ["It says end."], ["end of road"]),
+        ("Is it red or blue?", "red", ["It is red with stripes."], ["It is red with blue."]),
+        ("", "555 -010 -0199", ["555-010-0199", "The fax is 555 - 010 - 0199."], ["555-010-0198"]),
+        ("", "555-010-0199", ["555 -010 -0199", "555–010–0199", "555 010 0199"], ["555 -010"]),
+        ("", "B -12", ["b-12"], ["B-13"]),
+        ("", "3 -5", ["3, -5"], ["3 5"]),
+        ("", "5", ["Total - 5"], ["-5", "–5", "It is -5."]),
         (CHOICE, "B", ["B", "Answer: B", "It is blue."], ["A", "A or B", "Because"]),
         (CHOICE, "blue", ["(B)"], ["(A)"]),
     ],
@@ -77,6 +117,20 @@ CHOICE = "<image>\nWhat colour is the car?\nA. red\nB. blue\nAnswer with the let
 def test_is_correct(problem, answer, right, wrong):
     assert [r for r in right if not is_correct(r, answer, problem)] == []
     assert [r for r in wrong if is_correct(r, answer, problem)] == []
+
+
+def test_the_problem_may_be_left_out_and_the_answer_may_be_a_number():
+    assert is_correct("It is 7.", 7) and not is_correct("It is 7.", 1)
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(
+    st.lists(
+        st.sampled_from(["ace", "king", "the", "is", "of", "with", "in", "red", "box", "an"]), max_size=8
+    ).map(" ".join)
+)
+def test_no_sentence_is_right_for_two_answers(response):
+    assert not (is_correct(response, "ace", BOX) and is_correct(response, "king", BOX))
 
 
 def test_exact_match_tells_format_from_content():
