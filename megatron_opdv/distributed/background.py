@@ -1,8 +1,15 @@
 """Work beside the training loop."""
 
-from collections.abc import Callable
+import logging
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from threading import Thread
+from contextlib import contextmanager
+from threading import Event, Thread
+
+log = logging.getLogger(__name__)
+
+PROGRESS_INTERVAL = 15.0  # seconds
 
 
 def in_background[T](work: Callable[[], T]) -> Future[T]:
@@ -17,3 +24,20 @@ def in_background[T](work: Callable[[], T]) -> Future[T]:
 
     Thread(target=run, daemon=True).start()
     return future
+
+
+@contextmanager
+def showing_progress(activity: str, show: Callable[[str], None] = log.info) -> Iterator[None]:
+    """Show a line about `activity` at intervals while the block runs, so that it does not look hung."""
+    started = time.monotonic()
+    finished = Event()
+
+    def report() -> None:
+        while not finished.wait(PROGRESS_INTERVAL):
+            show(f"{activity}: {time.monotonic() - started:.0f} s so far")
+
+    Thread(target=report, daemon=True).start()
+    try:
+        yield
+    finally:
+        finished.set()

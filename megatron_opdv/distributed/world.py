@@ -1,5 +1,6 @@
 """The processes of a run: how they exchange small values, and how they agree on an error."""
 
+import atexit
 import copy
 import errno
 import os
@@ -29,7 +30,15 @@ def join_processes(timeout: timedelta) -> torch.device:
         launched = "RANK" in os.environ and "MASTER_ADDR" in os.environ
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, timeout=timeout, **({} if launched else alone))
+        if dist.get_world_size() == 1:  # among several, a rank that fails must not wait for the others
+            atexit.register(leave_processes)
     return device
+
+
+def leave_processes() -> None:
+    """End the process group, if there is one. Several ranks must all call it."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 class World:

@@ -82,3 +82,13 @@ def add_weight_gradient(out: Tensor, gradient: Tensor, hidden: Tensor, factor: f
     hidden = hidden.to(gradient.dtype)
     for block in _blocks(out, _adds_in_place(out, gradient.dtype)):
         _add_product(out[block], gradient[:, block].T, hidden, factor)
+
+
+def accumulate_product(out: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add `left @ right` to the float32 `out`, with no temporary where the device can do that."""
+    if left.dtype == out.dtype:
+        torch.addmm(out, left, right, out=out)
+    elif _widens(out.device, left.dtype, adding=True):
+        torch.addmm(out, left, right, out_dtype=torch.float32, out=out)
+    else:
+        out.add_(left @ right)

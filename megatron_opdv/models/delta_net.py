@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
 from torch import Tensor, nn
-from torch.nn import functional
 
 from megatron_opdv.distributed.context import WHOLE
+from megatron_opdv.models.kernels.convolution import forked_convolution
 from megatron_opdv.models.kernels.delta_rule import forked_delta_rule
+from megatron_opdv.models.kernels.pointwise import delta_rule_gates, gated_rms_norm
 from megatron_opdv.models.kernels.segments import Segments
-
-_LENGTH_STEP = 512
 
 
 class GatedDeltaNet(nn.Module):
@@ -52,7 +51,7 @@ class GatedDeltaNet(nn.Module):
         else:  # a sampler's cache
             convolve, rule = partial(row.convolve, self), partial(row.delta_rule, self)
         qkv, gate, b, a = self.in_proj(hidden)[0].squeeze(1).split(self.widths, dim=-1)
-        g, beta = -self.A_log.exp() * functional.softplus(a.float() + self.dt_bias), b.sigmoid()
+        g, beta = delta_rule_gates(a, b, a_log=self.A_log, dt_bias=self.dt_bias)
         context, heads = getattr(row, "context", WHOLE), len(self.A_log)
         weight: Tensor = self.conv_weight
         widths = self.qkv_widths
@@ -63,10 +62,9 @@ class GatedDeltaNet(nn.Module):
             ]
             qkv, weight, widths = torch.cat(parts, dim=1), torch.cat(weights), [*map(len, weights)]
             g, beta = context.to_heads(g, heads), context.to_heads(beta, heads)
-        q, k, v = self._heads(functional.silu(convolve(qkv, weight)), widths, 1)
+        q, k, v = self._heads(convolve(qkv, weight), widths, 1)
         out = context.to_tokens(rule(q, k, v, g, beta), heads)
-        out = functional.rms_norm(out, [self.value_size], self.norm_weight, self.eps)
-        return self.out_proj((out.flatten(1) * functional.silu(gate))[:, None])
+        return self.out_proj(gated_rms_norm(out, gate, weight=self.norm_weight, eps=self.eps)[:, None])
 
     def _heads(self, x: Tensor, widths: list[int], dim: int) -> list[Tensor]:
         """The channels of queries, keys and values, each by head."""
@@ -74,29 +72,3 @@ class GatedDeltaNet(nn.Module):
         return [
             each.unflatten(dim, (-1, size)) for each, size in zip(x.split(widths, dim), sizes, strict=True)
         ]
-
-
-def tail(x: Tensor, reach: int) -> Tensor:
-    """The last tokens, which the convolution of the next one reaches."""
-    return functional.pad(x[-reach:], (0, 0, max(0, reach - len(x)), 0))
-
-
-def forked_convolution(x: Tensor, weight: Tensor, segments: Segments) -> Tensor:
-    """A causal depthwise convolution of [tokens, channels], where a response follows on from its prompt."""
-    channels, reach = weight.shape[0], weight.shape[1] - 1
-    pieces = x.split(segments.all.lengths)
-    tails = [tail(prompt, reach) for prompt in pieces[: len(segments.prompts.lengths)]]
-    before = [x.new_zeros(reach, channels)] * len(tails) + [tails[parent] for parent in segments.parents]
-    parts = [part for pair in zip(before, pieces, strict=True) for part in pair]
-    # cuDNN plans again for each length, so a GPU gets few lengths.
-    spare = -sum(map(len, parts)) % _LENGTH_STEP if x.is_cuda else 0
-    joined = torch.cat([*parts, x.new_zeros(spare, channels)])
-    # As a channels-last image, the row needs no transposed copy.
-    image = joined[None, None].permute(0, 3, 1, 2)
-    out = (
-        functional.conv2d(image, weight[:, None, None], groups=channels)
-        .permute(0, 2, 3, 1)
-        .reshape(-1, channels)
-    )
-    sizes = [size for length in segments.all.lengths for size in (reach, length)]
-    return torch.cat(out.split([*sizes[1:], spare])[::2])

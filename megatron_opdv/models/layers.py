@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
-from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.identity_op import IdentityOp
-from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from torch import Tensor, nn
@@ -23,6 +22,9 @@ from torch.nn import functional
 from megatron_opdv.config.layout import Layout
 from megatron_opdv.models.experts.layer import expert_layer
 from megatron_opdv.models.kernels.attention import SegmentAttention
+from megatron_opdv.models.kernels.pointwise import add_bias_and_residual, sigmoid_gate, zero_centred_rms_norm
+from megatron_opdv.models.kernels.qkv import split_and_rotate, split_norm_and_rotate, split_qkv
+from megatron_opdv.models.mlp import Mlp, tanh_gelu
 
 
 class Norm(nn.Module):
@@ -44,8 +46,7 @@ class Norm(nn.Module):
             weight, bias = self.weight.to(kind), self.bias.to(kind)
             return functional.layer_norm(x.to(kind), weight.shape, weight, bias, self.eps).to(x.dtype)
         if self.zero_centred:
-            scale = 1 + self.weight.float()
-            return functional.rms_norm(x.float(), scale.shape, scale, self.eps).to(x.dtype)
+            return zero_centred_rms_norm(x, weight=self.weight, eps=self.eps)
         return functional.rms_norm(x, self.weight.shape, self.weight, self.eps)
 
 
@@ -75,9 +76,56 @@ class LayerClasses:
 
 
 class Attention(SelfAttention):
-    def _apply_output_gate(self, x: Tensor, gate: Tensor) -> Tensor:
-        # Megatron compiles this, which needs a C++ compiler on the CPU and recompiles as lengths vary.
-        return x * gate.reshape(x.shape).sigmoid()
+    """Megatron's attention layer, with all that lies between its projections fused."""
+
+    def forward(
+        self, hidden: Tensor, *, rotary_pos_emb: Tensor | None, packed_seq_params: Any, **_: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the output, and the bias that is still to be added to it.
+
+        Args:
+            hidden: [tokens, 1, width].
+            rotary_pos_emb: RoPE's cosines and sines, [tokens, 2, pairs], where Megatron's layer takes angles.
+            packed_seq_params: The row's Segments, or a sampler's cache.
+        """
+        qkv = self.linear_qkv(hidden)[0]
+        qkv = qkv.view(len(qkv), self.num_query_groups_per_partition, -1, self.hidden_size_per_attention_head)
+        q, k, v, *gates = self._heads(qkv, rotary_pos_emb)
+
+        recomputes = self.checkpoint_core_attention and self.training
+        attend = self._checkpointed_attention_forward if recomputes else self.core_attention
+        out = attend(q[:, None], k[:, None], v[:, None], None, packed_seq_params=packed_seq_params)
+        if gates:
+            out = sigmoid_gate(out, gates[0].view_as(out))
+        return self.linear_proj(out)
+
+    def _heads(self, qkv: Tensor, rotation: Tensor | None) -> tuple[Tensor, ...]:
+        """Queries, keys, values and any gates, each [tokens, heads, size]."""
+        if rotation is None:
+            return split_qkv(qkv)
+        if self.q_layernorm is None:
+            return split_and_rotate(qkv, rotation)
+        return split_norm_and_rotate(
+            qkv,
+            rotation,
+            query_weight=self.q_layernorm.weight,
+            key_weight=self.k_layernorm.weight,
+            eps=self.config.layernorm_epsilon,
+            zero_centred=self.config.layernorm_zero_centered_gamma,
+            gated=self.config.attention_output_gate,
+        )
+
+
+def _add_to_residual(output: tuple[Tensor, Tensor | None], residual: Tensor, _dropout: float) -> Tensor:
+    x, bias = output
+    if bias is None:
+        return residual + x
+    return add_bias_and_residual(x, residual, bias=bias)
+
+
+def _get_residual_add(_training: bool, _fused: bool) -> Callable[..., Tensor]:
+    """Stands in for Megatron's `get_bias_dropout_add`. No model of ours has dropout."""
+    return _add_to_residual
 
 
 class Layer(TransformerLayer):
@@ -111,9 +159,9 @@ def build_block(
     shared = TransformerLayerSubmodules(
         input_layernorm=parts.norm_before_column,
         pre_mlp_layernorm=parts.norm_before_column,
-        mlp=partial(MLP.as_mlp_submodule, submodules=MLPSubmodules(parts.column, parts.row)),
-        self_attn_bda=get_bias_dropout_add,
-        mlp_bda=get_bias_dropout_add,
+        mlp=partial(Mlp.as_mlp_submodule, submodules=MLPSubmodules(parts.column, parts.row)),
+        self_attn_bda=_get_residual_add,
+        mlp_bda=_get_residual_add,
     )
     with_experts = replace(
         shared, pre_mlp_layernorm=parts.norm, mlp=expert_layer(parts.plain_column, parts.row)
@@ -140,8 +188,6 @@ def base_config(layout: Layout, **shape: Any) -> TransformerConfig:
         use_cpu_initialization=not torch.cuda.is_available(),
         hidden_dropout=0.0,
         attention_dropout=0.0,
-        bias_dropout_fusion=layout.fuses("bias_dropout"),
-        apply_rope_fusion=layout.fuses("rope"),
         **shape,
     )
 
@@ -150,17 +196,13 @@ def vision_config(layout: Layout, vision: Any, eps: float) -> TransformerConfig:
     """The encoder is tensor-parallel but not sequence-parallel, as its patches may not split evenly."""
     recompute = {"recompute_granularity": "full", "recompute_method": "block"}
     recompute |= {"recompute_num_layers": vision.num_hidden_layers}
-    # Megatron's fused GELU computes the tanh form, but is selected by passing the exact `functional.gelu`.
-    exact = vision.hidden_act == "gelu"
-    fused = layout.fuses("bias_gelu") and not exact
     return base_config(
         layout,
         num_layers=vision.num_hidden_layers,
         hidden_size=vision.hidden_size,
         ffn_hidden_size=vision.intermediate_size,
         num_attention_heads=vision.num_attention_heads,
-        activation_func=functional.gelu if exact or fused else partial(functional.gelu, approximate="tanh"),
-        bias_activation_fusion=fused,
+        activation_func=functional.gelu if vision.hidden_act == "gelu" else tanh_gelu,
         layernorm_epsilon=eps,
         **(recompute if layout.recompute_granularity == "full" else {}),
     )

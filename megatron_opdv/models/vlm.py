@@ -23,6 +23,7 @@ from megatron_opdv.models.layers import LayerClasses, base_config, build_block
 from megatron_opdv.models.lora.layers import adapt, let_gradients_in
 from megatron_opdv.models.lora.spec import Lora
 from megatron_opdv.models.lora.targets import with_adapters
+from megatron_opdv.models.rotary import TextRotary
 from megatron_opdv.models.weight_map import Rule, local_name
 
 
@@ -44,6 +45,7 @@ class VisionLanguageModel(MegatronModule):
             self.encoder = family.encoder(layout)
             self.projector = family.projector(layout)
             self.embedding = tensor_parallel.VocabParallelEmbedding(*table, init_method=None, config=config)
+        self.rotary = TextRotary(family.text)
         parts = LayerClasses.of(layout)
         mixers = [family.mixer(layer, parts) for layer in self.stage_layers]
         sparse = [index for index, layer in enumerate(self.stage_layers) if family.is_sparse(layer)]
@@ -120,7 +122,7 @@ class VisionLanguageModel(MegatronModule):
             hidden,
             None,
             context=deepstack,
-            rotary_pos_emb=self.family.angles(positions),
+            rotary_pos_emb=self.rotary(positions),
             packed_seq_params=segments,
         )
         if not self.post_process:
@@ -197,7 +199,6 @@ def _language_config(family: Family, layout: Layout) -> TransformerConfig:
         gated_linear_unit=True,
         activation_func=functional.silu,
         add_bias_linear=False,
-        bias_activation_fusion=layout.fuses("bias_swiglu"),
         sequence_parallel=layout.sequence_parallel,
         pipeline_model_parallel_size=len(stages),
         pipeline_model_parallel_layout=_megatron_layout(stages) if uneven else None,

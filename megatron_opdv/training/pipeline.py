@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -41,11 +42,15 @@ def run_packs(
     bare: Any = getattr(model, "module", model)
     bare.config.no_sync_func = getattr(model, "no_sync", None)
 
-    def forward(queue: Iterator[Pack], model: nn.Module) -> tuple[Tensor, Callable[[Tensor], Any]]:
-        pack = next(queue)
+    def forward(
+        queue: Iterator[tuple[Pack, Pack | None]], model: nn.Module
+    ) -> tuple[Tensor, Callable[[Tensor], Any]]:
+        pack, next_pack = next(queue)
         if before:
             before(bare, pack)
-        visual = vision.features(bare, [job.prompt for job in pack.jobs]) if bare.pre_process else None
+        visual = vision.features(bare, pack.prompts) if bare.pre_process else None
+        if next_pack and bare.pre_process:
+            vision.upload_ahead(bare, next_pack.prompts)
         if visual is not None and pack.visual_kept is not None:
             visual = visual[:, pack.visual_kept]
         output = model(pack.token_ids, pack.positions, pack.segments, pack.visual_rows, visual)
@@ -58,7 +63,7 @@ def run_packs(
 
     get_forward_backward_func()(
         forward_step_func=forward,
-        data_iterator=iter(packs),
+        data_iterator=pairwise([*packs, None]),
         model=model,
         num_microbatches=len(packs),
         seq_length=0,  # lengths vary, so stages tell each other

@@ -12,6 +12,7 @@ from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import UserError
 from megatron_opdv.loss import HeadOutput, distill, policy_loss
 from megatron_opdv.models.vlm import VisionLanguageModel
+from megatron_opdv.models.weight_gradients import accumulate_weight_gradients
 from megatron_opdv.models.weights import load_weights
 from megatron_opdv.training.batches.batch import Batch, Group, Stats, Target, Targets
 from megatron_opdv.training.batches.packing import Job, Pack
@@ -39,6 +40,7 @@ class Student:
         for rule, parameter in self.model.mapped_parameters():
             parameter.requires_grad_(rule in plan.trainable)
         self.optimizer = Optimizer(self.model, plan.settings, plan.source)
+        accumulate_weight_gradients(self.model)
 
     def gathered(self) -> VisionLanguageModel:
         """The model, once it has all of the last update. Whatever reads its weights must get it here."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.distributed.world import World
 from megatron_opdv.loss import score_tokens
+from megatron_opdv.models.lora.layers import holding_adapters
 from megatron_opdv.models.vlm import VisionLanguageModel
 from megatron_opdv.models.weights import load_weights
 from megatron_opdv.training.batches.batch import Group
@@ -129,7 +130,7 @@ class EmaTeacher:
             self.head_weight = self._model.head_weight.detach() if self._model.post_process else None
 
     def score(self, groups: list[Group]) -> Scored:
-        with self._in_model():
+        with self._in_model(), torch.no_grad(), holding_adapters(self._model):
             return score_views(self._model, groups, self._settings, self._vision, self._meter)
 
     def follow(self) -> None:

@@ -9,13 +9,15 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.moe import moe_utils, router
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
-from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from torch import Tensor, nn
 from torch.nn import functional
 
+from megatron_opdv.models.kernels.pointwise import weighted_swiglu
+from megatron_opdv.models.mlp import SharedExpert
+
 
 def expert_layer(column: type, row: type) -> Any:
-    shared = partial(SharedExpertMLP, submodules=MLPSubmodules(column, row))
+    shared = partial(SharedExpert, submodules=MLPSubmodules(column, row))
     return partial(MoELayer, submodules=MoESubmodules(Experts, shared, Router))
 
 
@@ -40,10 +42,8 @@ class Experts(nn.Module):
             one = functional.one_hot(torch.tensor(0), len(counts))
             return self(functional.pad(x, (0, 0, 0, 1)), one, functional.pad(chances, (0, 1)))[0][:0], None
         ends = counts.cumsum(0, dtype=torch.int32).to(x.device, non_blocking=True)
-        gate, up = grouped_product(x, self.gate_up, ends).chunk(2, dim=1)
-        return grouped_product(
-            functional.silu(gate) * up * chances[:, None].to(x.dtype), self.down, ends
-        ), None
+        activations = weighted_swiglu(grouped_product(x, self.gate_up, ends), chances)
+        return grouped_product(activations, self.down, ends), None
 
 
 class Router(router.Router):

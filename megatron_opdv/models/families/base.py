@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -50,7 +51,7 @@ class Family(ABC):
 
     @abstractmethod
     def encoder(self, layout: Layout) -> nn.Module:
-        """Maps prompts' pixels and a Context to [levels, this rank's stretch of the visual tokens, width]."""
+        """Maps prepared pixels and a Context to [levels, this rank's stretch of the visual tokens, width]."""
 
     @abstractmethod
     def projector(self, layout: Layout) -> nn.Module:
@@ -62,6 +63,19 @@ class Family(ABC):
     @abstractmethod
     def patches(self, pixels: dict[str, Tensor]) -> list[int]:
         """The number of patches in each image or tile."""
+
+    @abstractmethod
+    def position_tables(self, pixels: dict[str, Tensor]) -> dict[str, Tensor]:
+        """What the encoder needs to know of each patch's position, on the host. One is "position_ids"."""
+
+    def prepare(self, prompt: Prompt) -> Prompt:
+        """The prompt with position tables among its pixels, as the encoder takes them.
+
+        The trainer calls this in the loader's threads, so that the GPU does not wait for it.
+        """
+        if not prompt.pixels or "position_ids" in prompt.pixels:
+            return prompt
+        return replace(prompt, pixels=prompt.pixels | self.position_tables(prompt.pixels))
 
     @property
     def recurrent_layers(self) -> int:
@@ -87,16 +101,6 @@ class Family(ABC):
     def positions(self, prompt: Prompt) -> Tensor:
         """[3, length]: each token's time, row and column."""
         return torch.arange(len(prompt.token_ids)).expand(3, -1)
-
-    def angles(self, positions: Tensor) -> Tensor:
-        """Rotary angles, [tokens, 1, 1, rotated size]. In M-RoPE each frequency follows one of three axes."""
-        rope = self.text.rope_parameters
-        size = int(self.text.head_dim * rope.get("partial_rotary_factor", 1.0))
-        sections = rope.get("mrope_section", (0, 0, 0))
-        axes = [index % 3 if index < 3 * sections[index % 3] else 0 for index in range(size // 2)]
-        rates = frequencies(rope["rope_theta"], size).to(positions.device, non_blocking=True)
-        rows = torch.tensor(axes).to(positions.device, non_blocking=True)
-        return rotary_angles(positions[rows].T * rates)
 
     def divided_sizes(self) -> dict[str, int]:
         """What the tensor-parallel size must divide."""
@@ -158,12 +162,3 @@ class Family(ABC):
         yield from norm(f"{ours}.pre_mlp_layernorm", norm2, hidden, bias=True)
         yield from column_linear(f"{ours}.mlp.linear_fc1", [Part(fc1, (ffn, hidden))], bias=True)
         yield from row_linear(f"{ours}.mlp.linear_fc2", fc2, hidden, ffn, bias=True)
-
-
-def frequencies(theta: float, size: int) -> Tensor:
-    return 1.0 / theta ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
-
-
-def rotary_angles(half: Tensor) -> Tensor:
-    """From [tokens, pairs] to the shape that Megatron's attention takes."""
-    return half.repeat(1, 2)[:, None, None]

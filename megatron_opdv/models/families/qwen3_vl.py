@@ -12,15 +12,18 @@ from transformers.vision_utils import get_vision_interpolation_indices_and_weigh
 from megatron_opdv.config.layout import Layout
 from megatron_opdv.data.types import Prompt
 from megatron_opdv.distributed.context import WHOLE, Context
-from megatron_opdv.models.families.base import Family, frequencies, rotary_angles
+from megatron_opdv.models.families.base import Family
 from megatron_opdv.models.kernels.segments import Segments
 from megatron_opdv.models.layers import LayerClasses, Norm, attention_spec, build_block, vision_config
+from megatron_opdv.models.rotary import frequencies, rotation_by
 from megatron_opdv.models.weight_map import Part, Rule, column_linear, norm, row_linear, whole
 
 _EPS = 1e-6  # of every vision norm; the config does not state it
 
 
 class Encoder(nn.Module):
+    rates: Tensor
+
     def __init__(self, vision: Any, taps: list[int], layout: Layout) -> None:
         super().__init__()
         config, parts = vision_config(layout, vision, _EPS), LayerClasses.of(layout)
@@ -31,35 +34,33 @@ class Encoder(nn.Module):
         self.places = nn.Embedding(vision.num_position_embeddings, hidden, dtype=dtype)
         mixers = [attention_spec(parts, causal=False)] * config.num_layers
         self.block = build_block(config, parts, mixers, final_norm=False)
+        rates = frequencies(vision.rope_parameters["rope_theta"], config.kv_channels // 2)
+        self.register_buffer("rates", rates, persistent=False)
 
     def forward(self, pixels: list[dict[str, Tensor]], context: Context = WHOLE) -> Tensor:
-        grids, merge = torch.cat([each["image_grid_thw"] for each in pixels]), self.vision.spatial_merge_size
-        device, side = self.patches.weight.device, int(self.vision.num_position_embeddings**0.5)
+        weight = self.patches.weight
+        patches_per_token = self.vision.spatial_merge_size**2
 
-        def upload(each_patch: Tensor) -> Tensor:
-            return context.own(each_patch, merge**2).to(device, non_blocking=True)
+        def own_patches(name: str) -> Tensor:
+            """This rank's rows of a tensor that has one for each patch, on the device."""
+            parts = [prompt[name].to(weight.device, non_blocking=True) for prompt in pixels]
+            return context.own(torch.cat(parts) if len(parts) > 1 else parts[0], patches_per_token)
 
-        values = [each["pixel_values"] for each in pixels]
-        hidden = self.patches(
-            upload(torch.cat(values) if values[1:] else values[0]).to(self.patches.weight.dtype)
-        )
-        lengths = grids.prod(-1).tolist()
-        lengths += filter(None, [len(hidden) * context.size - sum(lengths)])  # padding attends to itself
-        corners, shares = get_vision_interpolation_indices_and_weights(
-            grids, side, align_corners=True, spatial_merge_size=merge
-        )
-        places = (self.places(upload(corners)) * upload(shares)[..., None]).sum(1)
-        rates = frequencies(self.vision.rope_parameters["rope_theta"], self.block.config.kv_channels // 2)
-        angles = (get_vision_position_ids(grids, merge)[..., None] * rates).flatten(1)
+        hidden = self.patches(own_patches("pixel_values").to(weight.dtype))
+        places = (self.places(own_patches("corners")) * own_patches("corner_weights")[..., None]).sum(1)
+        angles = (own_patches("position_ids")[..., None] * self.rates).flatten(1)
+        lengths = [count for prompt in pixels for count in prompt["image_grid_thw"].prod(-1).tolist()]
+        if padding := len(hidden) * context.size - sum(lengths):
+            lengths.append(padding)  # it attends to itself
         output = self.block(
             (hidden + places.to(hidden.dtype))[:, None],
             None,
-            rotary_pos_emb=rotary_angles(upload(angles)),
-            packed_seq_params=Segments(lengths, [], device, context),
+            rotary_pos_emb=rotation_by(angles),
+            packed_seq_params=Segments(lengths, [], weight.device, context),
             extract_layer_indices=self.taps,
         )
         last, inner = output if self.taps else (output, [])
-        return torch.stack([last, *inner]).view(1 + len(inner), len(hidden) // merge**2, -1)
+        return torch.stack([last, *inner]).view(1 + len(inner), len(hidden) // patches_per_token, -1)
 
 
 class Merger(nn.Module):
@@ -106,6 +107,20 @@ class Qwen3Vl(Family):
 
     def patches(self, pixels: dict[str, Tensor]) -> list[int]:
         return pixels["image_grid_thw"].prod(-1).tolist()
+
+    def position_tables(self, pixels: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Each patch's four nearest entries of the learned grid, their weights, and its row and column."""
+        grids = pixels["image_grid_thw"]
+        merge = self.vision.spatial_merge_size
+        side = int(self.vision.num_position_embeddings**0.5)
+        corners, weights = get_vision_interpolation_indices_and_weights(
+            grids, side, align_corners=True, spatial_merge_size=merge
+        )
+        return {
+            "corners": corners,
+            "corner_weights": weights,
+            "position_ids": get_vision_position_ids(grids, merge),
+        }
 
     def positions(self, prompt: Prompt) -> Tensor:
         positions = super().positions(prompt).clone()

@@ -19,11 +19,12 @@ class Encoder(nn.Module):
         super().__init__()
         vision, parts = hf_config.vision_config, LayerClasses.of(layout)
         config = vision_config(layout, vision, vision.layer_norm_eps)
-        self.patch, self.side = vision.patch_size, vision.image_size // vision.patch_size
+        self.patch = vision.patch_size
         self.shuffle = hf_config.scale_factor
         inputs = vision.num_channels * self.patch**2
         self.patches = nn.Linear(inputs, vision.hidden_size, dtype=config.params_dtype)
-        self.places = nn.Embedding(self.side**2, vision.hidden_size, dtype=config.params_dtype)
+        side = vision.image_size // vision.patch_size
+        self.places = nn.Embedding(side**2, vision.hidden_size, dtype=config.params_dtype)
         self.block = build_block(config, parts, [attention_spec(parts, causal=False)] * config.num_layers)
 
     def forward(self, pixels: list[dict[str, Tensor]], context: Context = WHOLE) -> Tensor:
@@ -32,19 +33,13 @@ class Encoder(nn.Module):
         tiles = context.own(tiles)  # whole ones, as a tile attends to no other
         count, side = len(tiles), tiles.shape[-1] // self.patch
         patches = tiles.view(count, -1, side, self.patch, side, self.patch).permute(0, 2, 4, 1, 3, 5)
-        place_ids = self._place_ids(side).to(tiles.device, non_blocking=True)
+        place_ids = pixels[0]["position_ids"].to(tiles.device, non_blocking=True)  # all tiles have one size
         hidden = self.patches(patches.reshape(count, side**2, -1)) + self.places(place_ids)
         segments = Segments([side**2] * count, [], tiles.device)
         hidden = self.block(hidden.view(count * side**2, 1, -1), None, packed_seq_params=segments)
         merged = side // self.shuffle
         squares = hidden.view(count, merged, self.shuffle, merged, -1).transpose(2, 3)
         return squares.reshape(1, count * merged**2, -1)
-
-    def _place_ids(self, side: int) -> Tensor:
-        """Each patch's position id. A smaller tile skips the same rows and columns as in transformers."""
-        edges = torch.arange(1 / self.side, 1.0, 1 / self.side)
-        cells = torch.bucketize(torch.arange(side) * (1.0 / torch.tensor(side)), edges, right=True)
-        return (cells[:, None] * self.side + cells).flatten()
 
 
 class SmolVlm(Family):
@@ -64,6 +59,14 @@ class SmolVlm(Family):
     def patches(self, pixels: dict[str, Tensor]) -> list[int]:
         _, tiles, _, side, _ = pixels["pixel_values"].shape
         return [(side // self.vision.patch_size) ** 2] * tiles
+
+    def position_tables(self, pixels: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The position id of each patch of a tile. A small tile skips rows and columns, as in transformers."""
+        full_side = self.vision.image_size // self.vision.patch_size
+        side = pixels["pixel_values"].shape[-1] // self.vision.patch_size
+        edges = torch.arange(1 / full_side, 1.0, 1 / full_side)
+        cells = torch.bucketize(torch.arange(side) * (1.0 / torch.tensor(side)), edges, right=True)
+        return {"position_ids": (cells[:, None] * full_side + cells).flatten()}
 
     def vision_rules(self) -> Iterator[Rule]:
         root, hidden, patch = "model.vision_model", self.vision.hidden_size, self.vision.patch_size

@@ -6,7 +6,9 @@ import torch
 from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor, nn
 
-from megatron_opdv.models.kernels.flash_attention import attend, attend_backward
+from megatron_opdv.models.kernels import flash_attention
+from megatron_opdv.models.kernels.choice import AttentionKernel, chosen
+from megatron_opdv.models.kernels.merge import merge
 from megatron_opdv.models.kernels.segments import Segments
 
 
@@ -30,43 +32,65 @@ class SegmentAttention(nn.Module):
         return out.reshape(len(out), 1, -1)
 
 
-def segment_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, causal: bool = True) -> Tensor:
-    return _Attention.apply(q.contiguous(), k.contiguous(), v.contiguous(), segments, causal)
-
-
-def merge(first: Tensor, first_lse: Tensor, second: Tensor, second_lse: Tensor) -> Tensor:
-    """Attention over two sets of keys, from that over each."""
-    share = torch.sigmoid(second_lse - first_lse)[..., None]
-    return torch.lerp(first.float(), second.float(), share).to(first.dtype)
+def segment_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    segments: Segments,
+    causal: bool = True,
+    kernel: AttentionKernel | None = None,
+) -> Tensor:
+    """Attention over a packed row of [tokens, heads, size], by `kernel` or else by the one chosen at start-up."""
+    if not flash_attention.has_flash(q):
+        kernel = flash_attention
+    elif kernel is None:
+        kernel = chosen.attention.get(q.shape[2], flash_attention)
+    return _Attention.apply(q.contiguous(), k.contiguous(), v.contiguous(), segments, causal, kernel)
 
 
 class _Attention(torch.autograd.Function):
+    """The first `n` tokens are the prompts. Being few and long, they go to the kernel apart from the responses."""
+
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, segments: Segments, causal: bool) -> Tensor:
-        # Prompts go apart from responses: being few and long, they suit another kernel.
-        n, prompts, responses = segments.prompts.total, segments.prompts, segments.responses
-        out, lse = attend(q[:n], k[:n], v[:n], prompts, prompts, causal)
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, segments: Segments, causal: bool, kernel: AttentionKernel
+    ) -> Tensor:
+        prompts = segments.prompts
+        responses = segments.responses
+        n = prompts.total
+        out, lse = kernel.attend(q[:n], k[:n], v[:n], prompts, prompts, causal)
         if segments.parents:
-            own, own_lse = attend(q[n:], k[n:], v[n:], responses, responses, causal)
-            shared, shared_lse = attend(q[n:], k[:n], v[:n], segments.groups, prompts, False)
-            out = torch.cat([out, merge(own, own_lse, shared, shared_lse)])
-            lse = torch.cat([lse, torch.logaddexp(own_lse, shared_lse)])
+            to_themselves = kernel.attend(q[n:], k[n:], v[n:], responses, responses, causal)
+            to_prompts = kernel.attend(q[n:], k[:n], v[:n], segments.groups, prompts, False)
+            response_out, response_lse = merge(*to_themselves, *to_prompts)
+            out = torch.cat([out, response_out])
+            lse = torch.cat([lse, response_lse])
         ctx.save_for_backward(q, k, v, out, lse)
-        ctx.segments, ctx.causal = segments, causal
+        ctx.settings = segments, causal, kernel
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse = ctx.saved_tensors
-        segments, causal, grad = ctx.segments, ctx.causal, grad.contiguous()
-        n, prompts, responses = segments.prompts.total, segments.prompts, segments.responses
-        grads = attend_backward(grad[:n], q[:n], k[:n], v[:n], out[:n], lse[:n], prompts, prompts, causal)
-        if not segments.parents:
-            return *grads, None, None
-        own = attend_backward(grad[n:], q[n:], k[n:], v[n:], out[n:], lse[n:], responses, responses, causal)
-        shared = attend_backward(
-            grad[n:], q[n:], k[:n], v[:n], out[n:], lse[n:], segments.groups, prompts, False
-        )
-        for total, part in zip((own[0], *grads[1:]), shared, strict=True):
-            total.add_(part)
-        return *map(torch.cat, zip(grads, own, strict=True)), None, None
+        segments, causal, kernel = ctx.settings
+        prompts = segments.prompts
+        responses = segments.responses
+        n = prompts.total
+        grad = grad.contiguous()
+
+        def gradients(query_rows: slice, key_rows: slice, *spans_and_mask: Any) -> tuple[Tensor, ...]:
+            inputs = q[query_rows], k[key_rows], v[key_rows], out[query_rows], lse[query_rows]
+            return kernel.attend_backward(grad[query_rows], *inputs, *spans_and_mask)
+
+        prompt_rows = slice(None, n)
+        dq, dk, dv = gradients(prompt_rows, prompt_rows, prompts, prompts, causal)
+        if segments.parents:
+            response_rows = slice(n, None)
+            own_dq, own_dk, own_dv = gradients(response_rows, response_rows, responses, responses, causal)
+            shared_dq, shared_dk, shared_dv = gradients(
+                response_rows, prompt_rows, segments.groups, prompts, False
+            )
+            dq = torch.cat([dq, own_dq.add_(shared_dq)])
+            dk = torch.cat([dk.add_(shared_dk), own_dk])
+            dv = torch.cat([dv.add_(shared_dv), own_dv])
+        return dq, dk, dv, None, None, None

@@ -4,6 +4,7 @@ A head's state S follows S ← exp(g)·S, then S ← S + β·k(v − Sᵀk)ᵀ, 
 of unit length. Tensors are [tokens, heads, size], but g and β are [tokens, heads].
 """
 
+import importlib
 import os
 from collections.abc import Callable
 from functools import cache, lru_cache
@@ -15,6 +16,7 @@ from packaging.version import Version
 from torch import Tensor
 from torch.nn.utils.rnn import pack_sequence
 
+from megatron_opdv.models.kernels.choice import chosen
 from megatron_opdv.models.kernels.segments import Segments, Spans
 
 CHUNK = 48  # the fastest of 16, 32, 48 and 64 on a CPU, at head sizes of 64 and 128
@@ -30,12 +32,36 @@ def forked_delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, 
 
 def delta_rule(spans: Spans, state: Tensor | None, *inputs: Tensor) -> tuple[Tensor, Tensor]:
     """The outputs, and each span's last state."""
-    fused = inputs[0].is_cuda and inputs[0].dtype != torch.float32 and fla_kernel()
+    fused = inputs[0].is_cuda and inputs[0].dtype != torch.float32 and chosen.fla_chunks
     return (_fused if fused else _chunked)(spans, state, *inputs)
 
 
 def delta_step(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
     """One token for each row of `state`, [rows, heads, key size, value size], which changes in place."""
+    step = fused_step if state.is_cuda and chosen.fla_steps else plain_step
+    return step(state, q, k, v, g, beta)
+
+
+def fused_step(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+    """`delta_step` in one kernel of flash-linear-attention, which reads and writes the state once."""
+    q, k, v, g, beta = (tensor.contiguous()[:, None] for tensor in (q, k, v, g, beta))
+    # The public function around this one cannot write the new state over the old.
+    out, _ = fla_step_kernel()(
+        q=q,
+        k=k,
+        v=v,
+        g=g,
+        beta=beta,
+        scale=q.shape[-1] ** -0.5,
+        initial_state=state,
+        inplace_final_state=True,
+        use_qk_l2norm_in_kernel=True,
+    )
+    return out[:, 0]
+
+
+def plain_step(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+    """`delta_step` in PyTorch, which passes over the state three times."""
     pair = _unit(torch.stack([q, k], dim=2).float()).repeat_interleave(v.shape[1] // k.shape[1], dim=1)
     q, k = pair.unbind(2)
     decay = g.exp()[..., None]
@@ -58,6 +84,11 @@ def fla_kernel() -> Callable[..., Any] | None:
     except ImportError:
         return None
     return chunk_gated_delta_rule
+
+
+def fla_step_kernel() -> Callable[..., Any]:
+    module = importlib.import_module("fla.ops.gated_delta_rule.fused_recurrent")
+    return module.fused_recurrent_gated_delta_rule_fwd
 
 
 def triton_fault(device: torch.device) -> str | None:

@@ -1,13 +1,13 @@
 """PyTorch's fused attention kernels over spans of a row, with the log-sum-exp that lets results be merged.
 
 Tensors are [tokens, heads, size]; a log-sum-exp is [tokens, heads]. Query span i attends to key span i.
+This module is the AttentionKernel that runs wherever no other was chosen.
 """
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from megatron_opdv.models.kernels import cudnn_attention
 from megatron_opdv.models.kernels.segments import Spans
 
 aten = torch.ops.aten
@@ -16,17 +16,10 @@ aten = torch.ops.aten
 def attend(
     q: Tensor, k: Tensor, v: Tensor, queries: Spans, keys: Spans, causal: bool
 ) -> tuple[Tensor, Tensor]:
-    if cudnn_attention.suits(q, keys):
-        return cudnn_attention.attend(q, k, v, queries, keys, causal)
-    return attend_in_place(q, k, v, queries, keys, causal)
-
-
-def attend_in_place(
-    q: Tensor, k: Tensor, v: Tensor, queries: Spans, keys: Spans, causal: bool
-) -> tuple[Tensor, Tensor]:
-    """Never with cuDNN, for which the keys would be copied."""
-    if _has_flash(q):
-        out, lse, *_ = aten._flash_attention_forward(q, k, v, *_spans(queries, keys), 0.0, causal, False)
+    if has_flash(q):
+        out, lse, *_ = aten._flash_attention_forward(
+            q, k, v, *span_arguments(queries, keys), 0.0, causal, False
+        )
         return out, lse.T
     spans = zip(_split(q, queries), _split(k, keys), _split(v, keys), strict=True)
     outs, lses = zip(*(attend_batch(*span, causal) for span in spans), strict=True)
@@ -45,23 +38,22 @@ def attend_backward(
     causal: bool,
 ) -> tuple[Tensor, ...]:
     """The gradients of q, k and v. `out` and `lse` may cover more keys; these then get their share."""
-    if cudnn_attention.suits(q, keys):
-        return cudnn_attention.attend_backward(grad, q, k, v, out, lse, queries, keys, causal)
-    if _has_flash(q):
+    if has_flash(q):
         seed, unused = torch.zeros(2, dtype=torch.uint64, device=q.device), q.new_empty(0)
         return aten._flash_attention_backward(
-            grad, q, k, v, out, lse.T.contiguous(), *_spans(queries, keys), 0.0, causal, seed, unused
+            grad, q, k, v, out, lse.T.contiguous(), *span_arguments(queries, keys), 0.0, causal, seed, unused
         )
     inputs = (grad, queries), (q, queries), (k, keys), (v, keys), (out, queries), (lse, queries)
     grads = [_span_backward(causal, *span) for span in zip(*(_split(*each) for each in inputs), strict=True)]
     return tuple(_join(parts) for parts in zip(*grads, strict=True))
 
 
-def _has_flash(q: Tensor) -> bool:
+def has_flash(q: Tensor) -> bool:
+    """Whether FlashAttention 2 takes this tensor."""
     return q.is_cuda and q.dtype != torch.float32
 
 
-def _spans(queries: Spans, keys: Spans) -> tuple[Tensor, Tensor, int, int]:
+def span_arguments(queries: Spans, keys: Spans) -> tuple[Tensor, Tensor, int, int]:
     # With a longest query of 1 the kernel takes a special path, which our checks do not cover.
     return queries.offsets, keys.offsets, max(2, queries.longest), keys.longest
 

@@ -1,7 +1,7 @@
 """How a packed row is divided: all its prompts first, then all their responses."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate, chain
 
 import torch
@@ -29,11 +29,19 @@ class Spans:
     def offsets(self) -> Tensor:
         return self.host_offsets.to(self._device, non_blocking=True)
 
-    @cached_property
-    def padded_offsets(self) -> Tensor:
-        """With empty spans at the end, up to a power of two."""
-        count = len(self.lengths)
-        return torch.cat([self.offsets, self.offsets[-1:].expand(power_of_two(count) - count)])
+    def part(self, start: int, stop: int) -> tuple["Spans", slice]:
+        """The spans from `start` up to `stop` as a row of their own, and the tokens that they cover here."""
+        if stop - start == len(self.lengths):
+            return self, slice(None)
+        part = spans_of(tuple(self.lengths[start:stop]), self._device)
+        first_token = sum(self.lengths[:start])
+        return part, slice(first_token, first_token + part.total)
+
+
+@lru_cache(maxsize=256)
+def spans_of(lengths: tuple[int, ...], device: torch.device) -> Spans:
+    """Spans that are remembered, so that each layer does not upload their offsets again."""
+    return Spans(lengths, device)
 
 
 class Segments(PackedSeqParams):
@@ -62,7 +70,3 @@ class Segments(PackedSeqParams):
         self.all = Spans(self.prompts.lengths + self.responses.lengths, device)
         self.parents = [prompt for prompt, group in enumerate(responses) for _ in group]
         self.parent_rows = torch.tensor(self.parents, dtype=torch.long).to(device, non_blocking=True)
-
-
-def power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()

@@ -35,6 +35,8 @@ class Adapter(nn.Module):
 
     def fused(self) -> tuple[Tensor, Tensor]:
         """All the A's as one matrix; and the B's as one, with zeros in the other modules' rows."""
+        if self._margins == [(0, 0)]:
+            return self.a[0], self.b[0]
         padded = [
             functional.pad(b.view(self._groups, -1, b.shape[1]), (0, 0, *margins))
             for b, margins in zip(self.b, self._margins, strict=True)
@@ -42,9 +44,10 @@ class Adapter(nn.Module):
         return torch.cat([*self.a]), torch.cat(padded, dim=2).flatten(0, 1)
 
     def forward(self, x: Tensor, out: Tensor) -> Tensor:
+        """Add the adapter's output for `x` into `out`, the frozen layer's output, and return that."""
         a, b = self.held or self.fused()
-        low = self._share(functional.linear(x, a))
-        return torch.addmm(out.flatten(0, -2), low.flatten(0, -2), b.T, alpha=self._scale).view(out.shape)
+        low_rank = self._share(functional.linear(x, a))
+        return _AddProduct.apply(out, low_rank.flatten(0, -2), b, self._scale)
 
     def _share(self, low: Tensor) -> Tensor:
         """The layer's own collective, on the narrow tensor between A and B."""
@@ -55,6 +58,26 @@ class Adapter(nn.Module):
         if self._dim == 1 and self._sequence_parallel:
             return tensor_parallel.reduce_scatter_to_sequence_parallel_region(low)
         return tensor_parallel.reduce_from_tensor_model_parallel_region(low) if self._dim == 1 else low
+
+
+class _AddProduct(torch.autograd.Function):
+    """out + scale * low_rank @ b.T, written over `out`, which no backward pass reads."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, low_rank: Tensor, b: Tensor, scale: float) -> Tensor:
+        ctx.save_for_backward(low_rank, b)
+        ctx.scale = scale
+        # Autograd refuses to see a view changed that came from another Function, as Megatron's outputs do.
+        total = out.data
+        rows = total.view(-1, total.shape[-1])
+        torch.addmm(rows, low_rank, b.T, alpha=scale, out=rows)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        low_rank, b = ctx.saved_tensors
+        rows = grad.reshape(-1, grad.shape[-1])
+        return grad, (rows @ b).mul_(ctx.scale), (rows.T @ low_rank).mul_(ctx.scale), None
 
 
 def adapt(linear: nn.Module, rule: Rule, lora: Lora, ranks: int) -> None:

@@ -14,14 +14,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from megatron_opdv.config.layout import Layout
-from megatron_opdv.models.delta_net import forked_convolution, tail
 from megatron_opdv.models.families.base import Family
-from megatron_opdv.models.kernels.attention import merge, segment_attention
+from megatron_opdv.models.kernels.attention import segment_attention
+from megatron_opdv.models.kernels.convolution import convolve_one_token, forked_convolution, last_tokens
+from megatron_opdv.models.kernels.decode_attention import DecodeSpans, KeysAndValues, decode_attention
 from megatron_opdv.models.kernels.delta_rule import delta_rule, delta_step
-from megatron_opdv.models.kernels.flash_attention import attend_batch, attend_in_place
-from megatron_opdv.models.kernels.segments import Segments, Spans
+from megatron_opdv.models.kernels.segments import Segments
 
-type Key = tuple[nn.Module, str]
+type Key = tuple[nn.Module, str]  # a layer, and "keys", "values", "history" or "state"
 
 
 class CacheSize(NamedTuple):
@@ -53,91 +53,124 @@ class CacheSize(NamedTuple):
         return self.token * (prompt + responses * capacity) + self.state * responses
 
 
-class Prefill(PackedSeqParams):
+class PrefillCache(PackedSeqParams):
     """For passes over whole prompts. Rows after the prompts are padding."""
 
     def __init__(self) -> None:
         super().__init__(qkv_format="sbhd")
-        self.kept: dict[Key, list[Tensor]] = defaultdict(list)
+        self.kept: dict[Key, list[Tensor]] = defaultdict(list)  # a tensor from each pass
 
-    def start(self, lengths: Sequence[int], device: torch.device) -> None:
-        self._segments, self._rows = Segments(lengths, [], device), sum(lengths)
+    def start_pass(self, prompt_lengths: Sequence[int], device: torch.device) -> None:
+        self._segments = Segments(prompt_lengths, [], device)
+        self._tokens = sum(prompt_lengths)
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        k, v = (each[: self._rows].clone(memory_format=torch.contiguous_format) for each in (k, v))
+        k = k[: self._tokens]
+        v = v[: self._tokens]
         self.kept[layer, "keys"].append(k)
         self.kept[layer, "values"].append(v)
-        return _padded(segment_attention(q[: self._rows], k, v, self._segments), len(q))
+        return _padded(segment_attention(q[: self._tokens], k, v, self._segments), len(q))
 
     def convolve(self, layer: nn.Module, x: Tensor, weight: Tensor) -> Tensor:
-        prompts = x[: self._rows].split(self._segments.prompts.lengths)
-        self.kept[layer, "tail"].append(torch.stack([tail(each, weight.shape[1] - 1) for each in prompts]))
-        return _padded(forked_convolution(x[: self._rows], weight, self._segments), len(x))
+        prompts = x[: self._tokens].split(self._segments.prompts.lengths)
+        histories = [last_tokens(prompt, weight.shape[1] - 1) for prompt in prompts]
+        self.kept[layer, "history"].append(torch.stack(histories))
+        return _padded(forked_convolution(x[: self._tokens], weight, self._segments), len(x))
 
     def delta_rule(self, layer: nn.Module, *inputs: Tensor) -> Tensor:
-        out, states = delta_rule(self._segments.prompts, None, *(each[: self._rows] for each in inputs))
+        out, states = delta_rule(self._segments.prompts, None, *(tensor[: self._tokens] for tensor in inputs))
         self.kept[layer, "state"].append(states)
         return _padded(out, len(inputs[0]))
 
 
-class Decoding(PackedSeqParams):
-    """For passes over one token of each response. Its rows are the prompts until `keep` forks them."""
+class DecodeCache(PackedSeqParams):
+    """For passes over one token of each response. Its rows are the prompts until `keep` forks them.
 
-    def __init__(self, prefill: Prefill, lengths: Sequence[int], device: torch.device) -> None:
+    Between two calls of `keep`, a pass changes only the contents of its tensors.
+    """
+
+    def __init__(
+        self, prefill: PrefillCache, prompt_lengths: Sequence[int], group_size: int, device: torch.device
+    ) -> None:
         super().__init__(qkv_format="sbhd")
-        joined = {key: torch.cat(prefill.kept.pop(key)) for key in list(prefill.kept)}
-        self._shared = {key: joined.pop(key) for key in list(joined) if key[1] in ("keys", "values")}
-        self._states = joined
-        # [rows, capacity, key heads, size]
-        self._own = {
-            key: each.new_empty(len(lengths), 0, *each.shape[1:]) for key, each in self._shared.items()
-        }
-        self._prompts, self._device = dict(enumerate(lengths)), device
-        self._prompt_of = list(self._prompts)  # each row's; they rise
-        self.length = 0  # of each response so far
+        self._group_size = group_size
+        self._device = device
+        self._prompt_lengths = dict(enumerate(prompt_lengths))  # of the prompts that still have a row
+        self._prompt_of_row = list(self._prompt_lengths)  # ascending
+        self.capacity = 0  # tokens that each response has room for
 
-    def keep(self, rows: list[int], capacity: int) -> None:
-        """Go on with these rows, with room for responses of this length. One tensor moves at a time."""
+        self._of_prompts: dict[Key, Tensor] = {}  # [tokens of all prompts, key heads, size]
+        self._of_responses: dict[Key, Tensor] = {}  # [rows, capacity, key heads, size]
+        self._recurrent: dict[Key, Tensor] = {}  # [rows, ...]
+        for key in list(prefill.kept):
+            joined = torch.cat(prefill.kept.pop(key))
+            if key[1] in ("keys", "values"):
+                self._of_prompts[key] = joined
+                self._of_responses[key] = joined.new_empty(len(prompt_lengths), 0, *joined.shape[1:])
+            else:
+                self._recurrent[key] = joined
+
+    def keep(self, rows: list[int], length: int, capacity: int) -> None:
+        """Go on with these rows, which may repeat. Each holds `length` tokens, and gets room for `capacity`.
+
+        One tensor moves at a time, so that the cache is never held twice.
+        """
+        self._prompt_of_row = [self._prompt_of_row[row] for row in rows]
+        response_counts = Counter(self._prompt_of_row)
+        if len(response_counts) < len(self._prompt_lengths):
+            self._keep_prompts(list(response_counts))
+
         index = torch.tensor(rows).to(self._device, non_blocking=True)
-        self._prompt_of = [self._prompt_of[row] for row in rows]
-        counts = Counter(self._prompt_of)
-        for key in self._shared if len(counts) < len(self._prompts) else ():
-            pieces = zip(self._prompts, self._shared[key].split([*self._prompts.values()]), strict=True)
-            self._shared[key] = torch.cat([piece for prompt, piece in pieces if prompt in counts])
-        self._prompts = {prompt: self._prompts[prompt] for prompt in counts}
-        for key in self._states:
-            self._states[key] = self._states[key].index_select(0, index)
-        for key in self._own:
-            past = self._own[key][:, : self.length].index_select(0, index)
-            self._own[key] = past.new_empty(len(rows), capacity, *past.shape[2:])
-            self._own[key][:, : self.length] = past
-        self._keys, self._counts = Spans([*self._prompts.values()], self._device), [*counts.values()]
-        self._queries: Spans | None = None
+        for key in self._recurrent:
+            self._recurrent[key] = self._recurrent[key].index_select(0, index)
+        for key in self._of_responses:
+            used = self._of_responses[key][:, :length].index_select(0, index)
+            allocate = used.new_empty if used.is_cpu else used.new_zeros  # a GPU may read the unused part
+            self._of_responses[key] = allocate(len(rows), capacity, *used.shape[2:])
+            self._of_responses[key][:, :length] = used
+
+        self.capacity = capacity
+        self._newest = torch.full(
+            (1,), length - 1, device=self._device
+        )  # the index of a response's last token
+        self._lengths = torch.full((len(rows),), length, dtype=torch.int32, device=self._device)
+        self._spans = DecodeSpans(
+            list(self._prompt_lengths.values()),
+            list(response_counts.values()),
+            capacity,
+            self._group_size,
+            self._device,
+        )
+
+    def make_room_for_token(self) -> None:
+        """Call before each pass."""
+        self._newest += 1
+        self._lengths += 1
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        rows, (heads, size) = len(self._prompt_of), k.shape[1:]
-        keys, values = (self._own[layer, name][:, : self.length + 1] for name in ("keys", "values"))
-        keys[:, -1], values[:, -1] = k[:rows], v[:rows]
-        # Heads that share a key head count as several tokens, so that each key is read once.
-        folded = q[:rows].reshape(rows, heads, -1, size)
-        own, own_lse = attend_batch(folded, keys.transpose(1, 2), values.transpose(1, 2), False)
-        self._queries = self._queries or Spans([n * folded.shape[2] for n in self._counts], self._device)
-        prompts = self._shared[layer, "keys"], self._shared[layer, "values"]
-        found = attend_in_place(
-            folded.transpose(1, 2).flatten(0, 1), *prompts, self._queries, self._keys, False
-        )
-        shared, shared_lse = (each.unflatten(0, (rows, -1)).transpose(1, 2) for each in found)
-        return _padded(merge(own, own_lse, shared, shared_lse).flatten(1, 2), len(q))
+        rows = len(self._prompt_of_row)
+        prompts = KeysAndValues(self._of_prompts[layer, "keys"], self._of_prompts[layer, "values"])
+        responses = KeysAndValues(self._of_responses[layer, "keys"], self._of_responses[layer, "values"])
+        responses.keys.index_copy_(1, self._newest, k[:rows, None])
+        responses.values.index_copy_(1, self._newest, v[:rows, None])
+        return _padded(decode_attention(q[:rows], prompts, responses, self._lengths, self._spans), len(q))
 
     def convolve(self, layer: nn.Module, x: Tensor, weight: Tensor) -> Tensor:
-        past = self._states[layer, "tail"]
-        window = torch.cat([past, x[: len(past), None]], dim=1)
-        past.copy_(window[:, 1:])
-        return _padded((window.float() * weight.T).sum(1).to(x.dtype), len(x))
+        history = self._recurrent[layer, "history"]
+        out, next_history = convolve_one_token(x[: len(history)], history, weight=weight)
+        history.copy_(next_history)
+        return _padded(out, len(x))
 
     def delta_rule(self, layer: nn.Module, *inputs: Tensor) -> Tensor:
-        state = self._states[layer, "state"]
-        return _padded(delta_step(state, *(each[: len(state)] for each in inputs)), len(inputs[0]))
+        state = self._recurrent[layer, "state"]
+        return _padded(delta_step(state, *(tensor[: len(state)] for tensor in inputs)), len(inputs[0]))
+
+    def _keep_prompts(self, prompts: list[int]) -> None:
+        lengths = list(self._prompt_lengths.values())
+        for key in self._of_prompts:
+            pieces = dict(zip(self._prompt_lengths, self._of_prompts[key].split(lengths), strict=True))
+            self._of_prompts[key] = torch.cat([pieces[prompt] for prompt in prompts])
+        self._prompt_lengths = {prompt: self._prompt_lengths[prompt] for prompt in prompts}
 
 
 def _padded(x: Tensor, rows: int) -> Tensor:

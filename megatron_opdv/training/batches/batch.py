@@ -1,19 +1,29 @@
 """What flows through a step."""
 
+import hashlib
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from megatron_opdv.data.types import Prompt, Row
 from megatron_opdv.rollout.protocol import Response
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class KeyedPrompt(Prompt):
     """A prompt as the feature cache wants it."""
 
     key: bytes  # a hash of its pixels
     recurs: bool  # whether those may come again; a negative or a degraded view's do not
+
+    @staticmethod
+    def of(prompt: Prompt, recurs: bool) -> "KeyedPrompt":
+        digest = hashlib.sha256()
+        for tensor in prompt.pixels.values():
+            digest.update(str(tensor.shape).encode())
+            digest.update(tensor.contiguous().view(torch.uint8).numpy().data)
+        return KeyedPrompt(prompt.view, prompt.token_ids, prompt.pixels, key=digest.digest(), recurs=recurs)
 
 
 @dataclass(eq=False)

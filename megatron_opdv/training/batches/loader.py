@@ -11,10 +11,10 @@ from megatron_opdv.data.views import Sample, original_view, student_view
 from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import RowError, blaming
 from megatron_opdv.rollout.protocol import Response
-from megatron_opdv.training.batches.batch import Group
+from megatron_opdv.training.batches.batch import Group, KeyedPrompt
 from megatron_opdv.training.batches.packing import balance
 from megatron_opdv.training.planning.plan import Plan
-from megatron_opdv.training.vision import with_key
+from megatron_opdv.training.vision import with_pinned_images
 
 _TYPICAL_RESPONSE = 141  # tokens, as in the paper; work is shared out before the true lengths are known
 
@@ -22,7 +22,7 @@ _TYPICAL_RESPONSE = 141  # tokens, as in the paper; work is shared out before th
 class Loader:
     def __init__(self, plan: Plan, world: World) -> None:
         self._plan, self._settings, self._world = plan, plan.settings, world
-        self.pool = ThreadPoolExecutor(plan.settings.num_workers)
+        self.pool = ThreadPoolExecutor(plan.settings.num_workers, initializer=self._use_own_gpu)
         self._ahead: dict[int, dict[int, Future[Group]]] = {}
         self.faults = dict(plan.data.schedule.checked.faults)  # of every row skipped so far
 
@@ -52,17 +52,31 @@ class Loader:
         return [group for group in groups if group.row.index not in faults]
 
     def build(self, builder: PromptBuilder, view: View, recurs: bool = True) -> Prompt:
+        """A prompt that is ready for the model. `recurs` says whether its pixels may come again."""
         prompt = builder.build(view)
         if not prompt.pixels:
             return prompt
-        # Only the first stage reads pixels, and only in the model's precision.
-        values = prompt.pixels["pixel_values"] if self._world.dims.first_stage else torch.empty(0)
-        values = values.bfloat16() if self._settings.layout.bf16 else values
-        prompt = replace(prompt, pixels=prompt.pixels | {"pixel_values": values})
-        return with_key(prompt, recurs) if self._settings.feature_cache_mb else prompt
+        if not self._world.dims.first_stage:  # only that stage reads pixels, or their position tables
+            unread = {"pixel_values": torch.empty(0), "position_ids": torch.empty(0)}
+            return replace(prompt, pixels=prompt.pixels | unread)
+        if self._settings.layout.bf16:
+            pixels = prompt.pixels | {"pixel_values": prompt.pixels["pixel_values"].bfloat16()}
+            prompt = replace(prompt, pixels=pixels)
+        if self._settings.feature_cache_mb:
+            prompt = KeyedPrompt.of(prompt, recurs)
+        teacher = self._plan.teacher
+        family = (
+            teacher.family if teacher and builder is self._plan.data.teacher_prompts else self._plan.family
+        )
+        return with_pinned_images(family.prepare(prompt), self._world.device)
 
     def close(self) -> None:
         self.pool.shutdown(cancel_futures=True)
+
+    def _use_own_gpu(self) -> None:
+        """A new thread would pin memory through the first GPU, and take some of that card's memory."""
+        if self._world.device.type == "cuda":
+            torch.cuda.set_device(self._world.device)
 
     def _start(self, step: int) -> dict[int, Future[Group]]:
         settings, schedule = self._settings, self._plan.data.schedule

@@ -48,6 +48,10 @@ class Pack:
     places: Tensor | None  # of those rows among the labels, unless this rank has them all
     real_tokens: int  # of the whole row, less padding
 
+    @property
+    def prompts(self) -> list[Prompt]:
+        return [job.prompt for job in self.jobs]
+
     def predicting(self, hidden: Tensor) -> Tensor:
         """The state that predicts each label, on every rank of the context."""
         own = hidden.index_select(0, self.rows)
@@ -103,6 +107,8 @@ def _fed(response: Response) -> tuple[int, ...]:
 
 def _kept(view: View, visual: Tensor) -> Tensor:
     """Which of a prompt's tokens stay, given which are visual."""
+    if not view.drop_fraction:
+        return torch.ones_like(visual)
     places = visual.nonzero()[:, 0]
     order = torch.randperm(len(places), generator=torch.Generator().manual_seed(view.drop_seed))
     return torch.ones_like(visual).index_fill_(
@@ -149,20 +155,24 @@ def make_pack(
     real = (torch.arange(segments.all.total) < segments.prompts.total * bool(jobs)).index_fill_(
         0, predicting, True
     )
+
+    def upload(tensor: Tensor) -> Tensor:
+        return tensor.to(device, non_blocking=True)
+
     if family.experts:
-        segments.real = context.own(real).to(device)
+        segments.real = upload(context.own(real))
     own_rows, places = _own(predicting, segments)
     visual_rows, features = _own(torch.cat(visual).nonzero()[:, 0], segments)
     return Pack(
         jobs,
-        context.own(torch.cat([*ids, padding])).to(device),
-        context.own(torch.cat([*positions, padding.expand(3, -1)], dim=1).T).T.to(device),
+        upload(context.own(torch.cat([*ids, padding]))),
+        upload(context.own(torch.cat([*positions, padding.expand(3, -1)], dim=1).T).T),
         segments,
-        visual_rows.to(device),
-        None if kept.all() and context.size == 1 else kept.nonzero()[features, 0].to(device),
-        torch.tensor(labels, dtype=torch.long, device=device),
-        own_rows.to(device),
-        places.to(device) if context.size > 1 else None,
+        upload(visual_rows),
+        None if kept.all() and context.size == 1 else upload(kept.nonzero()[features, 0]),
+        upload(torch.tensor(labels, dtype=torch.long)),
+        upload(own_rows),
+        upload(places) if context.size > 1 else None,
         int(real.sum()),
     )
 

@@ -8,8 +8,9 @@ from megatron_opdv.models.families.base import HEAD
 from megatron_opdv.models.trainable import count, shapes
 from megatron_opdv.models.vlm import stage_of
 from megatron_opdv.rollout.embedded.cache import CacheSize
-from megatron_opdv.rollout.embedded.decoder import LOGIT_ROWS, PREFILL_TOKENS
 from megatron_opdv.rollout.embedded.engine import DEFAULT_BUDGET
+from megatron_opdv.rollout.embedded.stages import PREFILL_TOKENS
+from megatron_opdv.rollout.embedded.tokens import LOGIT_ROWS
 from megatron_opdv.training.planning.activations import Activations
 from megatron_opdv.training.planning.plan import Plan, world_size
 

@@ -1,0 +1,123 @@
+"""Runs a pass through all of a model's pipeline stages, outside Megatron's training schedule."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import functional
+
+from megatron_opdv.data.types import Prompt
+from megatron_opdv.models.vlm import VisionLanguageModel
+from megatron_opdv.rollout.embedded.cache import DecodeCache, PrefillCache
+
+# From prepared prompts to their images' features, [levels, visual tokens, hidden], or None if they have none.
+type Encode = Callable[[VisionLanguageModel, Sequence[Prompt]], Tensor | None]
+
+PREFILL_TOKENS = 4096  # in one pass; a longer prompt goes alone
+
+
+class Prefilled(NamedTuple):
+    cache: DecodeCache
+    last_hidden: Tensor  # [prompts, hidden]: the state of each prompt's last token
+    next_positions: Tensor  # [prompts]: the position of each prompt's first response token
+
+
+def upload(values: Sequence[int] | Tensor, device: torch.device) -> Tensor:
+    tensor = values if isinstance(values, Tensor) else torch.tensor(values)
+    return tensor.to(device, non_blocking=True)
+
+
+def prefill(model: VisionLanguageModel, prompts: Sequence[Prompt], encode: Encode) -> Prefilled:
+    """Pass prepared prompts through the model, and keep what their responses need."""
+    device = model.device
+    cache = PrefillCache()
+    last_hidden = []
+    next_positions = []
+    for chunk in _chunks(prompts):
+        token_ids = torch.cat([prompt.token_ids for prompt in chunk])
+        positions = [model.family.positions(prompt) for prompt in chunk]
+        next_positions += [int(own.max()) + 1 for own in positions]
+        visual_rows = (token_ids == model.family.config.image_token_id).nonzero()[:, 0]
+        lengths = [len(prompt.token_ids) for prompt in chunk]
+        cache.start_pass(lengths, device)
+        visual = encode(model, chunk) if model.pre_process else None
+        hidden = forward(
+            model,
+            upload(token_ids, device),
+            upload(torch.cat(positions, dim=1), device),
+            cache,
+            upload(visual_rows, device),
+            visual,
+        )
+        last_rows = torch.tensor(lengths).cumsum(0) - 1
+        last_hidden.append(hidden.index_select(0, upload(last_rows, device)))
+
+    group_size = model.family.text.num_attention_heads // model.family.text.num_key_value_heads
+    return Prefilled(
+        DecodeCache(cache, [len(prompt.token_ids) for prompt in prompts], group_size, device),
+        torch.cat(last_hidden),
+        upload(next_positions, device),
+    )
+
+
+def forward(
+    model: VisionLanguageModel,
+    token_ids: Tensor,
+    positions: Tensor,
+    cache: PrefillCache | DecodeCache,
+    visual_rows: Tensor | None = None,
+    visual: Tensor | None = None,
+) -> Tensor:
+    """Return the final hidden states, [tokens, hidden]; before the last stage, [tokens, 0]."""
+    model.agree(1)  # tells the replicas that share its experts of this pass
+    return _through_stages(model, token_ids, positions, cache, visual_rows, visual)
+
+
+def serve_other_replicas(model: VisionLanguageModel) -> None:
+    """Pass a dummy token through for as long as another replica needs this one's experts."""
+    while model.agree(0) == [1]:
+        cache = PrefillCache()
+        cache.start_pass([1], model.device)
+        zero = upload([0], model.device)
+        _through_stages(model, zero, zero.expand(3, -1), cache, None, None)
+
+
+def _through_stages(
+    model: VisionLanguageModel,
+    token_ids: Tensor,
+    positions: Tensor,
+    cache: PrefillCache | DecodeCache,
+    visual_rows: Tensor | None,
+    visual: Tensor | None,
+) -> Tensor:
+    pipeline = model.dims.pipeline
+    count = len(token_ids)
+    sequence_shards = model.dims.tensor.size() if model.config.sequence_parallel else 1
+    if padding := -count % sequence_shards:
+        token_ids = functional.pad(token_ids, (0, padding))
+        positions = functional.pad(positions, (0, padding))
+    if not model.pre_process:
+        shape = len(token_ids) // sequence_shards, 1, model.config.hidden_size
+        received = torch.empty(shape, dtype=model.config.params_dtype, device=model.device)
+        dist.recv(received, group=pipeline, group_src=pipeline.rank() - 1)
+        model.set_input_tensor([received])
+    output = model(token_ids, positions, cache, visual_rows, visual)
+    if model.post_process:
+        return output[:count]
+    dist.send(output.contiguous(), group=pipeline, group_dst=pipeline.rank() + 1)
+    return output.new_empty(count, 0)
+
+
+def _chunks(prompts: Sequence[Prompt]) -> Iterator[list[Prompt]]:
+    chunk: list[Prompt] = []
+    tokens = 0
+    for prompt in prompts:
+        if chunk and tokens + len(prompt.token_ids) > PREFILL_TOKENS:
+            yield chunk
+            chunk = []
+            tokens = 0
+        chunk.append(prompt)
+        tokens += len(prompt.token_ids)
+    yield chunk
