@@ -1,5 +1,6 @@
-"""Whether there is a GPU to use, and whether one is there that cannot be used."""
+"""Whether there is a GPU to use, and which precision it takes."""
 
+import logging
 import os
 import shutil
 import subprocess
@@ -7,6 +8,8 @@ import subprocess
 import torch
 
 from megatron_opdv.errors import UserError
+
+log = logging.getLogger(__name__)
 
 _LEAST_DRIVER = {"12": 525, "13": 580}  # for each major release of CUDA
 
@@ -33,8 +36,25 @@ def has_gpu() -> bool:
 def has_fast_bf16() -> bool:
     """Whether the GPU, or else the CPU, multiplies bf16 with instructions of its own."""
     if torch.cuda.is_available():
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.cuda.get_device_capability()[0] >= 8  # Ampere
     return torch.cpu._is_avx512_bf16_supported()
+
+
+def prefers_bf16() -> bool:
+    """Whether a command with no flag for precision computes in bf16: on a GPU that has it, from Ampere on."""
+    return has_gpu() and has_fast_bf16()
+
+
+def require_bf16() -> None:
+    """For --bf16: refuse a GPU that has no kernels for it, and warn on a CPU where it is slow."""
+    if has_fast_bf16():
+        return
+    if torch.cuda.is_available():
+        raise UserError(
+            f"--bf16 needs an Ampere GPU or a later one, and the {torch.cuda.get_device_name()} is older. "
+            "Remove --bf16 to train in float32, in which the weights take twice the memory."
+        )
+    log.warning("This CPU has no bf16 instructions, so --bf16 is several times slower than float32.")
 
 
 def _driver() -> str | None:

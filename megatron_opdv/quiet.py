@@ -1,11 +1,19 @@
-"""Silences Megatron's notes on a missing GPU, Transformer Engine or Apex. The run's log says what it uses."""
+"""What must happen before Megatron is imported: silence its notes, and keep a broken extension from it."""
 
+import importlib
 import logging
 import os
+import sys
 import warnings
+from importlib.util import find_spec
+
+from megatron_opdv.errors import first_line
+
+log = logging.getLogger(__name__)
 
 
 def quiet_megatron() -> None:
+    """Its notes are about a missing GPU, Transformer Engine or Apex. The run's log says what it uses."""
     warnings.filterwarnings("ignore", module=r"megatron\..*")
     warnings.filterwarnings("ignore", message="Triton is not supported on current platform")
     warnings.filterwarnings(
@@ -17,3 +25,21 @@ def quiet_megatron() -> None:
         lambda record: "No CUDA runtime" not in record.getMessage()
     )
     logging.basicConfig(format="%(name)s: %(message)s")  # or Megatron would show every library's notes
+    _hide_broken_transformer_engine()
+
+
+def _hide_broken_transformer_engine() -> None:
+    """Megatron imports it wherever it is installed, and survives only an ImportError."""
+    if find_spec("transformer_engine") is None:
+        return
+    try:
+        importlib.import_module("transformer_engine.pytorch")
+    except Exception as error:  # loading a library of another CUDA release may raise anything
+        for name in [name for name in sys.modules if name.startswith("transformer_engine.")]:
+            del sys.modules[name]
+        sys.modules["transformer_engine"] = None  # type: ignore[assignment]
+        log.warning(
+            "Transformer Engine is installed but cannot load (%s), so Megatron's local layers are used. "
+            "`bash tools/setup_gpu.sh te` replaces it.",
+            first_line(error),
+        )

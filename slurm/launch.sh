@@ -87,12 +87,15 @@ case ${CONTAINER:-} in
         export PATH=$root/.venv/bin:$PATH
         # Without these a GPU would train, but slowly, and nobody would be told.
         if [[ -n ${SLURM_JOB_GPUS:-}${SLURM_GPUS_ON_NODE:-} ]]; then
+            setup_gpu=(env PYTHON="$(dirname "$(command -v opdv)")/python" bash "$root/tools/setup_gpu.sh")
             needs=()
-            [[ " ${extra[*]} " =~ " --transformer-impl"[\ =]"local "|" --lora-" ]] || needs+=(te)
             [[ ${OPDV_KERNELS:-} == 0 ]] || needs+=(nvcc)
             [[ ${OPDV_FLA:-} == 0 ]] || needs+=("${RECIPE_NEEDS[@]}")
-            if ((${#needs[@]})); then
-                PYTHON=$(dirname "$(command -v opdv)")/python bash "$root/tools/setup_gpu.sh" "${needs[@]}"
+            if ((${#needs[@]})); then "${setup_gpu[@]}" "${needs[@]}"; fi
+            # Transformer Engine is optional, and a requeued job does not try its long build again.
+            if ! [[ " ${extra[*]} " =~ " --transformer-impl"[\ =]"local "|" --lora-" ]] &&
+                ((${SLURM_RESTART_COUNT:-0} == 0)); then
+                "${setup_gpu[@]}" te || say "going on with Megatron's local layers, without Transformer Engine"
             fi
         fi
         if ((ROLLOUT_GPUS || colocated)) && [[ -z ${OPDV_VLLM:-} ]] && ! command -v vllm >/dev/null; then

@@ -12,10 +12,13 @@ fail() { echo "error: $*" >&2; exit 2; }
 ask() { "$python" -W ignore -c "$1"; }
 has() {
     case $1 in
-        te) # it cannot load on a login node with no driver
-            ask 'import importlib.metadata as m, torch; m.version("transformer_engine")
-if torch.cuda.is_available(): import transformer_engine.pytorch' ;;
-        fla) ask 'import fla.ops.gated_delta_rule' ;;
+        te) # Only its core can load on a login node with no driver.
+            ask 'import importlib.metadata as m, torch, transformer_engine.common
+if torch.cuda.is_available(): import transformer_engine.pytorch
+else: m.version("transformer_engine_torch")' ;;
+        fla) ask 'import fla.ops.gated_delta_rule
+from importlib.metadata import version; from packaging.version import Version
+assert Version(version("fla-core")) >= Version("0.6.1")' ;;
         nvcc) ask 'from megatron_opdv.loss.build import find_library; find_library()' ;;
         *) fail "$1 is none of te, fla and nvcc" ;;
     esac 2>/dev/null
@@ -29,28 +32,55 @@ compiler() {
     ask 'import sys; from megatron_opdv.loss.build import find_nvcc; sys.exit(not find_nvcc())' ||
         install "cuda-toolkit[nvcc,cccl,cudart]==$(ask 'import torch; print(torch.version.cuda)').*"
 }
+remove_te() {
+    "$python" -m pip uninstall --quiet --yes transformer-engine{,-cu12,-cu13,-torch} 2>/dev/null || true
+}
+# From 2.13 on, its core needs a later cuBLAS than torch may hold. So the core is tried before the long build.
+install_te_core() {
+    local cuda release
+    cuda=$(ask 'import torch; print(torch.version.cuda.partition(".")[0])')
+    for release in "" "==2.12.0"; do
+        remove_te
+        install "transformer-engine[core_cu$cuda]$release" || continue
+        if ask 'import torch, transformer_engine.common' 2>/dev/null; then return; fi
+    done
+    return 1
+}
+build_te() {
+    local release
+    release=$(ask 'from importlib.metadata import version; print(version("transformer_engine"))')
+    compiler && install ninja wheel 'nvidia-cudnn-frontend>=1.29' &&
+        CUDA_HOME=$(ask 'from megatron_opdv.loss.build import find_nvcc; print(find_nvcc()[:-9])') \
+        CPATH=$(ask 'import nvidia, glob; print(":".join(glob.glob(nvidia.__path__[0] + "/*/include")))') \
+            install --no-build-isolation "transformer-engine-torch==$release"
+}
 add() {
     case $1 in
-        fla) install 'flash-linear-attention>=0.5.1' ;;
+        fla) install 'flash-linear-attention>=0.6.1' ;;
         nvcc) compiler ;;
-        te)
-            compiler && install ninja wheel 'nvidia-cudnn-frontend>=1.29' &&
-                CUDA_HOME=$(ask 'from megatron_opdv.loss.build import find_nvcc; print(find_nvcc()[:-9])') \
-                CPATH=$(ask 'import nvidia, glob; print(":".join(glob.glob(nvidia.__path__[0] + "/*/include")))') \
-                    install --no-build-isolation 'transformer-engine[pytorch]'
-            ;;
+        te) install_te_core && build_te ;;
     esac
 }
 
 declare -A without=(
-    [te]="Transformer Engine, whose build needs g++ and the network. To train without it, more slowly, pass --transformer-impl local"
+    [te]="Transformer Engine, whose build needs g++ and the network. Without it, training uses Megatron's local layers"
     [fla]="flash-linear-attention. To train Qwen3.5 without it, far more slowly, set OPDV_FLA=0"
     [nvcc]="nvcc, or it cannot build the loss's kernels: see \`opdv doctor\`. To train without them, set OPDV_KERNELS=0"
 )
+missing=()
 for part; do
     has "$part" && continue
-    echo "Installing $part; Transformer Engine can take a quarter of an hour to compile."
-    if ! { add "$part" && has "$part"; }; then
-        fail "could not install ${without[$part]}. Or run tools/setup_gpu.sh on a login node, or use a container (docs/clusters.md)."
+    if [[ $part == te ]]; then
+        echo "Installing Transformer Engine, which can take a quarter of an hour to compile."
+        trap remove_te EXIT # half of it would break every import of Megatron
+    else
+        echo "Installing $part."
     fi
+    if ! { add "$part" && has "$part"; }; then
+        missing+=("could not install ${without[$part]}.")
+        [[ $part != te ]] || remove_te
+    fi
+    trap - EXIT
 done
+((${#missing[@]} == 0)) ||
+    fail "${missing[*]} Or run tools/setup_gpu.sh on a login node, or use a container (docs/clusters.md)."

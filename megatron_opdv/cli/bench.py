@@ -11,7 +11,7 @@ BENCHMARKS = {
     "step": "a training step, beside a plain transformers implementation",
     "memory": "a step's memory, up to ten times the paper's sizes, and on two context ranks",
     "save": "how long a save holds training up, with and without --async-save",
-    "rollout": "the embedded sampler, beside the first release's",
+    "rollout": "the embedded sampler, beside transformers' generate and its floor in bytes",
     "loss": "the loss, beside other implementations and the bare matrix products",
     "data": "reading and checking rows, up to 600,000",
     "make": "making rows from annotations and bare images, up to 10,000",

@@ -127,7 +127,7 @@ def _check(args: argparse.Namespace) -> None:
 
 def _as_in_training(args: argparse.Namespace) -> tuple["RowCheck", "Views"]:
     """The row check and the views of a run with these flags."""
-    from megatron_opdv.data.check import RowCheck
+    from megatron_opdv.data.check import RowCheck, scale_to_fit
     from megatron_opdv.data.survey import views_at
     from megatron_opdv.data.views import opd_v_views, student_view
 
@@ -157,6 +157,7 @@ def _as_in_training(args: argparse.Namespace) -> tuple["RowCheck", "Views"]:
         prompts = teacher_prompts = PromptBuilder(folder, settings.image_limits, settings.chat)
         if settings.teacher_max_pixels:
             teacher_prompts = PromptBuilder(folder, settings.teacher_image_limits, settings.chat)
+        scale_to_fit(settings, prompts, teacher_prompts, settings.max_prompt_length)
     method = kind(settings)
     views = views_at(args.step, method.teacher_views, partial(student_view, settings, prompts))
     return method.row_check(prompts, teacher_prompts), views

@@ -23,7 +23,7 @@ def main(argv: Sequence[str]) -> int:
         "--full", action="store_true", help="the same, or a small rehearsal if there is no GPU"
     )
     parser.add_argument("--loss-only", action="store_true", help="leave out the training steps")
-    parser.add_argument("--minutes", type=positive_int, help="stop by then (default: 9 on a GPU, else 30)")
+    parser.add_argument("--minutes", type=positive_int, help="stop by then (default: 30)")
     parser.add_argument("--output", type=Path, metavar="FILE", help="also write the table to this file")
     args = parser.parse_args(argv)
     full = args.gpu or args.full
@@ -53,7 +53,7 @@ def main(argv: Sequence[str]) -> int:
 
     show("| check | result | detail | at, s |\n| --- | --- | --- | ---: |")
     failed = False
-    minutes = (args.minutes or (9 if device.type == "cuda" else 30)) - (time.monotonic() - started + 10) / 60
+    minutes = (args.minutes or 30) - (time.monotonic() - started + 10) / 60
     checks = checkup.all_checks(args.loss_only, minutes) if full else checkup.loss_checks(device, False)
     for row in chain(checkup.machine(), checks):
         failed |= row.verdict == findings.FAILED

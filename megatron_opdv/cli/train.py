@@ -14,20 +14,19 @@ from megatron_opdv.quiet import quiet_megatron
 def main(argv: Sequence[str]) -> None:
     follow_launcher()
     quiet_megatron()
-    import torch.distributed as dist
-
     from megatron_opdv.training.planning.arguments import parse_settings
 
     settings = parse_settings(argv)
 
+    from megatron_opdv.distributed.world import leave_processes
     from megatron_opdv.run import progress
     from megatron_opdv.training import loop
-    from megatron_opdv.training.planning import footprint, forecast, plan, room
+    from megatron_opdv.training.planning import footprint, forecast, plan, room, scaling
 
     rank = int(os.environ.get("RANK", "0"))
     progress.start_logging(rank)
     if settings.dry_run:
-        planned = plan.plan_dry_run(settings)
+        planned = scaling.fit_images(plan.plan_dry_run(settings), None)
         if rank == 0:
             print(footprint.describe(planned), footprint.memory_table(planned), sep="\n")
         forecast.forecast(planned)
@@ -35,7 +34,7 @@ def main(argv: Sequence[str]) -> None:
         return
     with ending_together():
         loop.train(settings, report=partial(_write_report, settings.save))
-    dist.destroy_process_group()
+    leave_processes()
 
 
 def _write_report(run: Path) -> None:

@@ -11,9 +11,9 @@ from typing import Any
 from megatron_opdv.config.flags import Need, field_values, flag, megatron_flag, with_flag
 from megatron_opdv.errors import UserError
 
-# Megatron's fused kernels, as its --no-NAME-fusion flags name them. They need a GPU.
+# Compiled functions, as Megatron's --no-NAME-fusion flags name them.
 FUSIONS = ("bias_swiglu", "bias_gelu", "bias_dropout", "rope")
-_UNFUSED = "as in Megatron: on a GPU, do without this fused kernel"
+_UNFUSED = "as in Megatron: on a GPU, leave this function uncompiled"
 _TENSOR: Need = lambda s: s.tensor_model_parallel_size > 1, "without --tensor-model-parallel-size"
 _STAGES: Need = lambda s: s.pipeline_model_parallel_size > 1, "without --pipeline-model-parallel-size"
 _FULL: Need = lambda s: s.recompute_granularity == "full", "without --recompute-granularity full"
@@ -56,7 +56,6 @@ class Layout:
     no_bias_gelu_fusion: bool = flag(False, _UNFUSED)
     no_bias_dropout_fusion: bool = flag(False, _UNFUSED)
     no_rope_fusion: bool = flag(False, _UNFUSED)
-    fusions: tuple[str, ...] = ()  # those of FUSIONS that are on
 
     @property
     def transformer_engine(self) -> bool:
@@ -66,9 +65,6 @@ class Layout:
     def unfused(self) -> frozenset[str]:
         """Those of FUSIONS that their flags turn off."""
         return frozenset(name for name in FUSIONS if getattr(self, f"no_{name}_fusion"))
-
-    def fuses(self, name: str) -> bool:
-        return name in self.fusions
 
     @property
     def replica_size(self) -> int:
@@ -93,7 +89,7 @@ class Layout:
         return [range(start, end) for start, end in pairwise([0, *ends])]
 
 
-def layout_of(given: Mapping[str, Any], gpu: bool, has_engine: bool) -> Layout:
+def layout_of(given: Mapping[str, Any], has_engine: bool) -> Layout:
     """`has_engine` says whether Transformer Engine can run."""
     values = field_values(Layout, given)
     if given.get("recompute_activations"):
@@ -112,6 +108,4 @@ def layout_of(given: Mapping[str, Any], gpu: bool, has_engine: bool) -> Layout:
         raise UserError(
             f"--transformer-impl {chosen} is not available: Transformer Engine needs a GPU and its package."
         )
-    # Only Transformer Engine has a fused RoPE.
-    possible = (name for name in FUSIONS if gpu and (name != "rope" or chosen != "local"))
-    return Layout(**values, fusions=tuple(name for name in possible if f"no_{name}_fusion" not in given))
+    return Layout(**values)

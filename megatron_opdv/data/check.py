@@ -11,7 +11,7 @@ from tqdm import tqdm
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.data.boxes import Size, usable_size
 from megatron_opdv.data.images import image_size
-from megatron_opdv.data.prompts import PromptBuilder
+from megatron_opdv.data.prompts import PromptBuilder, PromptShape
 from megatron_opdv.data.types import Row, RowSource, View
 from megatron_opdv.data.views import NO_ANSWER, NO_ZOOM, positive_sizes
 from megatron_opdv.errors import RowError, UserError, blaming
@@ -23,6 +23,8 @@ class Checked(NamedTuple):
     row: int  # its index
     sizes: list[Size]  # of its images
     length: int  # of the student's prompt
+    shape: PromptShape | None = None  # None if lengths are not checked
+    teacher_shape: PromptShape | None = None  # of the positive view, where the row's fields give it
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,15 +56,29 @@ class RowCheck:
             raise RowError(f"{row.where}: {NO_ANSWER}")
         if not self.prompts:
             return Checked(row.index, sizes, 0)
+        teacher_shape = None
         with blaming(row.where):
-            length = self.prompts.count_tokens(row.view(), [usable_size(size) for size in sizes])
+            shape = self.prompts.shape(row.view(), [usable_size(size) for size in sizes])
+            length = self.prompts.scaled_length(shape)
             self.require_length(length)
             if seen:  # the teacher's view may have more images, and so more marks
                 view = row.view().with_marks(1 + len(seen) - len(sizes), first_only=True)
-                self.require_length((self.teacher_prompts or self.prompts).count_tokens(view, seen), True)
+                teacher_prompts = self.teacher_prompts or self.prompts
+                teacher_shape = teacher_prompts.shape(view, seen)
+                self.require_length(teacher_prompts.scaled_length(teacher_shape), teacher=True)
             if self.trains_on_answer:
                 self.prompts.check_answer(row.answer or "")
-        return Checked(row.index, sizes, length)
+        return Checked(row.index, sizes, length, shape, teacher_shape)
+
+    def scales_images(self, checked: Checked) -> bool:
+        """Whether an image of this row is scaled down to fit, for the student or for the teacher."""
+        if not self.prompts or not checked.shape:
+            return False
+        if checked.teacher_shape and (self.teacher_prompts or self.prompts).pixel_limit(
+            checked.teacher_shape
+        ):
+            return True
+        return self.prompts.pixel_limit(checked.shape) is not None
 
     def view_lengths(self, views: Sequence[View]) -> list[int]:
         """The prompt tokens of the student's view, which is first, and of each teacher's."""
@@ -71,12 +87,29 @@ class RowCheck:
         return [self.prompts.length(views[0]), *map((self.teacher_prompts or self.prompts).length, views[1:])]
 
     def require_length(self, length: int, teacher: bool = False) -> None:
-        if length > self.max_prompt_length:
-            whose, flag = ("teacher's ", "--teacher-max-pixels") if teacher else ("", "--max-pixels")
-            raise UserError(
-                f"its {whose}prompt has {length} tokens, above --max-prompt-length {self.max_prompt_length}; "
-                f"raise that, or lower {flag}"
-            )
+        if length <= self.max_prompt_length:
+            return
+        whose = "teacher's " if teacher else ""
+        builder = self.teacher_prompts if teacher and self.teacher_prompts else self.prompts
+        if builder and builder.target_length:
+            fix = "shorten its text or give it fewer images, as smaller images are not enough"
+        else:
+            fix = "lower --teacher-max-pixels" if teacher else "lower --max-pixels"
+        raise UserError(
+            f"its {whose}prompt has {length} tokens, above --max-prompt-length {self.max_prompt_length}; "
+            f"raise that, or {fix}"
+        )
+
+
+def scale_to_fit(
+    settings: Settings, prompts: PromptBuilder, teacher_prompts: PromptBuilder, target_length: int | None
+) -> None:
+    """Have both builders scale images to prompts of `target_length`, unless the user gave a pixel limit."""
+    if settings.max_pixels is not None:
+        return
+    prompts.scale_to(target_length)
+    if settings.teacher_max_pixels is None:
+        teacher_prompts.scale_to(target_length)
 
 
 def check_rows(rows: RowSource, *, needs_zoom: bool, needs_answer: bool) -> list[Fault]:

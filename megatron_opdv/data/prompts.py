@@ -2,17 +2,31 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
 from megatron_opdv.config.settings import ChatOptions, ImageLimits
+from megatron_opdv.data.boxes import Size
 from megatron_opdv.data.types import IMAGE_MARK, Prompt, Turn, View
 from megatron_opdv.errors import UserError
+
+# Each pixel limit that scaling tries is this share of the last. With steps this coarse, questions of
+# ordinary lengths all get the same limit, and so one limit in the export reproduces their images.
+_SCALING_STEP = 15 / 16
+
+
+class PromptShape(NamedTuple):
+    """All that decides a prompt's length."""
+
+    text_tokens: int  # without the images' marks
+    image_sizes: tuple[Size, ...]
 
 
 def _message(turn: Turn) -> dict[str, Any]:
@@ -28,6 +42,8 @@ def _message(turn: Turn) -> dict[str, Any]:
 
 
 class PromptBuilder:
+    """Builds one model's prompts. After `scale_to`, it scales down the images of too long a prompt."""
+
     def __init__(
         self, folder: Path, limits: ImageLimits | None = None, chat: ChatOptions | None = None
     ) -> None:
@@ -41,15 +57,29 @@ class PromptBuilder:
         if not self.processor.chat_template:
             raise UserError(f"--hf-model: {folder} has no chat template. Use an instruction-tuned model.")
         self._tiled = hasattr(self.processor.image_processor, "max_image_size")
-        limits = limits or ImageLimits()
-        self.processor_kwargs = self._tile_limits(limits) if self._tiled else self._area_limits(limits)
+        if self._tiled:  # read now, as a limit below one tile changes image_seq_len
+            tile = self.processor.image_processor.max_image_size["longest_edge"]
+            self._tile_token_side = tile // math.isqrt(self.processor.image_seq_len)
+        self._limits = limits or ImageLimits()
+        self.processor_kwargs = self._kwargs_with(None)
+        self.target_length: int | None = None  # of a prompt; None if images are never scaled to fit
+        self._pixel_limits: list[int] = []  # those that scaling tries, descending
         self._chat, switches = chat or ChatOptions(), "enable_thinking" in str(self.processor.chat_template)
         if self._chat.enable_thinking and not switches:
             raise UserError("--enable-thinking has no effect: this model's chat template has no such switch.")
         if any(mark in self._chat.system_prompt for mark in (IMAGE_MARK, *self._placeholders)):
             raise UserError("--system-prompt cannot hold an image's mark. Put that in the rows' questions.")
         self.template_kwargs = {"enable_thinking": self._chat.enable_thinking} if switches else {}
-        self._image_lengths: dict[tuple[int, int], int] = {}
+        self._image_lengths: dict[tuple[Size, int | None], int] = {}
+
+    def scale_to(self, target_length: int | None) -> None:
+        """From now on, scale down the images of each prompt with more than `target_length` tokens.
+
+        All images of such a prompt get one pixel limit, the largest at which it fits. Other prompts stay
+        as they are. None turns scaling off.
+        """
+        self.target_length = target_length
+        self._pixel_limits = self._limits_to_try(target_length) if target_length else []
 
     @cached_property
     def fingerprint(self) -> str:
@@ -74,7 +104,7 @@ class PromptBuilder:
                 images=images,
                 return_tensors="pt",
                 add_special_tokens=False,
-                **(self.processor_kwargs if images else {}),
+                **(self.processor_kwargs_for(view) if images else {}),
             )
         except ValueError as error:
             raise UserError(f"the model's processor refuses it: {error}") from None
@@ -84,14 +114,69 @@ class PromptBuilder:
     def length(self, view: View) -> int:
         return self.count_tokens(view, [image.size for image in view.images])
 
-    def count_tokens(self, view: View, sizes: Sequence[tuple[int, int]]) -> int:
+    def count_tokens(self, view: View, sizes: Sequence[Size]) -> int:
         """The prompt's length from its text, and its images' widths and heights."""
-        return len(self.encode(self._render(view))) + sum(self._image_length(size) - 1 for size in sizes)
+        return self.scaled_length(self.shape(view, sizes))
 
-    def kept_share(self, size: tuple[int, int]) -> float:
-        """About how much of each side of an image is left after the processor has resized it."""
+    def shape(self, view: View, sizes: Sequence[Size] | None = None) -> PromptShape:
+        """The view's shape. `sizes` stands for its images where they are not decoded."""
+        if sizes is None:
+            sizes = [image.size for image in view.images]
+        return PromptShape(len(self.encode(self._render(view))) - len(sizes), tuple(sizes))
+
+    def scaled_length(self, shape: PromptShape) -> int:
+        """The tokens of such a prompt as `build` makes it."""
+        return self.length_with(shape, self.pixel_limit(shape))
+
+    def length_with(self, shape: PromptShape, max_pixels: int | None) -> int:
+        """The tokens of such a prompt under `max_pixels`; with None, under this builder's own limits."""
+        return shape.text_tokens + sum(self._image_length(size, max_pixels) for size in shape.image_sizes)
+
+    def pixel_limit(self, shape: PromptShape) -> int | None:
+        """The limit to which this prompt's images are scaled down, or None if they are not.
+
+        If it fits at no limit, that is the lowest one, and the caller finds the prompt too long.
+        """
+        target = self.target_length
+        if target is None or not self._pixel_limits or not shape.image_sizes:
+            return None
+        unscaled = self.length_with(shape, None)
+        if unscaled <= target:
+            return None
+        first = bisect_left(
+            self._pixel_limits, True, key=lambda limit: self.length_with(shape, limit) <= target
+        )
+        limit = self._pixel_limits[min(first, len(self._pixel_limits) - 1)]
+        return limit if self.length_with(shape, limit) < unscaled else None
+
+    def limit_for_export(self, shapes: Iterable[PromptShape]) -> int | None:
+        """The lowest --max-pixels that leaves every image of these prompts as large as `build` makes it.
+
+        None if no image is scaled down, or if some keep the processor's own limit.
+        """
+        own_limit = self._own_max_pixels
+        largest = 0
+        scaled = False
+        for shape in shapes:
+            if limit := self.pixel_limit(shape):
+                scaled = True
+                largest = max(largest, limit)
+                continue
+            for size in shape.image_sizes:
+                if self._tiled or math.prod(size) > own_limit:
+                    return None
+                largest = max(largest, self._image_length(size, None) * self._pixels_per_token)
+        return largest if scaled and largest < own_limit else None
+
+    def processor_kwargs_for(self, view: View) -> dict[str, Any]:
+        """The processor's settings for this view's images."""
+        limit = self.pixel_limit(self.shape(view)) if self._pixel_limits else None
+        return self._kwargs_with(limit) if limit else self.processor_kwargs
+
+    def kept_share(self, size: Size, view: View | None = None) -> float:
+        """About how much of each side of an image is left once the processor has resized it, in `view`."""
         images = self.processor.image_processor
-        settings = self.processor_kwargs
+        settings = self.processor_kwargs_for(view) if view else self.processor_kwargs
         most = settings.get("size", images.size)["longest_edge"]
         if not self._tiled:
             return min(1.0, math.sqrt(most / math.prod(size)))
@@ -146,10 +231,10 @@ class PromptBuilder:
                 )
         return self._template(self.messages(view), add_generation_prompt=True)
 
-    def _image_length(self, size: tuple[int, int]) -> int:
-        if size not in self._image_lengths:
+    def _image_length(self, size: Size, max_pixels: int | None) -> int:
+        if (size, max_pixels) not in self._image_lengths:
             images = self.processor.image_processor
-            settings = {"size": dict(images.size), **self.processor_kwargs}
+            settings = {"size": dict(images.size), **self._kwargs_with(max_pixels)}
             try:
                 patches = images.get_number_of_image_patches(size[1], size[0], settings)
             except ValueError as error:
@@ -159,8 +244,48 @@ class PromptBuilder:
                 length = len(self.encode(self.processor.replace_image_token(grid, 0)))
             else:
                 length = patches // images.merge_size**2
-            self._image_lengths[size] = length
-        return self._image_lengths[size]
+            self._image_lengths[size, max_pixels] = length
+        return self._image_lengths[size, max_pixels]
+
+    @property
+    def _pixels_per_token(self) -> int:
+        """For a processor that does not cut images into tiles."""
+        images = self.processor.image_processor
+        return (images.patch_size * images.merge_size) ** 2
+
+    @property
+    def _own_max_pixels(self) -> int:
+        edge = self.processor_kwargs.get("size", self.processor.image_processor.size)["longest_edge"]
+        return edge**2 if self._tiled else edge
+
+    def _limits_to_try(self, target_length: int) -> list[int]:
+        """Descending pixel limits below this builder's own."""
+        images = self.processor.image_processor
+        if self._tiled:  # in whole tiles, since vLLM cannot shrink one
+            tile = images.max_image_size["longest_edge"]
+            limits = [(tiles * tile) ** 2 for tiles in range(images.size["longest_edge"] // tile, 0, -1)]
+        else:
+            min_pixels = self.processor_kwargs.get("size", images.size)["shortest_edge"]
+            lowest = max(min_pixels, self._pixels_per_token)
+            limits = []
+            tokens = int(target_length * _SCALING_STEP)
+            while tokens * self._pixels_per_token > lowest:
+                limits.append(tokens * self._pixels_per_token)
+                tokens = int(tokens * _SCALING_STEP)
+            limits.append(lowest)
+        return [limit for limit in limits if limit < self._own_max_pixels]
+
+    def limits_to_suggest(self) -> list[int]:
+        """Round values of --max-pixels below this builder's own limit, descending."""
+        if self._tiled:
+            return self._limits_to_try(1)
+        lowest = max(self._limits.min_pixels or 0, self._pixels_per_token)
+        limits = [tokens * self._pixels_per_token for tokens in (6144, 4096, 3072, 2048, 1024, 512, 256)]
+        return [limit for limit in limits if lowest <= limit < self._own_max_pixels]
+
+    def _kwargs_with(self, max_pixels: int | None) -> dict[str, Any]:
+        limits = replace(self._limits, max_pixels=max_pixels) if max_pixels else self._limits
+        return self._tile_limits(limits) if self._tiled else self._area_limits(limits)
 
     def _area_limits(self, limits: ImageLimits) -> dict[str, Any]:
         if not limits.splitting:
@@ -168,7 +293,7 @@ class PromptBuilder:
         if limits.max_pixels is None and limits.min_pixels is None:
             return {}
         images = self.processor.image_processor
-        token = (images.patch_size * images.merge_size) ** 2
+        token = self._pixels_per_token
         most = images.size["longest_edge"] if limits.max_pixels is None else limits.max_pixels
         fewest = min(most, images.size["shortest_edge"]) if limits.min_pixels is None else limits.min_pixels
         if most < token or not 0 < fewest <= most:
@@ -183,7 +308,7 @@ class PromptBuilder:
             return settings
         images = self.processor.image_processor
         tile = images.max_image_size["longest_edge"]
-        token = tile // math.isqrt(self.processor.image_seq_len)
+        token = self._tile_token_side
         if limits.max_pixels < token**2:
             raise UserError(f"--max-pixels must be at least {token**2} for this model.")
         side = min(math.isqrt(limits.max_pixels), images.size["longest_edge"])

@@ -8,7 +8,7 @@ from itertools import cycle
 from pathlib import Path
 
 from megatron_opdv.data.boxes import Size
-from megatron_opdv.data.check import Fault, RowCheck, map_rows
+from megatron_opdv.data.check import Checked, Fault, RowCheck, map_rows
 from megatron_opdv.data.types import IMAGE_MARK, Row, RowSource, View
 from megatron_opdv.data.views import Sample, original_view
 from megatron_opdv.errors import blaming
@@ -19,6 +19,7 @@ _NO_ANSWER = "no answer; opsd, grpo and sft need one"
 _EARLIER = "several questions; the last is trained on, and the others are its context"
 _CLIPPED = "a box partly outside the image, which is clipped"
 _SWAPPED = "a box with its corners swapped; if many are, try --box-format xywh or cxcywh"
+_SCALED = "images too large for --max-prompt-length, which training scales down to fit"
 _CONTROL = "one of the model's special tokens in the text, which the model reads as that token"
 
 
@@ -65,7 +66,7 @@ def survey(
     result = Survey()
     special = set(check.prompts.tokenizer.all_special_tokens) - {IMAGE_MARK} if check.prompts else set()
 
-    def look(row: Row) -> tuple[Row, list[Size]]:
+    def look(row: Row) -> tuple[Row, Checked]:
         views = build(row)
         if dump is not None:
             _dump(views, dump / str(row.index))
@@ -74,20 +75,26 @@ def survey(
             # Rows that are too long count too, so that the table shows how far to raise the limit.
             for role, length in zip(ROLES, lengths, strict=False):
                 result.lengths.setdefault(role, array("Q")).append(length)
-            sizes = check(row).sizes
+            checked = check(row)
             for length in lengths[1:]:  # `check` cannot predict a hint or a plug-in's view
                 check.require_length(length, teacher=True)
-        return row, sizes
+        return row, checked
 
     largest_coordinate, large_images = 0.0, 0
     for seen in map_rows(look, rows, threads):
         if isinstance(seen, Fault):
             on_fault(seen)
             continue
-        row, sizes = seen
+        row, checked = seen
+        sizes = checked.sizes
         result.good.append(row.index)
         text = "\n".join(turn.text for turn in row.view().turns)
-        for note in _notes(row, sizes) + [_CONTROL] * any(token in text for token in special):
+        notes = _notes(row, sizes)
+        if any(token in text for token in special):
+            notes.append(_CONTROL)
+        if check.scales_images(checked):
+            notes.append(_SCALED)
+        for note in notes:
             count, first = result.notes.get(note, (0, row.where))
             result.notes[note] = count + 1, first
         if row.bbox and not row.teacher_images:

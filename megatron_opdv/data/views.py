@@ -71,7 +71,9 @@ def student_view(settings: Settings, prompts: PromptBuilder | None, sample: Samp
     if settings.student_view == "original":
         return clean
     rng = random.Random(f"student/{settings.seed}/{step}/{sample.row.index}")
-    images = (degraded(each, rng, prompts.kept_share(each.size) if prompts else 1) for each in clean.images)
+    images = (
+        degraded(each, rng, prompts.kept_share(each.size, clean) if prompts else 1) for each in clean.images
+    )
     view = _usable(replace(clean, images=tuple(images)))
     if prompts and prompts.length(view) > prompts.length(clean):
         # Rounding can give a smaller image more tokens, and the run is planned for the clean one's.

@@ -27,7 +27,8 @@ PACKAGES = {
     "transformers": "needed to train",
     "transformer-engine": "Megatron's own layers are used",
     "apex": "optional",
-    "triton": "needed for Megatron's fusions on a GPU",
+    "triton": "without it a GPU runs every layer uncompiled",
+    "flash-attn-4": "optional; Hopper and later cards then use cuDNN's attention",
     "fla-core": "flash-linear-attention, without which Qwen3.5 is slow",
     "vllm": "it may live in an environment of its own",
 }

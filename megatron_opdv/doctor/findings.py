@@ -8,8 +8,11 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from threading import Timer
 from typing import NamedTuple
+
+from megatron_opdv.distributed.background import showing_progress
 
 OK, NOTE, FAILED = "ok", "note", "FAILED"
 _MARK = "opdv-doctor-row "
@@ -42,7 +45,8 @@ def in_subprocess(name: str, arguments: list[str], seconds: float) -> Iterator[F
         return
     # Transformer Engine would round float32 products to TF32, and transformers would not.
     environment = os.environ | {"NVIDIA_TF32_OVERRIDE": "0"}
-    with tempfile.TemporaryFile("w+", errors="replace") as errors:
+    progress = showing_progress(f"Checking {name}", partial(print, file=sys.stderr, flush=True))
+    with tempfile.TemporaryFile("w+", errors="replace") as errors, progress:
         child = subprocess.Popen(
             [sys.executable, *arguments],
             stdout=subprocess.PIPE,

@@ -10,7 +10,6 @@ from pathlib import Path
 from statistics import fmean
 
 import torch
-from packaging.version import Version
 
 from megatron_opdv.bench import rollout
 from megatron_opdv.bench.meters import seconds
@@ -27,8 +26,10 @@ _QWEN3_VL_4B = Size(
     vocab=151936, hidden=2560, ffn=9728, layers=36, heads=32, kv_heads=8, head_dim=128, patch=16,
     vision_hidden=1024, vision_ffn=4096, vision_layers=24, vision_heads=16, max_pixels=2**22,
 )  # fmt: skip
-_WARM_UP, _TIMED = 3, 2  # steps; the fusions compile in the first ones
-_GOALS = {"mfu": 0.35, "speedup": 6.0, "sampler": 4.0}
+_WARM_UP, _TIMED = 3, 2  # steps; the first ones compile, and make cuDNN's plans
+_GOALS = {"mfu": 0.4, "speedup": 6.0, "sampler's floors": 3.0}
+# Of about the paper's 3,366 tokens on average, and no two alike.
+_IMAGES = [(2144 - 64 * index, 1600 + 32 * (index % 3) + 32 * index) for index in range(-4, 4)]
 _GIB = 2**30
 
 
@@ -62,25 +63,25 @@ def step() -> Iterator[Finding]:
 
 
 def sampler() -> Iterator[Finding]:
-    """With short responses, as the baseline would take minutes for the paper's."""
-    import transformers
-
-    name, device = "embedded sampler against the first release's", prepare()
-    if Version(transformers.__version__) < Version("5.27"):
-        yield Finding(
-            name, NOTE, f"not run: that one needs transformers 5.27, and this is {transformers.__version__}"
-        )
-        return
-    on_gpu = device.type == "cuda"
-    size = replace(_QWEN3_VL_4B, layers=12, vision_layers=3, deepstack=(0, 1, 2)) if on_gpu else Size()
+    """On a GPU, 128 responses; with all 36 layers where that leaves room for the baseline too."""
+    device = prepare()
+    size = Size()
+    images = [(64, 64), (48, 64)]
+    length = 12
+    if device.type == "cuda":
+        size = _QWEN3_VL_4B
+        if torch.cuda.mem_get_info(device)[0] < 40 * _GIB:
+            size = replace(size, layers=12, vision_layers=3, deepstack=(0, 1, 2))
+        images = 2 * _IMAGES
+        length = RESPONSE_LENGTH
     with tempfile.TemporaryDirectory() as scratch:
         with device:
             model = write_random_model(Path(scratch), "qwen3_vl", True, size=size, dtype=torch.bfloat16)
-        ours, plain = rollout.compare(model, *(((2144, 1600), 16, 64) if on_gpu else ((64, 64), 2, 4)))
-    detail = (
-        f"{size.layers} layers: {rollout.describe(ours, plain)}; the goal on a GPU is {_GOALS['sampler']:g}×"
-    )
-    yield Finding(name, OK if plain.seconds >= _GOALS["sampler"] * ours.seconds else NOTE, detail)
+        speed = rollout.measure_speed(model, images, length)
+    goal = _GOALS["sampler's floors"]
+    is_fast = speed.token_seconds <= goal * speed.floor_seconds
+    detail = f"{size.layers} layers: {rollout.describe(speed)}; the goal on a GPU is {goal:g}× the floor"
+    yield Finding("embedded sampler against its floor and transformers", OK if is_fast else NOTE, detail)
 
 
 def _deepest(free: int) -> Size:
@@ -92,16 +93,17 @@ def _deepest(free: int) -> Size:
 
 def _case(folder: Path, model: Path, on_gpu: bool) -> Case:
     """Eight prompts, a GPU's share of the paper's step. No two steps have rows of the same lengths."""
-    prompts, image, crop = (8, (2144, 1600), (544, 480)) if on_gpu else (2, (64, 64), (32, 32))
+    images = _IMAGES if on_gpu else [(64, 64), (48, 64)]
+    crop = (544, 480) if on_gpu else (32, 32)
     draw, typical = random.Random(0), RESPONSE_LENGTH if on_gpu else 12
 
     def responses() -> list[list[int]]:
         lengths = [draw.randint(typical - 8, typical + 8) for _ in range(RESPONSES)]
         return random_responses(lengths, draw.getrandbits(31))
 
-    counts = [1] * (_WARM_UP - 1) + [prompts] * (1 + _TIMED)
+    counts = [1] * (_WARM_UP - 1) + [len(images)] * (1 + _TIMED)
     steps = [{row: responses() for row in range(count)} for count in counts]
-    return write_case(folder, model, [(QUESTION, [image], [crop])] * prompts, steps)
+    return write_case(folder, model, [(QUESTION, [image], [crop]) for image in images], steps)
 
 
 def _ours(case: Case, run: Path) -> tuple[list[dict[str, float]], float]:

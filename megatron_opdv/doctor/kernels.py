@@ -8,47 +8,57 @@ import torch
 from torch import Tensor
 
 from megatron_opdv.bench.meters import seconds
-from megatron_opdv.config.layout import FUSIONS
 from megatron_opdv.distributed.device import prepare
 from megatron_opdv.doctor.findings import FAILED, NOTE, OK, Finding, guarded
-from megatron_opdv.models import self_check
-from megatron_opdv.models.kernels import cudnn_attention
+from megatron_opdv.models import kernel_errors, self_check
+from megatron_opdv.models.kernel_errors import AttentionShape, RecurrentShape
+from megatron_opdv.models.kernels.accuracy import error_with_gradients, largest_error, tolerance
 from megatron_opdv.models.kernels.attention import segment_attention
-from megatron_opdv.models.kernels.delta_rule import fla_kernel, forked_delta_rule, triton_fault
+from megatron_opdv.models.kernels.choice import chosen
+from megatron_opdv.models.kernels.cudnn_attention import CudnnAttention
+from megatron_opdv.models.kernels.delta_rule import forked_delta_rule, triton_fault
 from megatron_opdv.models.kernels.segments import Segments
 
 BF16 = torch.bfloat16
-HEADS = [(128, True), (256, True), (64, False), (72, False)]  # each size, and whether it is causal
+TEXT_SHAPES = [AttentionShape(128, 2, causal=True), AttentionShape(256, 2, causal=True)]
+ENCODER_SHAPES = [AttentionShape(64, 2, causal=False), AttentionShape(72, 2, causal=False)]
 
 
 def attention() -> Iterator[Finding]:
     device = prepare()
-    for kernel in ("flash2", "cudnn", "flash3") if device.type == "cuda" else ("on the CPU",):
+    for kernel in reversed(self_check.ATTENTION_KERNELS) if device.type == "cuda" else ("on the CPU",):
         yield guarded(f"attention against float64, bf16, {kernel}", partial(_attention, kernel, device))
 
 
 def others() -> Iterator[Finding]:
     device = prepare()
     yield guarded("gated delta rule against float64, bf16", partial(_delta_rule, device))
-    for name in FUSIONS:
-        yield guarded(f"Megatron's fused {name}, bf16", partial(_fusion, name, device))
-
-
-def _attention(kernel: str, device: torch.device) -> tuple[str, str]:
-    heads, chosen = HEADS if device.type == "cuda" else HEADS[2:3], "PyTorch's"
     if device.type == "cuda":
-        os.environ["OPDV_ATTENTION"] = kernel
-        chosen = self_check.choose_attention(heads, BF16, device)
-        if not chosen.startswith({"cudnn": "cuDNN", "flash3": "FlashAttention 3", "flash2": ""}[kernel]):
-            return NOTE, f"not there, or not right; training would use {chosen}"
+        yield guarded("attention for decoding against the CPU, bf16", partial(_decoding, device))
+        yield guarded("one token of the delta rule against the CPU, bf16", partial(_delta_step, device))
+
+
+def _attention(name: str, device: torch.device) -> tuple[str, str]:
+    shapes = ENCODER_SHAPES[:1]
+    choice = "PyTorch's"
+    if device.type == "cuda":
+        os.environ["OPDV_ATTENTION"] = name
+        shapes = TEXT_SHAPES + ENCODER_SHAPES
+        choice = self_check.choose_attention(shapes, BF16, device)
+        if self_check.ATTENTION_KERNELS[name] not in choice:
+            return NOTE, f"not there, or not right; training would use {choice}"
+
     errors = []
-    for size, causal in heads:
-        ours = self_check.on_segments(partial(segment_attention, causal=causal))
-        formula = _each_alone(partial(_attention_formula, causal=causal))
-        inputs = self_check.draw(BF16, (2, size), (1, size), (1, size))
-        errors.append(self_check.relative_error(ours, formula, inputs, device, torch.float64))
+    for shape in shapes:
+        kernel = chosen.attention.get(shape.size)
+        if isinstance(kernel, CudnnAttention):
+            kernel = CudnnAttention(least_work=0)  # or it would pass these short spans on
+        ours = kernel_errors.on_segments(partial(segment_attention, causal=shape.causal, kernel=kernel))
+        formula = _each_alone(partial(_attention_formula, causal=shape.causal))
+        inputs = kernel_errors.draw(BF16, (shape.group, shape.size), (1, shape.size), (1, shape.size))
+        errors.append(error_with_gradients(ours, formula, inputs, device, torch.float64))
     verdict, detail = _judge(errors)
-    return verdict, f"{chosen}: {detail}; {_attention_speed(device)}"
+    return verdict, f"{choice}: {detail}; {_attention_speed(device)}"
 
 
 def _attention_speed(device: torch.device) -> str:
@@ -63,48 +73,67 @@ def _attention_speed(device: torch.device) -> str:
 
     # Each length is new, so the time includes any planning that a kernel does for each length.
     times = [seconds(partial(once, 3366 + index), device) for index in range(5)]
-    planned = f" ({1000 * times[0]:.0f} ms with its plans)" * bool(cudnn_attention.checked_sizes)
-    return f"forward and backward at the paper's shape in {1000 * min(times):.1f} ms{planned}"
+    return (
+        f"forward and backward at the paper's shape in {1000 * min(times):.1f} ms "
+        f"({1000 * times[0]:.0f} ms the first time)"
+    )
+
+
+def _decoding(device: torch.device) -> tuple[str, str]:
+    self_check.choose_decoding(TEXT_SHAPES, BF16, device)
+    verdict, detail = _judge([kernel_errors.decoding(shape, BF16, device) for shape in TEXT_SHAPES])
+    if chosen.flash_decoding:
+        return verdict, f"FlashAttention 2: {detail}"
+    return NOTE if verdict == OK else verdict, f"the slow PyTorch form: {detail}"
+
+
+def _recurrent_shape(device: torch.device) -> RecurrentShape:
+    size = 128 if device.type == "cuda" else 16
+    return RecurrentShape(key_heads=1, value_heads=2, key_size=size, value_size=size)
 
 
 def _delta_rule(device: torch.device) -> tuple[str, str]:
-    size = 128 if device.type == "cuda" else 16
-    inputs, kernel = self_check.delta_rule_inputs(size, size, BF16), self_check.on_segments(forked_delta_rule)
+    shape = _recurrent_shape(device)
+    fault = triton_fault(device)
+    if device.type == "cuda":
+        self_check.choose_delta_rule([shape], BF16, device, training=not fault)
+    inputs = kernel_errors.delta_rule_inputs(shape, BF16)
+    kernel = kernel_errors.on_segments(forked_delta_rule)
     formula = _each_alone(_delta_rule_formula)
-    if fault := triton_fault(device):
-        with torch.no_grad():
-            got = kernel(*(each.to(device) for each in inputs)).cpu()
-            wanted = formula(*(each.double() for each in inputs))
-        verdict, detail = _judge([float((got - wanted).norm() / wanted.norm())])
+    if fault:
+        result = kernel(*(tensor.to(device) for tensor in inputs))
+        verdict, detail = _judge(
+            [largest_error([result], [formula(*(tensor.double() for tensor in inputs))])]
+        )
         detail = f"forward pass only: {detail}. Training is refused: {fault}"
         return NOTE if verdict == OK else verdict, detail
 
-    def exact(*tensors: Tensor) -> Tensor:
-        return formula(*(tensor.to(device) for tensor in tensors))
-
-    verdict, detail = _judge([self_check.relative_error(kernel, exact, inputs, device, torch.float64)])
-    fused = device.type == "cuda" and fla_kernel()
-    return verdict, f"{'flash-linear-attention' if fused else 'the slow PyTorch form'}: {detail}"
+    verdict, detail = _judge([error_with_gradients(kernel, formula, inputs, device, torch.float64)])
+    return verdict, f"{_delta_rule_form(chosen.fla_chunks)}: {detail}"
 
 
-def _fusion(name: str, device: torch.device) -> tuple[str, str]:
-    if device.type != "cuda" or (name == "rope" and not self_check.rope_utils.fused_apply_rotary_pos_emb):
-        return NOTE, "not used without " + ("Transformer Engine" if name == "rope" else "a GPU")
-    return _judge([self_check.fusion_error(name, BF16, device)])
+def _delta_step(device: torch.device) -> tuple[str, str]:
+    """With the kernel that the check of the whole rule chose."""
+    verdict, detail = _judge([kernel_errors.delta_step(_recurrent_shape(device), BF16, device)])
+    return verdict, f"{_delta_rule_form(chosen.fla_steps)}: {detail}"
+
+
+def _delta_rule_form(is_fused: bool) -> str:
+    return "flash-linear-attention" if is_fused else "the slow PyTorch form"
 
 
 def _judge(errors: list[float]) -> tuple[str, str]:
     worst = float(torch.tensor(errors).max())  # Python's max() could drop a NaN
-    return OK if worst < self_check.tolerance(BF16) else FAILED, f"largest relative error {worst:.1e}"
+    return OK if worst < tolerance(BF16) else FAILED, f"largest relative error {worst:.1e}"
 
 
 def _each_alone(formula: Callable[..., tuple[Tensor, object]]) -> Callable[..., Tensor]:
     """Apply a formula to each prompt, and to each response with its prompt's keys or state."""
 
     def apply(*tensors: Tensor) -> Tensor:
-        segments = Segments(self_check.PROMPTS, self_check.RESPONSES, torch.device("cpu"))
+        segments = Segments(kernel_errors.PROMPTS, kernel_errors.RESPONSES, torch.device("cpu"))
         pieces = list(zip(*(tensor.split(segments.all.lengths) for tensor in tensors), strict=True))
-        prompts, responses = pieces[: len(self_check.PROMPTS)], pieces[len(self_check.PROMPTS) :]
+        prompts, responses = pieces[: len(kernel_errors.PROMPTS)], pieces[len(kernel_errors.PROMPTS) :]
         outs, pasts = zip(*(formula(*prompt, None) for prompt in prompts), strict=True)
         inherited = [pasts[parent] for parent in segments.parents]
         after = [formula(*each, past)[0] for each, past in zip(responses, inherited, strict=True)]

@@ -12,8 +12,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from megatron_opdv.distributed.device import prepare
 from megatron_opdv.distributed.world import join_processes
-from megatron_opdv.doctor.findings import FAILED, OK, Finding, guarded
+from megatron_opdv.doctor.findings import FAILED, NOTE, OK, Finding, guarded
+from megatron_opdv.models.kernels import compiled
 from megatron_opdv.storage import read_records
 from megatron_opdv.training.loop import train
 from megatron_opdv.training.planning.arguments import parse_settings
@@ -51,6 +53,10 @@ def in_bf16() -> Iterator[Finding]:
         yield guarded(f"{family} embedded sampler, bf16", partial(_sampler, family))
     adapters = "--lora-rank=4", "--lr=1e-2", "--lr-warmup-iters=0"
     yield guarded("qwen3_vl embedded sampler with adapters, bf16", partial(_sampler, "qwen3_vl", *adapters))
+    if compiled.state.faults:
+        yield Finding("their compiled functions", NOTE, " ".join(compiled.state.faults))
+    elif compiled.compiles_on(prepare()):
+        yield Finding("their compiled functions", OK, "each agrees with its plain form")
 
 
 def in_float32() -> Iterator[Finding]:

@@ -89,16 +89,17 @@ def open_model(name: str, options: ModelOptions) -> Iterator[HfModel]:
 
 
 def device_and_dtype() -> tuple[str, Any]:
-    """A GPU gets bfloat16: in float32, torch's grouped-query attention forms the whole attention matrix."""
+    """bfloat16 on a GPU that has it: in float32, torch's grouped-query attention forms the whole matrix."""
     import torch
 
-    from megatron_opdv.gpu import has_gpu
+    from megatron_opdv.gpu import has_gpu, prefers_bf16
 
-    return ("cuda", torch.bfloat16) if has_gpu() else ("cpu", torch.float32)
+    return "cuda" if has_gpu() else "cpu", torch.bfloat16 if prefers_bf16() else torch.float32
 
 
 def embedded_engine(model: HfModel) -> Engine:
     quiet_megatron()
+    from megatron_opdv.gpu import prefers_bf16
     from megatron_opdv.rollout.embedded.engine import load_engine
 
-    return load_engine(model, bf16=device_and_dtype()[0] == "cuda")
+    return load_engine(model, bf16=prefers_bf16())

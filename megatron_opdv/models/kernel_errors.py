@@ -1,4 +1,4 @@
-"""Small problems for each kernel. A function here returns a device's largest relative error against the CPU."""
+"""Small problems for kernels. Each function returns a device's largest relative error against the CPU."""
 
 from functools import partial
 from typing import NamedTuple

@@ -12,7 +12,7 @@ def frequencies(theta: float, size: int) -> Tensor:
 
 
 def rotation_by(angles: Tensor) -> Tensor:
-    """From angles, [tokens, pairs], to what attention layers take: their cosines and sines, [tokens, 2, pairs]."""
+    """From angles, [tokens, pairs], to their cosines and sines, [tokens, 2, pairs]."""
     return torch.stack([angles.cos(), angles.sin()], dim=1)
 
 

@@ -1,4 +1,4 @@
-"""Before a GPU starts work, tries each kernel against the CPU's tested form, and chooses the fastest right one.
+"""Tries each of a GPU's kernels against the CPU's tested form, and chooses the fastest that is right.
 
 Compiled functions and CUDA graphs check themselves when they are first used.
 """

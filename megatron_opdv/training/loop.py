@@ -23,6 +23,7 @@ from megatron_opdv.training.planning.footprint import describe
 from megatron_opdv.training.planning.forecast import forecast
 from megatron_opdv.training.planning.plan import Plan, plan_run
 from megatron_opdv.training.planning.room import fit
+from megatron_opdv.training.planning.scaling import fit_images
 from megatron_opdv.training.recording import Recording
 from megatron_opdv.training.student import Student
 from megatron_opdv.training.targets import make_targets
@@ -38,6 +39,7 @@ def train(
     """Runs of one model in one process may share a `cache`. The first rank calls `report` however it ends."""
     with ExitStack() as stack:
         plan, world = plan_run(settings, stack)
+        plan = fit_images(plan, world)
         log.info("%s", describe(plan))
         validated = not plan.data.held_out or validation_path(settings.save, plan.done).exists()
         if plan.start and plan.done >= plan.settings.train_iters and validated:

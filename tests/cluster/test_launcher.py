@@ -120,6 +120,14 @@ def test_what_a_gpu_needs_is_installed_unless_the_user_does_without(slurm, recip
     assert slurm.finish() == "COMPLETED" and "flash-linear-attention" in (tmp_path / "pip.txt").read_text()
 
 
+def test_without_transformer_engine_the_job_goes_on_and_leaves_none_of_it(slurm, recipe, tmp_path):
+    slurm.submit(recipe, cwd=tmp_path, LACKS="transformer_engine", PIP="fails")
+    assert (
+        slurm.finish() == "COMPLETED" and "going on with Megatron's local layers" in slurm.output.read_text()
+    )
+    assert "uninstall" in (tmp_path / "pip.txt").read_text().splitlines()[-1]
+
+
 def test_a_second_job_on_the_folder_touches_nothing(slurm, recipe, tmp_path):
     settings = {"cwd": tmp_path, "DATA_PATH": recipe, "ACT_TRAIN": "hang", "SAVE": "run"}
     first = slurm.submit(recipe, **settings)
@@ -195,7 +203,6 @@ def test_a_job_that_is_stopped_stays_stopped(slurm, recipe, tmp_path, how):
         ({"ACT_SERVE": "fail"}, "scripted failure of serve"),
         ({"ACT_CHECK": "fail"}, "scripted failure of check"),
         ({"ACT_TRAIN": "fail"}, "failed with status 1"),
-        ({"LACKS": "transformer_engine", "PIP": "fails"}, "pass --transformer-impl local"),
         ({"LACKS": "find_library", "PIP": "fails"}, "set OPDV_KERNELS=0"),
         ({"CONTAINER": "image.sqsh", "CONTAINER_MOUNTS": "/a,b:/a,b"}, "'b:/a' is no path"),
         ({"ROLLOUT_GPUS": 8}, "8 GPUs do not split"),

@@ -23,6 +23,25 @@ def test_counted_length_is_the_built_length_and_the_pixel_limit_holds(tiny_model
             assert prompt.pixels["pixel_values"].numel() / 3 / frames <= count * max_pixels
 
 
+@pytest.mark.parametrize("target", [90, 150, 400])
+def test_a_long_prompt_is_scaled_to_fit_and_a_short_one_is_untouched(tiny_model, family, target):
+    plain = PromptBuilder(tiny_model(family))
+    scaling = PromptBuilder(tiny_model(family))
+    scaling.scale_to(target)
+    smallest = PromptBuilder(tiny_model(family), ImageLimits(1024 if family == "smolvlm" else 256))
+    draw = random.Random(target)
+    for count in (0, 1, 1, 2, 3, 4, 6, 9):
+        images = tuple(Image.new("RGB", (draw.randint(30, 150), draw.randint(30, 150))) for _ in range(count))
+        view = View("<image>" * count + "what?", images)
+        whole = plain.build(view).token_ids
+        scaled = scaling.build(view).token_ids
+        assert scaling.length(view) == len(scaled)
+        if len(whole) <= target:
+            assert scaled.tolist() == whole.tolist()
+        else:
+            assert len(scaled) <= max(target, len(smallest.build(view).token_ids))
+
+
 def test_thinking_is_off_and_text_is_not_trimmed(tiny_model):
     prompts = PromptBuilder(tiny_model("qwen3_5"))
     text = prompts.tokenizer.decode(prompts.build(View("  why? \n")).token_ids)

@@ -51,3 +51,21 @@ def test_images_travel_small_and_bare(tiny_model, family):
     _, theirs = sent(tiny_model(family), ImageLimits(), View("<image><image>", (large, small)))
     assert [image.size for image in theirs.view.images] == [(64, 64), (20, 30)]
     assert "transparency" not in theirs.view.images[1].info
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "smolvlm"])
+def test_a_server_is_told_the_limit_of_a_scaled_prompt(tiny_model, family):
+    model, plain = load(tiny_model(family), ImageLimits())
+    view = View("<image><image>", (noise(300, 200), noise(50, 40)))
+    prompts = PromptBuilder(model.folder)
+    prompts.scale_to(plain.length(view) - 10)
+    ours = prompts.build(view)
+    body = request_body(Request(ours, 0, 0), Sampling(1, 1), model, prompts)
+    theirs = plain.processor(
+        text=[plain._render(view)],
+        images=[list(view_of(body).images)],
+        return_tensors="pt",
+        **body["mm_processor_kwargs"],
+    )
+    assert len(ours.token_ids) < plain.length(view)
+    assert torch.equal(theirs["pixel_values"], ours.pixels["pixel_values"])

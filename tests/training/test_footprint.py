@@ -26,9 +26,10 @@ REQUIRED = ["--hf-model=m", "--data-path=d", "--save=s"]
 def plan_of(name, *flags):
     settings, config = parse_settings([*REQUIRED, "--dry-run", *flags]), true_config(name)
     family, checked = family_of(config), SimpleNamespace(lengths={0: 3366})
+    prompts = SimpleNamespace(limits_to_suggest=list)
     source, data = (
         SimpleNamespace(tied=config.tie_word_embeddings),
-        TrainingData(None, None, SimpleNamespace(checked=checked), None, None, False),
+        TrainingData(prompts, prompts, SimpleNamespace(checked=checked), None, None, False),
     )
     trainable = Trainable.of(settings, family)
     return Plan(settings, source, family, trainable, METHODS[settings.method](settings), data, {}, None, [])

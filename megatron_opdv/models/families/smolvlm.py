@@ -61,7 +61,7 @@ class SmolVlm(Family):
         return [(side // self.vision.patch_size) ** 2] * tiles
 
     def position_tables(self, pixels: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The position id of each patch of a tile. A small tile skips rows and columns, as in transformers."""
+        """Each patch's position id in a tile. A small tile skips rows and columns, as in transformers."""
         full_side = self.vision.image_size // self.vision.patch_size
         side = pixels["pixel_values"].shape[-1] // self.vision.patch_size
         edges = torch.arange(1 / full_side, 1.0, 1 / full_side)

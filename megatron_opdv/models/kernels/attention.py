@@ -40,7 +40,7 @@ def segment_attention(
     causal: bool = True,
     kernel: AttentionKernel | None = None,
 ) -> Tensor:
-    """Attention over a packed row of [tokens, heads, size], by `kernel` or else by the one chosen at start-up."""
+    """Attention over a packed row, [tokens, heads, size], by `kernel` or the one chosen at start-up."""
     if not flash_attention.has_flash(q):
         kernel = flash_attention
     elif kernel is None:
@@ -49,7 +49,7 @@ def segment_attention(
 
 
 class _Attention(torch.autograd.Function):
-    """The first `n` tokens are the prompts. Being few and long, they go to the kernel apart from the responses."""
+    """The first `n` tokens are the prompts. Being few and long, they get a call of their own."""
 
     @staticmethod
     def forward(

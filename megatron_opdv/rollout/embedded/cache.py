@@ -130,9 +130,7 @@ class DecodeCache(PackedSeqParams):
             self._of_responses[key][:, :length] = used
 
         self.capacity = capacity
-        self._newest = torch.full(
-            (1,), length - 1, device=self._device
-        )  # the index of a response's last token
+        self._newest = torch.full((1,), length - 1, device=self._device)  # the last token's index
         self._lengths = torch.full((len(rows),), length, dtype=torch.int32, device=self._device)
         self._spans = DecodeSpans(
             list(self._prompt_lengths.values()),

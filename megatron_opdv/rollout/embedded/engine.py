@@ -125,7 +125,7 @@ class EmbeddedEngine:
         return {index: list(group) for index, group in groups if index not in postponed}
 
     def _should_shrink(self, runner: Runner, running: list[int]) -> bool:
-        """Dropping ended responses copies the cache, and would need a new graph, which costs more than they do."""
+        """Dropping ended responses copies the cache. With graphs they stay, as a new capture costs more."""
         return not self.graphs.enabled and 8 * len(running) <= 7 * len(runner.responses)
 
     def _response(self, token_ids: list[int], logprobs: list[float]) -> Response:

@@ -41,7 +41,7 @@ class Graphs:
 
 
 class _GraphedPass:
-    """The first call runs the pass as it is, which compiles and uploads what it needs. The second captures it."""
+    """The first call runs the pass, which compiles and uploads what it needs. The second captures it."""
 
     def __init__(self, run_pass: Pass, graphs: Graphs) -> None:
         self._run_pass = run_pass

@@ -11,7 +11,7 @@ FIRST_CAPACITY = 256  # tokens that a response is first given room for; most nee
 
 
 class Scheduler:
-    """Prompts are known by their index in `prompt_lengths`. A batch always gets one, even above the budget."""
+    """Prompts are known by their index in `prompt_lengths`. A batch gets at least one."""
 
     def __init__(
         self, prompt_lengths: Sequence[int], sampling: Sampling, size: CacheSize, budget: float

@@ -24,9 +24,10 @@ def request_body(
     """Every sampling setting is given, as vLLM fills those left out from generation_config.json."""
     view = request.prompt.view
     messages = prompts.messages(view)
+    processor_kwargs = prompts.processor_kwargs_for(view)
     slots = [item for message in messages for item in message["content"] if item["type"] == "image"]
     for item, image in zip(slots, view.images, strict=True):
-        item.update(type="image_url", image_url={"url": _png_url(shrink(image, prompts))})
+        item.update(type="image_url", image_url={"url": _png_url(shrink(image, prompts, processor_kwargs))})
     body = {
         "messages": messages,
         "chat_template_kwargs": prompts.template_kwargs,
@@ -48,18 +49,18 @@ def request_body(
         "top_logprobs": 0,
         "return_token_ids": True,
     }
-    if view.images and prompts.processor_kwargs:
-        body["mm_processor_kwargs"] = prompts.processor_kwargs
+    if view.images and processor_kwargs:
+        body["mm_processor_kwargs"] = processor_kwargs
     return body
 
 
-def shrink(image: Image, prompts: PromptBuilder) -> Image:
+def shrink(image: Image, prompts: PromptBuilder, processor_kwargs: dict[str, Any]) -> Image:
     """Do the processor's first resize here, if that makes the image smaller and changes no pixel value."""
     from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
     from transformers.image_utils import SizeDict
 
     processor = prompts.processor.image_processor
-    size = SizeDict(**prompts.processor_kwargs.get("size", dict(processor.size)))
+    size = SizeDict(**processor_kwargs.get("size", dict(processor.size)))
     tiled = hasattr(processor, "max_image_size")
     if not processor.do_resize or (max(image.size) if tiled else math.prod(image.size)) <= size.longest_edge:
         return image

@@ -15,6 +15,8 @@ ENVIRONMENT = {
 }
 CPU_DEFAULTS = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 _LENGTH = 18432  # room for Qwen's largest image, which HR-Bench has, with a question and a response
+# vLLM's default on an H100 is 1,024, and it will not start unless its cache holds a recurrent state for each.
+MAX_SEQUENCES = 256
 _LORA_RANKS = 1, 8, 16, 32, 64, 128, 256, 320, 512  # the limits that vLLM takes
 
 
@@ -58,6 +60,8 @@ def server_launch(
             command += ["--no-enable-prefix-caching"]
     else:
         command += on_gpu
+        if model.family.startswith("qwen3_5") and "--max-num-seqs" not in on_gpu:
+            command += ["--max-num-seqs", str(MAX_SEQUENCES)]
     if limit := lora_rank and next((each for each in _LORA_RANKS if each >= lora_rank), None):
         command += ["--enable-lora", "--max-lora-rank", str(limit)]
         defaults["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"

@@ -1,6 +1,7 @@
 """Starts a vLLM server on the GPUs of each tensor-parallel group."""
 
 import logging
+import math
 import os
 import shlex
 from contextlib import ExitStack, closing
@@ -12,7 +13,8 @@ from megatron_opdv.config.servers import ServerOptions
 from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import UserError
 from megatron_opdv.rollout.vllm.colocated import ColocatedServer, free_address
-from megatron_opdv.rollout.vllm.launch import find_vllm, server_launch
+from megatron_opdv.rollout.vllm.launch import MAX_SEQUENCES, find_vllm, server_launch
+from megatron_opdv.training.planning.footprint import sampler_needs
 from megatron_opdv.training.planning.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -31,6 +33,7 @@ def start_servers(plan: Plan, world: World, room: float, stack: ExitStack) -> Se
             if world.device.type == "cuda":
                 gpus = [world.device.index + rank for rank in range(ranks)]
                 on_gpu += ["--gpu-memory-utilization", f"{room / torch.cuda.mem_get_info()[1]:.3f}"]
+            on_gpu += ["--max-num-seqs", str(max_sequences(plan, room))]
             on_gpu += ["--dtype", "bfloat16" if settings.layout.bf16 else "float32"]
             address, length = (
                 free_address(on_node < world.size),
@@ -42,3 +45,11 @@ def start_servers(plan: Plan, world: World, room: float, stack: ExitStack) -> Se
             server = ColocatedServer(launch, address, gpus, settings.save / f"vllm_{world.rank}.log")
             stack.enter_context(closing(server)).wait_until_up()
     return replace(settings.servers, urls=tuple(world.all_gather_nonempty(server.url if server else "")))
+
+
+def max_sequences(plan: Plan, room: float) -> int:
+    """The responses that a server with `room` bytes can draw at once, in whole groups."""
+    working, group, _ = sampler_needs(plan, stage=0)
+    responses = plan.settings.rollouts_per_prompt
+    groups = max(1, (room - working) // group) if math.isfinite(room) else MAX_SEQUENCES
+    return min(MAX_SEQUENCES, int(groups) * responses)

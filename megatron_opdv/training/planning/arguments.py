@@ -39,7 +39,7 @@ def parse_settings(argv: Sequence[str]) -> Settings:
             "adapters need --transformer-impl local: the other layers hide their inputs. Remove the flag."
         )
     has_engine = gpu and not adapters and find_spec("transformer_engine") is not None
-    layout = layout_of(given, gpu or "dry_run" in given, has_engine)  # a dry run with no GPU plans for one
+    layout = layout_of(given, has_engine)
     settings = Settings(
         given=given,
         layout=layout,

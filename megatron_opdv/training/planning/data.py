@@ -1,5 +1,6 @@
 """Opens and checks a run's rows, and its saved rollouts."""
 
+import copy
 import math
 from dataclasses import dataclass, replace
 
@@ -8,16 +9,17 @@ import numpy as np
 from megatron_opdv.checkpoint.folders import Checkpoint
 from megatron_opdv.config.flags import dashed
 from megatron_opdv.config.settings import Settings
-from megatron_opdv.data.check import RowCheck
+from megatron_opdv.data.check import RowCheck, scale_to_fit
 from megatron_opdv.data.collection.row_set import RowSet, open_set
 from megatron_opdv.data.collection.shards import HELD_OUT
 from megatron_opdv.data.collection.split import image_keys, split_rows
-from megatron_opdv.data.prompts import PromptBuilder
+from megatron_opdv.data.prompts import PromptBuilder, PromptShape
 from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import UserError
 from megatron_opdv.methods.base import METHODS, Method
 from megatron_opdv.models.hub import HfModel
 from megatron_opdv.rollout.replay import ReplayEngine
+from megatron_opdv.run.image_scaling import target_length
 from megatron_opdv.run.start import began_with_first_release
 from megatron_opdv.training.batches.schedule import CheckedRows, Schedule
 
@@ -30,10 +32,42 @@ class TrainingData:
     held_out: CheckedRows | None
     replay: ReplayEngine | None
     first_release: bool  # whether the rows are read as that read them
+    scaling_is_settled: bool = False  # whether a checkpoint has decided how far images are scaled
+
+    @property
+    def checked_sets(self) -> list[CheckedRows]:
+        """The training rows, and the held-out ones if there are any."""
+        return [rows for rows in (self.schedule.checked, self.held_out) if rows]
 
     @property
     def longest_prompt(self) -> int:
-        return max(max(each.lengths.values()) for each in (self.schedule.checked, self.held_out) if each)
+        return max(max(rows.lengths.values()) for rows in self.checked_sets)
+
+    def shapes(self) -> set[PromptShape]:
+        """Those of the student's prompts, in the rows that have been checked."""
+        return {row.shape for rows in self.checked_sets for row in rows.good.values() if row.shape}
+
+    def scale_to(self, target_length: int | None) -> None:
+        """Scale images to fit prompts of another length, and update the rows' lengths."""
+        self.prompts.scale_to(target_length)
+        if self.teacher_prompts.target_length is not None:
+            self.teacher_prompts.scale_to(target_length)
+        for rows in self.checked_sets:
+            for index, row in rows.good.items():
+                assert row.shape
+                rows.lengths[index] = self.prompts.scaled_length(row.shape)
+
+    def with_longest_prompt(self, length: int) -> "TrainingData":
+        """A copy for memory estimates alone, in which no prompt is longer than `length`."""
+
+        def shortened(rows: CheckedRows) -> CheckedRows:
+            other = copy.copy(rows)
+            other.lengths = {0: min(length, max(rows.lengths.values()))}
+            return other
+
+        schedule = copy.copy(self.schedule)
+        schedule.checked = shortened(self.schedule.checked)
+        return replace(self, schedule=schedule, held_out=shortened(self.held_out) if self.held_out else None)
 
     def start_after(self, start: Checkpoint | None, last_step: int) -> None:
         if start and start.left_out is not None:
@@ -57,6 +91,8 @@ def open_data(
     if settings.teacher_max_pixels and not teacher_prompts:
         teacher_prompts = PromptBuilder(source.folder, settings.teacher_image_limits, settings.chat)
     teacher_prompts = teacher_prompts or prompts
+    length, is_settled = target_length(settings, rows.fingerprint)
+    scale_to_fit(settings, prompts, teacher_prompts, length)
     training, held_back = _split(rows, settings.split, world)
     if settings.epochs:
         steps = round(settings.epochs * len(training) / settings.global_batch_size, 9)
@@ -78,7 +114,9 @@ def open_data(
         held_out = CheckedRows(rows, check, settings, world)
         held_out.check(held_back.tolist())
         held_out.require_a_good_row()
-    return method, TrainingData(prompts, teacher_prompts, schedule, held_out, replay, first_release)
+    return method, TrainingData(
+        prompts, teacher_prompts, schedule, held_out, replay, first_release, is_settled
+    )
 
 
 def _split(rows: RowSet, split: str | None, world: World | None) -> tuple[np.ndarray, np.ndarray]:

@@ -9,6 +9,7 @@ from megatron_opdv.checkpoint.folders import Checkpoint
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import UserError
+from megatron_opdv.gpu import has_gpu, require_bf16
 from megatron_opdv.methods.base import Method
 from megatron_opdv.models.families.base import Family
 from megatron_opdv.models.families.registry import family_of
@@ -101,9 +102,23 @@ def _with_adapters(settings: Settings, trainable: Trainable) -> Settings:
     return replace(settings, vision_encoder="trained", feature_cache_mb=0)
 
 
+def _check_colocated_precision(settings: Settings, family: Family) -> None:
+    """vLLM's GPU kernels for adapters and for Gated DeltaNet take no float32."""
+    if settings.layout.bf16 or not settings.colocate_rollouts or not has_gpu():
+        return
+    if settings.has_adapters or family.recurrent_layers:
+        what = "adapters" if settings.has_adapters else "Qwen3.5"
+        raise UserError(
+            f"on a GPU, vLLM cannot run {what} in float32. Add --bf16, or remove --colocate-rollouts."
+        )
+
+
 def _plan(settings: Settings, stack: ExitStack | None) -> tuple[Plan, World | None]:
+    if settings.layout.bf16 and stack:  # a dry run may plan for another machine
+        require_bf16()
     source = find_model(settings.hf_model)
     family, teacher = family_of(source.config), find_teacher(settings, source)
+    _check_colocated_precision(settings, family)
     if settings.moe_aux_loss_coeff and not family.experts:
         raise UserError("--moe-aux-loss-coeff has no effect, as the model has no experts; remove it.")
     layout = fitted(settings.layout, family, world_size(settings), teacher.family if teacher else None)

@@ -1,0 +1,56 @@
+"""Counts the operations that a decoding pass launches for each layer. The count is the same on any device."""
+
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from megatron_opdv.models.kernels.compiled import Compiled
+from megatron_opdv.rollout.embedded.engine import EmbeddedEngine
+from megatron_opdv.rollout.protocol import Request, Sampling
+
+
+class OperationCounter(TorchDispatchMode):
+    """Counts the calls of PyTorch that write a tensor. Views and bare allocations are free."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.count = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        makes_new_memory = _addresses(result) - _addresses((args, kwargs))
+        if op._schema.is_mutable or (makes_new_memory and "empty" not in op.__name__):
+            self.count += 1
+        return result
+
+
+def operations_per_layer(engine: EmbeddedEngine, request: Request) -> float:
+    """In a pass over one token of eight responses. A function that a GPU compiles counts as one."""
+    counter = OperationCounter()
+    counts = []  # before and after the layers, in each pass
+
+    def count_as_one(function: Compiled, *rows: Tensor, **constants: Any) -> tuple[Tensor, ...]:
+        before = counter.count
+        results = function.plain(*rows, **constants)
+        counter.count = before + 1
+        return results
+
+    layers = engine.model.decoder.layers
+    with (
+        layers[0].register_forward_pre_hook(lambda *_: counts.append(counter.count)),
+        layers[-1].register_forward_hook(lambda *_: counts.append(counter.count)),
+        mock.patch.object(Compiled, "__call__", count_as_one),
+        mock.patch.object(engine.graphs, "enabled", False),
+        torch.inference_mode(),  # in which a norm or a linear layer arrives whole, as a GPU runs it
+        counter,
+    ):
+        engine.generate([request], Sampling(n=8, max_tokens=4))
+    return (counts[-1] - counts[-2]) / len(layers)
+
+
+def _addresses(values: Any) -> set[int]:
+    return {leaf.untyped_storage().data_ptr() for leaf in tree_leaves(values) if isinstance(leaf, Tensor)}

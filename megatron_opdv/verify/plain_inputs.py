@@ -1,0 +1,29 @@
+"""Gives our prompts to transformers' own model, which is the sampler's oracle and its speed baseline."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForImageTextToText
+from transformers.utils import logging
+
+from megatron_opdv.data.types import Prompt
+from megatron_opdv.models.hub import HfModel
+
+
+def load_plain_model(source: HfModel, device: torch.device | str = "cpu", bf16: bool = False) -> Any:
+    logging.disable_progress_bar()
+    model = AutoModelForImageTextToText.from_pretrained(
+        source.folder, dtype=torch.bfloat16 if bf16 else torch.float32
+    )
+    return model.to(device).eval().requires_grad_(False)
+
+
+def model_inputs(model: Any, prompt: Prompt) -> dict[str, Tensor]:
+    """The keyword arguments of transformers' forward pass."""
+    inputs = {"input_ids": prompt.token_ids[None], **prompt.pixels}
+    if hasattr(model.model, "rope_deltas"):
+        # The model keeps the last prompt's M-RoPE offset, and would apply it to a prompt with no image.
+        model.model.rope_deltas = None
+        inputs["mm_token_type_ids"] = (inputs["input_ids"] == model.config.image_token_id).long()
+    return {name: value.to(model.device) for name, value in inputs.items()}
