@@ -41,7 +41,7 @@ install_te_core() {
     cuda=$(ask 'import torch; print(torch.version.cuda.partition(".")[0])')
     for release in "" "==2.12.0"; do
         remove_te
-        install "transformer-engine[core_cu$cuda]$release" || continue
+        install "transformer-engine[core-cu$cuda]$release" || continue
         if ask 'import torch, transformer_engine.common' 2>/dev/null; then return; fi
     done
     return 1

@@ -7,12 +7,18 @@ import torch
 aten = torch.ops.aten
 
 
-def _spans(q, k, v, q_offsets, k_offsets, most_q, most_k):
+def _spans(q, k, v, q_offsets, k_offsets, most_q, most_k, used_keys=None):
     assert q.dtype == k.dtype == v.dtype == torch.bfloat16 and q.shape[2] % 8 == 0
     assert q_offsets.dtype == k_offsets.dtype == torch.int32
     assert all(each.stride(2) == 1 for each in (q, k, v))
     assert q_offsets.diff().max() <= most_q and k_offsets.diff().max() <= most_k
-    for rows, columns in zip(pairwise(q_offsets.tolist()), pairwise(k_offsets.tolist()), strict=True):
+    key_ranges = list(pairwise(k_offsets.tolist()))
+    if used_keys is not None:
+        assert used_keys.dtype == torch.int32 and (used_keys <= k_offsets.diff()).all()
+        key_ranges = [
+            (start, start + int(used)) for (start, _), used in zip(key_ranges, used_keys, strict=True)
+        ]
+    for rows, columns in zip(pairwise(q_offsets.tolist()), key_ranges, strict=True):
         if rows[0] < rows[1]:
             yield slice(*rows), slice(*columns)
 
@@ -46,22 +52,27 @@ def attend_backward(grad, q, k, v, out, lse, spans, causal):
     return tuple(grads)
 
 
-def flash(q, k, v, *rest):
-    return *attend(q, k, v, rest[:4], rest[5]), *(torch.empty(0) for _ in range(3))
+def flash(q, k, v, *rest, seqused_k=None):
+    return *attend(q, k, v, (*rest[:4], seqused_k), rest[5]), *(torch.empty(0) for _ in range(3))
 
 
 def flash_backward(grad, q, k, v, out, lse, *rest):
     return attend_backward(grad, q, k, v, out, lse, rest[:4], rest[5])
 
 
-def cudnn(q, k, v, bias, q_offsets, k_offsets, most_q, most_k, wants_lse, dropout=0.0, causal=False):
-    assert q.shape[1] == k.shape[1] and most_q > 128 and wants_lse
-    out, lse = attend(q, k, v, (q_offsets, k_offsets, most_q, most_k), causal)
-    return out, lse, q_offsets, k_offsets, most_q, most_k, *(torch.empty(0) for _ in range(3))
+def cudnn(q, k, v, bias, wants_lse, dropout=0.0, causal=False):
+    """Tensors are [batch, heads, tokens, size], and the log-sum-exp is [batch, heads, tokens, 1]."""
+    assert wants_lse and q.dtype == torch.bfloat16 and all(each.stride(3) == 1 for each in (q, k, v))
+    out, lse = aten._scaled_dot_product_flash_attention_for_cpu(q.float(), k.float(), v.float(), 0, causal)
+    seeds = torch.empty((), dtype=torch.long), torch.empty((), dtype=torch.long)
+    return out.to(q.dtype), lse.contiguous()[..., None], None, None, q.shape[2], k.shape[2], *seeds, None
 
 
-def cudnn_backward(grad, q, k, v, out, lse, seed, offset, bias, *rest):
-    return attend_backward(grad, q, k, v, out, lse, rest[:4], rest[5])
+def cudnn_backward(grad, q, k, v, out, lse, *rest):
+    assert lse.shape == (*q.shape[:3], 1) and lse.is_contiguous() and grad.stride() == out.stride()
+    inputs = (each.float() for each in (grad, q, k, v, out))
+    grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(*inputs, lse[..., 0], 0, rest[-1])
+    return tuple(each.to(q.dtype) for each in grads)
 
 
 def efficient(q, k, v, bias, wants_lse, dropout=0.0, causal=False):
@@ -70,6 +81,12 @@ def efficient(q, k, v, bias, wants_lse, dropout=0.0, causal=False):
     out, lse = aten._scaled_dot_product_flash_attention_for_cpu(q.float(), k.float(), v.float(), 0, causal)
     lse = torch.nn.functional.pad(lse, (0, -q.shape[2] % 32), value=torch.nan)
     return out.to(q.dtype), lse, torch.empty(0), torch.empty(0)
+
+
+def efficient_backward(grad, q, k, v, bias, out, lse, seed, offset, dropout, wanted, causal=False):
+    assert lse.shape[2] % 32 == 0 and lse.is_contiguous()
+    backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
+    return *backward(grad, q, k, v, out, lse[..., : q.shape[2]], 0, causal), None
 
 
 def mm(left, right, out_dtype, *, out):
@@ -107,9 +124,10 @@ def layer_norm_backward(grad, x, shape, mean, scale, weight, bias, wanted):
 CUDA_ONLY = {
     aten._flash_attention_forward.default: flash,
     aten._flash_attention_backward.default: flash_backward,
-    aten._cudnn_attention_forward.default: cudnn,
-    aten._cudnn_attention_backward.default: cudnn_backward,
+    aten._scaled_dot_product_cudnn_attention.default: cudnn,
+    aten._scaled_dot_product_cudnn_attention_backward.default: cudnn_backward,
     aten._scaled_dot_product_efficient_attention.default: efficient,
+    aten._scaled_dot_product_efficient_attention_backward.default: efficient_backward,
     aten.mm.dtype: lambda left, right, kind: mm(
         left, right, kind, out=torch.empty(len(left), right.shape[1])
     ),

@@ -10,15 +10,17 @@ import time
 import weakref
 from collections import Counter
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.gpu.cuda_only import CUDA_ONLY
+from tests.gpu.fake_graph import FakeGraph
 
 aten = torch.ops.aten
 CUDA = torch.device("cuda", 0)
@@ -34,10 +36,16 @@ class FakeCuda(TorchDispatchMode):
         super().__init__()
         self.read_backs, self.uploads, self.calls = Counter(), Counter(), Counter()
         self.allocated = self.peak = 0
-        self.convolved, self.planned = set(), set()  # the shapes for which cuDNN would make a plan
+        self.planned = set()  # the shapes for which cuDNN would make a plan
+        self.pinned = weakref.WeakSet()  # storages
+        self.uploaded_bytes = Counter()  # by "pinned" and "pageable"
+        self.capturing = None  # a FakeGraph
+        self.trace = None  # if it is a list, each launch adds its name, arguments and results on the host
 
     def note(self, waits):
         """Count a wait against the function of ours that caused it."""
+        if self.capturing:
+            raise RuntimeError("operation not permitted when stream is capturing")
         frame = sys._getframe()
         while frame and not frame.f_code.co_filename.startswith(PACKAGE):
             frame = frame.f_back
@@ -56,13 +64,24 @@ class FakeCuda(TorchDispatchMode):
             return op(*args, **kwargs)
         if kind is aten._efficientzerotensor:
             op, kind = aten.zeros.default, aten.zeros
-        self.calls[str(kind)] += 1
         self._judge(op, args, kwargs, tensors, lands_on_device)
         if target is not None:
             kwargs["device"] = torch.device("cpu")
-        twins = {id(each): self.on_host(each) for each in on_device}
+        return self.launch(str(kind), CUDA_ONLY.get(op, op), args, kwargs, lands_on_device)
+
+    def launch(self, name, kernel, args, kwargs, lands_on_device=True):
+        """Run `kernel` on the host's twins of its arguments, as one launch."""
+        self.calls[name] += 1
+        with _disable_current_modes():
+            return self._launch(name, kernel, args, kwargs, lands_on_device)
+
+    def _launch(self, name, kernel, args, kwargs, lands_on_device):
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        twins = {id(each): self.on_host(each) for each in tensors if each.is_cuda}
         args, kwargs = tree_map_only(torch.Tensor, lambda each: twins.get(id(each), each), (args, kwargs))
-        result = CUDA_ONLY.get(op, op)(*args, **kwargs)
+        result = self.capturing.record(kernel, args, kwargs) if self.capturing else kernel(*args, **kwargs)
+        if self.trace is not None:
+            self.trace.append((name, (args, kwargs), result))
         inputs = {id(twins.get(id(each), each)): each for each in tensors}
 
         def back(tensor):
@@ -81,8 +100,11 @@ class FakeCuda(TorchDispatchMode):
             waits = not kwargs.get("non_blocking", kind is aten.copy_ and args[2:] == (True,))
             if source.is_cuda and not to_device:
                 self.note(self.read_backs)
-            elif to_device and source.is_cpu and source.dim() and waits:
-                self.note(self.uploads)
+            elif to_device and source.is_cpu and source.dim():
+                is_pinned = source.untyped_storage() in self.pinned
+                self.uploaded_bytes["pinned" if is_pinned else "pageable"] += source.nbytes
+                if waits or self.capturing:
+                    self.note(self.uploads)
         elif kind in INDEXING and args[0].is_cuda:
             if any(index is not None and index.dtype == torch.bool for index in args[1]):
                 self.note(self.read_backs)
@@ -92,10 +114,8 @@ class FakeCuda(TorchDispatchMode):
             raise RuntimeError(f"{op} mixes devices: {[(each.device.type, *each.shape) for each in tensors]}")
         elif kind in READS or (op is aten.repeat_interleave.Tensor and not kwargs.get("output_size")):
             self.note(self.read_backs)
-        elif kind is aten.convolution:
-            self.convolved.add(tuple(args[0].shape))
-        elif kind is aten._cudnn_attention_forward:
-            self.planned.add((len(args[0]), len(args[1]), len(args[4]) - 1, len(args[5]) - 1, *args[6:8]))
+        elif kind is aten.convolution or "cudnn" in str(kind):
+            self.planned.add((str(kind), *(tuple(each.shape) for each in tensors[:3])))
 
     def on_host(self, tensor):
         real = tensor.untyped_storage().real
@@ -144,7 +164,12 @@ def pretend(gigabytes=80):
 
     size = int(gigabytes * 2**30)
     card = SimpleNamespace(name="NVIDIA H100 80GB HBM3", major=9, minor=0, total_memory=size)
-    waiting = {"wait_stream": lambda *_: None, "record_event": Event, "synchronize": Event().synchronize}
+    waiting = {
+        "wait_stream": lambda *_: None,
+        "wait_event": lambda *_: None,
+        "record_event": Event,
+        "synchronize": Event().synchronize,
+    }
     stream = SimpleNamespace(cuda_stream=0, **waiting)
     answers = {
         "is_available": True,
@@ -165,6 +190,7 @@ def pretend(gigabytes=80):
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     vars(torch.cuda).update(
         Event=Event,
+        CUDAGraph=partial(FakeGraph, mode),
         Stream=type("Stream", (), {name: staticmethod(each) for name, each in waiting.items()}),
         synchronize=lambda device=None: mode.note(mode.read_backs),
         memory_allocated=lambda device=None: mode.allocated,
@@ -173,12 +199,10 @@ def pretend(gigabytes=80):
         reset_peak_memory_stats=reset_peak,
         mem_get_info=lambda device=None: (size - mode.allocated, size),
     )
-    from megatron.core.fusions import fused_bias_swiglu
     from megatron.core.tensor_parallel import random
 
     random._get_cuda_rng_state = lambda *_, **__: answers["get_rng_state"]
     random._set_cuda_rng_state = lambda *_, **__: None
-    fused_bias_swiglu.HAVE_TRITON = False  # its other fused form, which like all compiled code runs eagerly
     torch.Tensor.record_stream = lambda *_: None
     torch._dynamo.config.disable = True
     torch.backends.cudnn.version = lambda: 91900
@@ -187,6 +211,15 @@ def pretend(gigabytes=80):
     torch.tensor = lambda data, *more, **options: make(
         tree_map_only(torch.Tensor, torch.Tensor.tolist, data), *more, **options
     )
+    empty = torch.empty  # other threads pin too, and no operation of theirs is caught
+
+    def empty_and_maybe_pinned(*size, pin_memory=False, **options):
+        tensor = empty(*size, **options)
+        if pin_memory:
+            mode.pinned.add(tensor.untyped_storage())
+        return tensor
+
+    torch.empty = empty_and_maybe_pinned
     join = dist.init_process_group
     dist.init_process_group = lambda backend, **options: join("gloo", **options)
     torch._C._ensureCUDADeviceGuardSet()

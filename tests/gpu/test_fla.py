@@ -34,6 +34,14 @@ def errors():
     delta_rule._chunked = delta_rule._fused
     pairs = list(zip(results(), ours, strict=True))
     pairs += [(got[:70], wanted[:70]) for got, wanted in pairs[2:]]
+
+    # Two tokens of three sequences, each from a state of its own.
+    plain_state = torch.randn(3, 2, 32, 32)
+    fused_state = plain_state.clone()
+    for rows in slice(0, 3), slice(3, 6):
+        token = [each.detach()[rows] for each in inputs]
+        pairs.append((delta_rule.fused_step(fused_state, *token), delta_rule.plain_step(plain_state, *token)))
+    pairs.append((fused_state, plain_state))
     return [float((got - wanted).norm() / wanted.norm()) for got, wanted in pairs]
 
 
@@ -41,7 +49,7 @@ def test_outputs_forked_states_and_gradients_agree():
     done = run([sys.executable, "-m", "tests.gpu.test_fla"], env=os.environ | {"TRITON_INTERPRET": "1"})
     found = [float(error) for error in done.stdout.split()]
     print(f"largest relative error {max(found):.1e}")
-    assert len(found) == 10 and all(0 < error < 1e-5 for error in found)
+    assert len(found) == 13 and all(0 < error < 1e-5 for error in found)
 
 
 if __name__ == "__main__":

@@ -7,8 +7,9 @@ import pytest
 from megatron_opdv.verify.cases import random_responses, write_case
 from megatron_opdv.verify.random_models import write_random_model
 from tests.gpu import test_step
+from tests.gpu.launcher import on_fake_gpu, without_gpu
 
-pytestmark = [test_step.pytestmark, pytest.mark.slow]
+pytestmark = [without_gpu, pytest.mark.slow]
 
 WAYS = {"full": "", "lora": "--lora-rank=2", "offloaded": "--optimizer-cpu-offload"}
 WIDE = replace(test_step.NARROW, hidden=160, ffn=608, head_dim=32, vocab=4000)
@@ -47,7 +48,7 @@ def results(tmp_path_factory):
         "--train-iters=1",
         "--max-response-length=6",
     ]
-    return test_step.on_fake_gpu(root, commands)
+    return on_fake_gpu(root, commands)
 
 
 @pytest.mark.parametrize("name", [*(f"{way}-{size}" for way in WAYS for size in SIZES), "sampler"])

@@ -1,11 +1,6 @@
 """Whole steps in bf16 on the fake GPU: their values, the host's waits, cuDNN's plans and the memory."""
 
-import json
-import os
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,11 +9,11 @@ from megatron_opdv.verify import parity
 from megatron_opdv.verify.cases import random_responses, write_case
 from megatron_opdv.verify.random_models import Size, write_random_model
 from tests.conftest import EXPERT_FAMILIES, FAMILIES
-from tests.loss import emulated
-from tests.processes import lines, run
+from tests.gpu.launcher import on_fake_gpu, without_gpu
+from tests.processes import lines
 from tests.training.plain_methods import PLAIN
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="`opdv doctor --gpu` tries a real GPU")
+pytestmark = without_gpu
 
 TRAINED = "--bf16", "--vision-encoder=trained"
 # A step's own; then one for each of the teacher's packs, and two for each of the student's.
@@ -84,6 +79,19 @@ def results(root, cases, tiny_model):
         f"--teacher-hf-model={tiny_model('qwen3_5_moe', wide=True)}",
     )
     commands["sampling"] = [flag for flag in commands["sampling"] if "replay" not in flag]
+    commands["adapters"] = [
+        *(flag for flag in cases["qwen3_vl"].flags(root / "runs/adapters") if "replay" not in flag),
+        *("--bf16", "--train-iters=4", "--global-batch-size=2", "--rollouts-per-prompt=2"),
+        "--max-response-length=6",
+        *("--lora-rank=2", "--lr=0.05", "--lr-warmup-iters=0", "--micro-batch-size=1"),
+    ]
+    # Sixteen steps, each with lengths of its own. The first nine span the range, and the others lie between.
+    sizes = [(64, 264 + 8 * step) for step in range(16)]
+    roomy = write_random_model(root / "roomy", "qwen3_vl", size=Size(layers=2, max_pixels=2**16))
+    rows = [("<image>?", [size], [(32, 32)]) for size in sizes]
+    order = [*range(0, 16, 2), *range(15, 0, -2)]
+    steps = [{row: random_responses([3, 2 + row % 3], row)} for row in order]
+    add("many-sizes", write_case(root / "many-sizes", roomy, rows, steps), *TRAINED)
     return on_fake_gpu(root, commands)
 
 
@@ -101,20 +109,6 @@ def memory_results(root):
     return on_fake_gpu(root, commands)
 
 
-def on_fake_gpu(root, commands):
-    (root / "commands.json").write_text(json.dumps(commands))
-    emulated.build(root / "kernels.so", "-O1")
-    driver = Path(__file__).with_name("driver.cpp")
-    subprocess.run(
-        ["g++", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", driver, "-o", root / "cuda.so"], check=True
-    )
-    done = run(
-        [sys.executable, "-m", "tests.gpu.worker", root], env=os.environ | {"LD_PRELOAD": root / "cuda.so"}
-    )
-    assert "the loss runs in" not in done.stderr  # it would, had its kernels failed their check
-    return json.loads((root / "results.json").read_text())
-
-
 @pytest.mark.parametrize("family", VALUED)
 def test_gradients_are_as_close_to_float32_as_those_of_transformers_in_bf16(results, root, cases, family):
     case, options = cases[family], {"train_encoder": True, **parity.PLAIN_OPTIONS}
@@ -125,7 +119,10 @@ def test_gradients_are_as_close_to_float32_as_those_of_transformers_in_bf16(resu
     ours = parity.run_outcome(root / f"runs/{family}-values")
     assert parity.gradient_error(ours, exact) < 1.5 * parity.gradient_error(theirs, exact)
     calls = results[f"{family}-values"]["steps"][0]["calls"]
-    assert {"aten._cudnn_attention_backward", "aten._flash_attention_backward"} <= calls.keys()
+    assert {
+        "aten._scaled_dot_product_cudnn_attention_backward",
+        "aten._flash_attention_backward",
+    } <= calls.keys()
 
 
 def test_the_host_waits_eight_times_a_step_however_many_layers(results, family):
@@ -138,11 +135,21 @@ def test_the_host_waits_eight_times_a_step_however_many_layers(results, family):
         assert sum(many["calls"].values()) > 1.5 * sum(few["calls"].values())
 
 
-def test_cudnn_needs_few_plans(results):
-    # Three steps of the student and the teacher are six rows of six lengths.
-    assert 1 <= results["qwen3_5-deep"]["convolved"] <= 2
-    sizes = {size for plan in results["qwen3_5-deep"]["planned"] for size in plan}
-    assert sizes and all(size.bit_count() == 1 for size in sizes)
+def test_plans_and_compilations_stop_growing_on_images_of_many_sizes(results):
+    steps = results["many-sizes"]["steps"]
+    assert 0 < steps[8]["plans"] == steps[-1]["plans"]
+    assert not any("compilation" in step["calls"] for step in steps[1:]) and steps[-1]["calls"]["compiled"]
+
+
+def test_images_are_uploaded_from_pinned_memory(results):
+    uploaded = results["many-sizes"]["steps"][-1]["uploaded_bytes"]
+    assert uploaded["pinned"] > 10 * uploaded["pageable"]
+
+
+def test_graphs_follow_the_adapters_at_a_high_rate(results, root):
+    assert all(step["calls"]["graph"] for step in results["adapters"]["steps"])
+    gaps = [step["rollout_logprob_gap"] for step in lines(root / "runs/adapters/metrics.jsonl")]
+    assert len(gaps) == 4 and max(gaps) < 0.05
 
 
 @pytest.mark.slow
@@ -170,10 +177,12 @@ def test_a_run_that_cannot_fit_stops_before_it_writes_or_loads(results, root):
 
 def test_the_embedded_sampler_and_the_speed_figures(results, root):
     waits = results["sampling"]["steps"][0]["read_backs"]
-    # Three looks at which responses have ended, in 18 tokens; and then the ids and the log-probabilities.
-    assert {
-        name: count for name, count in waits.items() if name.startswith(("engine", "decoder", "cache"))
-    } == {"engine._decode": 5}
+    # Looks at which responses have ended, after 1, 2, 9 and 17 tokens. Tables are read once, and twice
+    # more to check the graph.
+    sampler_waits = {
+        name: count for name, count in waits.items() if name.startswith(("runner", "cache", "stages"))
+    }
+    assert sampler_waits == {"runner.running": 4, "runner.tables": 6}
     for step in lines(root / "runs/sampling/metrics.jsonl"):
         assert step["rollout_logprob_gap"] < 0.05 and 0 < step["mfu"] < step["mfu/trainer"] < 1
         phases = [

@@ -7,12 +7,10 @@ from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 from torch.nn import functional
 
-from megatron_opdv.models import self_check
-from megatron_opdv.models.delta_net import forked_convolution
-from megatron_opdv.models.families.registry import family_of
-from megatron_opdv.models.hub import find_model
-from megatron_opdv.models.kernels import flash_attention
+from megatron_opdv.models import kernel_errors
+from megatron_opdv.models.kernels import cudnn_attention, flash_attention
 from megatron_opdv.models.kernels.attention import segment_attention
+from megatron_opdv.models.kernels.convolution import forked_convolution
 from megatron_opdv.models.kernels.delta_rule import forked_delta_rule
 from megatron_opdv.models.kernels.segments import Segments
 
@@ -95,7 +93,7 @@ def test_convolution(groups):
     weight = torch.arange(20.0).view(5, 4).sin()
 
     def formula(x):
-        return (functional.pad(x, (0, 0, 3, 0)).unfold(0, 4, 1) * weight).sum(-1)
+        return functional.silu((functional.pad(x, (0, 0, 3, 0)).unfold(0, 4, 1) * weight).sum(-1))
 
     compare(
         lambda x, segments: forked_convolution(x, weight, segments),
@@ -105,20 +103,27 @@ def test_convolution(groups):
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_the_cuda_calls_fit_pytorchs_own_shape_rules(dtype):
+@pytest.mark.parametrize(
+    ("kernel", "dtype"),
+    [
+        (flash_attention, torch.bfloat16),
+        (flash_attention, torch.float32),
+        (cudnn_attention.CudnnAttention(least_work=0), torch.bfloat16),
+    ],
+)
+def test_the_cuda_calls_fit_pytorchs_own_shape_rules(kernel, dtype):
     """No kernel runs: fake CUDA tensors check the arguments and the shapes that come back."""
-    segments = Segments([40, 7], [[5, 3], [9]], CPU)
+    segments = Segments([256, 128], [[5, 3], [9]], CPU)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         q, k = (
             torch.empty(17, 4, 64, dtype=dtype, device="cuda"),
-            torch.empty(47, 2, 64, dtype=dtype, device="cuda"),
+            torch.empty(384, 2, 64, dtype=dtype, device="cuda"),
         )
         spans = segments.groups, segments.prompts
         for each in spans:
             each.offsets = torch.empty(3, dtype=torch.int32, device="cuda")
-        out, lse = flash_attention.attend(q, k, k, *spans, False)
-        grads = flash_attention.attend_backward(out, q, k, k, out, lse, *spans, False)
+        out, lse = kernel.attend(q, k, k, *spans, False)
+        grads = kernel.attend_backward(out, q, k, k, out, lse, *spans, False)
     assert (out.shape, lse.shape, lse.dtype) == (q.shape, (17, 4), torch.float32)
     assert [each.shape for each in grads] == [q.shape, k.shape, k.shape]
 
@@ -127,13 +132,15 @@ def test_the_cuda_calls_fit_pytorchs_own_shape_rules(dtype):
     "device",
     ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))],
 )
-def test_the_start_up_check_passes_bf16_and_sees_a_wrong_kernel(tiny_model, monkeypatch, device):
-    family = family_of(find_model(tiny_model("qwen3_5")).config)
-    errors = self_check.kernel_errors(family, torch.bfloat16, torch.device(device))
-    assert len(errors) == 3 and 0 < max(errors.values()) < 0.05
+def test_the_start_up_check_passes_bf16_and_sees_a_wrong_kernel(monkeypatch, device):
+    shape = kernel_errors.AttentionShape(size=16, group=2, causal=True)
 
-    def not_causal_in_bf16(q, k, v, segments, causal):
-        return segment_attention(q, k, v, segments, causal and q.dtype == torch.float32)
+    def error():
+        return kernel_errors.attention(flash_attention, shape, torch.bfloat16, torch.device(device))
 
-    monkeypatch.setattr(self_check, "segment_attention", not_causal_in_bf16)
-    assert self_check.kernel_errors(family, torch.bfloat16, torch.device(device))["attention"] > 0.05
+    def not_causal_in_bf16(q, k, v, segments, causal, kernel):
+        return segment_attention(q, k, v, segments, causal and q.dtype == torch.float32, kernel)
+
+    assert 0 < error() < 0.05
+    monkeypatch.setattr(kernel_errors, "segment_attention", not_causal_in_bf16)
+    assert error() > 0.05

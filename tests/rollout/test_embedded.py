@@ -1,4 +1,4 @@
-"""The embedded engine, against transformers' model and the first release's sampler."""
+"""The embedded engine, against transformers' model."""
 
 import math
 from collections import Counter
@@ -9,13 +9,14 @@ import torch
 from PIL import Image
 
 from megatron_opdv.bench.meters import peak_bytes
+from megatron_opdv.bench.operations import operations_per_layer
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import View
 from megatron_opdv.models.hub import find_model
-from megatron_opdv.rollout.embedded import decoder
 from megatron_opdv.rollout.embedded import engine as embedded
+from megatron_opdv.rollout.embedded import scheduler, stages, tokens
 from megatron_opdv.rollout.protocol import Request, Sampling
-from megatron_opdv.verify.plain_sampler import PlainSampler, model_inputs
+from megatron_opdv.verify.plain_inputs import load_plain_model, model_inputs
 
 IMAGE = Image.radial_gradient("L").resize((50, 37)).convert("RGB")
 PICTURE = View("<image>What is this?", (IMAGE,))
@@ -47,24 +48,36 @@ def assert_same(got, wanted):
         assert one.logprobs == pytest.approx(other.logprobs, abs=5e-5)
 
 
-def test_one_batch_gives_what_the_first_release_drew_and_a_whole_pass_scores(tiny_model, family):
+def test_one_batch_draws_what_whole_passes_of_transformers_would(tiny_model, family):
     source, engine, requests = start(tiny_model(family))
-    plain, sampling, rows = PlainSampler(source), Sampling(n=6, max_tokens=14), rows_of_each_pass(engine)
+    plain, sampling, rows = load_plain_model(source), Sampling(n=6, max_tokens=14), rows_of_each_pass(engine)
     groups = engine.generate(requests, sampling)
     assert {response.truncated for group in groups for response in group} == {True, False}
-    assert_same(groups, [plain.generate([request], sampling)[0] for request in requests])
     # One pass has each prompt once; then ended responses leave.
     assert rows[0] == sum(len(request.prompt.token_ids) for request in requests) and len(rows) == 14
     for position, count in enumerate(rows[1:], start=1):
         going = sum(len(response.token_ids) > position for group in groups for response in group)
         assert going <= count <= 8 / 7 * going
-    for request, (response, *_) in zip(requests, groups, strict=True):
-        ids = response.token_ids
-        whole = replace(request.prompt, token_ids=torch.tensor([*request.prompt.token_ids, *ids[:-1]]))
-        logits = plain.model(**model_inputs(plain.model, whole)).logits[0, -len(ids) :]
-        assert response.logprobs == pytest.approx(
-            logits.log_softmax(-1)[range(len(ids)), ids].tolist(), abs=5e-5
-        )
+    for request, group in zip(requests, groups, strict=True):
+        generator = torch.Generator().manual_seed(request.seed)
+        uniforms = torch.rand(sampling.max_tokens, sampling.n, generator=generator, dtype=torch.float64)
+        for response, own_uniforms in zip(group, uniforms.T, strict=True):
+            ids = response.token_ids
+            whole = replace(request.prompt, token_ids=torch.tensor([*request.prompt.token_ids, *ids[:-1]]))
+            logits = plain(**model_inputs(plain, whole)).logits[0, -len(ids) :].double()
+            logprobs = logits.log_softmax(-1)[range(len(ids)), ids]
+            assert response.logprobs == pytest.approx(logprobs.tolist(), abs=5e-5)
+            cumulative = (
+                logits.index_fill(1, torch.tensor(source.banned_ids), -torch.inf).softmax(-1).cumsum(-1)
+            )
+            assert list(ids) == (cumulative <= own_uniforms[: len(ids), None]).sum(-1).tolist()
+
+
+def test_a_layer_launches_at_most_half_of_what_a_sampler_with_no_fusion_does(tiny_model, family):
+    unfused = {"smolvlm": 51, "qwen3_vl": 53, "qwen3_5": 63}  # the same count on a34f5a1
+    source, _, requests = start(tiny_model(family), ends=0)
+    operations = operations_per_layer(embedded.load_engine(source, bf16=True), requests[0])
+    assert 10 < operations <= unfused[family] / 2
 
 
 def test_a_response_depends_neither_on_its_neighbours_nor_on_the_budget(tiny_model, family, monkeypatch):
@@ -73,11 +86,11 @@ def test_a_response_depends_neither_on_its_neighbours_nor_on_the_budget(tiny_mod
     wanted = engine.generate(requests, sampling)
     assert_same(engine.generate(requests[::-2], sampling), wanted[::-2])
     # All fit at first; then responses outgrow their room, and some groups must start again later.
-    monkeypatch.setattr(embedded, "FIRST_CAPACITY", 1)
-    monkeypatch.setattr(decoder, "PREFILL_TOKENS", 1)
-    monkeypatch.setattr(decoder, "LOGIT_ROWS", 4)
+    monkeypatch.setattr(scheduler, "FIRST_CAPACITY", 1)
+    monkeypatch.setattr(stages, "PREFILL_TOKENS", 1)
+    monkeypatch.setattr(tokens, "LOGIT_ROWS", 4)
     engine._budget = sum(engine._size.group(len(each.prompt.token_ids), 3, 2) for each in requests)
-    engine._unseen, rows = 8, rows_of_each_pass(engine)  # as on a GPU
+    engine._check_interval, rows = 8, rows_of_each_pass(engine)  # as on a GPU
     assert_same(engine.generate(requests, sampling), wanted)
     assert rows.count(len(requests[-1].prompt.token_ids)) > 1
 
@@ -103,7 +116,7 @@ def test_draws_follow_the_softmax_without_placeholders(tiny_model, temperature, 
     from transformers import TopPLogitsWarper
 
     source, engine, (request, *_) = start(tiny_model("qwen3_vl"))
-    plain = PlainSampler(source).model
+    plain = load_plain_model(source)
     logits = plain(**model_inputs(plain, request.prompt)).logits[:, -1]
     scores = logits.index_fill(1, torch.tensor(source.banned_ids), -torch.inf) / temperature
     chances = TopPLogitsWarper(top_p)(None, scores)[0].softmax(-1)

@@ -8,7 +8,7 @@ from megatron_opdv.models.kernels.fusion import fused
 
 def blend(first: Tensor, first_lse: Tensor, second: Tensor, second_lse: Tensor) -> Tensor:
     """The merged output. Outputs are [..., size], and log-sum-exps are [...] in float32."""
-    second_share = torch.sigmoid(second_lse - first_lse)[..., None]
+    second_share = torch.sigmoid(second_lse - first_lse).float()[..., None]
     return torch.lerp(first.float(), second.float(), second_share).to(first.dtype)
 
 

@@ -85,25 +85,23 @@ class Activations:
     def _text_layer(self, layer: int) -> float:
         """Numbers a token."""
         family, text = self._plan.family, self._plan.family.text
-        # Our zero-centred norm keeps its input in float32.
-        in_float = family.options.get("layernorm_zero_centered_gamma") and not self._layout.transformer_engine
-        norm = 4 / self._width if in_float else 1
-        mlp: float = (3 if self._layout.fuses("bias_swiglu") else 5) * family.mlp_width(layer)
+        mlp: float = 3 * family.mlp_width(layer)
         if (experts := family.experts) and family.is_sparse(layer):  # as if they were evenly loaded
             # Adapters leave the experts frozen, so their two products keep no inputs.
             inputs = (experts.width + experts.hidden) * (not self._plan.settings.has_adapters)
             choice = 20 / self._width + 1  # two int64 places, and its chance in float32 and in our type
-            mlp += experts.chosen * (4 * experts.width + inputs + choice)
+            mlp += experts.chosen * (2 * experts.width + inputs + choice)
             mlp += 4 * experts.count + 2 * experts.hidden
         if family.recurrent_layers and text.layer_types[layer] == "linear_attention":
             keys = text.linear_num_key_heads * text.linear_key_head_dim
             mixer = 8 * keys + 15 * text.linear_num_value_heads * text.linear_value_head_dim
         else:
             queries, keys = (n * text.head_dim for n in (text.num_attention_heads, text.num_key_value_heads))
-            gate = 2 * queries * bool(family.options.get("attention_output_gate"))
-            mixer = (3 + norm) * queries + (3 + norm) * keys + gate + 4 * text.head_dim * self._ranks
+            gate = 3 * queries * bool(family.options.get("attention_output_gate"))
+            # The projection's output and what is split from it, attention's output and its log-sum-exp.
+            mixer = 3 * queries + 4 * keys + gate + 4 * text.num_attention_heads / self._width
             mixer += queries * (self._layout.context_parallel_size > 1)  # the output, by heads and by tokens
-        return (2 + 2 * norm) * self._hidden + (mixer + mlp) / self._ranks
+        return 4 * self._hidden + (mixer + mlp) / self._ranks
 
     def _logits(self, tokens: float) -> float:
         """Bytes."""
