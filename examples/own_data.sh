@@ -30,7 +30,7 @@ if [[ -f $data/train.jsonl || -f $data/test.jsonl ]]; then
 fi
 out=${OUT:-runs/own_data}
 # shellcheck source=examples/common.sh
-source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
+source "$(dirname "${BASH_SOURCE[0]}")/common.sh" "${flags[@]}"
 recipe=$root/megatron_opdv/bench/own_data.yaml
 
 if [[ ! -f $data/train.jsonl ]]; then

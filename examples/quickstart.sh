@@ -7,7 +7,7 @@ out=${OUT:-runs/quickstart}
 
 echo "Expect a few minutes on two recent cores, after the downloads. Each phase shows its time left."
 # shellcheck source=examples/common.sh
-source examples/common.sh
+source examples/common.sh "$@"
 
 opdv data demo "$out/data"
 head -n 50 "$out/data/test.jsonl" >"$out/data/held_out.jsonl"

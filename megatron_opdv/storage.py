@@ -43,12 +43,16 @@ class Format:
 
 
 RUN_FOLDER = Format(1)  # config.json, and the metrics, validations and samples beside it
+RUN_SPLIT = Format(1)  # a run folder's split.json
 CHECKPOINT = Format(2)  # opdv.json, and the tensors that it lists; one without adapters is still version 1
 MODEL_COPY = Format(2)  # a run folder's model/; version 1, unless its experts are stored in another form
 ROLLOUT_LINE = Format(1)
 EVALUATION = Format(1)
 DIAGNOSIS = Format(1)
 MADE_ROWS = Format(1)  # make.json, and the files of `opdv data make` beside it
+
+# In the metadata of an export's weights: the --split whose held-out rows it has not trained on, or "".
+EXPORT_SPLIT_KEY = "opdv_split"
 
 
 class Line(NamedTuple):

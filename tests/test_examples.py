@@ -36,8 +36,8 @@ def own(tmp_path, tiny_model):
     text = "".join(
         json.dumps(json.loads(line) | {"answer": "7"}) + "\n" for line in rows.read_text().splitlines()
     )
-    for name in ("train", "test"):
-        rows.with_name(f"{name}.jsonl").write_text(text)
+    rows.write_text("".join(text.splitlines(True)[:5]))
+    rows.with_name("test.jsonl").write_text("".join(text.splitlines(True)[5:]))
     return rows.parent, f"--hf-model={tiny_model('smolvlm')}", "--train-iters=2", "--global-batch-size=2"
 
 
@@ -49,6 +49,17 @@ def test_own_data_runs_from_any_folder(own, tmp_path):
     assert (settings["seed"], settings["lr"], settings["rollouts_per_prompt"]) == (5, 5e-5, 4)
     assert json.loads((tmp_path / "my run/result.json").read_text())["rows"] > 0
     assert (tmp_path / "my run/hf/model.safetensors").exists()
+
+
+def test_own_data_exports_the_run_that_save_names_and_loses_no_file(own, tmp_path):
+    command = ["bash", ROOT / "examples/own_data.sh", *own, "--save", tmp_path / "mine"]
+    run(command, cwd=tmp_path)
+    first = (tmp_path / "mine/hf/model.safetensors").read_bytes()
+    (tmp_path / "mine/hf/notes.txt").write_text("mine")
+    run([*command, "--train-iters=4"], cwd=tmp_path)
+    assert (tmp_path / "mine/hf/notes.txt").read_text() == "mine" and not (tmp_path / "runs").exists()
+    assert (tmp_path / "mine/hf/model.safetensors").read_bytes() != first
+    assert (tmp_path / "mine/hf.earlier_1/model.safetensors").read_bytes() == first
 
 
 def test_the_method_table_takes_a_folder_and_never_mixes_two(own, tmp_path):

@@ -3,7 +3,6 @@
 import json
 import math
 import shutil
-import tempfile
 import warnings
 from collections import defaultdict
 from itertools import groupby
@@ -16,13 +15,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from megatron_opdv.checkpoint import folders, model_copy
+from megatron_opdv.checkpoint import adapter_card, folders, model_copy
+from megatron_opdv.checkpoint.scratch import scratch_folder
 from megatron_opdv.config.settings import ImageLimits
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.errors import RunError, UserError
 from megatron_opdv.models.experts.forms import Stored
 from megatron_opdv.models.lora.spec import Lora
-from megatron_opdv.storage import MODEL_COPY, read_run_config
+from megatron_opdv.storage import EXPORT_SPLIT_KEY, MODEL_COPY, read_run_config
 
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
 
@@ -57,18 +57,16 @@ def export(
         dtype = "float32" if checkpoint.step and not checkpoint.identity["bf16"] else "source"
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=output.parent) as scratch:
-            partial = Path(scratch) / "model"
-            if adapter:
-                _write_adapter(partial, checkpoint, kind, getattr(torch, dtype, torch.float32))
-                partial.rename(output)
-                return
+        with scratch_folder(output.parent) as scratch:
+            partial = scratch / "model"
             model_copy.copy_assets(model, partial)
-            _write_weights(partial, tensors, checkpoint, kind, getattr(torch, dtype, None))
-            if dtype != "source":
-                _declare_dtype(partial / "config.json", dtype)
-            if not source_limits:
-                _declare_limits(partial, _limits_of(checkpoint))
+            resizing = _declare_limits(partial, ImageLimits() if source_limits else _limits_of(checkpoint))
+            if adapter:
+                _write_adapter(partial, checkpoint, kind, getattr(torch, dtype, torch.float32), resizing)
+            else:
+                _write_weights(partial, tensors, checkpoint, kind, getattr(torch, dtype, None))
+                if dtype != "source":
+                    _declare_dtype(partial / "config.json", dtype)
             partial.rename(output)
     except (OSError, SafetensorError) as error:
         raise RunError(f"cannot export to {output}: {error}") from None
@@ -86,12 +84,17 @@ def _adapters(checkpoint: folders.Checkpoint, kind: str) -> dict[str, Tensor]:
     return {key.removeprefix(f"{kind}/"): each for key, each in wanted.items()}
 
 
-def _write_adapter(folder: Path, checkpoint: folders.Checkpoint, kind: str, dtype: torch.dtype) -> None:
+def _write_adapter(
+    folder: Path, checkpoint: folders.Checkpoint, kind: str, dtype: torch.dtype, resizing: dict[str, Any]
+) -> None:
+    """Make a PEFT folder of one that holds the processor."""
     assert checkpoint.lora
-    folder.mkdir()
+    (folder / "config.json").unlink()  # with it, transformers would look here for the whole model
     base = read_run_config(checkpoint.path.parent).get("settings", {}).get("hf_model", "")
     adapters = {name: each.to(dtype) for name, each in _adapters(checkpoint, kind).items()}
     Lora(**checkpoint.lora).write_peft(folder, adapters, base)
+    card = adapter_card.adapter_card(base, checkpoint.lora["rank"], resizing)
+    (folder / adapter_card.FILE).write_text(card, encoding="utf-8")
 
 
 def _write_weights(
@@ -104,6 +107,9 @@ def _write_weights(
     stored: Any = dcp.FileSystemReader(checkpoint.path).read_metadata().state_dict_metadata
     lora = Lora(**checkpoint.lora) if checkpoint.lora else None
     adapters, total = _adapters(checkpoint, kind) if lora else {}, 0
+    metadata = {"format": "pt"}
+    if "data_path" in checkpoint.identity:  # an imported model has trained on nothing
+        metadata[EXPORT_SPLIT_KEY] = checkpoint.identity.get(EXPORT_SPLIT_KEY, "")
     for file, names in groupby(tensors, key=lambda name: tensors[name]["file"]):
         kept = (
             checkpoint.path.parent / model_copy.FOLDER / (Path(file).name if lora else model_copy.UNTRAINED)
@@ -138,7 +144,7 @@ def _write_weights(
             values = {
                 name: each.clone() if "same_as" in tensors[name] else each for name, each in values.items()
             }
-            save_file(values, folder / Path(file).name, metadata={"format": "pt"})
+            save_file(values, folder / Path(file).name, metadata=metadata)
             shutil.copymode(folder / "config.json", folder / Path(file).name)  # safetensors makes it private
             total += sum(value.nbytes for value in values.values())
     files = {name: entry["file"] for name, entry in tensors.items()}
@@ -170,10 +176,10 @@ def _limits_of(checkpoint: folders.Checkpoint) -> ImageLimits:
     return ImageLimits.of(config.get("settings", {}))
 
 
-def _declare_limits(folder: Path, limits: ImageLimits) -> None:
-    """Make the processor resize images as training did, wherever it is loaded."""
+def _declare_limits(folder: Path, limits: ImageLimits) -> dict[str, Any]:
+    """Make the folder's processor resize images as training did. Return the settings that this changes."""
     if limits == ImageLimits():
-        return
+        return {}
     prompts = PromptBuilder(folder, limits)
     changes = prompts.processor_kwargs
     for path in filter(
@@ -188,3 +194,6 @@ def _declare_limits(folder: Path, limits: ImageLimits) -> None:
         if "max_image_size" in changes and not path.name.startswith("pre"):
             config["image_seq_len"] = prompts.processor.image_seq_len
         path.write_text(json.dumps(config, indent=2))
+    if "max_image_size" in changes:
+        return changes | {"image_seq_len": prompts.processor.image_seq_len}
+    return changes

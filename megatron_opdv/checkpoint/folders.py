@@ -54,6 +54,9 @@ class Checkpoint:
                 raise
             raise _damaged(path, MANIFEST) from None
 
+    def belongs_to(self, run: Path) -> bool:
+        return self.path.parent.resolve() == run.resolve()
+
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         """Check this rank's share of the files."""
 
@@ -111,8 +114,9 @@ def commit(folder: Path, manifest: dict[str, Any], keeping: Keeping) -> None:
     _remove(path_of(folder, step))  # left by a run that was taken back to an earlier step
     partial.rename(path_of(folder, step))
     if keeping.best is not None:
-        _point_at_best(folder, keeping.best)
-    write_whole(folder / TRACKER, str(step))
+        point_at_best(folder, keeping.best)
+    if step or not (folder / TRACKER).exists():  # a run that is under way may add its step 0
+        write_whole(folder / TRACKER, str(step))
     flush(folder)
     trained = [each for each in saved_steps(folder) if 0 < each <= step and each not in keeping.spared]
     for old in trained[: -keeping.latest] if keeping.latest else []:
@@ -120,7 +124,7 @@ def commit(folder: Path, manifest: dict[str, Any], keeping: Keeping) -> None:
             _remove(path_of(folder, old))
 
 
-def _point_at_best(folder: Path, step: int) -> None:
+def point_at_best(folder: Path, step: int) -> None:
     link = folder / f".{BEST}.partial"
     try:
         link.unlink(missing_ok=True)

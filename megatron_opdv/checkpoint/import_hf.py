@@ -27,7 +27,7 @@ def import_model(name: str, folder: Path) -> None:
         raise UserError("the conversion runs in one process; start it with python, not torchrun.")
     parts = {part.name: part for rule in family.rules(1).values() for part in rule.parts}
     with world.failing_together():
-        model_copy.keep_source(folder, source, Trainable(family))
+        model_copy.keep_source(folder, source, Trainable(family), source.fingerprint)
     manifest = {"step": 0, "updates": 0, "kinds": ["student"], "identity": {"hf_model": source.fingerprint}}
     store.save(
         folder, (("student", _read(source, part)) for part in parts.values()), manifest, world, Keeping()

@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -12,10 +13,11 @@ from megatron_opdv.checkpoint.folders import checksum
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.errors import RunError, UserError
 from megatron_opdv.models.experts.forms import stored_as
+from megatron_opdv.models.fingerprint import is_same_model, quick_part, tensor_hashes
 from megatron_opdv.models.hub import HfModel
 from megatron_opdv.models.trainable import Trainable
 from megatron_opdv.models.weight_map import Part
-from megatron_opdv.storage import MODEL_COPY, flush
+from megatron_opdv.storage import MODEL_COPY, Record, flush
 
 FOLDER = "model"
 INDEX = "opdv_tensors.json"  # each source tensor's file, shape and type
@@ -23,52 +25,154 @@ UNTRAINED = "untrained.safetensors"  # the vision encoder, and tensors that we d
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack", ".index.json")
 
 
-def keep_source(run: Path, source: HfModel, trainable: Trainable) -> None:
-    """A run with adapters needs all the weights, which it links to if it can."""
-    folder, whole = run / FOLDER, bool(trainable.lora)
-    # The copy is the same whether or not the encoder trains, so that a new start can keep it.
-    parts = (Part(*each) for each in Trainable(trainable.family).tensors().items())
-    always_trained = {each.name: each for part in parts for each in stored_as(part, source.expert_form)}
-    kept = (folder / INDEX).exists() and MODEL_COPY.read(folder / INDEX)["fingerprint"] == source.fingerprint
-    if kept and whole != (folder / UNTRAINED).exists():
-        with suppress(UserError):  # a damaged copy is made again, while the source is at hand
-            return verify(folder)
-    shutil.rmtree(folder, ignore_errors=True)
-    copy_assets(source.folder, folder)
-    tensors, untrained = {}, {}
-    for path in sorted(set(source.tensor_files.values())):
-        if whole:
-            _link_or_copy(path.resolve(), folder / path.name)
-        with safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118  (not a dict)
-                stored = file.get_slice(name)
-                tensors[name] = {"file": path.name, "shape": stored.get_shape(), "dtype": stored.get_dtype()}
-                if source.tied and name == "lm_head.weight":
-                    tensors[name]["same_as"] = next(each for each in always_trained if "embed_tokens" in each)
-                elif (own := always_trained.get(name)) and (own.transposed or own.expert is not None):
-                    place = "within", "transposed", "expert", "row"
-                    tensors[name]["part_of"] = {key: getattr(own, key) for key in place}
-                elif not whole and not own:
-                    untrained[name] = file.get_tensor(name)
-    try:
-        if not whole:
-            save_file(untrained, folder / UNTRAINED)
-            shutil.copymode(folder / "config.json", folder / UNTRAINED)  # safetensors makes it private
-    except SafetensorError as error:
-        raise RunError(f"cannot write {folder / UNTRAINED}; is the disk full? ({error})") from None
-    for path in folder.rglob("*"):
-        flush(path)
-    files = {str(path.relative_to(folder)): checksum(path) for path in folder.rglob("*") if path.is_file()}
-    version = 2 if any("part_of" in entry for entry in tensors.values()) else 1
-    index = {"format_version": version, "fingerprint": source.fingerprint, "tensors": tensors, "files": files}
+def keep_source(run: Path, source: HfModel, trainable: Trainable, fingerprint: str) -> None:
+    """Make the run's copy of the source, or repair it.
+
+    The source may be the copy itself, and the only one left. So files are replaced one at a time, and
+    the folder is never emptied.
+
+    Args:
+        run: The run folder.
+        source: The model that the run starts from.
+        trainable: With adapters the copy has all the weights, and else those that never train.
+        fingerprint: The source's.
+    """
+    folder = run / FOLDER
+    whole = bool(trainable.lora)
+    before = MODEL_COPY.read(folder / INDEX) if (folder / INDEX).exists() else {}
+    weight_files = sorted(set(source.tensor_files.values()))
+    same_model = is_same_model(before.get("fingerprint"), fingerprint)
+    if same_model and whole != _has_untrained(before):
+        with suppress(UserError):  # a damaged copy is repaired, while the source is at hand
+            verify(folder)
+            _end_hard_links(folder, before)
+            return
+    names = copy_assets(source.folder, folder)
+    tensors, frozen = _describe_tensors(source, trainable)
+    if whole:
+        for path in weight_files:
+            _copy(path, folder / path.name)
+            names.append(path.name)
+    else:
+        _write_untrained(folder, source, frozen)
+        names.append(UNTRAINED)
+    # What is left of another model, from a start that took no step, would be exported with this one.
+    sources = [path.resolve() for path in weight_files]
+    for path in folder.iterdir():
+        is_left_over = path.name in before.get("files", {}) and path.name not in names
+        if is_left_over and not same_model and path.resolve() not in sources:
+            path.unlink()
+    index = {
+        "format_version": 2 if any("part_of" in entry for entry in tensors.values()) else 1,
+        "fingerprint": fingerprint,
+        "tensors": tensors,
+        "files": {name: checksum(folder / name) for name in names},
+    }
     MODEL_COPY.write(folder / INDEX, index)
 
 
-def _link_or_copy(source: Path, target: Path) -> None:
+def bytes_to_copy(run: Path, source: HfModel, trainable: Trainable) -> int:
+    """Return the room that `keep_source` will take for the frozen weights of a run with adapters."""
+    if not trainable.lora:
+        return 0
+    total = 0
+    for path in set(source.tensor_files.values()):
+        copy = run / FOLDER / path.name
+        if not copy.exists() or copy.stat().st_nlink > 1:
+            total += path.stat().st_size
+    return total
+
+
+def differs_from_copy(run: Path, source: HfModel, fingerprint: str) -> bool:
+    """Whether a run's copy shows that `source` is not the model that the run began with.
+
+    This stands in for the whole fingerprint, where a checkpoint has stored only its quick part.
+    """
+    folder = run / FOLDER
+    if not (folder / INDEX).exists():
+        return False
+    index = MODEL_COPY.read(folder / INDEX)
+    if index["fingerprint"] != quick_part(fingerprint):
+        return index["fingerprint"] != fingerprint
+    source_files = sorted(set(source.tensor_files.values()))
+    kept_files = _weight_files(folder, index)
+    checksums = index.get("files", {})
+    # The checksums still hold after a write through a hard link has changed the copy.
+    if all(path.name in checksums and checksum(path) == checksums[path.name] for path in source_files):
+        return False
     try:
-        target.hardlink_to(source)
-    except OSError:  # another file system, or another user's file
-        shutil.copyfile(source, target)
+        verify(folder)
+    except UserError:
+        return not _has_untrained(index)  # the adapters' weights are then neither there nor in the source
+    return not tensor_hashes(kept_files).items() <= tensor_hashes(source_files).items()
+
+
+def _has_untrained(index: Record) -> bool:
+    return UNTRAINED in index.get("files", [UNTRAINED])  # the first release listed no files
+
+
+def _weight_files(folder: Path, index: Record) -> list[Path]:
+    if _has_untrained(index):
+        return [folder / UNTRAINED]
+    return [folder / name for name in index["files"] if name.endswith(".safetensors")]
+
+
+def _describe_tensors(source: HfModel, trainable: Trainable) -> tuple[Record, list[str]]:
+    """Return the index's entry for each tensor, and the names of those that only adapters can change."""
+    # The copy is the same whether or not the encoder trains, so that a new start can keep it.
+    parts = (Part(name, shape) for name, shape in Trainable(trainable.family).tensors().items())
+    always_trained = {piece.name: piece for part in parts for piece in stored_as(part, source.expert_form)}
+    tensors: Record = {}
+    frozen = []
+    with source.reading() as tensor:
+        for name, path in source.tensor_files.items():
+            stored = tensor(name)
+            tensors[name] = {"file": path.name, "shape": stored.get_shape(), "dtype": stored.get_dtype()}
+            piece = always_trained.get(name)
+            if source.tied and name == "lm_head.weight":
+                tensors[name]["same_as"] = next(other for other in always_trained if "embed_tokens" in other)
+            elif not piece:
+                frozen.append(name)
+            elif piece.transposed or piece.expert is not None:
+                place = "within", "transposed", "expert", "row"
+                tensors[name]["part_of"] = {key: getattr(piece, key) for key in place}
+    return tensors, frozen
+
+
+def _write_untrained(folder: Path, source: HfModel, names: list[str]) -> None:
+    try:
+        with source.reading() as tensor, _replacing(folder / UNTRAINED) as partial:
+            save_file({name: tensor(name)[...] for name in names}, partial)
+            shutil.copymode(folder / "config.json", partial)  # safetensors makes it private
+    except SafetensorError as error:
+        raise RunError(f"cannot write {folder / UNTRAINED}; is the disk full? ({error})") from None
+
+
+def _end_hard_links(folder: Path, index: Record) -> None:
+    """Earlier releases linked to the source's weights, so that writing over those changed the run."""
+    for path in _weight_files(folder, index):
+        _copy(path, path)
+
+
+def _copy(source: Path, target: Path) -> None:
+    """Give `target` the content of `source`, in a file that no other name shares."""
+    if source.resolve() == target.resolve() and target.stat().st_nlink == 1:
+        return
+    with _replacing(target) as partial:
+        shutil.copyfile(source, partial)
+
+
+@contextmanager
+def _replacing(target: Path) -> Iterator[Path]:
+    """Yield a path to write, which then takes the place of `target`. Nothing is written through a link."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name}.partial")
+    try:
+        yield partial
+        flush(partial)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def verify(folder: Path) -> None:
@@ -98,15 +202,22 @@ def _verify_by_reading(folder: Path) -> None:
 
 
 def _damaged(path: Path) -> UserError:
+    if path.is_file() and path.stat().st_nlink > 1:
+        return UserError(
+            f"{path} has changed: it is a hard link to the source model's file, which was written over. "
+            f"First delete {path}, as copying onto it would overwrite that file too. Then put the weights "
+            "that the run began with in its place."
+        )
     return UserError(
         f"{path} is missing or damaged. Restore it from a copy of the run, or from the source model."
     )
 
 
-def copy_assets(source: Path, target: Path) -> None:
-    """Copy configs, tokenizer, processor, chat templates and licence: every file but the weights."""
+def copy_assets(source: Path, target: Path) -> list[str]:
+    """Copy every file but the weights: configs, tokenizer, processor and licence. Return their names."""
+    names = []
     for path in [*source.iterdir(), *source.glob("additional_chat_templates/*")]:
-        if path.is_file() and not path.name.endswith((*_WEIGHT_SUFFIXES, INDEX)):
-            copy = target / path.relative_to(source)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, copy)
+        if path.is_file() and not path.name.endswith((*_WEIGHT_SUFFIXES, INDEX, ".partial")):
+            names.append(str(path.relative_to(source)))
+            _copy(path, target / names[-1])
+    return names

@@ -4,6 +4,8 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from megatron_opdv.quiet import quiet_megatron
+
 
 def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(
@@ -25,7 +27,15 @@ def main(argv: Sequence[str]) -> None:
         "--adapter", action="store_true", help="of a LoRA run: a PEFT folder, not a merged model"
     )
     args = parser.parse_args(argv)
+    quiet_megatron()
     from megatron_opdv.checkpoint.export import export
+    from megatron_opdv.run.decline import refuse_worse_model
 
+    refuse_worse_model(args.load)
     export(args.load, args.output, args.weights, args.dtype, args.source_image_limits, args.adapter)
     print(f"Wrote {args.output}.")
+    if args.adapter:
+        print(
+            "Load the processor from there too. vLLM would take the base model's, so start it with the "
+            f"command in {args.output / 'README.md'}, which has the run's pixel limits."
+        )

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "source",
         type=Path,
         metavar="SOURCE",
-        help="COCO JSON, YOLO's data.yaml, a PDF, or a folder of Pascal VOC files, images or PDFs",
+        help="a folder or a file of COCO, Pascal VOC, YOLO or LabelMe annotations, or of images and PDFs",
     )
     add(
         "--output",
@@ -33,8 +33,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         default=0.1,
         metavar="SHARE",
-        help="of the photos, for test.jsonl (default: 0.1)",
+        help="of the photos, for test.jsonl, where the source has no split of its own (default: 0.1)",
     )
+    add(
+        "--boxes-on",
+        choices=("upright", "stored"),
+        help="for photos that EXIF turns: the view that the labelling tool showed",
+    )
+    add("--ignore-labels", action="store_true", help="read a folder as bare images, whatever else it holds")
     add("--regions", type=positive_int, metavar="N", help="to propose on each bare image (default: 3)")
     add("--hf-model", metavar="MODEL", help="writes questions on each crop, and answers them")
     add("--keep-labels", action="store_true", help="ask --hf-model only if the source has no labels")
@@ -49,7 +55,8 @@ def _make(args: argparse.Namespace) -> None:
     from megatron_opdv.labelling.output import finished_counts
     from megatron_opdv.labelling.questions import RED_BOX, problem_of
 
-    servers, limits = server_options(given_in(args)), ImageLimits.of(vars(args))
+    servers = server_options(given_in(args))
+    limits = ImageLimits.of(vars(args))
     if not 0 <= args.held_out < 1:
         raise UserError(f"--held-out must be a share from 0 to below 1, such as 0.1, not {args.held_out:g}")
     if not args.hf_model and (servers or limits != ImageLimits() or args.keep_labels):
@@ -57,12 +64,15 @@ def _make(args: argparse.Namespace) -> None:
             "--rollout-url, --keep-labels and limits on pixels have no effect without --hf-model; name it"
         )
     problem = None if args.question is None else problem_of(args.question)
-    source = Source(args.source.expanduser(), args.images and args.images.expanduser())
+    source = Source(args.source.expanduser(), args.images and args.images.expanduser(), args.ignore_labels)
     if args.keep_labels and source.annotated:
         args.hf_model = None
     if args.regions and source.annotated:
         raise UserError(f"--regions has no effect, as {args.source} has boxes of its own; remove it")
-    args.regions, args.output = args.regions or Job.regions, args.output.expanduser()
+    if args.boxes_on and not source.annotated:
+        raise UserError(f"--boxes-on has no effect, as {args.source} has no boxes; remove it")
+    args.regions = args.regions or Job.regions
+    args.output = args.output.expanduser()
     if args.output.resolve() == source.path.resolve():
         raise UserError("--output is the source itself. Name a new folder, which may lie inside it.")
     for note in source.notes:
@@ -70,8 +80,10 @@ def _make(args: argparse.Namespace) -> None:
     if problem and problem.isascii() and not RED_BOX.search(problem):
         print("note: --question does not name the red box, so it may fit several places in a photo")
 
-    fixed = "question", "held_out", "regions", "seed", "hf_model", *IMAGE_FLAGS
-    settings = {dashed(name): getattr(args, name) for name in fixed} | {"images or boxes": source.fingerprint}
+    fixed = "question", "held_out", "regions", "seed", "boxes_on", "hf_model", *IMAGE_FLAGS
+    settings = {dashed(name): getattr(args, name) for name in fixed}
+    settings["images or boxes"] = source.fingerprint
+    settings["splits"] = source.split_fingerprint
     with ExitStack() as stack:
         labeller = None
         if args.hf_model:
@@ -84,7 +96,7 @@ def _make(args: argparse.Namespace) -> None:
         if counts := finished_counts(args.output, settings):
             print(f"{args.output} holds these rows already; nothing was written.")
         else:
-            job = Job(source, args.output, problem, args.held_out, args.regions, args.seed)
+            job = Job(source, args.output, problem, args.held_out, args.regions, args.seed, args.boxes_on)
             counts = job.run(settings, labeller)
     _summarise(counts, args, answered=source.annotated or bool(labeller))
 
@@ -94,7 +106,7 @@ def _summarise(counts: dict[str, Any], args: argparse.Namespace, answered: bool)
 
     def listed(kind: str) -> list[str]:
         return [
-            f"{each['count']:,} {reason} (first: {each['first']})" for reason, each in counts[kind].items()
+            f"{tally['count']:,} {reason} (first: {tally['first']})" for reason, tally in counts[kind].items()
         ]
 
     if not counts["rows"][TRAIN]:
@@ -107,11 +119,29 @@ def _summarise(counts: dict[str, Any], args: argparse.Namespace, answered: bool)
         print(f"note: the rows are model-labelled, by {args.hf_model}; an answer can be consistent and wrong")
     if not answered:
         print("note: the rows have no answers. OPD-V needs none, but scoring does; --hf-model writes them")
-    if args.held_out and not counts["rows"][TEST]:
-        print("note: nothing is held out, as all the rows come from one photo")
+    if note := _split_note(counts, args.held_out):
+        print(f"note: {note}")
     for name in (TRAIN, TEST):
         print(f"{args.output / name}: {counts['rows'][name]:,} rows from {counts['photos'][name]:,} photos")
-    print(
-        f"Look at {args.output / SHEET}."
-        + f" {LEFT_OUT} lists all that was left out." * bool(counts["left_out"])
-    )
+    print(f"Look at {args.output / SHEET}.")
+    if counts["left_out"]:
+        print(f"{LEFT_OUT} lists all that was left out.")
+
+
+def _split_note(counts: dict[str, Any], share: float) -> str | None:
+    from megatron_opdv.labelling.output import TEST
+
+    if "source_splits" not in counts:
+        return (
+            "an earlier release made these rows. It kept no source's own split, and left the red box out of "
+            "the crops of labelled boxes. For a new run, make them again in a new folder"
+        )
+    if counts["held_out_splits"]:
+        splits = " and ".join(counts["held_out_splits"])
+        return f"the source's own split is kept in place of --held-out: {TEST} holds its {splits} photos"
+    if share and not counts["rows"][TEST]:
+        return "nothing is held out, as all the rows come from one photo"
+    if set(counts["source_splits"]) - {"train"}:
+        why = "it leaves nothing to train on" if share else "--held-out is 0"
+        return f"the source's own split is not kept, as {why}"
+    return None

@@ -13,6 +13,7 @@ from megatron_opdv.config.flags import positive_int
 from megatron_opdv.errors import UserError
 from megatron_opdv.models.hub import HfModel, find_model
 from megatron_opdv.rollout.vllm.launch import find_vllm, server_launch
+from megatron_opdv.run.decline import refuse_worse_model
 
 
 def main(argv: Sequence[str]) -> None:
@@ -66,6 +67,7 @@ def _find(name: str, dry_run: bool) -> HfModel:
     """A run is served as its export, which is made once for each checkpoint."""
     if not (Path(name).is_dir() and (checkpoint := latest(Path(name)))):
         return find_model(name)
+    refuse_worse_model(Path(name))
     folder = checkpoint.path.with_name(f"hf_{checkpoint.step:07d}_{checksum(checkpoint.path / MANIFEST):08x}")
     if not (folder.exists() or dry_run):
         from megatron_opdv.checkpoint.export import export

@@ -134,7 +134,7 @@ class DataSettings:
         fixed=True,
     )
     on_bad_row: str = flag("error", "stop, or list the row and go on", choices=("error", "skip"))
-    max_pixels: int | None = flag(None, "most pixels of an image (default: the model's own)")
+    max_pixels: int | None = flag(None, "most pixels of an image (default: as many as fit prompt and GPU)")
     min_pixels: int | None = flag(None, "fewest pixels of an image (Qwen models)")
     teacher_max_pixels: int | None = flag(None, "--max-pixels for the teacher's views")
     no_image_splitting: bool = flag(False, "one tile an image (SmolVLM)")
@@ -143,7 +143,7 @@ class DataSettings:
     num_workers: int = megatron_flag(2, "threads that decode images ahead of the step")
     feature_cache_mb: int = flag(
         0,
-        "host memory for a frozen encoder's outputs (embedded engine: 2048)",
+        "host memory for a frozen encoder's outputs, from step to step (embedded engine on a CPU: 2048)",
         zero=True,
         needs=[(lambda s: s.vision_encoder != "trained", "with --vision-encoder trained")],
     )
@@ -216,7 +216,7 @@ class OptimizerSettings:
         None,
         needs=[(lambda s: s.lr_decay_style != "constant" or s.lr_warmup_fraction is not None, _CONSTANT)],
     )
-    lr_warmup_iters: int = megatron_flag(10, zero=True)
+    lr_warmup_iters: int = megatron_flag(10, "by default at most a sixth of the steps", zero=True)
     lr_warmup_fraction: float | None = megatron_flag(
         None, "the warm-up as a share of the steps, in place of --lr-warmup-iters", zero=True, most=1
     )
@@ -255,6 +255,9 @@ class RunSettings:
         False,
         "also keep the one with the best held-out accuracy, as best/",
         needs=[with_flag("eval_interval")],
+    )
+    on_worse: str = flag(
+        "stop", "what a run does when it is clearly worse than its start", choices=("stop", "continue")
     )
     exit_interval: int | None = megatron_flag(None)
     exit_duration_in_mins: int | None = megatron_flag(None)

@@ -58,10 +58,11 @@ def crop_box(box: Box, size: Size, where: str) -> tuple[int, int, int, int]:
     return left, top, right, bottom
 
 
-def padded(box: Box, share: float, size: Size, where: str) -> Box:
-    """Grown on each side by that share of its width or height, as far as the image goes."""
+def padded(box: Box, share: float, size: Size, where: str, margin: float = 0) -> Box:
+    """Grow each side by `margin` pixels and a share of the box's width or height, within the image."""
     left, top, right, bottom = crop_box(box, size, where)
-    x, y = share * (right - left), share * (bottom - top)
+    x = margin + share * (right - left)
+    y = margin + share * (bottom - top)
     return max(left - x, 0), max(top - y, 0), min(right + x, size[0]), min(bottom + y, size[1])
 
 

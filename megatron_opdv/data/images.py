@@ -8,17 +8,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import BinaryIO
 
-import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageSequence, UnidentifiedImageError
+import pillow_heif
+from PIL import ExifTags, Image, ImageCms, ImageFile, ImageSequence, UnidentifiedImageError
 
+from megatron_opdv.data.bit_depth import colour_to_8_bits, grey_to_8_bits, lacks_high_bits, low_byte_tiles
 from megatron_opdv.data.boxes import usable_size
 from megatron_opdv.data.types import ImageSource
-from megatron_opdv.errors import RowError
+from megatron_opdv.errors import RowError, UserError
 
 MAX_PIXELS = 250_000_000  # an 8K frame has 33 million, a phone's largest photograph 200 million
 MAX_THIN_SIDE = 65_535  # the longest side of an image so thin that it needs padding
 # Pillow knows more formats, but reads some of them (EPS) by running another program on the file.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF")
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF", "HEIF")
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -29,6 +30,8 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 
+pillow_heif.register_heif_opener()
+
 # Our limit replaces Pillow's lower one, and its message replaces Pillow's warning.
 if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
@@ -36,18 +39,39 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 def load_image(source: ImageSource, where: str = "") -> Image.Image:
-    """Decode to upright RGB. A failure is a RowError whose message starts with `where`."""
+    """Decode to upright RGB. A bad file is a RowError whose message starts with `where`."""
     with _opened(source, where) as file:
         turn = _UPRIGHT.get(_orientation(file))
-        image = _to_rgb(file)
-    image.info = {}  # drop the EXIF orientation, so that a processor does not apply it again
-    return image if turn is None else image.transpose(turn)
+        image = _to_rgb(_decode(file, source))
+        image.info = {}  # drop the EXIF orientation, so that a processor does not apply it again
+        return image if turn is None else image.transpose(turn)
+
+
+@contextmanager
+def naming_memory_errors(source: ImageSource, where: str = "") -> Iterator[None]:
+    """Turn a MemoryError in the work on an image into a UserError that names the image.
+
+    It is no RowError: which rows a run skips must not depend on the memory that is free.
+    """
+    try:
+        yield
+    except MemoryError:
+        raise UserError(
+            f"{_named(source, where)} is too large for the memory that is free; "
+            "scale it down, or run with more memory"
+        ) from None
 
 
 def image_size(source: ImageSource, where: str = "") -> tuple[int, int]:
     """The upright width and height, from the header alone."""
     with _opened(source, where) as file:
         return (file.height, file.width) if _orientation(file) >= 5 else file.size
+
+
+def exif_orientation(source: ImageSource) -> int:
+    """The EXIF orientation that `load_image` applies; 1 if the pixels are stored upright."""
+    with _opened(source, "") as file:
+        return _orientation(file)
 
 
 def is_turned(source: ImageSource) -> bool:
@@ -57,20 +81,40 @@ def is_turned(source: ImageSource) -> bool:
 
 
 @contextmanager
-def _opened(source: ImageSource, where: str) -> Iterator[Image.Image]:
+def _opened(source: ImageSource, where: str) -> Iterator[ImageFile.ImageFile]:
     Image.init()
-    try:
-        with _stream(source) as stream:
-            file = Image.open(stream, formats=[name for name in _FORMATS if name in Image.OPEN])
-            if file.width * file.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            _require_one_picture(file)
-            yield file
-    except MemoryError:
-        raise
-    except Exception as error:  # Pillow's decoders raise many kinds on damaged files
-        name = "an embedded image" if isinstance(source, bytes) else f"image {str(source)[:500]!r}"
-        raise RowError(f"{where}{': ' if where else ''}{name} {_explain(error, source)}") from error
+    with naming_memory_errors(source, where):
+        try:
+            with _stream(source) as stream:
+                file = Image.open(stream, formats=[name for name in _FORMATS if name in Image.OPEN])
+                if file.width * file.height > MAX_PIXELS:
+                    raise Image.DecompressionBombError
+                _require_one_picture(file)
+                yield file
+        except MemoryError:
+            raise
+        except Exception as error:  # Pillow's decoders raise many kinds on damaged files
+            raise RowError(f"{_named(source, where)} {_explain(error, source)}") from error
+
+
+def _named(source: ImageSource, where: str) -> str:
+    name = "an embedded image" if isinstance(source, bytes) else f"image {str(source)[:500]!r}"
+    return f"{where}: {name}" if where else name
+
+
+def _decode(file: ImageFile.ImageFile, source: ImageSource) -> Image.Image:
+    """The file's pixels, with 8 bits a channel."""
+    if file.mode.startswith(("I", "F")):
+        grey = grey_to_8_bits(file)
+        grey.info["icc_profile"] = file.info.get("icc_profile")
+        return grey
+    tiles = low_byte_tiles(file)
+    if not tiles or not lacks_high_bits(file):
+        return file
+    with _stream(source) as stream:
+        low_bytes = Image.open(stream, formats=[str(file.format)])
+        low_bytes.tile = tiles
+        return colour_to_8_bits(file, low_bytes)
 
 
 class _Unfit(Exception):
@@ -81,7 +125,8 @@ def _require_one_picture(file: Image.Image) -> None:
     if usable_size(file.size) != file.size and max(file.size) > MAX_THIN_SIDE:
         raise _Unfit(f"is {file.width:,} x {file.height:,}, too thin to be padded to a usable shape; crop it")
     # Previews are not pages. A camera's JPEG (MPO) holds some, and a TIFF marks its own in tag 254.
-    several = file.format != "MPO" and getattr(file, "is_animated", False)
+    # A HEIC file marks its primary image, which is the one that opens.
+    several = file.format not in ("MPO", "HEIF") and getattr(file, "is_animated", False)
     if several and file.format == "TIFF":
         several = sum(not page.tag_v2.get(254, 0) & 1 for page in ImageSequence.Iterator(file)) > 1  # type: ignore[attr-defined]
         file.seek(0)
@@ -129,8 +174,6 @@ def _orientation(file: Image.Image) -> int:
 
 def _to_rgb(image: Image.Image) -> Image.Image:
     profile = image.info.get("icc_profile")
-    if image.mode.startswith(("I", "F")):
-        image = _eight_bits(image)
     alpha = None
     if image.has_transparency_data:
         grey = image.mode in ("1", "L", "LA")
@@ -141,16 +184,6 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     if alpha is None:
         return image
     return Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
-
-
-def _eight_bits(image: Image.Image) -> Image.Image:
-    """Scale 16-bit and float greys to 8 bits. Pillow's own conversion would clip them to white."""
-    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    scale = (255 if values.max() <= 1 else 1) if image.mode == "F" else 1 / 257
-    grey = Image.fromarray((values * scale).round().clip(0, 255).astype(np.uint8))
-    if "transparency" in image.info:
-        grey.putalpha(Image.fromarray(values != image.info["transparency"]))
-    return grey
 
 
 def _to_srgb(image: Image.Image, profile: bytes) -> Image.Image:

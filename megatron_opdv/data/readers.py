@@ -2,30 +2,39 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, cast
 
 from megatron_opdv.data.boxes import BOX_FORMATS
-from megatron_opdv.data.records.columns import Columns, plain_name
+from megatron_opdv.data.records.columns import NAMES, Columns, plain_name
 from megatron_opdv.data.records.fields import Reading, make_row
-from megatron_opdv.data.sources import Records
+from megatron_opdv.data.sides import TRAINING, split_named
+from megatron_opdv.data.sources import Columnar, Records, Selection
+from megatron_opdv.data.sources.hub import hub_answers, is_hub_name
 from megatron_opdv.data.sources.json import open_json
 from megatron_opdv.data.sources.table import open_table
-from megatron_opdv.data.sources.text import SPACE, TextFile
+from megatron_opdv.data.sources.text import SAVE_AS_UTF8, SPACE, TextFile
 from megatron_opdv.data.types import Row
 from megatron_opdv.errors import RowError, UserError
 
-_HASH_BLOCK, HASH_BLOCKS = 2**20, 1024
-_OTHER_FILES: dict[bytes | tuple[bytes, ...], str] = {
-    b"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password; save it as .xlsx, with none",
-    (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"): "compressed; unpack it first",
-    (b"\x89PNG", b"\xff\xd8\xff"): "an image; give the data file that lists the images",
-    (b"ARROW1", b"\xff\xff\xff\xff"): "an Arrow file; write it as parquet (`dataset.to_parquet`)",
-    b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull` to get the data",
+if TYPE_CHECKING:
+    from megatron_opdv.data.sources.hf_datasets import DatasetRecords
+
+_HASH_BLOCK = 2**20
+HASH_BLOCKS = 1024
+_IMAGE_FOLDER_FILES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+# Files that are refused, by a pattern for their first bytes.
+_OTHER_FILES = {
+    rb"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password; save it as .xlsx, with none",
+    rb"\x1f\x8b|BZh9|\xfd7zXZ|\x28\xb5\x2f\xfd": "compressed; unpack it first",
+    rb"\x89PNG|\xff\xd8\xff|....ftyp": "an image; give the data file that lists the images",
+    rb"version https://git-lfs": "a Git LFS pointer; run `git lfs pull` to get the data",
+    rb"\xff\xfe|\xfe\xff|.?\x00": f"UTF-16, UTF-32 or no text at all; {SAVE_AS_UTF8}",
 }
 
 
@@ -33,7 +42,10 @@ class Rows:
     """The rows of one file, each parsed when it is asked for. Threads may share it."""
 
     def __init__(self, path: Path, records: Records, reading: Reading) -> None:
-        self.path, self._records, self._reading, self._columns = path, records, reading, reading.columns
+        self.path = path
+        self._records = records
+        self._reading = reading
+        self._columns = reading.columns
 
     def __len__(self) -> int:
         return len(self._records)
@@ -54,6 +66,29 @@ class Rows:
     def read_as(self, **changes: Any) -> "Rows":
         """The same records, with some fields of their Reading changed."""
         return Rows(self.path, self._records, replace(self._reading, **changes))
+
+    def splits(self) -> list[str | None]:
+        """The split that each row's `split` column names. Empty if the file has no such column."""
+        names = self._records.names if isinstance(self._records, Columnar) else self.first_values
+        name = next((name for name in names if self._columns.meaning(name) == "split"), None)
+        if name is None:
+            return []
+        return [split_named(value) if isinstance(value, str) else None for value in self._column(name)]
+
+    def _column(self, name: str) -> Iterator[object]:
+        if isinstance(self._records, Columnar):
+            yield from self._records.column(name)
+            return
+        for index in range(len(self)):
+            try:
+                record = self._records.read(index)
+            except ValueError:
+                record = None
+            yield record.get(name) if isinstance(record, dict) else None
+
+    def only(self, indices: Sequence[int]) -> "Rows":
+        """These rows alone, numbered from 0."""
+        return Rows(self.path, Selection(self._records, indices), self._reading)
 
     @cached_property
     def first_values(self) -> dict[str, Any]:
@@ -78,14 +113,14 @@ class Rows:
 
     def fingerprint(self, blocks: int = HASH_BLOCKS) -> str:
         """A hash of the file's content; above that many MiB, of its size and evenly spread blocks."""
-        size = self.path.stat().st_size
-        digest = hashlib.sha256(str(size).encode())
-        stride = max(_HASH_BLOCK, -(-size // blocks))
-        with self.path.open("rb") as file:
-            for end in range(size, 0, -stride):  # start at the end, to include parquet's footer
-                file.seek(max(end - _HASH_BLOCK, 0))
-                digest.update(file.read(min(end, _HASH_BLOCK)))
-        return digest.hexdigest()
+        if isinstance(self._records, Selection):
+            whole = Rows(self.path, self._records.whole, self._reading).fingerprint(blocks)
+            return hashlib.sha256(f"{whole} {list(self._records.indices)}".encode()).hexdigest()
+        if self.path.is_file():
+            return _hash_file(self.path, blocks)
+        files = cast("DatasetRecords", self._records).files  # of a saved or downloaded data set
+        hashes = [_hash_file(file, max(4, blocks // len(files))) for file in files]
+        return hashlib.sha256("".join(hashes).encode()).hexdigest()
 
 
 def open_rows(
@@ -94,20 +129,26 @@ def open_rows(
     column: Iterable[str] | None = None,
     box_padding: float = 0,
     first_release: bool = False,
+    splits: tuple[str, ...] = TRAINING,
 ) -> Rows:
-    """Index a data file. The format is detected from the content, not from the name."""
-    path, columns = Path(path), Columns(column or (), first_release)
+    """Index a data file, a saved `datasets` folder or a data set on the hub.
+
+    A file's format is detected from its content, not from its name. Of a data set on the hub,
+    the first of `splits` that it has is opened.
+    """
+    path = Path(path)
+    columns = Columns(column or (), first_release, image_folder=path.name.lower() in _IMAGE_FOLDER_FILES)
     if box_format not in BOX_FORMATS:
         raise UserError(f"--box-format {box_format} is unknown; choose one of {', '.join(BOX_FORMATS)}")
     try:
-        records = _open_records(path, columns)
+        records = _open_records(path, columns, splits)
     except OSError as error:
         raise UserError(f"data file {path} cannot be read: {error.strerror or error}") from None
     if not len(records):
         raise UserError(f"data file {path} has no rows")
-    rows = Rows(
-        path, records, Reading(path.absolute().parent, columns, box_format, box_padding, first_release)
-    )
+    folder = path.absolute() if path.is_dir() else path.absolute().parent
+    reading = Reading(folder, columns, box_format, box_padding, first_release)
+    rows = Rows(path, records, reading)
     if columns.mapped and (absent := columns.mapped.keys() - map(plain_name, rows.first_values)):
         raise UserError(
             f"--column: {path} has no column {min(absent)!r}, only {list(rows.first_values)[:12]}"
@@ -115,13 +156,50 @@ def open_rows(
     return rows
 
 
-def _open_records(path: Path, columns: Columns) -> Records:
+def is_saved_dataset(folder: Path) -> bool:
+    """Whether `Dataset.save_to_disk` wrote this folder."""
+    return (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+
+
+def holds_rows(path: Path, column: Iterable[str] | None = None) -> bool:
+    """Whether a file has a column of questions, as settings or annotations do not."""
+    try:
+        names = open_rows(path, column=column).first_values
+    except UserError:
+        return False
+    columns = Columns(column or ())
+    return any(columns.meaning(name) in NAMES["problem"] for name in names)
+
+
+def _hash_file(path: Path, blocks: int) -> str:
+    size = path.stat().st_size
+    digest = hashlib.sha256(str(size).encode())
+    stride = max(_HASH_BLOCK, -(-size // blocks))
+    with path.open("rb") as file:
+        for end in range(size, 0, -stride):  # start at the end, to include parquet's footer
+            file.seek(max(end - _HASH_BLOCK, 0))
+            digest.update(file.read(min(end, _HASH_BLOCK)))
+    return digest.hexdigest()
+
+
+def _hf_datasets() -> ModuleType:
+    from megatron_opdv.data.sources import hf_datasets  # `datasets` takes seconds to import
+
+    return hf_datasets
+
+
+def _open_records(path: Path, columns: Columns, splits: tuple[str, ...]) -> Records:
+    if is_hub_name(path):
+        offline = not hub_answers(str(path))
+        return _hf_datasets().open_hub(str(path), splits, offline)
     if not path.exists():
         raise UserError(f"data file {path} does not exist")
+    if is_saved_dataset(path):
+        return _hf_datasets().open_saved(path)
     if not path.is_file():
         raise UserError(f"{path} is a pipe or a device; rows are read in any order, so save them to a file")
     with path.open("rb") as stream:
-        magic = stream.read(64)
+        magic = stream.read(512)
     if magic.startswith(b"PAR1"):
         from megatron_opdv.data.sources.parquet import ParquetRecords  # pyarrow takes a while to import
 
@@ -130,10 +208,17 @@ def _open_records(path: Path, columns: Columns) -> Records:
         from megatron_opdv.data.sources.workbook import WorkbookRecords
 
         return WorkbookRecords(path, columns)
-    for start, cure in _OTHER_FILES.items():
-        if magic.startswith(start):
-            raise UserError(f"{path} is {cure}")
-    file = TextFile(path)
+    if magic.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+        return _hf_datasets().open_arrow(path, is_stream=not magic.startswith(b"ARROW1"))
+    if magic[257:].startswith((b"ustar\0", b"ustar  \0")):
+        return _hf_datasets().open_webdataset(path, columns)
+    for pattern, what in _OTHER_FILES.items():
+        if re.match(pattern, magic, re.DOTALL):
+            raise UserError(f"{path} is {what}")
+    return _open_text(TextFile(path), columns)
+
+
+def _open_text(file: TextFile, columns: Columns) -> Records:
     head = file.head.lstrip(SPACE)
     if not head or re.match(r"(\[\s*)?\{|\[\s*\]", head):
         return open_json(file)
@@ -141,8 +226,9 @@ def _open_records(path: Path, columns: Columns) -> Records:
         return table
     if head.startswith("[") or re.search(r'^[ \t]*\{"', head, re.MULTILINE):  # JSON whose first row is bad
         return open_json(file)
-    first = head.splitlines()[0][:80].encode("latin-1").decode(errors="replace")
+    first = head.splitlines()[0][:80]
     raise UserError(
-        f"{path}, line 1: this is neither JSON, parquet, nor a table whose header has a `problem` column; "
-        f"it starts with {first!r}. If the question has a column of another name, pass --column problem=NAME"
+        f"{file.path}, line 1: this is neither JSON, parquet, nor a table whose header has a `problem` "
+        f"column; it starts with {first!r}. If the question has a column of another name, "
+        "pass --column problem=NAME"
     )

@@ -5,7 +5,7 @@ import subprocess
 from collections.abc import Sequence
 from typing import Any
 
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageChops, ImageDraw, ImageFont, ImageStat
 
 from megatron_opdv.data.survey import ROLES, Views
 from megatron_opdv.data.types import Box, RowSource
@@ -13,6 +13,8 @@ from megatron_opdv.data.types import Box, RowSource
 _CELL, _GAP, _CAPTION = 240, 8, 40
 _COLUMNS, _MOST_ROWS = 2, 12
 _WIDTH, _HEIGHT = 3 * (_CELL + _GAP) + 2 * _GAP, _CELL + _CAPTION + 2 * _GAP
+_BORDER = 5  # around each picture, and the farthest that the green line stands off its box
+_REDNESS_NOISE = 4  # of a line's mean, from 0 to 255
 
 
 def contact_sheet(rows: RowSource, indices: Sequence[int], build: Views, boxes: bool = True) -> Image.Image:
@@ -31,19 +33,42 @@ def contact_sheet(rows: RowSource, indices: Sequence[int], build: Views, boxes: 
             size = " + ".join(f"{image.width} x {image.height}" for image in view.images[:2])
             draw.text((left, top - 20), f"{role}, {size or 'no image'}", "dimgray", font)
             if view.images:
-                small = ImageOps.contain(view.images[0], (_CELL, _CELL))
-                if boxes and role == "student" and not row.teacher_images:
-                    for box in row.boxes if len(row.images) == 1 else row.boxes[:1]:
-                        _outline(small, box, small.width / view.images[0].width)
-                card.paste(ImageOps.pad(small, (_CELL, _CELL), color="gainsboro"), (left, top))
+                shown = row.boxes if len(row.images) == 1 else row.boxes[:1]
+                outlined = boxes and role == "student" and not row.teacher_images
+                card.paste(_cell(view.images[0], shown if outlined else ()), (left, top))
         sheet.paste(card, (place % _COLUMNS * _WIDTH, place // _COLUMNS * _HEIGHT))
     return sheet
 
 
-def _outline(image: Image.Image, box: Box, scale: float) -> None:
-    """The box is green because many images already have a red one drawn in."""
-    (x1, x2), (y1, y2) = (sorted(scale * value for value in box[start::2]) for start in (0, 1))
-    ImageDraw.Draw(image).rectangle((x1 - 1, y1 - 1, x2 + 1, y2 + 1), outline="lime", width=2)
+def _cell(image: Image.Image, boxes: Sequence[Box]) -> Image.Image:
+    """Return a small picture of the image on a grey square, with the boxes outlined."""
+    side = _CELL - 2 * _BORDER
+    scale = side / max(image.size)
+    small = image.resize((max(round(scale * image.width), 1), max(round(scale * image.height), 1)))
+    left = (_CELL - small.width) // 2
+    top = (_CELL - small.height) // 2
+    cell = Image.new("RGB", (_CELL, _CELL), "gainsboro")
+    cell.paste(small, (left, top))
+    for box in boxes:
+        x1, x2 = sorted(left + min(max(round(scale * x), 0), small.width) for x in box[0::2])
+        y1, y2 = sorted(top + min(max(round(scale * y), 0), small.height) for y in box[1::2])
+        _outline(cell, (x1, y1, x2 - 1, y2 - 1))
+    return cell
+
+
+def _outline(image: Image.Image, box: Box) -> None:
+    """Draw a green line around the box. Many images have a red one there, so it steps out to clear that."""
+    red, green, blue = image.split()
+    redness = ImageChops.subtract(red, ImageChops.lighter(green, blue))
+    x1, y1, x2, y2 = box
+    lines = []
+    for offset in range(1, _BORDER + 1):
+        line = Image.new("1", image.size)
+        ImageDraw.Draw(line).rectangle((x1 - offset, y1 - offset, x2 + offset, y2 + offset), outline=1)
+        lines.append((ImageStat.Stat(redness, line).mean[0], line))
+    least = min(covered for covered, _ in lines)
+    nearest = next(line for covered, line in lines if covered <= least + _REDNESS_NOISE)
+    image.paste("lime", mask=nearest)
 
 
 def _legible(text: str, font: Any) -> tuple[str, Any]:

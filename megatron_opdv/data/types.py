@@ -42,6 +42,7 @@ class Row:
     more_answers: tuple[str, ...] = ()  # as right as `answer`
     category: str | None = None
     source: str | None = None  # the photo or page that its image was made from
+    source_key: str | None = None  # equal in all rows that were made from one photo, or from copies of it
 
     @property
     def boxes(self) -> tuple[Box, ...]:

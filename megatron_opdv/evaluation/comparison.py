@@ -8,17 +8,20 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from megatron_opdv.checkpoint.folders import require_latest
 from megatron_opdv.config.servers import ServerOptions
-from megatron_opdv.data.collection.shards import HELD_OUT, TRAINING
 from megatron_opdv.data.prompts import PromptBuilder
+from megatron_opdv.data.sides import HELD_OUT, TRAINING
 from megatron_opdv.data.types import Prompt
 from megatron_opdv.evaluation import loading
 from megatron_opdv.evaluation.answering import REQUESTS_A_CALL, answer_all, longest_length
 from megatron_opdv.evaluation.benchmarks import open_benchmark
+from megatron_opdv.evaluation.held_out import held_out_rows
 from megatron_opdv.evaluation.judge import Judge, needs_judge
 from megatron_opdv.evaluation.output import make_output, open_journal, write_json
 from megatron_opdv.evaluation.questions import QuestionSet, digest, file_name, from_rows
 from megatron_opdv.evaluation.results import Comparison, Graded, summarise
+from megatron_opdv.models.fingerprint import quick_part
 from megatron_opdv.models.hub import HfModel, find_model
 from megatron_opdv.rollout.protocol import Engine
 from megatron_opdv.scoring.answers import grade_any
@@ -66,7 +69,9 @@ def compare_models(options: EvalOptions) -> Comparison:
 def _open_sets(options: EvalOptions) -> list[QuestionSet]:
     sets = [open_benchmark(name, copy, options.prompts) for name, copy in options.benchmarks.items()]
     if options.split:  # of all the paths together, as in training
-        return [*sets, from_rows(options.open_rows(options.data_path, TRAINING), options.skip, options.split)]
+        rows = options.open_rows(options.data_path, TRAINING)
+        held_out = held_out_rows(rows, options.split, options.hf_model, options.runs)
+        return [*sets, from_rows(rows, options.skip, held_out)]
     for path in dict.fromkeys(options.data_path):
         new = from_rows(options.open_rows([path], HELD_OUT), options.skip)
         if any(new.name == other.name for other in sets):
@@ -93,12 +98,21 @@ def _evaluate(
         **{key: value for key, value in asdict(chat).items() if value},
     }
     batch_size = servers.concurrency * len(servers.urls) if servers else REQUESTS_A_CALL
-    # Rounding differs in a batch, so a folder that was begun one row at a time is finished that way.
-    unbatched = identity | {"engine": _engine_name(servers, batched=False)}
-    if not servers and any(_folder(name, unbatched, options).glob("*.jsonl")):
-        identity, batch_size = unbatched, 1
-        print(f"{name}: goes on one row at a time, as it began; a new --output is faster", file=sys.stderr)
     folder = _folder(name, identity, options)
+    # Earlier releases named the folder by a part of the weights, and the first answered one row at a time.
+    for batched in (True, False):
+        earlier = identity | {"engine": _engine_name(servers, batched)}
+        candidate = _folder(name, earlier | {"weights": quick_part(model.fingerprint)}, options)
+        if not folder.exists() and _is_of_this_model(candidate, name, model):
+            folder = candidate
+            identity = earlier
+            if not batched:  # rounding differs in a batch
+                batch_size = 1
+                print(
+                    f"{name}: goes on one row at a time, as it began; a new --output is faster",
+                    file=sys.stderr,
+                )
+            break
     write_json(folder / "settings.json", EVALUATION.stamp({"model": name, **identity}))
     print(f"{name}: responses in {folder}", file=sys.stderr)
     longest = options.longest_prompt(model)
@@ -147,6 +161,18 @@ def _evaluate(
 
 def _folder(name: str, identity: Record, options: EvalOptions) -> Path:
     return options.output / f"{file_name(Path(name).resolve().name)}-{digest([identity])[:8]}"
+
+
+def _is_of_this_model(folder: Path, name: str, model: HfModel) -> bool:
+    """Whether an earlier release's folder holds this model's responses. Its weights must be the older."""
+    settings = folder / "settings.json"
+    if not settings.exists() or not any(folder.glob("*.jsonl")):
+        return False
+    stored = EVALUATION.read(settings)
+    if stored["weights"] != quick_part(model.fingerprint):
+        return stored["weights"] == model.fingerprint
+    files = require_latest(Path(name)).path.iterdir() if loading.is_run(name) else model.tensor_files.values()
+    return stored["model"] == name and max(path.stat().st_mtime for path in files) <= settings.stat().st_mtime
 
 
 def _engine_name(servers: ServerOptions | None, batched: bool = True) -> str:

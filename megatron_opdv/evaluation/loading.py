@@ -1,6 +1,5 @@
 """Opens the model that is evaluated or diagnosed: a hub name, a model folder or a run folder."""
 
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_opdv.checkpoint.folders import TRACKER
+from megatron_opdv.checkpoint.scratch import scratch_folder
 from megatron_opdv.config.settings import ChatOptions, ImageLimits
 from megatron_opdv.data.collection.row_set import RowSet, open_set
 from megatron_opdv.errors import RowError, UserError
@@ -83,9 +83,9 @@ def open_model(name: str, options: ModelOptions) -> Iterator[HfModel]:
         return
     from megatron_opdv.checkpoint.export import export
 
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=options.output) as folder:
-        export(Path(name), Path(folder) / "hf", weights=options.weights or "student", source_limits=True)
-        yield find_model(Path(folder) / "hf")
+    with scratch_folder(options.output) as folder:
+        export(Path(name), folder / "hf", weights=options.weights or "student", source_limits=True)
+        yield find_model(folder / "hf")
 
 
 def device_and_dtype() -> tuple[str, Any]:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from megatron_opdv.data.collection.row_set import RowSet
-from megatron_opdv.data.collection.split import image_keys, split_rows
 from megatron_opdv.data.types import Row
 from megatron_opdv.errors import RowError, UserError
 from megatron_opdv.scoring.answers import list_options
@@ -60,10 +59,10 @@ def file_name(text: str) -> str:
 
 
 def from_rows(
-    rows: RowSet, skip: Callable[[RowError], None] | None = None, split: str | None = None
+    rows: RowSet, skip: Callable[[RowError], None] | None = None, held_out: Sequence[int] | None = None
 ) -> QuestionSet:
-    """All of them, or those that `split` holds out. Each needs an answer; a bad one is raised, or skipped."""
-    indices = split_rows(image_keys(rows, range(len(rows))), split)[1].tolist() if split else range(len(rows))
+    """All of them, or those with these indices. Each needs an answer; a bad one is raised, or skipped."""
+    indices = held_out or range(len(rows))
     questions, sizes, contexts, has_images = [], [], [], False
     for index in indices:
         try:
@@ -93,7 +92,7 @@ def from_rows(
     path = Path(rows.name).absolute()
     return QuestionSet(
         name=file_name(path.stem),
-        title=path.name + ", held out" * bool(split),
+        title=f"{path.name}, held out" if held_out else path.name,
         suite="files",
         questions=questions,
         # With the contexts, so that responses to the first release's pasted system messages are not reused.

@@ -25,3 +25,8 @@ def blobs(mask: np.ndarray) -> np.ndarray:
     np.minimum.at(boxes[:, :2], root, boxes[:, :2].copy())
     np.maximum.at(boxes[:, 2:], root, boxes[:, 2:].copy())
     return boxes[root == np.arange(len(root))]
+
+
+def runs(flags: np.ndarray) -> list[list[int]]:
+    """Return the start and end of each run of true values in a one-dimensional array."""
+    return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2).tolist()

@@ -1,7 +1,5 @@
-"""The output folder: a journal that grows by a line a photo, and at the end the files made from it."""
+"""The output folder: its files, which are made from the journal at the end, and its record."""
 
-import fcntl
-import hashlib
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,131 +14,131 @@ from megatron_opdv.data.survey import views_at
 from megatron_opdv.data.views import opd_v_views
 from megatron_opdv.errors import UserError
 from megatron_opdv.labelling.formats.files import RECORD
+from megatron_opdv.labelling.journal import JOURNAL, Journal, lost_images
 from megatron_opdv.labelling.photos import Remark
+from megatron_opdv.labelling.sides import Member, Sides, choose_sides
+from megatron_opdv.models.fingerprint import is_same_model
 from megatron_opdv.storage import MADE_ROWS, Record, flush, json_line, read_lines
 
-TRAIN, TEST, LEFT_OUT, SHEET, IMAGES = "train.jsonl", "test.jsonl", "left_out.jsonl", "sheet.png", "images"
+TRAIN = "train.jsonl"
+TEST = "test.jsonl"
+LEFT_OUT = "left_out.jsonl"
+SHEET = "sheet.png"
+IMAGES = "images"
+
 NO_ZOOM_NEEDED = "training questions that the model already answers without the zoom"
-_JOURNAL = ".journal.jsonl"
+STRAY_COPY = "training photos of which the source holds a copy out"
 
 
-class Output:
-    def __init__(self, folder: Path, settings: Record, journal: BinaryIO) -> None:
-        self.folder, self._settings, self._journal = folder, settings, journal
-        self.done = 0  # entries of the source
-        for line in read_lines(folder / _JOURNAL):
-            if not (line.record and line.ended):  # a kill cut it; the work goes on from there
-                journal.truncate(line.offset)
-                break
-            self.done += 1
+def finish(folder: Path, journal: Journal, settings: Record, share: float, seed: int) -> Record:
+    """Split the journal's rows, write the folder's files, and return their counts."""
+    photos = [Member(entry["keys"], entry["split"]) for entry in journal if entry["rows"]]
+    has_train = any(entry["split"] == "train" for entry in journal)
+    sides = choose_sides(photos, share, seed, has_train)
+    counts = _write_rows(folder, journal, sides)
+    counts["source_splits"] = sorted({photo.split for photo in photos if photo.split})
+    counts["held_out_splits"] = sorted(sides.held_out_splits.intersection(counts["source_splits"]))
 
-    def add(self, identity: str, rows: list[Record], left_out: list[Remark], notes: list[Remark]) -> None:
-        entry = {"identity": identity, "rows": rows, "left_out": left_out, "notes": notes}
-        self._journal.write(json_line(entry).encode())
-        self._journal.flush()
+    if total := counts["rows"][TRAIN]:
+        _draw_sheet(folder, total)
+        MADE_ROWS.write(folder / RECORD, {"settings": settings, "counts": counts})
+    else:  # so that the corrected command can use this folder
+        shutil.rmtree(folder / IMAGES, ignore_errors=True)
+        for name in (TRAIN, TEST, LEFT_OUT, RECORD):
+            (folder / name).unlink()
+    journal.path.unlink()
+    return counts
 
-    def finish(self, share: float, seed: int) -> Record:
-        """Write the files, and return their counts."""
-        held_out = self._held_out(share, seed)
-        counts: Record = {
-            "rows": {TRAIN: 0, TEST: 0},
-            "photos": {TRAIN: 0, TEST: 0},
-            "left_out": {},
-            "notes": {},
-        }
-        with ExitStack() as stack:
-            files = {
-                name: stack.enter_context(_whole(self.folder / name)) for name in (TRAIN, TEST, LEFT_OUT)
-            }
-            for entry in self._entries():
-                name, rows = TEST if entry["identity"] in held_out else TRAIN, []
-                for row in entry["rows"]:
-                    # Held-out rows all stay: without the easy ones, the model would start at 0% by design.
-                    if row.pop("needs_zoom", True) or name == TEST:
-                        rows.append(row)
-                    else:
-                        entry["left_out"].append(
-                            (NO_ZOOM_NEEDED, f"{row['source']}, box {row['bbox']}: {row['answer']!r}")
-                        )
-                for (image,) in {tuple(row["images"]) for row in entry["rows"]} - {
-                    tuple(row["images"]) for row in rows
-                }:
-                    self._remove(image)
+
+def _write_rows(folder: Path, journal: Journal, sides: Sides) -> Record:
+    counts: Record = {"rows": {TRAIN: 0, TEST: 0}, "photos": {TRAIN: 0, TEST: 0}, "left_out": {}, "notes": {}}
+    source_keys = iter(sides.source_keys)
+    with ExitStack() as stack:
+        files = {name: stack.enter_context(_whole(folder / name)) for name in (TRAIN, TEST, LEFT_OUT)}
+        for entry in journal:
+            if entry["rows"]:
+                source_key = next(source_keys)
+                name = TEST if source_key in sides.held_out else TRAIN
+                rows = _kept_rows(entry, source_key, sides)
+                _remove_unused_images(folder, entry["rows"], rows)
                 files[name].writelines(json_line(row).encode() for row in rows)
-                files[LEFT_OUT].writelines(
-                    json_line(Remark(*each)._asdict()).encode() for each in entry["left_out"]
-                )
                 counts["rows"][name] += len(rows)
                 counts["photos"][name] += bool(rows)
-                for kind in ("left_out", "notes"):
-                    for reason, detail in entry[kind]:
-                        counts[kind].setdefault(reason, {"count": 0, "first": detail})["count"] += 1
-        if total := counts["rows"][TRAIN]:
-            _draw_sheet(self.folder, total)
-            MADE_ROWS.write(self.folder / RECORD, {"settings": self._settings, "counts": counts})
-        else:  # so that the corrected command can use this folder
-            shutil.rmtree(self.folder / IMAGES, ignore_errors=True)
-            for name in (TRAIN, TEST, LEFT_OUT, RECORD):
-                (self.folder / name).unlink()
-        (self.folder / _JOURNAL).unlink()
-        return counts
 
-    def _remove(self, image: str) -> None:
-        if (path := (self.folder / image).resolve()).is_relative_to(self.folder.resolve() / IMAGES):
+            for reason, detail in entry["left_out"]:
+                files[LEFT_OUT].write(json_line({"reason": reason, "detail": detail}).encode())
+            for kind in ("left_out", "notes"):
+                for reason, detail in entry[kind]:
+                    counts[kind].setdefault(reason, {"count": 0, "first": detail})["count"] += 1
+    return counts
+
+
+def _kept_rows(entry: Record, source_key: str, sides: Sides) -> list[Record]:
+    """Return a photo's rows as they are written. The others are added to its `left_out`."""
+    if sides.is_stray_copy(source_key, entry["split"]):
+        entry["left_out"].append(Remark(STRAY_COPY, entry["rows"][0]["source"]))
+        return []
+    origin = {"source_key": source_key}
+    if entry["split"]:
+        origin["source_split"] = entry["split"]
+
+    rows = []
+    for row in entry["rows"]:
+        # Held-out rows all stay: without the easy ones, the model would start at 0% by design.
+        if row.pop("needs_zoom", True) or source_key in sides.held_out:
+            rows.append(row | origin)
+        else:
+            detail = f"{row['source']}, box {row['bbox']}: {row['answer']!r}"
+            entry["left_out"].append(Remark(NO_ZOOM_NEEDED, detail))
+    return rows
+
+
+def _remove_unused_images(folder: Path, drafted: list[Record], kept: list[Record]) -> None:
+    for name in {row["images"][0] for row in drafted} - {row["images"][0] for row in kept}:
+        path = (folder / name).resolve()
+        if path.is_relative_to(folder.resolve() / IMAGES):
             path.unlink(missing_ok=True)
-
-    def _entries(self) -> Iterator[Record]:
-        return (line.record for line in read_lines(self.folder / _JOURNAL) if line.record)
-
-    def _held_out(self, share: float, seed: int) -> set[str]:
-        """That share of the photos, but at least one and never all."""
-        photos = {entry["identity"] for entry in self._entries() if entry["rows"]}
-        count = min(max(round(share * len(photos)), share > 0), len(photos) - 1)
-        return set(
-            sorted(photos, key=lambda photo: hashlib.sha256(f"{seed}/{photo}".encode()).digest())[:count]
-        )
 
 
 def finished_counts(folder: Path, settings: Record) -> Record | None:
-    """Those of the same job, if it has ended there. A folder that holds anything else is refused."""
+    """Return the counts of the same job, if it has ended there. A folder with anything else is refused."""
     if not (folder / RECORD).exists():
         if folder.exists() and not folder.is_dir():
             raise UserError(f"--output: {folder} is a file. Name a new folder.")
         if taken := [name for name in (TRAIN, TEST, LEFT_OUT, SHEET, IMAGES) if (folder / name).exists()]:
             raise UserError(f"--output: {folder} already holds {taken[0]}. Name a new folder.")
         return None
+
     record = MADE_ROWS.read(folder / RECORD)
-    earlier, journal = record.get("settings", {}), folder / _JOURNAL
-    begun = "counts" in record or (journal.exists() and journal.stat().st_size)
-    if begun and (changed := [name for name in settings if earlier.get(name) != settings[name]]):
-        name = changed[0]
-        was = (
-            f"{name} {earlier.get(name)!r}, not {settings[name]!r}"
-            if name.startswith("--")
-            else f"other {name}"
-        )
-        raise UserError(
-            f"--output: {folder} holds rows made with {was}. Name a new folder, or repeat that command."
-        )
-    if "counts" in record and (
-        lost := [name for name in (TRAIN, TEST, IMAGES) if not (folder / name).exists()]
-    ):
-        raise UserError(f"--output: {folder} has lost its {lost[0]}. Name a new folder, or delete this one.")
+    journal = folder / JOURNAL
+    if "counts" in record or (journal.exists() and journal.stat().st_size):
+        _require_same(folder, record.get("settings", {}), settings)
+    if "counts" in record:
+        _require_whole(folder)
     return record.get("counts")
 
 
-@contextmanager
-def open_output(folder: Path, settings: Record) -> Iterator[Output]:
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / _JOURNAL).open("ab") as journal:
-        try:
-            fcntl.flock(journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"another `opdv data make` is writing {folder}. Wait for it to end.") from None
-        except OSError:
-            pass  # some cluster file systems have no locks
-        MADE_ROWS.write(folder / RECORD, {"settings": settings})
-        yield Output(folder, settings, journal)
+def _require_same(folder: Path, earlier: Record, settings: Record) -> None:
+    for name, value in settings.items():
+        # Format version 1 did not read a source's split.
+        if earlier.get(name) == value or (name == "splits" and name not in earlier):
+            continue
+        if name == "weights" and value and is_same_model(earlier.get(name), value):
+            continue
+        was = f"{name} {earlier.get(name)!r}, not {value!r}" if name.startswith("--") else f"other {name}"
+        raise UserError(
+            f"--output: {folder} holds rows made with {was}. Name a new folder, or repeat that command."
+        )
+
+
+def _require_whole(folder: Path) -> None:
+    fix = "Name a new folder, or delete this one."
+    for name in (TRAIN, TEST, IMAGES):
+        if not (folder / name).exists():
+            raise UserError(f"--output: {folder} has lost its {name}. {fix}")
+    rows = (line.record for name in (TRAIN, TEST) for line in read_lines(folder / name) if line.record)
+    if lost := set(lost_images(folder, rows)):
+        raise UserError(f"--output: {folder} has lost {len(lost):,} of its images, first {min(lost)}. {fix}")
 
 
 def _draw_sheet(folder: Path, rows: int) -> None:

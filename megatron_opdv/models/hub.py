@@ -1,6 +1,5 @@
 """Finds a Hugging Face model and reads its config and file list. None of the model's own code is run."""
 
-import hashlib
 import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 from megatron_opdv.errors import UserError, first_line
+from megatron_opdv.models.fingerprint import model_fingerprint
 
 if TYPE_CHECKING:
     from megatron_opdv.models.experts.forms import Form
@@ -105,15 +105,8 @@ class HfModel:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Tells models apart by their config and the first row of every tensor."""
-        import torch
-
-        digest = hashlib.sha256(json.dumps(_read_json(self.folder / "config.json"), sort_keys=True).encode())
-        with self.reading() as tensor:
-            for name, shape in sorted(self.shapes.items()):
-                row = tensor(name)[:1] if shape else tensor(name)[...]
-                digest.update(name.encode() + row.reshape(-1).view(torch.uint8).numpy().tobytes())
-        return digest.hexdigest()
+        """Tells models apart. It reads all the weights."""
+        return model_fingerprint(self)
 
 
 def find_model(name: str | Path) -> HfModel:

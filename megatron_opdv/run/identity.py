@@ -11,6 +11,7 @@ from megatron_opdv.config.flags import dashed, flags_of
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.errors import UserError
+from megatron_opdv.models.fingerprint import is_same_model
 from megatron_opdv.storage import Record
 
 _BY_CONTENT = {
@@ -52,8 +53,16 @@ def changes(
     return [
         _BY_CONTENT.get(name) or f"{dashed(name)} was {_shown(before[name])} and is {_shown(now[name])}"
         for name in names
-        if name in before and before[name] != now[name] and not (name in _BY_CONTENT and now[name] is None)
+        if name in before and not _is_same(name, before[name], now[name])
     ]
+
+
+def _is_same(name: str, before: Any, now: Any) -> bool:
+    if name in _BY_CONTENT and now is None:  # not known to a dry run
+        return True
+    if name in ("hf_model", "teacher_hf_model"):
+        return is_same_model(before, now)
+    return bool(before == now)
 
 
 def _shown(value: Any) -> str:

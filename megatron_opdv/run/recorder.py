@@ -12,6 +12,7 @@ from megatron_opdv import __version__
 from megatron_opdv.config.files import as_yaml
 from megatron_opdv.config.flags import dashed
 from megatron_opdv.config.settings import Settings
+from megatron_opdv.run.decline import PROBE, advice, check_path, find_decline
 from megatron_opdv.run.progress import StepLog
 from megatron_opdv.run.reader import accuracy, read_runs, validation_path
 from megatron_opdv.run.trackers import Trackers
@@ -39,6 +40,7 @@ class Recorder:
         self._history = self._forget_after(done)
         self._warned: set[str] = set()
         self._faults = 0
+        self._last_step = max(done, settings.train_iters)
         self._log, self._trackers = StepLog(settings.train_iters), Trackers(settings, run_id, done)
 
     def write_rollouts(self, step: int, records: list[Record]) -> None:
@@ -54,6 +56,10 @@ class Recorder:
         log.info("held-out rows after step %d: %d of %d right", step, right, len(records))
         if step == 0:  # later ones come with their step's metrics
             self._trackers.add({"step": 0, "eval/accuracy": accuracy(records)})
+
+    def write_probe(self, step: int, records: list[Record]) -> None:
+        lines = (RUN_FOLDER.stamp({"step": step, **record}) for record in records)
+        write_records(check_path(self._folder, PROBE, step), lines)
 
     def write_faults(self, faults: dict[int, str]) -> None:
         if len(faults) > self._faults:
@@ -83,6 +89,13 @@ class Recorder:
         (run,) = read_runs([self._folder])
         if nothing := learnt_nothing(run.metrics):
             log.warning("%s", nothing)
+        elif decline := find_decline(self._folder, self._last_step):
+            log.warning(
+                "The last checkpoint is clearly worse than the starting model, and is exported only if you "
+                "name it: %s. %s",
+                decline,
+                advice(self._folder, self._last_step),
+            )
         elif worse := got_worse(run.series("eval/accuracy"), self._folder):
             log.warning("%s", worse)
         else:
@@ -102,7 +115,7 @@ class Recorder:
         """Steps after the checkpoint will be taken again."""
         kept = [each for each in read_records(self._metrics) if each["step"] <= done]
         write_records(self._metrics, kept)
-        for name in ("rollouts", "samples", "validation"):
+        for name in ("rollouts", "samples", "validation", PROBE):
             for path in self._folder.glob(f"{name}/step_*"):
                 if (step := re.match(r"step_(\d+)", path.name)) and int(step[1]) > done:
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
@@ -111,12 +124,22 @@ class Recorder:
         return kept
 
 
+def changed_settings(settings: Settings) -> list[str]:
+    """Describe each flag that differs from the last start in this run folder."""
+    before = read_run_config(settings.save).get("settings", {})
+    now = settings.as_json()
+    return [
+        f"{dashed(name)} was {value}, and is now {now[name]}"
+        for name, value in before.items()
+        if now.get(name, value) != value
+    ]
+
+
 def _write_config(settings: Settings, identity: Record, spared: Sequence[int]) -> str:
     """Return the run's id."""
     before, now = read_run_config(settings.save), settings.as_json()
-    for name, value in before.get("settings", {}).items():
-        if now.get(name, value) != value:
-            log.info("%s was %s, and is now %s", dashed(name), value, now[name])
+    for change in changed_settings(settings):
+        log.info("%s", change)
     if spared:
         log.info("An earlier start kept the checkpoints of steps %s; they stay.", list(spared))
     versions = {"megatron-opdv": __version__}

@@ -12,6 +12,7 @@ from megatron_opdv.checkpoint import folders, model_copy
 from megatron_opdv.checkpoint.folders import Checkpoint
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.errors import UserError
+from megatron_opdv.models.hub import HfModel
 from megatron_opdv.run import identity
 from megatron_opdv.storage import read_run_config
 
@@ -63,6 +64,16 @@ def find_start(settings: Settings, current: dict[str, Any]) -> Checkpoint | None
     if settings.load is None or settings.load.resolve() == folder.resolve():
         return None
     return _loaded(settings, folders.require_latest(settings.load), current)
+
+
+def require_same_weights(start: Checkpoint, source: HfModel, fingerprint: str) -> None:
+    """Refuse another model than the run began with, where its checkpoint's fingerprint cannot tell."""
+    run = start.path.parent
+    if start.identity["hf_model"] != fingerprint and model_copy.differs_from_copy(run, source, fingerprint):
+        raise UserError(
+            f"this command does not fit the run in {run}: --hf-model has other weights than the run began "
+            "with. Give those, or choose another --save with no --load."
+        )
 
 
 def began_with_first_release(settings: Settings, data: str) -> bool:

@@ -38,7 +38,10 @@ class Checkpointer:
 
     def save(self, step: int, best: int | None) -> None:
         self.wait()
-        plan, state = self._plan, self._own_state()
+        plan = self._plan
+        state = self._own_state()
+        if step == 0:  # the teacher is still the student, and Adam has no moments
+            state = {"student": state["student"]}
         manifest = {
             "step": step,
             "updates": self._optimizer.updates,
@@ -57,7 +60,7 @@ class Checkpointer:
             )
             log.info("Saved step %d.", step)
 
-        if self._copy is None:
+        if self._copy is None or step == 0:
             return write(state)
         for kind, tensors in state.items():
             for copy, tensor in zip(self._copy[kind], tensors, strict=True):

@@ -4,20 +4,24 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
+from megatron_opdv.checkpoint import folders
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import RunError, UserError
 from megatron_opdv.loss import describe_path
 from megatron_opdv.models.self_check import check_kernels
+from megatron_opdv.run import decline
 from megatron_opdv.run.outcome import Outcome
 from megatron_opdv.run.progress import progress_bar
 from megatron_opdv.run.reader import validation_path
-from megatron_opdv.run.recorder import Recorder
+from megatron_opdv.run.recorder import Recorder, changed_settings
+from megatron_opdv.run.stale_scores import scores_are_current
 from megatron_opdv.training.batches.colocation import start_servers
 from megatron_opdv.training.batches.generation import Generation
 from megatron_opdv.training.batches.sampler import EmbeddedSampler, Sampler
 from megatron_opdv.training.batches.server_sampler import ServerSampler
 from megatron_opdv.training.checkpointer import Checkpointer
+from megatron_opdv.training.checks import Checks
 from megatron_opdv.training.meter import Meter
 from megatron_opdv.training.planning.footprint import describe
 from megatron_opdv.training.planning.forecast import forecast
@@ -41,11 +45,8 @@ def train(
         plan, world = plan_run(settings, stack)
         plan = fit_images(plan, world)
         log.info("%s", describe(plan))
-        validated = not plan.data.held_out or validation_path(settings.save, plan.done).exists()
-        if plan.start and plan.done >= plan.settings.train_iters and validated:
-            _require_an_update(plan.start.updates, settings)
-            log.info("Nothing to do: %s has all %d steps.", plan.start.path, plan.settings.train_iters)
-            (settings.save / "finished").touch()
+        if world.all_gather(_is_complete(plan))[0]:
+            _report_complete(plan)
             return
         with world.failing_together():
             if world.rank == 0:
@@ -94,13 +95,20 @@ class Trainer:
             self.teacher = EmaTeacher(settings, self.student, self.vision, meter)
         self.checkpointer = Checkpointer(plan, world, self.student.optimizer, self.teacher)
         stack.callback(self.checkpointer.wait)  # however the run ends, and before its folder is let go
+        if not sampler and plan.needs_sampler:
+            sampler = EmbeddedSampler(plan, self.student, self.vision, sampler_room)
+        self.rollouts = stack.enter_context(closing(Generation(plan, world, sampler, meter, self.outcome)))
+        self.checks = Checks(plan, world, self.recording, self.rollouts.answerer)
+
+        # Until its checkpoint is loaded, the student is the model that the run began with.
+        if plan.resumes and not settings.load and self.checks.lacks_step_zero():
+            if sampler:
+                sampler.follow(self.student)
+            self._score_start(0)
         if plan.start:
             self.checkpointer.load(plan.start)
         if sampler:
             sampler.follow(self.student)
-        elif plan.needs_sampler:
-            sampler = EmbeddedSampler(plan, self.student, self.vision, sampler_room)
-        self.rollouts = stack.enter_context(closing(Generation(plan, world, sampler, meter, self.outcome)))
 
     def step(self, step: int) -> None:
         self.meter.restart()
@@ -109,12 +117,23 @@ class Trainer:
         stats = self.student.train_step(batch, targets)
         self.teacher.follow()
         self.rollouts.update_weights(self.student)
-        self.recording.record(batch, targets, stats, self.rollouts)
+        metrics = self.recording.record(batch, targets, stats) | {"bad_rows": len(self.rollouts.faults)}
+        if not self.outcome.failed:
+            with self.outcome.deferring_failure():
+                metrics |= self.checks.after_step(step)
+        self.recording.write(lambda recorder: recorder.write_faults(self.rollouts.faults))
+        self.recording.write(lambda recorder: recorder.write_metrics(metrics))
 
     def run(self) -> None:
-        saved, last, optimizer = self.plan.done, self.settings.train_iters, self.student.optimizer
-        if self.plan.data.held_out and not 0 < saved < last:
-            self.recording.validate(saved, self.rollouts)
+        saved = self.plan.done
+        last = self.settings.train_iters
+        optimizer = self.student.optimizer
+        if self.plan.resumes:
+            self.checks.score_resumed(saved)
+        else:
+            self._score_start(saved)
+        if (best := self.checks.best_step) is not None:
+            self.recording.write(lambda _: folders.point_at_best(self.settings.save, best))
         for step in progress_bar(range(saved + 1, last + 1), "training", self.world.rank):
             updates = optimizer.updates
             try:
@@ -126,10 +145,13 @@ class Trainer:
                 raise
             self.checkpointer.check()
             saves, reason = self.outcome.after(step)
-            if saves or self.recording.best_step == step:
+            gives_up = self.checks.decline and self.settings.on_worse == "stop" and step < last
+            if saves or gives_up or self.checks.best_step == step:
                 self.save(saved := step)
-            if reason or step == last:
+            if reason or gives_up or step == last:
                 self.checkpointer.wait()
+            if gives_up:
+                self._give_up(step)
             if reason and step < last:
                 log.info("Stopped by %s after step %d. The same command resumes.", reason, step)
                 return
@@ -140,7 +162,43 @@ class Trainer:
 
     def save(self, step: int) -> None:
         self.recording.write(Recorder.flush)
-        self.checkpointer.save(step, self.recording.best_step)
+        self.checks.note_saved(step)
+        self.checkpointer.save(step, self.checks.best_step)
+
+    def _score_start(self, step: int) -> None:
+        self.checks.score_start(step)
+        if self.checks.lacks_checkpoint(step):
+            self.save(step)
+
+    def _give_up(self, step: int) -> None:
+        with self.world.failing_together():
+            raise RunError(
+                f"the run has stopped, as the model is clearly getting worse: {self.checks.decline}. "
+                f"{decline.advice(self.settings.save, step)} To go on all the same, pass --on-worse continue."
+            )
+
+
+def _is_complete(plan: Plan) -> bool:
+    """Whether the run has all its steps, and its last one's score on the present held-out rows."""
+    if not plan.start or plan.done < plan.settings.train_iters:
+        return False
+    if not plan.separation or not plan.separation.scored:
+        return True
+    run = plan.settings.save
+    return validation_path(run, plan.done).exists() and scores_are_current(run, plan.separation.scored)
+
+
+def _report_complete(plan: Plan) -> None:
+    assert plan.start
+    _require_an_update(plan.start.updates, plan.settings)
+    log.info("Nothing to do: %s has all %d steps.", plan.start.path, plan.settings.train_iters)
+    if changes := changed_settings(plan.settings):
+        log.warning(
+            "These changes have no effect on it: %s. To train with them, choose another --save, or raise "
+            "--train-iters.",
+            "; ".join(changes),
+        )
+    (plan.settings.save / "finished").touch()
 
 
 def _require_an_update(updates: int, settings: Settings) -> None:

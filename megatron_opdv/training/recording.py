@@ -6,19 +6,17 @@ from collections.abc import Callable
 import torch
 
 from megatron_opdv.checkpoint import model_copy
-from megatron_opdv.checkpoint.folders import saved_steps
 from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import RunError
 from megatron_opdv.models.flops import peak_flops
 from megatron_opdv.rollout.replay import DATA_MARK
 from megatron_opdv.run.outcome import Outcome
-from megatron_opdv.run.reader import accuracy, validation_path
 from megatron_opdv.run.recorder import Recorder
 from megatron_opdv.run.samples import rows_to_keep, write_sample
+from megatron_opdv.run.stale_scores import refresh_scores
 from megatron_opdv.scoring.answers import solves
-from megatron_opdv.storage import ROLLOUT_LINE, Record, read_records
+from megatron_opdv.storage import ROLLOUT_LINE, Record
 from megatron_opdv.training.batches.batch import Batch, Group, Stats, Target, Targets
-from megatron_opdv.training.batches.generation import Generation
 from megatron_opdv.training.meter import Meter
 from megatron_opdv.training.planning.plan import Plan
 
@@ -30,45 +28,32 @@ class Recording:
         self._plan, self._settings, self._world = plan, plan.settings, world
         self._meter, self._outcome = meter, outcome
         self._recorder: Recorder | None = None
-        self.accuracies: dict[int, float] = {}  # by step, of those that have or are to get a checkpoint
         with world.failing_together():
             self._peak = (peak_flops(world.device, plan.settings.layout.bf16) or 0) * world.size
             if world.rank == 0:
-                self._recorder = Recorder(plan.settings, plan.identity, plan.spared, plan.done)
-                model_copy.keep_source(plan.settings.save, plan.source, plan.trainable)
-                self.accuracies = _saved_accuracies(plan)
-        if plan.settings.keep_best_checkpoint:
-            self.accuracies = world.all_gather(self.accuracies)[0]
+                self._open_folder()
 
-    @property
-    def best_step(self) -> int | None:
-        """The first with the highest held-out accuracy, under --keep-best-checkpoint."""
-        steps = sorted(self.accuracies) if self._settings.keep_best_checkpoint else []
-        return max(steps, key=self.accuracies.__getitem__, default=None)
+    def _open_folder(self) -> None:
+        plan = self._plan
+        run = plan.settings.save
+        self._recorder = Recorder(plan.settings, plan.identity, plan.spared, plan.done)
+        model_copy.keep_source(run, plan.source, plan.trainable, plan.identity["hf_model"])
+        assert plan.separation
+        plan.separation.stored.write(run)
+        if plan.separation.scored:
+            refresh_scores(run, plan.separation.scored)
 
-    def record(self, batch: Batch, targets: Targets, stats: Stats, rollouts: Generation) -> None:
-        settings, step, world = self._settings, batch.step, self._world
+    def record(self, batch: Batch, targets: Targets, stats: Stats) -> Record:
+        """Write the step's rollouts, and return its metrics."""
+        step = batch.step
+        world = self._world
         groups = targets.of if world.dims.leads_stage else {}
         own = [record for group, target in groups.items() for record in self._records(step, group, target)]
         records_of, peaks = zip(*world.gather((own, _peak_mb(world.device))), strict=True)
         records = sorted((record for each in records_of for record in each), key=lambda each: each["group"])
         self.write(lambda recorder: self._write_rollouts(recorder, batch, records, stats))
         self._outcome.count_step(step, stats.updated, empty=not batch.responses)
-        metrics = _metrics(batch, records, stats) | {"memory_peak_mb": max(peaks)}
-        metrics |= self._speeds(stats) | {"bad_rows": len(rollouts.faults)}
-        due = step == settings.train_iters or (settings.eval_interval and step % settings.eval_interval == 0)
-        if self._plan.data.held_out and due and not self._outcome.failed:
-            with self._outcome.deferring_failure():
-                metrics |= self.validate(step, rollouts)
-        self.write(lambda recorder: recorder.write_faults(rollouts.faults))
-        self.write(lambda recorder: recorder.write_metrics(metrics))
-
-    def validate(self, step: int, rollouts: Generation) -> Record:
-        records, faults = rollouts.answer_held_out()
-        self.write(lambda recorder: recorder.write_validation(step, records, faults))
-        if step:
-            self.accuracies[step] = accuracy(records) or 0
-        return {"eval/accuracy": accuracy(records), "eval/rows": len(records)}
+        return _metrics(batch, records, stats) | {"memory_peak_mb": max(peaks)} | self._speeds(stats)
 
     def write(self, write: Callable[[Recorder], None]) -> None:
         with self._world.failing_together():
@@ -128,13 +113,6 @@ class Recording:
             }
             for index, (response, text) in enumerate(zip(group.responses, group.texts, strict=True))
         ]
-
-
-def _saved_accuracies(plan: Plan) -> dict[int, float]:
-    folder = plan.settings.save
-    steps = (step for step in saved_steps(folder) if 0 < step <= plan.done)
-    found = {step: accuracy(read_records(validation_path(folder, step))) for step in steps}
-    return {step: value for step, value in found.items() if value is not None}
 
 
 def _metrics(batch: Batch, records: list[Record], stats: Stats) -> Record:

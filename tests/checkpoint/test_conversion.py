@@ -52,7 +52,7 @@ def test_the_tools_go_there_and_back_bit_for_bit_without_the_source(source, tmp_
         ]
     )
     shutil.rmtree(copy)
-    run(
+    exported = run(
         [
             sys.executable,
             "tools/convert_megatron_to_hf.py",
@@ -62,6 +62,7 @@ def test_the_tools_go_there_and_back_bit_for_bit_without_the_source(source, tmp_
             tmp_path / "hf",
         ]
     )
+    assert "Warning" not in exported.stderr
     torch.testing.assert_close(tensors_of(tmp_path / "hf"), tensors_of(source), rtol=0, atol=0)
     assert {path.name for path in (tmp_path / "hf").iterdir()} == {path.name for path in source.iterdir()}
     for name in ("config.json", "generation_config.json", "chat_template.jinja", "tokenizer.json"):

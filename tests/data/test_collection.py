@@ -9,10 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megatron_opdv.data.collection.image_identity import group_by_keys, make_key
 from megatron_opdv.data.collection.row_set import open_set
-from megatron_opdv.data.collection.shards import HELD_OUT, TRAINING, find_files
-from megatron_opdv.data.collection.split import image_keys, split_rows
+from megatron_opdv.data.collection.shards import find_files
+from megatron_opdv.data.collection.split import row_keys, split_rows
 from megatron_opdv.data.readers import open_rows
+from megatron_opdv.data.sides import HELD_OUT, TRAINING
 from megatron_opdv.data.sources.parquet import ParquetRecords
 from megatron_opdv.errors import UserError
 from tests.data.samples import GOOD, check, encoded, noise, seeded, write_jsonl
@@ -106,23 +108,28 @@ def test_more_shards_than_a_process_may_open_by_default(tmp_path):
     st.booleans(),
 )
 def test_no_image_is_on_two_sides(images, share, unused):
+    keys = [[make_key("image", bytes([image])) for image in row] for row in images]
     try:
-        sides = split_rows(
-            [[bytes([each]) for each in row] for row in images], f"{100 - share},{share},{unused:d}"
-        )
+        sides = split_rows(keys, f"{100 - share},{share},{unused:d}")
     except UserError:
-        assert sum(not row for row in images) < 3
+        assert len({group for group, own in zip(group_by_keys(keys), keys, strict=True) if own}) < 2
         return
     training, held_out = ({each for row in side for each in images[row]} for side in sides)
     assert not training & held_out and all(map(len, sides)) and not {*sides[0]} & {*sides[1]}
-    assert (sum(map(len, sides)) < len(images)) == unused
+    assert unused or sum(map(len, sides)) == len(images)
 
 
-def test_the_split_has_its_share_and_knows_an_image_by_any_name(data, tmp_path):
-    assert [len(side) for side in split_rows([[bytes([row // 5])] for row in range(1000)], "95,5")] == [
-        950,
-        50,
-    ]
+def test_new_rows_and_another_order_move_no_row():
+    keys = [[make_key("image", b"%d" % (row // 5))] for row in range(10_000)]
+    held_out = {keys[row][0] for row in split_rows(keys, "95,5").held_out}
+    assert 0.04 < len(held_out) / 2000 < 0.06
+    fewer = keys[:3000][::-1]
+    assert {fewer[row][0] for row in split_rows(fewer, "95,5").held_out} == held_out & {
+        own[0] for own in fewer
+    }
+
+
+def test_the_split_knows_an_image_by_any_name(data, tmp_path):
     (tmp_path / "link.png").symlink_to("a.png")
     names = [{"images": name} for name in ("a.png", "./a.png", "link.png", "gone.png")]
     made = [
@@ -130,6 +137,6 @@ def test_the_split_has_its_share_and_knows_an_image_by_any_name(data, tmp_path):
         for place, source in enumerate(["p.JPG"] * 2 + ["coco"] * 2)
     ]
     rows = open_set([data(*(each | {"bbox": [0.1, 0.1, 0.5, 0.5]} for each in names + made))], "xyxy-1")
-    keys = [{*each} for each in image_keys(rows, range(8))]
+    keys = [{*each} for each in row_keys(rows, range(8))]
     assert keys[0] == keys[1] == keys[2] and keys[3] and not keys[0] & keys[3]
     assert keys[4] & keys[5] and not keys[6] & keys[7]

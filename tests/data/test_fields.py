@@ -175,7 +175,7 @@ def test_a_bad_box_does_no_harm_beside_ready_crops(read):
         ({"Problem": "How?"}, "`problem` is given twice"),
         ({"answer": [["red"], "crimson"]}, "one text or number"),
         ({"answer": [20, 10, 60, 40]}, "if that is one answer, write it as text"),
-        ({"problem": None, "messages": [USER, USER]}, "must take turns"),
+        ({"problem": None, "messages": [USER, USER | {"role": "system"}]}, "must take turns"),
         ({"problem": None, "messages": [USER | {"content": [{"type": "video"}]}]}, "only text and images"),
     ],
     ids=lambda value: ascii(value)[:50],

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageCms, ImageOps
 
 from megatron_opdv.data.images import image_size, load_image
-from megatron_opdv.errors import RowError
+from megatron_opdv.errors import RowError, UserError
 from tests.data.samples import encoded, noise, seeded
 
 pytestmark = pytest.mark.fast
@@ -38,15 +38,18 @@ def strip(mode, values):
 
 
 @pytest.mark.parametrize("orientation", STORED)
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
 def test_exif_rotation_is_applied_once(format, orientation, tmp_path):
     upright = np.asarray(noise(3, 2).resize((48, 32), Image.Resampling.NEAREST))
     exif = Image.Exif()
     exif[274] = orientation
     options = {"JPEG": {"quality": 100, "subsampling": 0}, "WEBP": {"lossless": True}}
     options["AVIF"] = {"quality": 100, "subsampling": "4:4:4"}
+    options["HEIF"] = {"quality": -1, "chroma": 444, "matrix_coefficients": 0}
     path = tmp_path / "photo"
-    Image.fromarray(STORED[orientation](upright)).save(path, format, exif=exif, **options.get(format, {}))
+    Image.fromarray(STORED[orientation](upright)).save(
+        path, format, exif=exif.tobytes(), **options.get(format, {})
+    )
     assert image_size(path) == (48, 32)
     image = ImageOps.exif_transpose(load_image(path))  # as transformers' loader does again
     assert np.abs(np.asarray(image).astype(int) - upright).max() <= 3
@@ -79,6 +82,52 @@ def test_grey_bilevel_and_cmyk():
 def test_16_bit_grey_is_scaled_not_clipped(format):
     image = Image.fromarray(np.array([[0, 100 * 257, 65535]], dtype=np.uint16))
     assert pixels(encoded(image, format)) == [[0] * 3, [100] * 3, [255] * 3]
+
+
+@pytest.mark.parametrize("format", ["PNG", "TIFF"])
+@pytest.mark.parametrize("bits", [8, 10, 12, 14])
+def test_sensor_values_in_a_16_bit_file_fill_the_range(bits, format):
+    white = 2**bits - 1
+    image = Image.fromarray(np.array([[0, white // 3, white]], dtype=np.uint16))
+    assert pixels(encoded(image, format)) == [[0] * 3, [85] * 3, [255] * 3]
+
+
+def colour_png_of_16_bits(values):
+    """Pillow cannot write one."""
+
+    def chunk(data):
+        return struct.pack(">I", len(data) - 4) + data + struct.pack(">I", zlib.crc32(data))
+
+    colour_type = 2 if len(values[0]) == 3 else 6
+    header = b"IHDR" + struct.pack(">IIBBBBB", len(values), 1, 16, colour_type, 0, 0, 0)
+    body = b"IDAT" + zlib.compress(b"\0" + np.array(values, dtype=">u2").tobytes())
+    return b"\x89PNG\r\n\x1a\n" + chunk(header) + chunk(body) + chunk(b"IEND")
+
+
+@pytest.mark.parametrize("alpha", [[], [65535]])
+@pytest.mark.parametrize("bits", [10, 12, 14, 16])
+def test_sensor_values_in_a_colour_file_fill_the_range(bits, alpha):
+    white = 2**bits - 1
+    data = colour_png_of_16_bits([[white, white // 3, 0, *alpha], [0, 0, white, *alpha]])
+    assert pixels(data) == [[255, 85, 0], [0, 0, 255]]
+
+
+def test_signed_and_large_values_are_not_clipped():
+    signed = Image.fromarray(np.array([[-1024, 341, 3071]], dtype=np.int32))
+    assert pixels(encoded(signed, "TIFF")) == [[0] * 3, [85] * 3, [255] * 3]
+    large = Image.fromarray(np.array([[0, 1e5, 3e5]], dtype=np.float32))
+    assert pixels(encoded(large, "TIFF")) == [[0] * 3, [85] * 3, [255] * 3]
+
+
+def test_an_image_that_does_not_fit_in_memory_is_named_and_never_skipped(tmp_path, monkeypatch):
+    def no_memory(*arguments):
+        raise MemoryError
+
+    noise(8, 8).save(tmp_path / "big.png")
+    monkeypatch.setattr(Image.Image, "convert", no_memory)
+    with pytest.raises(UserError, match=r"line 3: image .*big\.png' is too large for the memory") as caught:
+        load_image(tmp_path / "big.png", "line 3")
+    assert not isinstance(caught.value, RowError)
 
 
 def test_16_bit_transparency_and_floats():

@@ -1,5 +1,6 @@
 import csv
 import gzip
+import hashlib
 import io
 import json
 import os
@@ -62,9 +63,6 @@ SAVERS = {
     "plain": str.encode,
     "bom": lambda content: content.encode("utf-8-sig"),
     "crlf": lambda content: content.replace("\n", "\r\n").encode(),
-    "utf-16": lambda content: content.encode("utf-16"),
-    "utf-16 unmarked": lambda content: content.encode("utf-16-be"),
-    "utf-32": lambda content: content.encode("utf-32"),
     "blank lines": lambda content: f"\n \n{content}\n\n\x1a".encode(),
     "no last newline": lambda content: content.rstrip("\n").encode(),
     "twice": lambda content: (content + "\n").encode("utf-8-sig") * 2,
@@ -129,6 +127,20 @@ def test_a_bad_line_leaves_the_others_readable(rows_of):
             rows[index]
 
 
+@pytest.mark.parametrize("writer", ["jsonl", "indented array", "csv"])
+def test_a_byte_that_is_not_utf8_spoils_its_own_row_only(writer, rows_of):
+    content = WRITERS[writer]([{"problem": text} for text in ("停", "caf?", "é")]).encode()
+    rows = rows_of(content.replace(b"?", b"\xe9"))
+    assert [rows[0].problem, rows[2].problem] == ["停", "é"]
+    with pytest.raises(RowError, match=r"not UTF-8 \(byte 0xe9\); save the file as UTF-8"):
+        rows[1]
+
+
+def test_a_fingerprint_is_the_one_that_stored_runs_hold(rows_of):
+    content = as_jsonl(RECORDS).encode("utf-8-sig")
+    assert rows_of(content).fingerprint() == hashlib.sha256(b"%d%s" % (len(content), content)).hexdigest()
+
+
 def test_rows_of_an_array_say_where_they_are(rows_of):
     assert rows_of(json.dumps(RECORDS))[1].where.endswith("line 1, item 2")
     assert rows_of(json.dumps(RECORDS, indent=1))[1].where.endswith("line 13")
@@ -149,7 +161,10 @@ def test_rows_of_an_array_say_where_they_are(rows_of):
         ('[\n{"problem": "a"},\n{"problem" "b"}]', "line 3: not valid JSON"),
         ('[{"problem": "a"},\n', "cut short"),
         ("[" * 200_000, "nested more than 100"),
-        ('{"problem": "a"}'.encode("utf-16")[:-1], "starts as utf-16"),
+        ('{"problem": "a"}'.encode("utf-16"), "UTF-16.*save the file as UTF-8"),
+        ("problem\na".encode("utf-16-be"), "UTF-16.*save the file as UTF-8"),
+        ("problem\na".encode("utf-16-le"), "UTF-16.*save the file as UTF-8"),
+        ("problem\na".encode("utf-32"), "UTF-32.*save the file as UTF-8"),
         (gzip.compress(b"{}"), "compressed"),
         (b"PK\x03\x04", "workbook"),
         (encoded(noise(4, 4)), "an image"),

@@ -2,12 +2,14 @@
 
 import datetime
 import zipfile
+from decimal import Decimal
 
 import pytest
 from openpyxl import Workbook
 
 from megatron_opdv.data.readers import open_rows
 from megatron_opdv.data.sources import workbook
+from megatron_opdv.data.sources.number_format import as_shown
 from megatron_opdv.errors import RowError, UserError
 from tests.data.samples import GOOD
 
@@ -68,7 +70,25 @@ def test_a_sheet_as_people_lay_it_out_equals_json(save, data):
         (0.5, "#,##0%", "50%"),
         (0.1 + 0.2, "General", "0.3"),
         (12345678901234, "General", "12345678901234"),
-        (1234.5, "#,##0.00", "1234.5"),
+        (1234.5, "#,##0.00", "1,234.50"),
+        (12.3456, "#,##0.00", "12.35"),
+        (2.675, "0.00", "2.68"),
+        (15.9, '"$"#,##0.00', "$15.90"),
+        (15.9, "#,##0.00\\ [$€-407]", "15.90 €"),
+        (1234.5, '_("$"* #,##0.00_);_("$"* \\(#,##0.00\\);_("$"* "-"??_);_(@_)', "$1,234.50"),
+        (12.3456, "0.00_);(0.00)", "12.35"),
+        (-12.3456, "0.00_);[Red](0.00)", "(12.35)"),
+        (7, '0" %"', "7 %"),
+        (7, "0\\%", "7%"),
+        (0.12345, "#,##0.0%", "12.3%"),
+        (2.5, '0.0 "kg"', "2.5 kg"),
+        (0.5, "#.##", ".5"),
+        (-3, "0.0", "-3.0"),
+        (7, "000", "007"),
+        (0, '0;-0;"none"', "none"),
+        (5551234567, "000-000-0000", "555-123-4567"),
+        (1234567, "#,##0.0,", "1,234.6"),
+        (12.5, "@", "12.5"),
         (True, "General", "true"),
     ],
 )
@@ -89,6 +109,22 @@ def test_a_cell_whose_text_is_unknown_makes_one_bad_row(save, value, cause):
     with pytest.raises(RowError, match=f"book.xlsx, row 2: cell G2 .*{cause}"):
         rows[0]
     assert rows[1].answer == "A"
+
+
+@pytest.mark.parametrize("number_format", ["# ?/?", "0.00E+00", "[>9]0;0.0"])
+def test_a_number_format_that_is_not_read_makes_a_bad_row(number_format):
+    with pytest.raises(ValueError, match="format it as Text"):
+        as_shown(Decimal("0.5"), number_format)
+
+
+def test_hidden_rows_are_named_and_keep_their_places(save):
+    def change(sheet):
+        sheet.row_dimensions[3].hidden = True
+
+    rows = open_rows(save(HEADER, ROW, ROW, [*ROW[:-1], "B"], change=change))
+    assert [rows[0].answer, rows[2].answer] == ["A", "B"]
+    with pytest.raises(RowError, match=r"book\.xlsx, row 3: the row is hidden"):
+        rows[1]
 
 
 def test_a_formula_gives_its_stored_result(save):

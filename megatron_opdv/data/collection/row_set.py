@@ -1,6 +1,7 @@
 """The rows of all the files that --data-path names, numbered through."""
 
 import hashlib
+import logging
 import math
 import resource
 from bisect import bisect_right
@@ -12,10 +13,13 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megatron_opdv.data.collection.shards import TRAINING, find_files
+from megatron_opdv.data.collection.shards import find_files, splits_by_name
 from megatron_opdv.data.readers import HASH_BLOCKS, Rows, open_rows
+from megatron_opdv.data.sides import HELD_OUT, TRAINING
 from megatron_opdv.data.types import Row
 from megatron_opdv.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 class Part(NamedTuple):
@@ -51,6 +55,25 @@ class RowSet:
         for file in self._firsts():
             file.refuse_without_images(always)
 
+    def held_out_by_source(self) -> dict[str, list[int]]:
+        """The indices of the rows that the data itself holds out, under "validation" and "test".
+
+        A row's `split` column says so, or else its file's name, beside a file that is named for
+        training. A split with no row has no key. A part that would be left with no row was
+        given on purpose, and holds none out.
+        """
+        held_out: dict[str, list[int]] = {split: [] for split in HELD_OUT}
+        for part in self.parts:
+            first = self._starts.index(part.rows.start)
+            last = self._starts.index(part.rows.stop)
+            splits = _row_splits(self.files[first:last])
+            if set(splits) <= set(HELD_OUT):
+                continue
+            for index, split in zip(part.rows, splits, strict=True):
+                if split is not None and split in HELD_OUT:
+                    held_out[split].append(index)
+        return {split: indices for split, indices in held_out.items() if indices}
+
     @cached_property
     def fingerprint(self) -> str:
         """That of the file, if there is one. Many share the blocks that are read, so it stays quick."""
@@ -71,16 +94,22 @@ def open_set(
     splits: tuple[str, ...] = TRAINING,
     first_release: bool = False,
 ) -> RowSet:
-    """`paths` are files, folders and patterns; or, as in Megatron, each of those after its weight."""
+    """Open the rows for one side, TRAINING or HELD_OUT.
+
+    `paths` are files, folders, patterns and hub names; or, as in Megatron, each of those after its weight.
+    A TRAINING set keeps every row of its files: see `RowSet.held_out_by_source`.
+    """
     weights, named = weighted([str(path) for path in paths])
-    found = [find_files(Path(name).expanduser(), splits) for name in named]
+    found = [find_files(Path(name).expanduser(), splits, column) for name in named]
     every, seen = [file for files in found for file in files], set()
     for file in every:
         if file.resolve() in seen:
             raise UserError(f"the data file {file} is named twice; to draw it more often, give it a weight")
         seen.add(file.resolve())
     _allow_open_files(len(every))
-    files = [open_rows(file, box_format, column, box_padding, first_release) for file in every]
+    files = [open_rows(file, box_format, column, box_padding, first_release, splits) for file in every]
+    if splits == HELD_OUT and not weights:
+        files = _held_out_side(files)
     starts = [0, *accumulate(map(len, files))]
     name = named[0] + f" and {len(named) - 1} more" * (len(named) > 1)
     parts = [Part(name, range(starts[-1]), 1.0)]
@@ -91,6 +120,34 @@ def open_set(
             for each, span, weight in zip(named, spans, weights, strict=True)
         ]
     return RowSet(name, files, parts)
+
+
+def _row_splits(files: Sequence[Rows]) -> list[str | None]:
+    """Each row's split: that of its `split` column, or else of its file's name."""
+    splits: list[str | None] = []
+    for file, by_name in zip(files, splits_by_name([file.path for file in files]), strict=True):
+        by_column = file.splits() or [None] * len(file)
+        if by_name in HELD_OUT:  # a file cut from a larger set's training split may still say "train"
+            by_column = [split if split in HELD_OUT else None for split in by_column]
+        splits += [split or by_name for split in by_column]
+    return splits
+
+
+def _held_out_side(files: list[Rows]) -> list[Rows]:
+    """Of files that hold rows of both sides, the validation rows, or else the test rows."""
+    splits = _row_splits(files)
+    wanted = next((split for split in HELD_OUT if split in splits), None)
+    if wanted is None or set(splits) <= set(HELD_OUT):
+        return files
+    kept = []
+    start = 0
+    for file in files:
+        indices = [index for index in range(len(file)) if splits[start + index] == wanted]
+        start += len(file)
+        if indices:
+            kept.append(file if len(indices) == len(file) else file.only(indices))
+    log.info("%s: taking the %d `%s` rows of %d.", files[0].path, splits.count(wanted), wanted, len(splits))
+    return kept
 
 
 def weighted(words: Sequence[str]) -> tuple[list[float], list[str]]:

@@ -1,68 +1,129 @@
-"""--split: which rows are held out. Rows that share an image stay on one side."""
+"""--split: which rows are held out. A row's content decides, and rows that share an image stay together."""
 
-import hashlib
+import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from megatron_opdv.config.settings import split_shares
 from megatron_opdv.data.check import Fault, map_rows
+from megatron_opdv.data.collection.image_identity import (
+    Keys,
+    group_by_keys,
+    image_keys,
+    make_key,
+    original_keys,
+    split_position,
+)
 from megatron_opdv.data.collection.row_set import RowSet
-from megatron_opdv.data.types import Row
-from megatron_opdv.errors import UserError
+from megatron_opdv.data.images import load_image
+from megatron_opdv.data.sides import HELD_OUT
+from megatron_opdv.data.types import ImageSource, Row
+from megatron_opdv.errors import RowError, UserError
 
-type Keys = Sequence[bytes]  # one for each image of a row
-
-
-def image_keys(rows: RowSet, indices: Sequence[int], quiet: bool = False) -> list[Keys]:
-    # A box may need its image's size, and an image that goes missing must not move other rows.
-    found = map_rows(_keys, rows.read_as(box_format=None), 1, 256, indices, quiet)
-    return [() if isinstance(each, Fault) else each for each in found]
+_THREADS = min(8, os.cpu_count() or 1)  # each holds a decoded image
 
 
-def split_rows(keys: Sequence[Keys], split: str) -> tuple[np.ndarray, np.ndarray]:
-    """The training rows and the held-out ones. They depend on the rows alone, so all seeds share them."""
-    _, held_out, unused = split_shares(split)
-    groups = _groups(keys)
-    names, sizes = np.unique(groups, return_counts=True)
-    if len(names) < 1 + (held_out > 0) + (unused > 0):
+class Sides(NamedTuple):
+    """Ascending row indices. The rows of --split's third share are in neither."""
+
+    training: np.ndarray
+    held_out: np.ndarray
+
+
+def row_keys(
+    rows: RowSet, indices: Sequence[int], *, by_source_name: bool = True, quiet: bool = False
+) -> list[Keys]:
+    """Return the keys of these rows, decoding each of their images once.
+
+    Args:
+        rows: All rows.
+        indices: Those that are wanted, ascending.
+        by_source_name: Whether an equal `source` makes rows the same. Between two data sets it does not,
+            as each may have a `0.jpg`.
+        quiet: Show no progress bar.
+
+    Returns:
+        For each row its keys, the broadest first; none if the row cannot be parsed.
+    """
+    seen: dict[Path | str, Keys] = {}
+
+    def keys_of(row: Row) -> Keys:
+        keys = _source_keys(row, by_source_name)
+        for image in row.images:
+            name = image if isinstance(image, Path) else make_key("bytes", image)
+            if name not in seen:
+                seen[name] = _decoded_keys(image)
+            keys.extend(seen[name])
+        return keys or [make_key("text", json.dumps(row.view().turns).encode())]
+
+    # A box may need its image's size, and an image that is missing must not hide its row's other keys.
+    found = map_rows(keys_of, rows.read_as(box_format=None), _THREADS, 32, indices, quiet)
+    return [() if isinstance(keys, Fault) else keys for keys in found]
+
+
+def choose_sides(rows: RowSet, split: str | None, read_keys: Callable[[], Sequence[Keys]]) -> Sides:
+    """Divide the rows of --data-path. Where the data names held-out rows of its own, those decide.
+
+    Args:
+        rows: All rows.
+        split: The value of --split. Without it no row is scored.
+        read_keys: Gives the keys of every row, which takes a while.
+    """
+    every_row = np.arange(len(rows))
+    by_source = rows.held_out_by_source()
+    if by_source:
+        training = np.setdiff1d(every_row, np.concatenate(list(by_source.values())))
+        scored = next(by_source[name] for name in HELD_OUT if name in by_source)
+        return Sides(training, np.array(scored if split and split_shares(split)[1] else [], dtype=int))
+    if split:
+        return split_rows(read_keys(), split)
+    return Sides(every_row, every_row[:0])
+
+
+def split_rows(keys: Sequence[Keys], split: str) -> Sides:
+    """Divide rows by their keys, so that neither the seed nor rows that are added later move one.
+
+    Args:
+        keys: Those of every row. Rows with none go to training, whose check reports them.
+        split: The value of --split.
+    """
+    _, held_out_share, unused_share = split_shares(split)
+    group_of_row = np.array(group_by_keys(keys))
+    positions = {first: split_position(keys[first][0]) for first in np.unique(group_of_row) if keys[first]}
+    groups = sorted(positions, key=positions.__getitem__)
+    if len(groups) < 1 + (held_out_share > 0):
         raise UserError(
             f"--split {split} keeps the rows of one image together, and there are too few images. "
             "Add some, or give --valid-data-path."
         )
-    order = np.random.RandomState(0).permutation(len(names))
-    sides, start = [], 0
-    for share, reserved in (held_out, 1 + (unused > 0)), (unused, 1):
-        # As many groups as come nearest to the share, but at least one, and some left for the other sides.
-        totals = sizes[order[start : len(order) - reserved]].cumsum()
-        count = int(np.abs(totals - share * len(keys)).argmin()) + 1 if share else 0
-        sides.append(np.isin(groups, names[order[start : start + count]]))
-        start += count
-    return np.flatnonzero(~(sides[0] | sides[1])), np.flatnonzero(sides[0])
+
+    def count_below(share: float) -> int:
+        count = sum(position < share for position in positions.values())
+        # In a small set no group may fall on a side. The nearest one then goes there.
+        return min(max(count, int(held_out_share > 0)), len(groups) - 1)
+
+    held_out = np.isin(group_of_row, groups[: count_below(held_out_share)])
+    not_trained = np.isin(group_of_row, groups[: count_below(held_out_share + unused_share)])
+    return Sides(np.flatnonzero(~not_trained), np.flatnonzero(held_out))
 
 
-def _keys(row: Row) -> Keys:
-    named = (os.fsencode(os.path.realpath(each)) if isinstance(each, Path) else each for each in row.images)
-    source = [b"source:" + row.source.encode()] if row.source else []
-    return [hashlib.blake2b(each, digest_size=12).digest() for each in (*named, *source)]
+def _source_keys(row: Row, by_source_name: bool) -> list[str]:
+    keys = original_keys(row.source or "")
+    if row.source_key:
+        return [make_key("source key", ascii(row.source_key).encode()), *keys]
+    if row.source and by_source_name:
+        keys.append(make_key("source", ascii(row.source).encode()))
+    return keys
 
 
-def _groups(keys: Iterable[Keys]) -> np.ndarray:
-    """For each row, the first row that it is linked with by shared images."""
-    parents: list[int] = []
-    firsts: dict[bytes, int] = {}
-
-    def root(row: int) -> int:
-        while parents[row] != row:
-            parents[row] = parents[parents[row]]
-            row = parents[row]
-        return row
-
-    for row, own in enumerate(keys):
-        parents.append(row)
-        for key in own:
-            low, high = sorted((root(row), root(firsts.setdefault(key, row))))
-            parents[high] = low
-    return np.array([root(row) for row in range(len(parents))])
+def _decoded_keys(image: ImageSource) -> Keys:
+    name = str(image) if isinstance(image, Path) else ""
+    try:
+        return image_keys(load_image(image), name)
+    except RowError:  # the row's check reports it
+        content = os.fsencode(os.path.realpath(image)) if isinstance(image, Path) else image
+        return [*original_keys(name), make_key("unreadable", content)]

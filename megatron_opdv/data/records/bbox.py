@@ -30,12 +30,23 @@ def read_boxes(
         raise ValueError(f"the row has {len(values)} boxes; the limit is {MAX_BOXES}")
     if len(values) not in (1, len(images)) and len(images) != 1:
         raise ValueError(f"`bbox` has {len(values)} boxes, but `images` has {len(images)}; give one for each")
+    margin = _margin(fields.get("bbox_margin", 0))
     boxes, sizes = [], [cache(partial(image_size, image, where)) for image in images]
     for each, size in zip(values, cycle(sizes)):
         numbers, layout = _named(each, box_format) or (each, box_format)
         box = to_pixels(_four_numbers(numbers), layout, size, where)
-        boxes.append(padded(box, padding, size(), where) if padding else box)
+        if padding or margin:
+            box = padded(box, padding, size(), where, margin)
+        boxes.append(box)
     return boxes
+
+
+def _margin(value: Any) -> float:
+    """Return `bbox_margin`: the pixels that a crop shows around each box."""
+    with suppress(ValueError, TypeError, OverflowError):
+        if (margin := _number(value)) >= 0:
+            return margin
+    raise ValueError(f"`bbox_margin` must be a number of pixels from 0 up, not {reprlib.repr(value)}")
 
 
 def _listed(value: Any) -> list[Any]:

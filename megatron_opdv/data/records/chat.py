@@ -1,5 +1,8 @@
 """Chat rows (OpenAI, Hugging Face, verl, ShareGPT and Alpaca spellings) as turns and a reply."""
 
+import ast
+import json
+import re
 import reprlib
 from typing import Any, NamedTuple
 
@@ -9,6 +12,7 @@ from megatron_opdv.data.types import IMAGE_MARK, Turn
 
 MAX_TURNS = 1000
 _ROLES = {"human": "user", "gpt": "assistant", "developer": "system"}
+_PRINTED_MESSAGE = re.compile(r"""["'](role|from)["']\s*:\s*["'](user|human|system|assistant|gpt)["']""")
 
 
 class Chat(NamedTuple):
@@ -28,10 +32,11 @@ def read_chat(messages: list[Any]) -> Chat:
     for message in messages:
         if not isinstance(message, dict):
             raise ValueError(f"a message is an object with `role` and `content`, not {reprlib.repr(message)}")
-        role = str(message.get("role") or message.get("from")).lower()
-        content = message.get("content", message.get("value"))
-        parts = content if isinstance(content, list) else [content]
-        turns.append(Turn(_ROLES.get(role, role), "".join(_part(part, images) for part in parts)))
+        role = _role(message)
+        text = _content(message, images)
+        if turns and turns[-1].role == role and role != "assistant":  # often a question, then its image
+            text = "\n".join(filter(None, [turns.pop().text, text]))
+        turns.append(Turn(role, text))
     roles = [turn.role for turn in turns]
     spoken = roles[roles[0] == "system" :]
     if not spoken or spoken != (["user", "assistant"] * len(spoken))[: len(spoken)]:
@@ -43,6 +48,40 @@ def read_chat(messages: list[Any]) -> Chat:
     if empty := next((role for role, text in turns if role != "system" and not text.strip()), None):
         raise ValueError(f"the {empty}'s message is empty; put its text in it")
     return Chat([turn for turn in turns if turn.text], images, reply)
+
+
+def is_printed_chat(text: str) -> bool:
+    """Whether the text is chat messages that a spreadsheet or pandas wrote into one cell."""
+    return bool(re.match(r"\s*([\[(]\s*)?\{", text) and _PRINTED_MESSAGE.search(text))
+
+
+def parse_printed_chat(text: str) -> list[Any]:
+    """The messages of a chat that is written as JSON, or as Python prints it. Raises ValueError."""
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        try:
+            value = ast.literal_eval(checked_text(text).strip())
+        except (SyntaxError, ValueError, TypeError, MemoryError):
+            raise ValueError(
+                f"the chat {reprlib.repr(text)} is not valid JSON ({error}); write it with `json.dumps`, "
+                "or save the rows as JSON lines or parquet"
+            ) from None
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def read_completion(completion: Any) -> Any:
+    """The reply of a prompt-completion row: a text, or a list with one message of the assistant."""
+    if isinstance(completion, str) and is_printed_chat(completion):
+        completion = parse_printed_chat(completion)
+    if not isinstance(completion, list):
+        return completion.strip() if isinstance(completion, str) else completion
+    if len(completion) != 1 or not isinstance(completion[0], dict) or _role(completion[0]) != "assistant":
+        raise ValueError(
+            f"`completion` must be a text or one message of the assistant, not {reprlib.repr(completion)}; "
+            "move the earlier messages to `prompt`"
+        )
+    return _content(completion[0], images=[])
 
 
 def read_instruction(instruction: str, fields: dict[str, Any]) -> Chat:
@@ -89,6 +128,18 @@ def marked_turns(turns: list[Turn], images: int) -> list[Turn]:
             f"the chat has {marks} {IMAGE_MARK} mark(s), but `images` has {images}; give one for each"
         )
     return turns
+
+
+def _role(message: dict[str, Any]) -> str:
+    role = str(message.get("role") or message.get("from")).lower()
+    return _ROLES.get(role, role)
+
+
+def _content(message: dict[str, Any], images: list[Any]) -> str:
+    """The message's text, with a mark for each of its images. Those are appended to `images`."""
+    content = message.get("content", message.get("value"))
+    parts = content if isinstance(content, list) else [content]
+    return "".join(_part(part, images) for part in parts)
 
 
 def _part(part: Any, images: list[Any]) -> str:

@@ -23,7 +23,7 @@ NAMES = {
     "source": ("source",),
 }
 ALPACA = ("input", "output", "history")  # read only beside `instruction`
-_SINCE_FIRST_RELEASE = ("instruction", "answers", *NAMES["system"])
+_SINCE_FIRST_RELEASE = ("instruction", "answers", "completion", *NAMES["system"])
 IMAGE_KEYS = ("bytes", "image", "path", "image_url", "url", "value")  # of an image given as an object
 NESTED_ANSWERS = {"reward_model": "ground_truth", "extra_info": "answer"}
 BOX_COLUMNS = {
@@ -39,9 +39,15 @@ BOX_COLUMNS = {
 OPTION_COLUMNS = [[f"{stem}{letter}" for letter in "abcdefghij"] for stem in ("", "option_", "choice_")]
 IMAGE_COLUMNS = [[f"{stem}{number}" for number in range(1, 17)] for stem in ("image_", "image")]
 OTHER_MEDIA = ("video", "videos", "video_path", "audio", "audios", "audio_path")
-BOX_NAMES = frozenset(NAMES["bbox"]).union(*BOX_COLUMNS)
+BOX_NAMES = frozenset([*NAMES["bbox"], "bbox_margin"]).union(*BOX_COLUMNS)
 KNOWN_NAMES = BOX_NAMES.union(
-    NESTED_ANSWERS, ALPACA, OTHER_MEDIA, *NAMES.values(), *OPTION_COLUMNS, *IMAGE_COLUMNS
+    ("completion", "source_key", "split"),
+    NESTED_ANSWERS,
+    ALPACA,
+    OTHER_MEDIA,
+    *NAMES.values(),
+    *OPTION_COLUMNS,
+    *IMAGE_COLUMNS,
 )
 
 
@@ -62,9 +68,15 @@ def first_of(fields: Mapping[str, Any], field: str) -> Any:
 
 
 class Columns:
-    """What each of a file's columns stands for, given the `FIELD=NAME` values of --column."""
+    """What each of a file's columns stands for, given the `FIELD=NAME` values of --column.
 
-    def __init__(self, pairs: Iterable[str] = (), first_release: bool = False) -> None:
+    In an image folder's metadata file, `file_name` holds the image and `FIELD_file_name` that field's.
+    """
+
+    def __init__(
+        self, pairs: Iterable[str] = (), first_release: bool = False, image_folder: bool = False
+    ) -> None:
+        self._image_folder = image_folder
         split = [pair.partition("=") for pair in pairs]
         for field, sign, name in split:
             if field not in NAMES or not name.strip():
@@ -79,13 +91,17 @@ class Columns:
         name = plain_name(column)
         if name in self.mapped:
             return self.mapped[name]
+        if self._image_folder and (match := re.fullmatch(r"(?:(.+)_)?file_names?", name)):
+            name = match[1] or "image_path"
         return name if name in KNOWN_NAMES and name not in self._displaced else None
 
     def image_hint(self, record: Mapping[str, Any]) -> str | None:
         """Suggest a --column flag, if an ignored column seems to hold the image."""
 
         def by_value(name: str) -> bool:
-            return bool(re.search(r"(?i)\.(jpe?g|png|webp|gif|bmp|tiff?|avif)\b", str(record[name])[:500]))
+            return bool(
+                re.search(r"(?i)\.(jpe?g|png|webp|gif|bmp|tiff?|avif|hei[cf])\b", str(record[name])[:500])
+            )
 
         ignored = [name for name in record if name and not self.meaning(name)]
         by_name = [name for name in ignored if re.search(r"(?i)im(a?ge?)|pic|photo|file|path", name)]

@@ -14,9 +14,12 @@ from megatron_opdv.data.records.answers import read_answers
 from megatron_opdv.data.records.bbox import read_boxes
 from megatron_opdv.data.records.chat import (
     Chat,
+    is_printed_chat,
     marked_turns,
+    parse_printed_chat,
     pasted,
     read_chat,
+    read_completion,
     read_instruction,
     with_system,
 )
@@ -33,7 +36,7 @@ from megatron_opdv.data.types import IMAGE_MARK, Box, ImageSource, Row, Turn
 from megatron_opdv.errors import RowError
 
 MAX_IMAGES = 256
-_FILE_NAME = re.compile(r"(?i)\.(jpe?g|jfif|png|webp|gif|bmp|tiff?|p[pg]m|jp2|avif|pdf)$")
+_FILE_NAME = re.compile(r"(?i)\.(jpe?g|jfif|png|webp|gif|bmp|tiff?|p[pg]m|jp2|avif|hei[cf]|pdf)$")
 
 
 @dataclass(frozen=True)
@@ -62,14 +65,16 @@ def make_row(record: object, index: int, where: str, reading: Reading) -> Row:
         if reading.first_release or IMAGE_MARK in turns[0].text:  # templates take no image in a system turn
             turns = pasted(turns)
         question = Turn("user", with_options(checked_text(turns[-1].text), options))
-        turns, answers = marked_turns([*turns[:-1], question], len(images)), read_answers(fields, chat.reply)
+        turns = marked_turns([*turns[:-1], question], len(images))
+        answers = read_answers(fields, chat.reply)
+        if not answers and "completion" in fields:
+            answers = read_answers({}, read_completion(fields["completion"]))
         refuse_placeholders("\n".join([*(turn.text for turn in turns), *answers]))
         _refuse_indices(answers, options)
         crops = _stand_ins(fields, "teacher_images", len(images), folder)
         boxes = _boxes(fields, images, bool(crops), reading, where)
         if reading.first_release and max(len(turns), len(answers), len(boxes) * (not crops)) > 1:
             raise ValueError("this run began with a release that took one turn, one box and one answer a row")
-        source, category = _label(fields, "source"), _label(fields, "category")
         return Row(
             index=index,
             where=where,
@@ -82,8 +87,9 @@ def make_row(record: object, index: int, where: str, reading: Reading) -> Row:
             context=tuple(turns[:-1]),
             more_boxes=tuple(boxes[1:]),
             more_answers=tuple(answers[1:]),
-            category=category,
-            source=source if source and _FILE_NAME.search(source) else None,  # often it names a data set
+            category=_label(fields, "category"),
+            source=_source_file(fields),
+            source_key=_label(fields, "source_key"),
         )
     except ValueError as error:
         hint = reading.columns.image_hint(record) if images == () and "`images`" in str(error) else None
@@ -106,6 +112,12 @@ def _label(fields: dict[str, Any], name: str) -> str | None:
     return (
         str(value).encode(errors="replace").decode().strip() if isinstance(value, str | int | float) else None
     )
+
+
+def _source_file(fields: dict[str, Any]) -> str | None:
+    """`source`, if it is a file's name. Often it names a whole data set instead."""
+    source = _label(fields, "source")
+    return source if source and _FILE_NAME.search(source) else None
 
 
 def _boxes(
@@ -152,8 +164,10 @@ def _chat(fields: dict[str, Any], record: Any) -> Chat:
             "the question is missing or empty; put it in `problem`, "
             f"or name its column with --column problem=NAME (the row has {found})"
         )
-    if isinstance(value, str) and "problem" not in fields and re.match(r"\s*\[\s*\{\s*\"", value):
-        value = _from_json(value)  # a chat that a spreadsheet or a parquet writer turned into text
+    if isinstance(value, str):
+        lists_objects = "problem" not in fields and re.match(r"""\s*\[\s*\{\s*["']""", value)
+        if lists_objects or is_printed_chat(value):
+            value = parse_printed_chat(value)
     if isinstance(value, list):
         return read_chat(value)
     if not isinstance(value, str):
@@ -161,13 +175,6 @@ def _chat(fields: dict[str, Any], record: Any) -> Chat:
     if "instruction" in fields and value is fields["instruction"]:
         return read_instruction(value, fields)
     return Chat([Turn("user", value)], [], None)
-
-
-def _from_json(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError as error:
-        raise ValueError(f"{reprlib.repr(text)} is not valid JSON ({error}); correct it") from None
 
 
 def _stand_ins(fields: dict[str, Any], field: str, images: int, folder: Path) -> tuple[ImageSource, ...]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from megatron_opdv.data.sources import MAX_ROW_BYTES
-from megatron_opdv.data.sources.text import BOM, SPACE, Span, TextFile, TextRecords
+from megatron_opdv.data.sources.text import SPACE, Span, TextFile, TextRecords, stored_bytes
 from megatron_opdv.errors import UserError
 
 MAX_DEPTH = 100
@@ -14,7 +14,7 @@ _CHUNK = 2**20
 _TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep; flatten it"
 # Floats are kept as text, so that an answer of 3.10 keeps its zero. Unescaped tabs in strings are allowed.
 _DECODER = json.JSONDecoder(parse_float=str, strict=False)
-_GAP = re.compile(f"(?:[{SPACE},]|{BOM})*+")
+_GAP = re.compile(f"[{SPACE},]*+")
 
 
 def open_json(file: TextFile) -> TextRecords:
@@ -59,11 +59,15 @@ def _values(file: TextFile) -> Iterator[Span]:
     Streaming parsers such as ijson give no byte offsets, which reading in any order needs.
     """
     file.stream.seek(0)
-    buffer, base, start, line = "", 0, 0, 1
+    buffer = ""
+    start = 0  # the first character of `buffer` that is still to be read
+    offset = 0  # the position of that character in the file, in bytes
+    line = 1
     ended = in_array = False
 
     def advance(end: int) -> None:
-        nonlocal start, line
+        nonlocal start, offset, line
+        offset += len(stored_bytes(buffer[start:end]))
         line += buffer.count("\n", start, end)
         start = end
 
@@ -91,10 +95,12 @@ def _values(file: TextFile) -> Iterator[Span]:
             if end - start > MAX_ROW_BYTES:
                 raise file.too_large(line)
             if ended or end < len(buffer) - 16:
-                yield Span(line, base + start, buffer[start:end])
+                yield Span(line, offset, buffer[start:end])
                 advance(end)
                 continue
         if len(buffer) - start > MAX_ROW_BYTES:
             raise file.too_large(line)
         more = file.stream.read(max(_CHUNK, len(buffer) - start))  # doubling reads a long row in linear time
-        buffer, base, start, ended = buffer[start:] + more, base + start, 0, not more
+        buffer = buffer[start:] + more
+        start = 0
+        ended = not more

@@ -16,6 +16,7 @@ from cachetools import LRUCache, cachedmethod
 
 from megatron_opdv.data.records.columns import NAMES, Columns
 from megatron_opdv.data.sources import MAX_ROW_BYTES
+from megatron_opdv.data.sources.features import decoded, features_of
 from megatron_opdv.errors import RunError, UserError
 
 # Parquet can only be read from the start of a row group. A small group is read whole, as one piece. A large
@@ -41,10 +42,12 @@ class ParquetRecords:
         try:
             self._file = pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
             names = self._file.schema_arrow.names
+            self._features = features_of(self._file.schema_arrow)
             groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
             self._groups = [(group.num_rows, group.total_byte_size) for group in groups]
-        except (pa.ArrowException, OSError, ValueError) as error:
+        except (pa.ArrowException, OSError, ValueError, TypeError) as error:
             raise self._damaged(error) from None
+        self.names = names
         self._columns = [name for name in names if columns.meaning(name)]
         if not any(columns.meaning(name) in NAMES["problem"] for name in names):
             raise UserError(
@@ -81,9 +84,18 @@ class ParquetRecords:
         if table.get_total_buffer_size() > MAX_ROW_BYTES and row.nbytes > MAX_ROW_BYTES:
             raise ValueError(f"the row is over {MAX_ROW_BYTES // 2**20} MiB; keep its images in files")
         try:
-            return row.to_pylist()[0] | self._unread
+            return decoded(row.to_pylist()[0], self._features) | self._unread
         except (pa.ArrowException, OverflowError) as error:
             raise ValueError(f"a value cannot be read ({error}); store text and numbers only") from None
+
+    def column(self, name: str) -> list[object]:
+        try:
+            with self._lock:
+                self._require_unchanged()
+                values = self._file.read([name], use_threads=False).column(name).to_pylist()
+            return [decoded(value, self._features.get(name)) for value in values]
+        except (pa.ArrowException, OSError, ValueError) as error:
+            raise self._damaged(error) from None
 
     def _find(self, group: int, row: int) -> tuple[pa.Table, int]:
         """The piece that holds this row of the group, and the row's index in that piece."""

@@ -9,11 +9,12 @@ from functools import partial
 
 from megatron_opdv.data.records.columns import BOX_NAMES, KNOWN_NAMES, NAMES, Columns, plain_name
 from megatron_opdv.data.sources import MAX_ROW_BYTES
-from megatron_opdv.data.sources.text import SPACE, Span, TextFile, TextRecords
+from megatron_opdv.data.sources.text import BOM, SPACE, Span, TextFile, TextRecords
 from megatron_opdv.errors import UserError
 
 _DELIMITERS = "\t,;|"
 _TITLE_LINES = 50
+_NAME_LENGTH = 100
 _QUOTES = 'put a cell that holds the separator, a line break or a " in quotes, and write each " in it as ""'
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
@@ -39,17 +40,14 @@ def open_table(file: TextFile, columns: Columns) -> TextRecords | None:
     spans = _rows(file, line, delimiter, names)
     # An unknown column keeps its spelling, because messages show it.
     keys = [
-        name if name in KNOWN_NAMES else _text(cell).strip() for name, cell in zip(names, cells, strict=False)
+        name if name in KNOWN_NAMES else cell[:_NAME_LENGTH].strip()
+        for name, cell in zip(names, cells, strict=False)
     ]
     return TextRecords(file, spans, partial(_parse, delimiter=delimiter, names=keys))
 
 
 def _name(cell: str) -> str:
-    return plain_name(_text(cell))
-
-
-def _text(cell: str) -> str:
-    return cell[:100].encode("latin-1").decode(errors="replace")
+    return plain_name(cell[:_NAME_LENGTH])
 
 
 def _reader(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
@@ -67,7 +65,7 @@ def _rows(file: TextFile, header_line: int, delimiter: str, names: list[str]) ->
                 taken.append(span)
                 if size > MAX_ROW_BYTES:
                     raise file.too_large(taken[0].line)
-                yield span.text
+                yield span.text.removeprefix(BOM)  # files joined by `cat` keep their marks
 
     reader = _reader(feed(), delimiter)
     while True:

@@ -3,7 +3,6 @@
 import datetime
 import json
 import os
-import re
 import tempfile
 import warnings
 import weakref
@@ -11,21 +10,34 @@ import zipfile
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
-from decimal import ROUND_HALF_UP, Decimal
+from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from defusedxml import DefusedXmlException, ElementTree
 from openpyxl import load_workbook
 from openpyxl.utils import get_column_letter, range_boundaries
 
 from megatron_opdv.data.records.columns import BOX_NAMES, NAMES, Columns
+from megatron_opdv.data.sources.number_format import as_shown
 from megatron_opdv.errors import UserError, first_line
 
 MAX_BYTES = 128 * 2**20  # unpacked
 MAX_COLUMNS = 256
 _MAX_ROWS, _TITLE_ROWS = 2**20, 50  # the first is Excel's own limit
 _TOO_LARGE = 'save the sheet as "CSV UTF-8", which has no such limit'
+_HIDDEN = (
+    "the row is hidden or filtered out in the sheet; show it to use it, "
+    "or leave it out by deleting it or with --on-bad-row skip"
+)
+
+
+class _Layout(NamedTuple):
+    """What openpyxl's read-only mode does not tell of a sheet. Rows count from 1, columns from 0."""
+
+    merges: dict[int, list[tuple[int, int]]]  # by first row: each merged cell's column and last row
+    uncomputed: dict[int, set[int]]  # by row: the columns whose formulas have no stored result
+    hidden_rows: set[int]
 
 
 class WorkbookRecords:
@@ -99,7 +111,7 @@ class WorkbookRecords:
         self, sheet: Any, start: int, header: list[str]
     ) -> Iterator[tuple[int, dict[str, Any] | str]]:
         """Each row with its number. A bad one is its message."""
-        merges, uncomputed = _hidden_facts(sheet)
+        merges, uncomputed, hidden_rows = _read_layout(sheet)
         merged: dict[int, tuple[int, Any]] = {}  # by column: the last row of a merged cell, and that cell
         meanings = [self._columns.meaning(name) for name in header]
         rows = sheet.iter_rows(min_row=start + 1, max_row=_MAX_ROWS, max_col=len(header))
@@ -109,6 +121,9 @@ class WorkbookRecords:
             }
             values = ["" if cell.value is None else str(cell.value).strip() for cell in row]
             if values == header or not (any(values) or number in uncomputed):
+                continue
+            if number in hidden_rows:
+                yield number, _HIDDEN
                 continue
             record: dict[str, Any] = {}
             try:
@@ -133,9 +148,11 @@ def _check_archive(path: Path) -> None:
         raise UserError(f"{path} unpacks to over {MAX_BYTES // 2**20} MiB; {_TOO_LARGE}")
 
 
-def _hidden_facts(sheet: Any) -> tuple[dict[int, list[tuple[int, int]]], dict[int, set[int]]]:
-    """What openpyxl gives as empty cells, by row: merged cells with their last rows, and bare formulas."""
-    merges, uncomputed = defaultdict(list), defaultdict(set)
+def _read_layout(sheet: Any) -> _Layout:
+    merges = defaultdict(list)
+    uncomputed = defaultdict(set)
+    hidden_rows = set()
+    row = 0
     with sheet._get_source() as source:
         for _, element in ElementTree.iterparse(source):
             tag = element.tag.rpartition("}")[2]
@@ -147,8 +164,11 @@ def _hidden_facts(sheet: Any) -> tuple[dict[int, list[tuple[int, int]]], dict[in
                     left, top, _, _ = range_boundaries(element.get("r"))
                     uncomputed[top].add(left - 1)
             elif tag == "row":
+                row = int(element.get("r", row + 1))
+                if element.get("hidden") in ("1", "true"):
+                    hidden_rows.add(row)
                 element.clear()
-    return merges, uncomputed
+    return _Layout(merges, uncomputed, hidden_rows)
 
 
 def _value(cell: Any, exact: bool) -> Any:
@@ -167,8 +187,4 @@ def _value(cell: Any, exact: bool) -> Any:
     if exact or value is None or isinstance(value, bool):
         return value
     number = Decimal(f"{value:.15g}")  # Excel's own precision
-    if not (shape := re.fullmatch(r"(0+)(?:\.(0+))?(%?)", cell.number_format)):
-        return f"{(number * 100).normalize():f}%" if "%" in cell.number_format else f"{number:f}"
-    digits, decimals, percent = shape.groups("")
-    number = (number * (100 if percent else 1)).quantize(Decimal(10) ** -len(decimals), ROUND_HALF_UP)
-    return f"{number:f}".zfill((number < 0) + len(digits) + bool(decimals) + len(decimals)) + percent
+    return as_shown(number, cell.number_format)

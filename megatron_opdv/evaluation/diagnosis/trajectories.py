@@ -10,8 +10,8 @@ from itertools import chain, islice
 from tqdm import tqdm
 
 from megatron_opdv.data import views
-from megatron_opdv.data.collection.shards import TRAINING
 from megatron_opdv.data.prompts import PromptBuilder
+from megatron_opdv.data.sides import TRAINING
 from megatron_opdv.data.types import Prompt, Row, RowSource
 from megatron_opdv.errors import RowError, RunError, UserError
 from megatron_opdv.evaluation import loading

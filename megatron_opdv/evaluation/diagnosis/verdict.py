@@ -110,11 +110,21 @@ def _decide(figures: Record, rows: Sequence[Answers]) -> tuple[bool | None, str,
             return False, no, "The model answers alike on both."
         reason = "Read the responses that differ, or give the rows an `answer` to have them scored."
         return None, "Without answers, it is not known whether zooming helps.", reason
+    if max(figures["full_accuracy"]["value"], figures["crop_accuracy"]["value"]) < SMALL:
+        reason = (
+            "Hardly any response matches its row's answer, on either view. Read them on the page: ask for "
+            "the answers' own wording, or use a stronger model."
+        )
+        return None, "It is not shown that zooming helps.", reason
     if gain["high"] < SMALL:
         if figures["full_accuracy"]["value"] >= 1 - SMALL:
             return False, no, "The model is already right on the full image. Use harder rows."
         return False, no, "The crop is hardly easier than the image. Try tighter boxes, or a stronger model."
-    return None, "It is not shown that zooming helps.", "These rows are too few to tell; raise --limit."
+    return (
+        None,
+        "It is not shown that zooming helps.",
+        "These rows are too few to tell. Give more, with a higher --limit.",
+    )
 
 
 def _measured(figures: Record, rows: Sequence[Answers]) -> list[str]:

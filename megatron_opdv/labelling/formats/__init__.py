@@ -1,83 +1,203 @@
-"""Tells what kind of source a path is, and reads it."""
+"""Reads a source: annotations in any of the formats, bare images or PDFs."""
 
 import hashlib
+import os
 import pickle
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from megatron_opdv.errors import RowError, UserError
-from megatron_opdv.labelling.formats import pdf
-from megatron_opdv.labelling.formats.coco import read_coco
+from megatron_opdv.labelling.formats import detect, pdf
+from megatron_opdv.labelling.formats.coco import is_annotations_folder, read_coco
 from megatron_opdv.labelling.formats.files import Folders, is_image
+from megatron_opdv.labelling.formats.labelme import read_labelme
+from megatron_opdv.labelling.formats.splits import split_of_folders
 from megatron_opdv.labelling.formats.voc import read_voc
 from megatron_opdv.labelling.formats.yolo import read_yolo
-from megatron_opdv.labelling.photos import UNREADABLE, Photo, Remark
+from megatron_opdv.labelling.formats.yolo_folder import read_yolo_folder
+from megatron_opdv.labelling.photos import UNREADABLE, Photo, Remark, looks_like_fractions
 
-_KINDS = "a COCO .json file, a YOLO data.yaml, a PDF, or a folder of Pascal VOC files, images or PDFs"
+type Entries = Iterator[Photo | Remark]
+
+_KINDS = "a COCO .json file, a YOLO data.yaml, a PDF, or a folder of annotations, images or PDFs"
+_ONE_FILE = "photos of different names that match one file (--images names the parent of their folders)"
 
 
 class Source:
-    """Read whole at once, so that a mistake shows before any work, and then kept in a temporary file."""
+    """Iterates over a source's photos, and over remarks on what it leaves out.
 
-    def __init__(self, path: Path, images: Path | None = None) -> None:
+    It is read whole at once, so that a mistake shows before any work, and then kept in a temporary file.
+
+    Args:
+        path: A file of annotations, a PDF, or a folder.
+        images: The folder of the images, if they are not with the annotations.
+        ignore_labels: Whether to read a folder as bare images, whatever else it holds.
+    """
+
+    def __init__(self, path: Path, images: Path | None = None, ignore_labels: bool = False) -> None:
         if images and not images.is_dir():
             raise UserError(f"--images: {images} is not a folder")
         if not (path.is_dir() or path.is_file()):
             raise UserError(f"{path} is no file or folder; give {_KINDS}")
-        self.path, self.folders = path, Folders(path if path.is_dir() else path.parent, images)
+        if ignore_labels and not path.is_dir():
+            raise UserError(f"--ignore-labels needs a folder of images, and {path} is a file")
+        self.path = path
         self.notes: list[str] = []
-        self.count = self.photos = 0  # with and without the remarks
+        self.count = 0  # of photos and remarks
         self.annotated = False
         self.copy_bytes = 0  # of one copy of its image for each box
+        self.fingerprint = ""  # of the images and their boxes
+        self.split_fingerprint = ""
+
+        self._images = images
+        self._folders = Folders(path if path.is_dir() else path.parent, images)
+        self._contested: set[int] = set()  # hashes of the files that several names led to
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as this object)
         weakref.finalize(self, self._spool.close)
-        digest = hashlib.sha256()
         try:
-            for entry in self._read(images):
-                pickle.dump(entry, self._spool)
-                self.count += 1
-                if isinstance(entry, Photo):
-                    size = entry.path.stat().st_size if entry.path.exists() else 0
-                    self.photos += 1
-                    self.annotated = entry.annotations is not None
-                    self.copy_bytes += size * len(entry.annotations or ())
-                    digest.update(
-                        repr((self.count, entry.path.name, size, entry.size, entry.annotations)).encode()
-                    )
+            self._store(self._read_folder(ignore_labels) if path.is_dir() else self._read_file())
         except OSError as error:
             raise UserError(f"{error.filename or path} cannot be read: {error.strerror}") from None
-        self.fingerprint = f"{self.count}-{digest.hexdigest()[:16]}"
-        if not self.photos:
-            first = next(iter(self), None)
-            why = (
-                f"Left out: {first.reason}, first {first.detail}"
-                if isinstance(first, Remark)
-                else f"Give {_KINDS}"
-            )
-            raise UserError(f"{path} gives no image. {why}")
+        self._require_photos()
+        self._require_pixels()
 
-    def __iter__(self) -> Iterator[Photo | Remark]:
+    def __iter__(self) -> Entries:
         self._spool.seek(0)
-        return (pickle.load(self._spool) for _ in range(self.count))
+        for _ in range(self.count):
+            entry = pickle.load(self._spool)
+            if isinstance(entry, Photo) and entry.guessed and hash(entry.path) in self._contested:
+                entry = Remark(_ONE_FILE, f"{entry.listed_as!r} and another both match {entry.path}")
+            yield entry
 
-    def _read(self, images: Path | None) -> Iterator[Photo | Remark]:
-        path, folders = self.path, self.folders
-        suffix = "" if path.is_dir() else path.suffix.lower()
+    def _store(self, entries: Entries) -> None:
+        digest = hashlib.sha256()
+        split_digest = hashlib.sha256()
+        first_names: dict[int, int] = {}  # hashes take less memory than paths
+        for entry in entries:
+            self.count += 1
+            if isinstance(entry, Photo):
+                if entry.split is None:
+                    entry = replace(entry, split=split_of_folders(self._folders, entry.path))
+                if first_names.setdefault(hash(entry.path), hash(entry.listed_as)) != hash(entry.listed_as):
+                    self._contested.add(hash(entry.path))
+                size = entry.path.stat().st_size if entry.path.exists() else 0
+                self.annotated = entry.annotations is not None
+                self.copy_bytes += size * len(entry.annotations or ())
+                digest.update(
+                    repr((self.count, entry.path.name, size, entry.size, entry.annotations)).encode()
+                )
+                split_digest.update(repr(entry.split).encode())
+            pickle.dump(entry, self._spool)
+        self.fingerprint = f"{self.count}-{digest.hexdigest()[:16]}"
+        self.split_fingerprint = split_digest.hexdigest()[:16]
+
+    def _require_photos(self) -> None:
+        if any(isinstance(entry, Photo) for entry in self):
+            return
+        first = next(iter(self), None)
+        if isinstance(first, Remark):
+            raise UserError(f"{self.path} gives no image. Left out: {first.reason}, first {first.detail}")
+        raise UserError(f"{self.path} gives no image. Give {_KINDS}")
+
+    def _require_pixels(self) -> None:
+        """Refuse a format that has pixels if most of its boxes run from 0 to 1."""
+        boxes = 0
+        fractions = 0
+        for entry in self:
+            if isinstance(entry, Photo) and not entry.fractions:
+                for annotation in entry.annotations or ():
+                    boxes += 1
+                    fractions += looks_like_fractions(annotation.box)
+        if fractions > boxes / 2:
+            raise UserError(
+                f"{self.path}: {fractions:,} of {boxes:,} boxes run from 0 to 1, but this format's are in "
+                "pixels. Multiply them by each image's width and height, or export them as YOLO."
+            )
+
+    def _read_file(self) -> Entries:
+        suffix = self.path.suffix.lower()
+        if suffix == ".json" and detect.json_kind(self.path) == detect.LABELME:
+            return read_labelme([self.path], self._folders)
         if suffix == ".json":
-            return read_coco(path, folders)
+            return self._read_coco([self.path])
         if suffix in (".yaml", ".yml"):
-            return read_yolo(path, folders)
-        if path.is_dir() and any(file.suffix.lower() == ".xml" for file in folders.walk(path)):
-            return read_voc(folders)
-        if not (path.is_dir() or suffix == ".pdf"):
-            raise UserError(f"{path} is not {_KINDS}; give one of those")
-        if images:
-            raise UserError(f"--images has no effect, as {path} has no annotations; remove it")
-        return self._bare(map(folders.inside, folders.walk(path)) if path.is_dir() else [path])
+            return read_yolo(self.path, self._folders)
+        if suffix == ".pdf":
+            return self._read_bare([self.path])
+        raise UserError(f"{self.path} is not {_KINDS}; give one of those")
 
-    def _bare(self, files: Iterable[Path]) -> Iterator[Photo | Remark]:
+    def _read_folder(self, ignore_labels: bool) -> Entries:
+        folders = self._folders
+        files = list(folders.walk(self.path))
+        found = {} if ignore_labels else detect.find_annotations(files, folders)
+        if not found:
+            if not ignore_labels:
+                detect.refuse_unread_labels(files, folders)
+                self._note_labels_nearby()
+            return self._read_bare(map(folders.inside, files))
+
+        kind, *other_kinds = found
+        for other in other_kinds:
+            self.notes.append(f"{kind} files are read, and not {other} files such as {found[other][0]}")
+        paths = found[kind]
+        if kind == detect.YOLO_FOLDER:
+            return read_yolo_folder(files, folders)
+        if kind == detect.VOC:
+            return self._with_unlabelled(read_voc(paths, folders))
+        if kind == detect.LABELME:
+            return self._with_unlabelled(read_labelme(paths, folders))
+        if kind == detect.COCO:
+            return self._with_unlabelled(self._read_coco(paths))
+        if len(paths) > 1:
+            raise UserError(f"{self.path} has both {paths[0]} and {paths[1]}; give the one that you mean")
+        return read_yolo(paths[0], Folders(paths[0].parent, self._images))
+
+    def _read_coco(self, paths: list[Path]) -> Entries:
+        folder = self._folders.source
+        if is_annotations_folder(folder):  # the images lie beside that folder
+            folder = folder.absolute() if not folder.name else folder
+            self._folders = Folders(folder.parent, self._images)
+            paths = [path if path.is_relative_to(folder) else path.absolute() for path in paths]
+
+        # A file of all the photos may lie beside the files of its splits.
+        first_files: dict[int, Path] = {}
+        for path in paths:
+            for entry in read_coco(path, self._folders):
+                if isinstance(entry, Photo) and len(paths) > 1:
+                    key = hash((entry.path, entry.annotations, entry.split or "train"))
+                    if first_files.setdefault(key, path) != path:
+                        entry = Remark("photos that another file lists too", f"{path}: {entry.listed_as!r}")
+                yield entry
+
+    def _with_unlabelled(self, entries: Entries) -> Entries:
+        """Add the images that no annotation names, so that they are counted."""
+        folders = self._folders
+        named = set()
+        for entry in entries:
+            if isinstance(entry, Photo):
+                named.add(hash(entry.path))
+            yield entry
+        for path in folders.walk(folders.images):
+            if is_image(path) and hash(path) not in named:
+                yield Photo(path, ())
+
+    def _note_labels_nearby(self) -> None:
+        folder = self.path.absolute()
+        for parent in (folder, folder.parent):
+            if parent.name.lower() not in ("images", "jpegimages"):
+                continue
+            for name in ("labels", "annotations", "Annotations"):
+                if os.path.isdir(parent.with_name(name)):  # noqa: PTH112 (Path's raises on a forbidden folder)
+                    self.notes.append(
+                        f"{parent.with_name(name)} is not read; to use it, give {parent.parent}"
+                    )
+
+    def _read_bare(self, files: Iterable[Path]) -> Entries:
+        if self._images:
+            raise UserError(f"--images has no effect, as {self.path} has no annotations; remove it")
         for file in files:
             if is_image(file):
                 yield Photo(file)
@@ -87,8 +207,4 @@ class Source:
                 except RowError as error:
                     yield Remark(UNREADABLE, str(error))
             else:
-                if file.suffix.lower() in (".json", ".yaml", ".yml") and not self.notes:
-                    self.notes.append(
-                        f"{file} is not read; if it holds boxes, give it in place of the folder"
-                    )
                 yield Remark("files that are neither an image nor a PDF", str(file))

@@ -7,7 +7,8 @@ from pathlib import Path, PureWindowsPath
 
 from megatron_opdv.errors import UserError
 
-IMAGE_SUFFIXES = ".jpg .jpeg .jfif .png .webp .gif .bmp .tif .tiff .ppm .pgm .jp2 .avif".split()  # noqa: SIM905
+LOSSY_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".heic", ".heif", ".hif")
+IMAGE_SUFFIXES = (*LOSSY_SUFFIXES, ".png", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".jp2")
 RECORD = "make.json"  # marks a folder that `opdv data make` wrote
 
 
@@ -19,7 +20,8 @@ class Folders:
     """The source's folder, and the one of --images."""
 
     def __init__(self, source: Path, images: Path | None) -> None:
-        self.source, self.images = source, images or source
+        self.source = source
+        self.images = images or source
         self._allowed = source.resolve(), self.images.resolve()
         self._listing = lru_cache(8)(_by_folded_name)
 
@@ -50,6 +52,44 @@ class Folders:
                 f"{path} is over {limit // 2**10:,} KiB, too large for its kind; check what it is"
             )
         return path.read_bytes()
+
+    def lines(self, path: Path, limit: int) -> Iterator[tuple[str, str]]:
+        """Yield where each line of a text file is, as messages name it, and its text. Blank lines too."""
+        try:
+            text = self.read(path, limit).decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+        for number, line in enumerate(text.splitlines(), 1):
+            yield f"{path}, line {number}", line.strip()
+
+    def parts(self, path: Path) -> tuple[str, ...]:
+        """Return the parts of a path below --images or the source, or only its name if it is in neither."""
+        for root in (self.images, self.source):
+            if path.is_relative_to(root):
+                return path.relative_to(root).parts
+        return (path.name,)
+
+    def image_of(self, annotation: Path, names: list[str]) -> Path | None:
+        """Find the image of a file that annotates one photo, and that calls it one of `names`.
+
+        The image named like the annotation file comes first: renaming a pair leaves `names` stale.
+        """
+        parts = annotation.parent.relative_to(self.source).parts
+        bases = [self.images.joinpath(*parts)]
+        for depth in range(len(parts)):  # Annotations/a/1.xml goes with JPEGImages/a/1.jpg
+            for folder in ("JPEGImages", "images"):
+                bases.append(self.images.joinpath(*parts[:depth], folder, *parts[depth + 1 :]))
+        bases += [bases[0] / "JPEGImages", bases[0] / "images", self.images]
+
+        stated = [PureWindowsPath(name).suffix for name in names if is_image(Path(name))]
+        for base in filter(Path.is_dir, bases):
+            for suffix in (*stated, *IMAGE_SUFFIXES):
+                if found := self.in_folder(base, annotation.stem + suffix):
+                    return found
+        for name in names:
+            if found := self.find(name, bases, annotation):
+                return found
+        return None
 
     def find(self, name: str, bases: Iterable[Path], where: str | Path) -> Path | None:
         """The file or folder that `name` means. A path from another machine is matched by its last parts."""

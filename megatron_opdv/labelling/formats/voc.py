@@ -1,37 +1,75 @@
 """Pascal VOC: one XML file a photo."""
 
+from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path, PureWindowsPath
+from functools import cache, partial
+from pathlib import Path
 from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml import DefusedXmlException, ElementTree
 
 from megatron_opdv.errors import UserError
-from megatron_opdv.labelling.formats.files import IMAGE_SUFFIXES, Folders, is_image
-from megatron_opdv.labelling.photos import Annotation, Photo, Remark, missing, number, stated_size
+from megatron_opdv.labelling.formats.files import Folders
+from megatron_opdv.labelling.formats.splits import (
+    MAX_LIST_BYTES,
+    split_of_folder,
+    split_of_folders,
+    splits_by_member,
+)
+from megatron_opdv.labelling.photos import (
+    Annotation,
+    Photo,
+    Remark,
+    box_around_rotated,
+    missing,
+    number,
+    stated_size,
+)
 
 MAX_BYTES = 4 * 2**20
 
 
-def read_voc(folders: Folders) -> Iterator[Photo | Remark]:
-    used = set()
-    for path in folders.walk(folders.source):
-        if path.suffix.lower() != ".xml":
-            continue
+def read_voc(files: list[Path], folders: Folders) -> Iterator[Photo | Remark]:
+    """Yield the photo of each XML file."""
+    image_sets = cache(partial(_image_sets, folders))
+    for path in files:
         root = _parse(path, folders)
         annotations = tuple(
-            _annotation(each, f"{path}, object {place}")
-            for place, each in enumerate(root.findall("object"), 1)
+            _annotation(element, f"{path}, object {position}")
+            for position, element in enumerate(root.findall("object"), 1)
         )
         size = stated_size(_text(root, "size/width"), _text(root, "size/height"), path)
-        if image := _image(path, root, folders):
-            used.add(hash(image))
-            yield Photo(image, annotations, size)
-        else:
+        names = [name for tag in ("filename", "path") if (name := _text(root, tag))]
+        image = folders.image_of(path, names)
+        if image is None:
             yield missing(_text(root, "filename") or path.stem, path)
-    for path in folders.walk(folders.images):
-        if is_image(path) and hash(path) not in used:
-            yield Photo(path, ())
+            continue
+
+        split = split_of_folders(folders, path)
+        for folder in path.parents:
+            if folder.name.lower() == "annotations" and folder.parent.is_relative_to(folders.source):
+                name = path.relative_to(folder).with_suffix("").as_posix()
+                split = image_sets(folder.parent).get(name, split)
+        guessed = image.with_suffix("") != path.with_suffix("")
+        yield Photo(image, annotations, size, split=split, listed_as=str(path), guessed=guessed)
+
+
+def is_voc(path: Path, folders: Folders) -> bool:
+    """Whether it is a whole Pascal VOC file, and no other XML."""
+    try:
+        _parse(path, folders)
+    except UserError:
+        return False
+    return True
+
+
+def _image_sets(folders: Folders, root: Path) -> dict[str, str]:
+    """Return the split of each image that ImageSets/Main lists, by its name without a suffix."""
+    listed: dict[str, set[str]] = defaultdict(set)
+    for path in sorted([*root.glob("ImageSets/*.txt"), *root.glob("ImageSets/Main/*.txt")]):
+        if split := split_of_folder(path.stem):
+            listed[split].update(line for _, line in folders.lines(path, MAX_LIST_BYTES) if line)
+    return splits_by_member(listed)
 
 
 def _parse(path: Path, folders: Folders) -> Element:
@@ -44,7 +82,7 @@ def _parse(path: Path, folders: Folders) -> Element:
     if root.tag != "annotation":
         raise UserError(
             f"{path} is no Pascal VOC file: it starts with <{root.tag[:80]}>, not <annotation>. "
-            "Export the boxes as Pascal VOC, or move this file away."
+            "Export the boxes as Pascal VOC, move this file away, or pass --ignore-labels."
         )
     return root
 
@@ -58,23 +96,8 @@ def _annotation(element: Element, where: str) -> Annotation:
         number(element.findtext(f"bndbox/{name}"), f"<{name}>", where)
         for name in ("xmin", "ymin", "xmax", "ymax")
     )
-    return Annotation((x1, y1, x2, y2), _text(element, "name"))
-
-
-def _image(path: Path, root: Element, folders: Folders) -> Path | None:
-    """The image named like the XML file comes first: renaming a pair leaves <filename> stale."""
-    parts = path.parent.relative_to(folders.source).parts
-    bases = [folders.images.joinpath(*parts)]
-    for place in range(len(parts)):  # Annotations/a/1.xml goes with JPEGImages/a/1.jpg
-        bases += [
-            folders.images.joinpath(*parts[:place], name, *parts[place + 1 :])
-            for name in ("JPEGImages", "images")
-        ]
-    bases += [bases[0] / "JPEGImages", bases[0] / "images", folders.images]
-    names = [name for tag in ("filename", "path") if (name := _text(root, tag))]
-    stated = [suffix for name in names if (suffix := PureWindowsPath(name).suffix).lower() in IMAGE_SUFFIXES]
-    for base in filter(Path.is_dir, bases):
-        for suffix in (*stated, *IMAGE_SUFFIXES):
-            if found := folders.in_folder(base, path.stem + suffix):
-                return found
-    return next(filter(None, (folders.find(name, bases, path) for name in names)), None)
+    rotation = 0.0
+    for attribute in element.findall("attributes/attribute"):
+        if _text(attribute, "name") == "rotation":
+            rotation = number(_text(attribute, "value"), "the rotation", where)
+    return Annotation(box_around_rotated((x1, y1, x2, y2), rotation), _text(element, "name"))

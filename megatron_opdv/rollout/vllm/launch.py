@@ -62,12 +62,17 @@ def server_launch(
         command += on_gpu
         if model.family.startswith("qwen3_5") and "--max-num-seqs" not in on_gpu:
             command += ["--max-num-seqs", str(MAX_SEQUENCES)]
-    if limit := lora_rank and next((each for each in _LORA_RANKS if each >= lora_rank), None):
+    if limit := lora_rank and lora_rank_limit(lora_rank):
         command += ["--enable-lora", "--max-lora-rank", str(limit)]
         defaults["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     return Launch(
         command, {name: os.environ.get(name, value) for name, value in defaults.items()} | ENVIRONMENT
     )
+
+
+def lora_rank_limit(rank: int) -> int | None:
+    """Return the lowest --max-lora-rank that admits this rank, if vLLM has one."""
+    return next((limit for limit in _LORA_RANKS if limit >= rank), None)
 
 
 def find_vllm(named: str | None) -> Path:

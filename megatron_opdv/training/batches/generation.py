@@ -7,12 +7,11 @@ from collections.abc import Callable
 from megatron_opdv.distributed.world import World
 from megatron_opdv.rollout.protocol import Request, Sampling, StaleWeights
 from megatron_opdv.run.outcome import Outcome
-from megatron_opdv.storage import Record
 from megatron_opdv.training.batches.batch import Batch, Group
 from megatron_opdv.training.batches.loader import Loader
 from megatron_opdv.training.batches.sampler import Drawn, Sampler
 from megatron_opdv.training.batches.server_sampler import ServerSampler
-from megatron_opdv.training.batches.validation import validate
+from megatron_opdv.training.batches.validation import Answerer
 from megatron_opdv.training.meter import Meter
 from megatron_opdv.training.planning.plan import Plan
 from megatron_opdv.training.student import Student
@@ -26,6 +25,7 @@ class Generation:
     ) -> None:
         self._plan, self._world, self._sampler, self._meter = plan, world, sampler, meter
         self._outcome, self._loader = outcome, Loader(plan, world)
+        self.answerer = Answerer(plan, self._loader, sampler, world) if sampler else None
         settings = plan.settings
         self._sampling = Sampling(
             settings.rollouts_per_prompt, settings.max_response_length, settings.temperature, settings.top_p
@@ -70,10 +70,6 @@ class Generation:
             self._finish_next()
             if self._sampler and not self._outcome.failed:
                 self._sampler.follow(student)
-
-    def answer_held_out(self) -> tuple[list[Record], dict[int, str]]:
-        assert self._sampler
-        return validate(self._plan, self._loader, self._sampler, self._world)
 
     def close(self) -> None:
         self._loader.close()

@@ -66,9 +66,11 @@ def parse_settings(argv: Sequence[str]) -> Settings:
 
 def _defaults(given: dict[str, Any], adapters: bool) -> dict[str, Any]:
     embedded = not ({"rollout_url", "colocate_rollouts", "replay_rollouts"} & given.keys())
+    # On a GPU an image takes milliseconds to encode, and the first rows of the paper's shape would fill it.
+    caches = embedded and given.get("vision_encoder") != "trained" and not torch.cuda.is_available()
     defaults = {
         "keep_checkpoints": 0 if "save_interval" in given else 2,
-        "feature_cache_mb": 2048 if embedded and given.get("vision_encoder") != "trained" else 0,
+        "feature_cache_mb": 2048 if caches else 0,
     }
     own = METHODS[given.get("method", Settings.method)].defaults
     if adapters:  # whose best rate is about ten times that of full training, whatever their rank

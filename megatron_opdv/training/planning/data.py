@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from megatron_opdv.checkpoint import folders
 from megatron_opdv.checkpoint.folders import Checkpoint
 from megatron_opdv.config.flags import dashed
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.data.check import RowCheck, scale_to_fit
-from megatron_opdv.data.collection.row_set import RowSet, open_set
-from megatron_opdv.data.collection.shards import HELD_OUT
-from megatron_opdv.data.collection.split import image_keys, split_rows
+from megatron_opdv.data.collection.row_set import open_set
 from megatron_opdv.data.prompts import PromptBuilder, PromptShape
+from megatron_opdv.data.sides import HELD_OUT
 from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import UserError
 from megatron_opdv.methods.base import METHODS, Method
@@ -21,7 +21,9 @@ from megatron_opdv.models.hub import HfModel
 from megatron_opdv.rollout.replay import ReplayEngine
 from megatron_opdv.run.image_scaling import target_length
 from megatron_opdv.run.start import began_with_first_release
+from megatron_opdv.storage import read_run_config
 from megatron_opdv.training.batches.schedule import CheckedRows, Schedule
+from megatron_opdv.training.planning.held_out import Split, choose_split
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class TrainingData:
 
 def open_data(
     settings: Settings, source: HfModel, world: World | None, teacher_prompts: PromptBuilder | None
-) -> tuple[Method, TrainingData]:
+) -> tuple[Method, TrainingData, Split]:
     """The method comes with the final settings, as the data may decide the number of steps."""
     reading = settings.box_format, settings.column, settings.box_padding
     rows = open_set(settings.data_path, *reading)
@@ -93,7 +95,8 @@ def open_data(
     teacher_prompts = teacher_prompts or prompts
     length, is_settled = target_length(settings, rows.fingerprint)
     scale_to_fit(settings, prompts, teacher_prompts, length)
-    training, held_back = _split(rows, settings.split, world)
+    split = choose_split(settings, rows, world)
+    training, held_back = split.sides
     if settings.epochs:
         steps = round(settings.epochs * len(training) / settings.global_batch_size, 9)
         settings = replace(settings, train_iters=max(1, math.ceil(steps)))
@@ -103,6 +106,7 @@ def open_data(
             settings.replay_rollouts, len(rows), source.vocab_size, source.end_ids, rows.fingerprint
         )
         settings = _follow_replay(settings, replay)
+    settings = _with_warm_up(settings)
     method = METHODS[settings.method](settings)
     checked = CheckedRows(rows, method.row_check(prompts, teacher_prompts), settings, world)
     schedule, held_out = Schedule(checked, training, settings, replay), None
@@ -114,21 +118,18 @@ def open_data(
         held_out = CheckedRows(rows, check, settings, world)
         held_out.check(held_back.tolist())
         held_out.require_a_good_row()
-    return method, TrainingData(
-        prompts, teacher_prompts, schedule, held_out, replay, first_release, is_settled
-    )
+    data = TrainingData(prompts, teacher_prompts, schedule, held_out, replay, first_release, is_settled)
+    return method, data, split
 
 
-def _split(rows: RowSet, split: str | None, world: World | None) -> tuple[np.ndarray, np.ndarray]:
-    """The training rows and the held-out ones. Each rank reads a stretch of the rows to find them."""
-    if not split:
-        return np.arange(len(rows)), np.arange(0)
-    if not world:
-        return split_rows(image_keys(rows, range(len(rows))), split)
-    start, stop = (len(rows) * rank // world.size for rank in (world.rank, world.rank + 1))
-    with world.failing_together():
-        own = image_keys(rows, range(start, stop), quiet=world.rank > 0)
-    return split_rows([keys for each in world.all_gather(own) for keys in each], split)
+def _with_warm_up(settings: Settings) -> Settings:
+    """By default a short run warms up for a sixth of its steps. One that goes on keeps its warm-up."""
+    if {"lr_warmup_iters", "lr_warmup_fraction"} & settings.given.keys():
+        return settings
+    steps = min(settings.lr_warmup_iters, settings.train_iters // 6)
+    if folders.latest(settings.save):
+        steps = read_run_config(settings.save).get("settings", {}).get("lr_warmup_iters", steps)
+    return replace(settings, lr_warmup_iters=steps)
 
 
 def _follow_replay(settings: Settings, replay: ReplayEngine) -> Settings:

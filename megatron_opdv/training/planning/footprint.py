@@ -44,10 +44,11 @@ def describe(plan: Plan) -> str:
             2,
             f"frozen teacher {settings.teacher_hf_model}: {parameter_count(plan.of_teacher()):,} parameters",
         )
-    if settings.split:
-        lines.append(
-            f"--split {settings.split} keeps {len(rows) - plan.data.schedule.size:,} of them out of training"
-        )
+    if left_out := len(rows) - plan.data.schedule.size:
+        cause = f"--split {settings.split}"
+        if rows.held_out_by_source():
+            cause = "The data's own split"
+        lines.append(f"{cause} keeps {left_out:,} of them out of training")
     for part in rows.parts if len(rows.parts) > 1 else ():
         lines.append(f"  {part.name}: {len(part.rows):,} rows, {part.weight:.1%} of each step")
     if settings.epochs:

@@ -4,7 +4,7 @@ import logging
 import math
 import shutil
 
-from megatron_opdv.checkpoint import folders
+from megatron_opdv.checkpoint import folders, model_copy
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.errors import UserError
 from megatron_opdv.models.trainable import count
@@ -52,8 +52,12 @@ def check_disk(plan: Plan) -> None:
     )
     free = shutil.disk_usage(folder).free
     said = f"checkpoints need {more * each / 1e9:.1f} GB more ({more} of {each / 1e9:.1f}), "
+    copy = 0 if settings.dry_run else model_copy.bytes_to_copy(settings.save, plan.source, plan.trainable)
+    if copy:
+        said += f"the copy of the frozen weights {copy / 1e9:.1f} GB, "
     said += f"and {free / 1e9:.1f} GB are free"
-    if more * each <= free:
+    first = 4 * count(plan.trainable.tensors()) if settings.keep_best_checkpoint and not done else 0  # step 0
+    if more * each + copy + first <= free:
         log.info("Disk: %s.", said)
         return
     said += f" in {folder}. Make room, choose another --save, or keep fewer with --keep-checkpoints."

@@ -13,15 +13,18 @@ from megatron_opdv.gpu import has_gpu, require_bf16
 from megatron_opdv.methods.base import Method
 from megatron_opdv.models.families.base import Family
 from megatron_opdv.models.families.registry import family_of
+from megatron_opdv.models.fingerprint import shared_fingerprint
 from megatron_opdv.models.fit import fitted, teacher_layout
 from megatron_opdv.models.hub import HfModel, find_model
 from megatron_opdv.models.trainable import Trainable
 from megatron_opdv.models.vlm import stage_of
 from megatron_opdv.models.weights import check_tensors
 from megatron_opdv.run.identity import identity
-from megatron_opdv.run.start import find_start, lock, spared_steps
-from megatron_opdv.storage import Record
+from megatron_opdv.run.start import find_start, lock, require_same_weights, spared_steps
+from megatron_opdv.run.stored_split import BY_CONTENT
+from megatron_opdv.storage import EXPORT_SPLIT_KEY, Record
 from megatron_opdv.training.planning.data import TrainingData, open_data
+from megatron_opdv.training.planning.held_out import Separation, separate
 from megatron_opdv.training.planning.teacher import TeacherModel, find_teacher
 
 
@@ -37,6 +40,7 @@ class Plan:
     start: Checkpoint | None
     spared: list[int]  # steps whose checkpoints are never deleted
     teacher: TeacherModel | None = None  # a frozen one
+    separation: Separation | None = None  # of the held-out rows from the trained ones
 
     def of_teacher(self) -> "Plan":
         """With the frozen teacher in the student's place."""
@@ -58,6 +62,11 @@ class Plan:
     @property
     def done(self) -> int:
         return self.start.step if self.start else 0
+
+    @property
+    def resumes(self) -> bool:
+        """Whether it starts from a checkpoint of its own folder, and not from one of --load."""
+        return bool(self.start and self.start.belongs_to(self.settings.save))
 
     @property
     def needs_sampler(self) -> bool:
@@ -130,7 +139,7 @@ def _plan(settings: Settings, stack: ExitStack | None) -> tuple[Plan, World | No
         2 * settings.servers.longest_wait if settings.servers else 0,
     )
     world = World(settings.layout, timedelta(seconds=wait)) if stack else None
-    method, data = open_data(settings, source, world, teacher.prompts if teacher else None)
+    method, data, split = open_data(settings, source, world, teacher.prompts if teacher else None)
     settings, together = method.settings, world.failing_together if world else nullcontext
     with together():
         if stack and world and world.rank == 0:
@@ -138,12 +147,27 @@ def _plan(settings: Settings, stack: ExitStack | None) -> tuple[Plan, World | No
     with together():
         if world:
             check_tensors(family, source)
-        rows, template = data.schedule.checked.rows.fingerprint, data.prompts.fingerprint
-        own = identity(settings, source.fingerprint if world else None, rows, template, data.first_release)
-        if teacher:
-            own["teacher_hf_model"] = teacher.checked_fingerprint() if world else None
-        start, spared = find_start(settings, own), spared_steps(settings)
+            if teacher:
+                teacher.check_tensors()
+    fingerprint = shared_fingerprint(source, world) if world else None
+    rows = data.schedule.checked.rows
+    own = identity(settings, fingerprint, rows.fingerprint, data.prompts.fingerprint, data.first_release)
+    if teacher:
+        own["teacher_hf_model"] = shared_fingerprint(teacher.source, world) if world else None
+    with together():
+        start = find_start(settings, own)
+        spared = spared_steps(settings)
         if start:
             start.verify(*((world.rank, world.size) if world else ()))
+        if start and fingerprint and world and world.rank == 0:
+            require_same_weights(start, source, fingerprint)
     data.start_after(start, settings.train_iters)
-    return Plan(settings, source, family, trainable, method, data, own, start, spared, teacher), world
+
+    separation = separate(settings, split, data.schedule, data.held_out, start, world)
+    if not separation.scored:
+        data = replace(data, held_out=None)
+    own[BY_CONTENT] = split.by_content
+    own[EXPORT_SPLIT_KEY] = settings.split if separation.split_is_safe else ""
+    return Plan(
+        settings, source, family, trainable, method, data, own, start, spared, teacher, separation
+    ), world

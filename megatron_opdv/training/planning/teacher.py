@@ -18,10 +18,9 @@ class TeacherModel(NamedTuple):
     family: Family
     prompts: PromptBuilder
 
-    def checked_fingerprint(self) -> str:
+    def check_tensors(self) -> None:
         with _naming_its_flag():
             check_tensors(self.family, self.source)
-            return self.source.fingerprint
 
 
 def find_teacher(settings: Settings, student: HfModel) -> TeacherModel | None:

@@ -1,0 +1,37 @@
+"""Column types of the `datasets` library whose stored values stand for something else."""
+
+import json
+from typing import Any
+
+import pyarrow as pa
+
+_ENCODED_TYPES = (b'"ClassLabel"', b'"Json"')
+
+
+def features_of(schema: pa.Schema) -> dict[str, Any]:
+    """The features that `datasets` stored in a file's schema; empty if no column needs decoding."""
+    stored = (schema.metadata or {}).get(b"huggingface", b"")
+    if not any(name in stored for name in _ENCODED_TYPES):
+        return {}
+    from datasets import Features  # takes seconds to import
+
+    return Features.from_arrow_schema(schema)
+
+
+def decoded(value: Any, feature: Any) -> Any:
+    """A record or a value, with class numbers as their names and JSON parsed. Images stay encoded.
+
+    Raises ValueError for a number that is no class.
+    """
+    if value is None or feature is None:
+        return value
+    if isinstance(value, dict) and isinstance(feature, dict):
+        return {name: decoded(item, feature.get(name)) for name, item in value.items()}
+    match getattr(feature, "_type", None):
+        case "List" | "LargeList":
+            return [decoded(item, feature.feature) for item in value]
+        case "ClassLabel":
+            return None if value == -1 else feature.int2str(value)  # -1 marks a row with no label
+        case "Json":
+            return json.loads(value, parse_float=str)
+    return value

@@ -1,0 +1,108 @@
+"""Puts a photo's annotations on its upright pixels, and leaves out those that can give no row."""
+
+import math
+from collections import defaultdict
+
+from megatron_opdv.data.boxes import Size
+from megatron_opdv.data.images import exif_orientation, image_size
+from megatron_opdv.data.types import Box
+from megatron_opdv.labelling.photos import Annotation, Photo, Remark, looks_like_fractions
+from megatron_opdv.labelling.regions import MAX_SHARE
+
+UPRIGHT = "upright"
+STORED = "stored"
+
+_UNKNOWN_VIEW = (
+    "images that EXIF turns, whose boxes may be on either view "
+    "(pass --boxes-on upright if the labelling tool showed them upright, else --boxes-on stored)"
+)
+_OTHER_SIZE = "images of another size than their annotation states; use the annotated files"
+_TWO_LABELS = "boxes that coincide with one of another label, so that one question fits both"
+
+
+def orientation_of_boxes(photo: Photo, boxes_on: str | None) -> int | Remark:
+    """Return the EXIF orientation that brings a photo's boxes upright, or why the photo is left out.
+
+    Args:
+        boxes_on: UPRIGHT, STORED, or None if the user has not said.
+    """
+    upright = image_size(photo.path)
+    orientation = exif_orientation(photo.path)
+    stored = upright[::-1] if orientation >= 5 else upright
+    detail = photo.where
+    if photo.size:
+        detail += (
+            f" is {upright[0]} x {upright[1]}, and its annotation says {photo.size[0]} x {photo.size[1]}"
+        )
+    if photo.size not in (None, upright, stored):
+        return Remark(_OTHER_SIZE, detail)
+
+    # The upright size proves that the tool turned the photo. The stored size proves nothing: converters
+    # read it from the file's header, whatever the boxes were drawn on.
+    if orientation == 1 or boxes_on == UPRIGHT or photo.size == upright != stored:
+        return 1
+    return orientation if boxes_on == STORED else Remark(_UNKNOWN_VIEW, detail)
+
+
+def labelled_boxes(
+    photo: Photo, size: Size, orientation: int, small_only: bool
+) -> tuple[dict[Box, str], list[Remark]]:
+    """Return each usable box, in upright pixels, with its label, and a remark on each of the others.
+
+    Args:
+        size: Of the upright image.
+        orientation: As `orientation_of_boxes` gives it.
+        small_only: Whether to leave out boxes that need no zoom.
+    """
+    labels: dict[Box, list[str]] = defaultdict(list)
+    left_out = []
+    for annotation in photo.annotations or ():
+        box = _in_pixels(annotation.box, size, photo.fractions, orientation)
+        area = (box[2] - box[0]) * (box[3] - box[1])
+        reason = _fault(annotation, area, photo.fractions)
+        if not reason and annotation.label in labels.get(box, ()):
+            reason = "boxes that repeat another"
+        if not reason and small_only and area > MAX_SHARE * math.prod(size):
+            reason = "boxes over a tenth of their image, which need no zoom"
+        if reason:
+            shown = ", ".join(f"{value:g}" for value in annotation.box)
+            left_out.append(Remark(reason, f"{photo.where}, box [{shown}]"))
+        else:
+            labels[box].append(annotation.label)
+
+    for box, names in labels.items():
+        if len(names) > 1:
+            left_out += [Remark(_TWO_LABELS, f"{photo.where}, box {list(box)}: {name!r}") for name in names]
+    return {box: names[0] for box, names in labels.items() if len(names) == 1}, left_out
+
+
+def _fault(annotation: Annotation, area: float, fractions: bool) -> str | None:
+    if annotation.crowd:
+        return "boxes around a crowd"
+    if not annotation.label:
+        return "boxes whose class has no name"
+    if not area:
+        return "boxes that are empty or outside their image"
+    if not fractions and looks_like_fractions(annotation.box):
+        return "boxes that run from 0 to 1, among others in pixels"
+    return None
+
+
+def _in_pixels(box: Box, size: Size, fractions: bool, orientation: int) -> Box:
+    """Return corners in order, within the upright image, without the rounding error of YOLO's decimals."""
+    xs = box[0::2]
+    ys = box[1::2]
+    if orientation >= 5:  # EXIF swaps the axes, and then may mirror either
+        xs, ys = ys, xs
+    x1, x2 = _span(xs, size[0], fractions, mirrored=orientation in (2, 3, 6, 7))
+    y1, y2 = _span(ys, size[1], fractions, mirrored=orientation in (3, 4, 7, 8))
+    return x1, y1, x2, y2
+
+
+def _span(ends: tuple[float, ...], length: int, fractions: bool, mirrored: bool) -> list[float]:
+    span = []
+    for end in ends:
+        pixels = min(max(end * length if fractions else end, 0), length)
+        pixels = round(length - pixels if mirrored else pixels, 2)
+        span.append(int(pixels) if pixels == int(pixels) else pixels)
+    return sorted(span)

@@ -1,0 +1,79 @@
+"""LabelMe, and the tools that save as it does: one JSON file a photo."""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from megatron_opdv.errors import UserError
+from megatron_opdv.labelling.formats.files import Folders
+from megatron_opdv.labelling.formats.splits import split_of_folders
+from megatron_opdv.labelling.photos import (
+    Annotation,
+    Photo,
+    Remark,
+    box_around,
+    box_from_centre,
+    missing,
+    number,
+    stated_size,
+)
+
+MAX_BYTES = 256 * 2**20  # a file may hold a copy of its image
+_OPEN_SHAPES = ("point", "points", "line", "linestrip")
+
+
+def read_labelme(files: list[Path], folders: Folders) -> Iterator[Photo | Remark]:
+    """Yield the photo of each JSON file. Every closed shape gives the upright box around it."""
+    for path in files:
+        content = _parse(path, folders)
+        annotations = []
+        for position, shape in enumerate(content["shapes"], 1):
+            where = f"{path}, shape {position}"
+            if shape.get("shape_type") in _OPEN_SHAPES:
+                yield Remark("points and lines, which enclose nothing", where)
+            else:
+                annotations.append(_annotation(shape, where))
+
+        name = str(content.get("imagePath") or path.stem)
+        image = folders.image_of(path, [name])
+        if image is None:
+            yield missing(name, path)
+            continue
+        yield Photo(
+            image,
+            tuple(annotations),
+            stated_size(content.get("imageWidth"), content.get("imageHeight"), path),
+            split=split_of_folders(folders, path),
+            listed_as=str(path),
+            guessed=image.with_suffix("") != path.with_suffix(""),
+        )
+
+
+def _parse(path: Path, folders: Folders) -> dict[str, Any]:
+    try:
+        content = json.loads(folders.read(path, MAX_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not whole JSON in UTF-8 ({error}); correct or remove it") from None
+    shapes = content.get("shapes") if isinstance(content, dict) else None
+    if not isinstance(shapes, list) or not all(isinstance(shape, dict) for shape in shapes):
+        raise UserError(f"{path} has no list of `shapes`, as a LabelMe file has; correct or remove it")
+    return content
+
+
+def _annotation(shape: dict[str, Any], where: str) -> Annotation:
+    points = shape.get("points")
+    is_pairs = isinstance(points, list) and all(isinstance(xy, list) and len(xy) == 2 for xy in points)
+    if not points or not is_pairs:
+        raise UserError(f"{where}: `points` must be a list of [x, y]")
+    xs = [number(x, "a value of `points`", where) for x, _ in points]
+    ys = [number(y, "a value of `points`", where) for _, y in points]
+
+    if shape.get("shape_type") == "circle":  # its centre, then a point on its rim
+        diameter = 2 * math.hypot(xs[-1] - xs[0], ys[-1] - ys[0])
+        box = box_from_centre(xs[0], ys[0], diameter, diameter)
+    else:
+        box = box_around(xs, ys)
+    label = shape.get("label")
+    return Annotation(box, "" if label is None else str(label).strip())

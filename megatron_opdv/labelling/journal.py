@@ -1,0 +1,83 @@
+"""The journal of an unfinished job: a line for each entry of the source that is done."""
+
+import fcntl
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from megatron_opdv.data.collection.image_identity import image_keys
+from megatron_opdv.errors import UserError
+from megatron_opdv.labelling.drafts import Draft, load_photo
+from megatron_opdv.labelling.marks import line_width
+from megatron_opdv.labelling.photos import Photo, Remark
+from megatron_opdv.storage import Record, json_line, read_lines
+
+JOURNAL = ".journal.jsonl"
+
+
+class Journal:
+    """Iterates over the entries that are done. Each has `keys`, `split`, `rows`, `left_out` and `notes`."""
+
+    def __init__(self, folder: Path, file: BinaryIO, source: Iterable[Photo | Remark]) -> None:
+        self.path = folder / JOURNAL
+        self.done = 0
+        self._file = file
+        self._source = source
+        for line in read_lines(self.path):
+            # The work goes on from a line that a kill has cut, or whose images are gone.
+            if not line.record or not line.ended or any(lost_images(folder, line.record["rows"])):
+                file.truncate(line.offset)
+                break
+            self.done += 1
+
+    def add(self, draft: Draft, rows: list[Record]) -> None:
+        entry = {
+            "keys": draft.keys,
+            "split": draft.photo.split if draft.photo else None,
+            "rows": rows,
+            "left_out": draft.left_out + [remark for region in draft.regions for remark in region.left_out],
+            "notes": draft.notes,
+        }
+        self._file.write(json_line(entry).encode())
+        self._file.flush()
+
+    def __iter__(self) -> Iterator[Record]:
+        for line, photo in zip(read_lines(self.path), self._source, strict=True):
+            assert line.record
+            yield line.record if "keys" in line.record else _from_version_1(line.record, photo)
+
+
+@contextmanager
+def open_journal(folder: Path, source: Iterable[Photo | Remark]) -> Iterator[Journal]:
+    """Open the folder's journal for this process alone."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / JOURNAL).open("ab") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"another `opdv data make` is writing {folder}. Wait for it to end.") from None
+        except OSError:
+            pass  # some cluster file systems have no locks
+        yield Journal(folder, file, source)
+
+
+def lost_images(folder: Path, rows: Iterable[Record]) -> Iterator[Path]:
+    """Yield the rows' images that are gone or empty. A row that a user has reshaped is passed over."""
+    for row in rows:
+        names = row.get("images")
+        for name in names if isinstance(names, list) else []:
+            path = folder / str(name)
+            if not path.is_file() or not path.stat().st_size:
+                yield path
+
+
+def _from_version_1(entry: Record, photo: Photo | Remark) -> Record:
+    """Give an entry of format version 1 its photo's keys and split, and its crops the red line."""
+    if not entry["rows"] or isinstance(photo, Remark):
+        return entry | {"keys": [], "split": None}
+    image = load_photo(photo)
+    for row in entry["rows"]:
+        if photo.annotations and "model_labelled" not in row:
+            row["bbox_margin"] = 2 * line_width(image.size)
+    return entry | {"keys": image_keys(image, photo.path.name), "split": photo.split}
