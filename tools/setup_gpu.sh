@@ -46,11 +46,16 @@ install_te_core() {
     done
     return 1
 }
+# The nvcc on PATH may be a link or a script, so ask it where its toolkit lies.
+cuda_home() {
+    "$(ask 'from megatron_opdv.loss.build import find_nvcc; print(find_nvcc())')" --dryrun -c none.cu 2>&1 |
+        sed -n 's/^#\$ TOP=//p' | head -n 1
+}
 build_te() {
     local release
     release=$(ask 'from importlib.metadata import version; print(version("transformer_engine"))')
     compiler && install ninja wheel 'nvidia-cudnn-frontend>=1.29' &&
-        CUDA_HOME=$(ask 'from megatron_opdv.loss.build import find_nvcc; print(find_nvcc()[:-9])') \
+        CUDA_HOME=$(cuda_home) \
         CPATH=$(ask 'import nvidia, glob; print(":".join(glob.glob(nvidia.__path__[0] + "/*/include")))') \
             install --no-build-isolation "transformer-engine-torch==$release"
 }

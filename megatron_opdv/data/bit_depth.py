@@ -14,7 +14,7 @@ _LARGEST_14_BIT_HIGH_BYTE = 63
 def grey_to_8_bits(image: Image.Image) -> Image.Image:
     """Scale an integer or float grey image. Pillow's own conversion would clip it to white."""
     values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
-    levels = values - min(values.min(), 0)  # signed scans, such as CT, start below zero
+    levels = values - min(float(values.min()), 0)  # signed scans, such as CT, start below zero
     if image.mode == "F" and levels.max() <= 1:
         levels *= 255
     grey = Image.fromarray(_scaled(levels))

@@ -61,7 +61,8 @@ def frame_around(image: Image.Image, box: Box) -> Frame:
         slack=min(3 * width, short_side // 3),
     )
     left, top, right, bottom = around = grown(box, placer.slack + 3 * width, image.size)
-    paper = np.median(image.resize(_PAPER_SAMPLE, Image.Resampling.NEAREST, around), axis=(0, 1))
+    sample = np.asarray(image.resize(_PAPER_SAMPLE, Image.Resampling.NEAREST, around))
+    paper = np.median(sample, axis=(0, 1))
 
     def ink(*area: int) -> np.ndarray:
         return _ink(image.crop((area[0], area[1], area[2], area[3])), paper)

@@ -29,7 +29,7 @@ class Checks:
         self.decline: Change | None = None  # set once the evidence is enough to stop the run
 
         with world.failing_together():
-            stored = self._read_folder() if world.rank == 0 else None
+            stored = self._read_folder() if world.rank == 0 else ({}, {}, set())
         self._accuracies, self._references, self._saved_steps = world.all_gather(stored)[0]
         self._rows_are_new = not self._accuracies
         self._probe_rows = probe.probe_rows(plan) if plan.done < plan.settings.train_iters else []

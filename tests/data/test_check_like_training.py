@@ -124,7 +124,8 @@ def test_token_statistics_and_long_prompts(data, tiny_model, capsys):
     )
     builder = PromptBuilder(model)
     lengths = [len(builder.build(DEFAULT_VIEWS(open_rows(path)[n])[0]).token_ids) for n in (0, 1, 3)]
-    assert check(path, "--hf-model", model, "--max-prompt-length", lengths[0]) == 2
+    limits = "--max-prompt-length", lengths[0], "--max-pixels=4096"  # so that no image is scaled to fit
+    assert check(path, "--hf-model", model, *limits) == 2
     output, errors = capsys.readouterr()
     figures = next(line for line in output.splitlines() if line.startswith("student")).split()
     assert (figures[1], figures[-1]) == (f"{min(lengths):,}", f"{max(lengths):,}")

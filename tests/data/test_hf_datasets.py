@@ -204,9 +204,10 @@ def test_a_name_that_the_hub_lacks_or_cannot_be_asked_for(tmp_path, monkeypatch)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
     with HTTPServer(("127.0.0.1", 0), EmptyHub) as server:
         monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        threading.Thread(target=server.handle_request, daemon=True).start()
+        threading.Thread(target=server.serve_forever, daemon=True).start()
         with pytest.raises(UserError, match="dta/train does not exist, and the hub has no such data set"):
             open_set(["dta/train"])
+        server.shutdown()
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         monkeypatch.setattr(

@@ -169,7 +169,8 @@ def test_the_sheet_draws_the_box(tmp_path):
     )
     picture = np.asarray(sheet.contact_sheet(open_rows(tmp_path / "r.jsonl"), [0], DEFAULT_VIEWS))
     ys, xs = (picture == (0, 255, 0)).all(-1).nonzero()
-    assert (xs.min() - 8, ys.min() - 48, xs.max() - 8, ys.max() - 48) == (49, 99, 151, 201)
+    # The picture is 230 pixels wide, within a border of 5, and the line lies just outside the box.
+    assert (xs.min() - 8, ys.min() - 48, xs.max() - 8, ys.max() - 48) == (52, 100, 149, 197)
 
 
 @pytest.mark.parametrize(("text", "language"), [("墙色", "zh-cn"), ("жд", "ru")])

@@ -82,6 +82,8 @@ def test_a_sheet_as_people_lay_it_out_equals_json(save, data):
         (7, "0\\%", "7%"),
         (0.12345, "#,##0.0%", "12.3%"),
         (2.5, '0.0 "kg"', "2.5 kg"),
+        (0.5, "# ?/?", "1/2"),
+        (2.3333, "# ??/??", "2 1/3"),
         (0.5, "#.##", ".5"),
         (-3, "0.0", "-3.0"),
         (7, "000", "007"),
@@ -111,7 +113,7 @@ def test_a_cell_whose_text_is_unknown_makes_one_bad_row(save, value, cause):
     assert rows[1].answer == "A"
 
 
-@pytest.mark.parametrize("number_format", ["# ?/?", "0.00E+00", "[>9]0;0.0"])
+@pytest.mark.parametrize("number_format", ["?/8", "0.00E+00", "[>9]0;0.0"])
 def test_a_number_format_that_is_not_read_makes_a_bad_row(number_format):
     with pytest.raises(ValueError, match="format it as Text"):
         as_shown(Decimal("0.5"), number_format)

@@ -63,7 +63,7 @@ def test_a_folder_of_images(source, out, capsys):
     (source / "deep").mkdir()
     image.save(source / "deep/a.JPG")
     Image.new("RGB", (99, 99), "grey").save(source / "blank.png")
-    for name in ("cut.png", "cut.pdf", "boxes.json", "._a.JPG"):
+    for name in ("cut.png", "cut.pdf", "readme.md", "._a.JPG"):
         (source / name).write_text("?")
     assert make(source, out) == 0
     rows = read(out)
@@ -75,7 +75,7 @@ def test_a_folder_of_images(source, out, capsys):
         "files that are neither an image nor a PDF": 1,
     }
     said = capsys.readouterr().out
-    assert "boxes.json is not read" in said and "no answers" in said and "nothing is held out" in said
+    assert "no answers" in said and "nothing is held out" in said
     assert cli.main(["data", "check", str(out / "train.jsonl")]) == 0
 
 

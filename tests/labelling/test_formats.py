@@ -30,19 +30,20 @@ each_format = pytest.mark.parametrize("write", [coco, voc, yolo])
 
 
 @each_format
-def test_the_teacher_gets_the_box_and_the_student_a_red_line_around_it(write, source, out):
+def test_student_and_teacher_both_see_a_red_line_around_the_box(write, source, out):
     assert made(write(source), out, "--held-out", 0) == EXPECTED
     assert cli.main(["data", "check", str(out / "train.jsonl")]) == 0
     assert Image.open(out / "sheet.png").width > 1000
     for row in list(open_rows(out / "train.jsonl"))[:2]:
         original = Image.open(next(source.rglob("a.png")))
-        x1, y1, x2, y2 = box = dict(BOXES["a.png"])[row.answer]
-        crop = original.crop(box).resize((2 * (x2 - x1), 2 * (y2 - y1)), Image.Resampling.LANCZOS)
-        assert positive_view("zoom", Sample(row)).images[0].tobytes() == crop.tobytes()
+        x1, y1, x2, y2 = dict(BOXES["a.png"])[row.answer]
         expected = np.array(original)
-        expected[y1 - 3 : y2 + 3, x1 - 3 : x2 + 3] = 255, 0, 0
-        expected[y1:y2, x1:x2] = original.crop(box)
+        expected[y1 - 6 : y2 + 6, x1 - 6 : x2 + 6] = 255, 0, 0
+        expected[y1 - 3 : y2 + 3, x1 - 3 : x2 + 3] = original.crop((x1 - 3, y1 - 3, x2 + 3, y2 + 3))
         assert (np.array(Image.open(row.images[0])) == expected).all()
+        crop = Image.fromarray(expected).crop((x1 - 9, y1 - 9, x2 + 9, y2 + 9))
+        zoomed = crop.resize((2 * crop.width, 2 * crop.height), Image.Resampling.LANCZOS)
+        assert positive_view("zoom", Sample(row)).images[0].tobytes() == zoomed.tobytes()
 
 
 def spans(limit):
@@ -115,8 +116,7 @@ def test_exif_never_shifts_a_box_silently(source, out, capsys):
         (source / f"{name}.xml").write_text(voc_text(f"{name}.png", [("cat", (10, 150, 50, 190))], stated))
     assert made(source, out) == [("upright.png", "cat", [10, 150, 50, 190])]
     said = capsys.readouterr().out
-    assert "1 images annotated before EXIF turned them" in said and "stored.png is 120 x 200" in said
-    assert f"as drawn on the upright image (first: {source / 'upright.png'})" in said
+    assert "1 images that EXIF turns" in said and "stored.png is 120 x 200" in said
     upright = np.rot90(Image.open(source / "upright.png"), -1)
     marked = np.array(Image.open(out / read(out)[0]["images"][0]))
     assert (marked[150:190, 10:50] == upright[150:190, 10:50]).all()

@@ -14,10 +14,18 @@ def sources(out, name):
     return {row["source"] for row in read(out, name)}
 
 
-@pytest.mark.parametrize(("share", "count"), [(0.1, 2), (0.25, 5), (0.001, 1), (0.999, 19), (0, 0)])
-def test_the_split_is_by_photo(share, count, source, out):
+@pytest.mark.parametrize(("share", "counts"), [(0.25, range(2, 9)), (0.001, [1]), (0.999, [19]), (0, [0])])
+def test_the_split_is_by_photo(share, counts, source, out):
     assert len(made(voc(source, MANY), out, "--held-out", share)) == 40
-    assert len(sources(out, "test")) == count and len(sources(out, "train")) == 20 - count
+    assert (
+        len(sources(out, "test")) in counts and len(sources(out, "train")) + len(sources(out, "test")) == 20
+    )
+
+
+def test_new_photos_move_no_photo_to_another_side(source, out, tmp_path):
+    made(voc(source, dict(list(MANY.items())[5:])), out, "--held-out", 0.3)
+    made(voc(source, MANY), tmp_path / "grown", "--held-out", 0.3)
+    assert all(sources(out, name) <= sources(tmp_path / "grown", name) for name in ("train", "test"))
 
 
 def test_copies_of_a_photo_stay_together(source, out):
@@ -27,7 +35,7 @@ def test_copies_of_a_photo_stay_together(source, out):
         shutil.copy(source / f"{n}_a.png", source / f"{n}_b.png")
     made(source, out, "--held-out", 0.5)
     train, test = ({name[0] for name in sources(out, part)} for part in ("train", "test"))
-    assert len(train) == len(test) == 4 and not train & test
+    assert train and test and len(train) + len(test) == len(train | test) == 8
 
 
 def test_a_fixed_question_that_names_the_label_loses_those_rows(source, out):

@@ -41,7 +41,7 @@ def splits_by_name(files: list[Path]) -> list[str | None]:
     """The split that each file's name or folder gives. Names count only if one of them says "train"."""
     paths = [Path(os.path.normpath(file.absolute())) for file in files]
     root = Path(os.path.commonpath([path.parent for path in paths]))
-    splits = [(_splits_in(path, root) or [None])[-1] for path in paths]
+    splits = [next(reversed(_splits_in(path, root)), None) for path in paths]
     return splits if "train" in splits else [None] * len(files)
 
 

@@ -33,5 +33,6 @@ def decoded(value: Any, feature: Any) -> Any:
         case "ClassLabel":
             return None if value == -1 else feature.int2str(value)  # -1 marks a row with no label
         case "Json":
-            return json.loads(value, parse_float=str)
+            # `datasets` writes the JSON again with ten decimals, so the shortest form is the nearest guess.
+            return json.loads(value, parse_float=lambda digits: repr(float(digits)))
     return value

@@ -2,13 +2,14 @@
 
 import re
 from decimal import ROUND_HALF_UP, Decimal
+from fractions import Fraction
 
 _TOKEN = re.compile(r'"[^"]*"|\[[^\]]*\]|[\\_*].|(?i:general)|[Ee][+-]|.', re.DOTALL)
 _DIGITS = ("0", "#", "?")
 
 
 def as_shown(number: Decimal, number_format: str) -> str:
-    """Apply a number format. One with fractions, exponents or conditions raises ValueError."""
+    """Apply a number format. One with exponents or conditions raises ValueError."""
     sections: list[list[str]] = [[]]  # for a positive number, a negative one, and zero
     for token in _TOKEN.findall(number_format):
         if token == ";":
@@ -23,11 +24,18 @@ def as_shown(number: Decimal, number_format: str) -> str:
     elif number == 0 and len(sections) > 2:
         tokens = sections[2]
 
+    if fraction := re.fullmatch(r"#\\? \?+/(\?+)", "".join(tokens)):
+        return sign + _mixed_fraction(abs(number), denominator_digits=len(fraction[1]))
     has_condition = any(re.match(r"\[[<>=]", token) for token in sections[0])
     if has_condition or any(token.upper() in ("/", "E+", "E-") for token in tokens):
         raise ValueError(f"has the number format {number_format!r}, which is not read; format it as Text")
     shown = _fill(abs(number).scaleb(2 * tokens.count("%")), tokens)
     return " ".join((sign + shown).split())  # accounting formats pad with spaces
+
+
+def _mixed_fraction(number: Decimal, denominator_digits: int) -> str:
+    whole, rest = divmod(Fraction(number).limit_denominator(10**denominator_digits - 1), 1)
+    return " ".join(str(part) for part in (whole, rest) if part) or "0"
 
 
 def _fill(number: Decimal, tokens: list[str]) -> str:

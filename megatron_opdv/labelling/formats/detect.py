@@ -41,7 +41,7 @@ def find_annotations(files: list[Path], folders: Folders) -> dict[str, list[Path
     """Sort a folder's annotation files by format. The first format is the one to read."""
     found: dict[str, list[Path]] = {kind: [] for kind in (VOC, YOLO, COCO, LABELME, YOLO_FOLDER)}
     image_stems = {file.stem for file in files if is_image(file)}
-    unknown_json = []
+    unknown_json: list[Path] = []
     for file in files:
         suffix = file.suffix.lower()
         if suffix == ".xml":
