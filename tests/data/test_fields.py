@@ -1,4 +1,5 @@
 import base64
+import json
 import math
 
 import pytest
@@ -173,7 +174,7 @@ def test_a_bad_box_does_no_harm_beside_ready_crops(read):
         ({"problem": ""}, "question is missing or empty"),
         ({"problem": "\ud83d"}, "half of a character"),
         ({"Problem": "How?"}, "`problem` is given twice"),
-        ({"answer": [["red"], "crimson"]}, "one text or number"),
+        ({"answer": [["red"], "crimson"]}, "one text, number or object"),
         ({"answer": [20, 10, 60, 40]}, "if that is one answer, write it as text"),
         ({"problem": None, "messages": [USER, USER | {"role": "system"}]}, "must take turns"),
         ({"problem": None, "messages": [USER | {"content": [{"type": "video"}]}]}, "only text and images"),
@@ -207,3 +208,12 @@ def test_any_values_give_a_sound_row_or_name_the_line(read, changes, box_format)
         assert row.problem.encode().count(b"<image>") == len(row.images)
         assert row.bbox is None or (len(row.bbox) == 4 and all(map(math.isfinite, row.bbox)))
         assert row.answer is None or row.answer.strip()
+
+
+@pytest.mark.parametrize(
+    "answer", ['{"total": 3.10, "shop": "Café", "id": "7.0"}', '[{"n": 1}, {"n": [2.50]}]']
+)
+def test_an_object_is_one_answer_with_its_numbers_as_written(tmp_path, answer):
+    (tmp_path / "a.jsonl").write_text(f'{{"problem": "As JSON?", "answer": {answer}}}')
+    row = open_rows(tmp_path / "a.jsonl")[0]
+    assert row.answers == (answer,) and solves(json.dumps(json.loads(answer), sort_keys=True), row)

@@ -15,6 +15,7 @@ from megatron_opdv.data.images import load_image
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.evaluation.judge import read_verdict
 from megatron_opdv.evaluation.output import open_journal
+from megatron_opdv.models.fingerprint import quick_part
 from megatron_opdv.models.hub import find_model
 from megatron_opdv.rollout.protocol import Response
 from tests.evaluation.benchmark_files import mmstar, png, write_all
@@ -154,6 +155,8 @@ def test_rows_go_16_at_a_time_but_a_folder_begun_one_at_a_time_resumes_so(evalua
     assert engine.calls == [16, 2]
     # The folder as the first release named it, interrupted after 15 rows, with no verdicts.
     identity = json.loads((new / "settings.json").read_text()) | {"engine": "embedded, torch.float32"}
+    identity["weights"] = quick_part(identity["weights"])
+    (new / "settings.json").write_text(json.dumps(identity))
     del identity["format_version"], identity["model"]
     ending = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
     assert not new.name.endswith(ending)

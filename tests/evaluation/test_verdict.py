@@ -26,7 +26,8 @@ def answers(outcomes, blank=0, differ=0):
         (answers([BROKEN] * 9 + [WRONG] * 21), False, "makes the answers worse"),
         (answers([BROKEN] * 9 + [WRONG] * 21, blank=16), False, "Most crops are blank"),
         (answers([RIGHT] * 30), False, "already right"),
-        (answers([WRONG] * 30), False, "0% (0% to 11%) on the full image"),
+        (answers([WRONG] * 8), None, "Hardly any response matches"),
+        (answers([WRONG] * 30 + [RIGHT] * 10), False, "hardly easier"),
         (answers([FIXED] * 4 + [WRONG] * 6), None, "raise --limit"),
         (answers([OPEN] * 64), False, "answers alike"),
         (answers([OPEN] * 263, differ=81), None, "disagree on 31% (26% to 37%) of 263"),  # Newcombe's example

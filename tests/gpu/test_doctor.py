@@ -50,7 +50,9 @@ def test_wrong_kernels_fail_their_rows(monkeypatch):
     cpu, right, recurrent = torch.device("cpu"), kernels.segment_attention, kernels.forked_delta_rule
     monkeypatch.setattr(kernels, "_attention_speed", lambda device: "")
     assert kernels._attention("", cpu)[0] == kernels._delta_rule(cpu)[0] == "ok"
-    monkeypatch.setattr(kernels, "segment_attention", lambda *inputs, causal: right(*inputs, not causal))
+    monkeypatch.setattr(
+        kernels, "segment_attention", lambda *inputs, causal, kernel: right(*inputs, not causal)
+    )
     monkeypatch.setattr(
         kernels, "forked_delta_rule", lambda q, k, v, g, *more: recurrent(q, k, v, 2 * g, *more)
     )

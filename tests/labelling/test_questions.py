@@ -87,7 +87,7 @@ def test_only_consistent_answers_that_the_question_does_not_hold_are_kept(script
     assert left_out(out) == {"questions whose answers on the crop disagree": 1, questions.GIVES_AWAY: 1}
     assert "model-labelled" in capsys.readouterr().out
     crop = scripted.batches[0][0].images[0]
-    assert crop.size == (104, 64) and crop.getpixel((9, 32))[0] > 240  # the red line is in it
+    assert crop.size == (116, 76) and crop.getpixel((9, 32))[0] > 240  # the red line is in it
     assert cli.main(["data", "check", str(out / "train.jsonl")]) == 0
 
 

@@ -34,8 +34,9 @@ def planned(command):
 
 
 @pytest.fixture
-def own_rows(rows, tmp_path):
+def own_rows(held_out_rows, tmp_path):
     """A copy with its own images, which a test may damage."""
+    rows = held_out_rows
     folder = shutil.copytree(rows.parent, tmp_path / "rows")
     (folder / "rows.jsonl").write_text(rows.read_text().replace(f"{rows.parent}/", ""))
     return folder / "rows.jsonl"
@@ -268,7 +269,7 @@ def test_rows_that_would_train_wrongly_or_crash_are_found_at_the_start(flags, ro
     with pytest.raises(UserError, match=r"line 1: its answer holds the model's special token <\|im_end"):
         planned([*with_first(answer="a <|im_end|> b"), "--method=sft"])
     with pytest.raises(UserError, match="line 1: its teacher's prompt has"):
-        planned([*with_first(bbox=[0, 0, 30, 40]), "--max-prompt-length=60"])
+        planned([*with_first(bbox=[0, 0, 30, 40]), "--max-prompt-length=60", "--max-pixels=4096"])
     pq.write_table(pa.Table.from_pylist(lines(rows)), tmp_path / "r.parquet", row_group_size=1)
     content = (tmp_path / "r.parquet").read_bytes()
     (tmp_path / "r.parquet").write_bytes(content[:4] + b"\xff" * 200 + content[204:])

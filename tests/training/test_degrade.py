@@ -45,18 +45,25 @@ def test_a_run_its_resume_and_its_replay_agree(flags, boxless, tmp_path):
         assert [each["loss"] for each in other] == pytest.approx([each["loss"] for each in whole], rel=1e-5)
 
 
-def test_a_server_gets_degraded_training_rows_and_clean_held_out_ones(flags, boxless, fake_server, tmp_path):  # noqa: F811
+def test_a_server_gets_degraded_training_rows_and_clean_held_out_ones(
+    flags,
+    boxless,
+    held_out_rows,
+    fake_server,
+    tmp_path,  # noqa: F811
+):
     server, views = fake_server(), ["--student-view=degrade", "--method=vision-opd"]
     more = f"--hf-model={server.model.folder} --rollout-url={server.url} --max-logprob-gap=99 --train-iters=1"
-    paths = "--data-path", boxless, "--valid-data-path", boxless, "--global-batch-size=5"
+    paths = "--data-path", boxless, "--valid-data-path", held_out_rows, "--global-batch-size=5"
     Forked("train", *flags(tmp_path / "run", *more.split(), *paths, *views)).ends()
     dump = [boxless, *views, "--hf-model", server.model.folder, "--dump-views", tmp_path / "views"]
     assert main(["data", "check", *map(str, dump)]) == 0
     sent = {True: set(), False: set()}
     for body in server.bodies(CHAT):
         sent[body["n"] > 1].add(view_of(body).images[0].tobytes())
-    student, clean = (
+    student, positive = (
         {Image.open(path).tobytes() for path in tmp_path.glob(f"views/*/{name}.png")}
         for name in ("student", "positive")
     )
-    assert sent == {True: student, False: clean} and student != clean
+    clean = {Image.open(path).tobytes() for path in held_out_rows.parent.glob("*.png")}
+    assert sent == {True: student, False: clean} and student != positive

@@ -180,7 +180,10 @@ def test_new_adapters_start_as_the_model_in_any_layout_and_resume_bit_for_bit(fl
         )
 
 
-def test_a_run_is_exported_served_and_evaluated_without_its_source(flags, rows, tiny_model, tmp_path):
+def test_a_run_is_exported_served_and_evaluated_without_its_source(
+    flags, held_out_rows, tiny_model, tmp_path
+):
+    rows = held_out_rows
     source, run = shutil.copytree(tiny_model("qwen3_vl", True), tmp_path / "source"), tmp_path / "run"
     before = load_file(source / "model.safetensors")
     before = {name: each.clone() for name, each in before.items()}

@@ -98,7 +98,7 @@ def test_a_models_own_code_is_never_run(flags, tiny_model, tmp_path):
 
 def test_wrong_data(flags, rows, tmp_path):
     folder, records = tmp_path / "run", lines(rows)
-    assert "line 5: its prompt has" in refused(*flags(folder, "--max-prompt-length=55"))
+    assert "line 5: its prompt has" in refused(*flags(folder, "--max-prompt-length=55", "--max-pixels=4096"))
     records[2]["images"] = ["gone.png"]
     (tmp_path / "bad.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     message = refused(*flags(folder, "--data-path", tmp_path / "bad.jsonl"))

@@ -12,13 +12,13 @@ from tests.rollout.fake_server import CHAT, view_of
 SYSTEM = {"role": "system", "content": "Be brief."}
 # Scores the held-out rows by the step: best after the second, and as good again after the fourth.
 SCORES = """
-from megatron_opdv.training.recording import Recording
-validate = Recording.validate
-def scored(self, step, rollouts):
+from megatron_opdv.training.checks import Checks
+validate = Checks._validate
+def scored(self, step):
     right = {1: 1, 2: 3, 3: 2, 4: 3}.get(step, 0)
-    rollouts.answer_held_out = lambda: ([{"row": row, "correct": row < right} for row in range(5)], {})
-    return validate(self, step, rollouts)
-Recording.validate = scored
+    self._answerer.held_out_rows = lambda: ([{"row": row, "correct": row < right} for row in range(5)], {})
+    return validate(self, step)
+Checks._validate = scored
 """
 
 
@@ -93,12 +93,12 @@ def test_a_run_that_pasted_its_system_messages_resumes_with_them_pasted(flags, r
     assert next(losses) == next(losses)
 
 
-def test_the_best_checkpoint_outlives_later_ones_and_a_resume(flags, rows, tmp_path):
+def test_the_best_checkpoint_outlives_later_ones_and_a_resume(flags, held_out_rows, tmp_path):
     (tmp_path / "scores.py").write_text(SCORES)
     run, best = tmp_path / "run", ("--keep-best-checkpoint", "--keep-checkpoints=1", "--eval-interval=1")
-    command = flags(run, *best, "--valid-data-path", rows, "--plugin", tmp_path / "scores.py")
+    command = flags(run, *best, "--valid-data-path", held_out_rows, "--plugin", tmp_path / "scores.py")
     for _ in range(2):
         said = Forked("train", *command, "--exit-interval=3").ends()
-    assert folders.saved_steps(run) == [2, 6] and folders.latest(run / "best").step == 2
+    assert folders.saved_steps(run) == [0, 2, 6] and folders.latest(run / "best").step == 2
     assert accuracy(lines(run / "validation/step_000002.jsonl")) == 0.6 and "iter_0000002" in said
     Forked("export", "--load", run / "best", "--output", tmp_path / "hf").ends()

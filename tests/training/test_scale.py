@@ -33,10 +33,10 @@ slow = pytest.mark.slow
     ],
 )
 def test_sampling_and_resuming_do_not_depend_on_the_layout(
-    flags, rows, tiny_model, tmp_path, processes, layouts
+    flags, held_out_rows, tiny_model, tmp_path, processes, layouts
 ):
     """Three prompts, of which some responses end early, leave the ranks unequal work."""
-    common = [f"--hf-model={tiny_model('qwen3_5_moe')}", f"--valid-data-path={rows}", *parity.FLAGS]
+    common = [f"--hf-model={tiny_model('qwen3_5_moe')}", f"--valid-data-path={held_out_rows}", *parity.FLAGS]
     common += ["--train-iters=3", "--global-batch-size=3", "--rollouts-per-prompt=2", "--micro-batch-size=1"]
     commands = [flags(tmp_path / str(index), *common, *each.split()) for index, each in enumerate(layouts)]
     commands += [

@@ -1,11 +1,13 @@
 """A record's accepted answers. A bad one raises ValueError."""
 
 import ast
+import json
 import reprlib
 from typing import Any
 
 from megatron_opdv.data.records.columns import NAMES, NESTED_ANSWERS, is_blank
 from megatron_opdv.data.records.question import checked_text
+from megatron_opdv.data.types import JsonNumber
 
 MAX_ANSWERS = 1000
 
@@ -16,6 +18,8 @@ def read_answers(fields: dict[str, Any], reply: Any) -> list[str]:
     value = next((item for item in (*single, *nested, reply) if not is_blank(item)), None)
     if value is None:
         value = _from_answers(fields.get("answers"))
+    elif isinstance(value, list) and all(isinstance(item, dict) for item in value):
+        value = _as_json(value)  # such as a receipt's lines; `answers` lists alternatives
     elif isinstance(value, list) and len(value) > 1 and all(isinstance(each, int | float) for each in value):
         raise ValueError(
             f"`answer` is {reprlib.repr(value)}: if that is one answer, write it as text; "
@@ -44,8 +48,21 @@ def _from_answers(value: Any) -> Any:
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, list | dict | bytes):
-        raise ValueError(f"an answer must be one text or number, not {reprlib.repr(value)}")
+    if isinstance(value, dict):
+        return checked_text(_as_json(value))
+    if isinstance(value, list | bytes):
+        raise ValueError(f"an answer must be one text, number or object, not {reprlib.repr(value)}")
     if isinstance(value, bool):
         return str(value).lower()
     return checked_text(str(int(value) if isinstance(value, float) and value.is_integer() else value))
+
+
+def _as_json(value: Any) -> str:
+    """Like `json.dumps`, but a decimal number stays as its file wrote it."""
+    if isinstance(value, JsonNumber):
+        return str(value)
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_as_json(str(key))}: {_as_json(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_as_json, value)) + "]"
+    return json.dumps(value, ensure_ascii=False, default=str)

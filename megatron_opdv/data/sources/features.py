@@ -5,6 +5,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from megatron_opdv.data.types import JsonNumber
+
 _ENCODED_TYPES = (b'"ClassLabel"', b'"Json"')
 
 
@@ -34,5 +36,5 @@ def decoded(value: Any, feature: Any) -> Any:
             return None if value == -1 else feature.int2str(value)  # -1 marks a row with no label
         case "Json":
             # `datasets` writes the JSON again with ten decimals, so the shortest form is the nearest guess.
-            return json.loads(value, parse_float=lambda digits: repr(float(digits)))
+            return json.loads(value, parse_float=lambda digits: JsonNumber(float(digits)))
     return value

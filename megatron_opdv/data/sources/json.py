@@ -7,13 +7,14 @@ from typing import Any
 
 from megatron_opdv.data.sources import MAX_ROW_BYTES
 from megatron_opdv.data.sources.text import SPACE, Span, TextFile, TextRecords, stored_bytes
+from megatron_opdv.data.types import JsonNumber
 from megatron_opdv.errors import UserError
 
 MAX_DEPTH = 100
 _CHUNK = 2**20
 _TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep; flatten it"
 # Floats are kept as text, so that an answer of 3.10 keeps its zero. Unescaped tabs in strings are allowed.
-_DECODER = json.JSONDecoder(parse_float=str, strict=False)
+_DECODER = json.JSONDecoder(parse_float=JsonNumber, strict=False)
 _GAP = re.compile(f"[{SPACE},]*+")
 
 

@@ -123,7 +123,7 @@ def _decide(figures: Record, rows: Sequence[Answers]) -> tuple[bool | None, str,
     return (
         None,
         "It is not shown that zooming helps.",
-        "These rows are too few to tell. Give more, with a higher --limit.",
+        "These rows are too few to tell; raise --limit.",
     )
 
 
