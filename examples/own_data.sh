@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Post-trains SmolVLM-256M with OPD-V on your own images, and exports it. Needs no GPU.
+# Post-trains SmolVLM-256M on your own images, with no answers, and exports it. Needs no GPU.
 # Usage: bash examples/own_data.sh SOURCE [flags]
 # SOURCE is a folder with train.jsonl and test.jsonl, or whatever `opdv data make` takes. That command gets
 # --images, --question, --held-out and --regions; the other flags go to the trainer.
@@ -31,7 +31,11 @@ fi
 out=${OUT:-runs/own_data}
 # shellcheck source=examples/common.sh
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh" "${flags[@]}"
-recipe=$root/megatron_opdv/bench/own_data.yaml
+recipe=$root/examples/own_data.yaml
+if [[ " ${flags[*]} " == *" --method"[\ =]* && " ${flags[*]} " != *[\ =]seq-kd\ * ]]; then
+    recipe=$root/megatron_opdv/bench/methods.yaml
+    [[ " ${flags[*]} " == *[\ =]sft\ * ]] || flags=(--rollouts-per-prompt 4 "${flags[@]}") # sft draws none
+fi
 
 if [[ ! -f $data/train.jsonl ]]; then
     # Where there are no labels, the model that will train writes the questions and the answers.
@@ -41,6 +45,5 @@ if [[ ! -f $data/train.jsonl ]]; then
 fi
 
 # The trainer checks every row of both files, under the flags that it will train with, before weights load.
-[[ " ${flags[*]} " == *[\ =]sft\ * ]] || flags=(--rollouts-per-prompt 4 "${flags[@]}") # sft draws none
-[[ " ${flags[*]} " != *" --lora-"* ]] || flags=(--lr 5e-4 "${flags[@]}")               # adapters want ten times the rate
+[[ " ${flags[*]} " != *" --lora-"* ]] || flags=(--lr 5e-4 "${flags[@]}") # adapters want a higher rate
 train_and_export --config "$recipe" --data-path "$data/train.jsonl" --valid-data-path "$data/test.jsonl" "${flags[@]}"

@@ -20,7 +20,7 @@ from megatron_opdv.training.vision import FeatureCache
 
 _DEMO = """--hf-model HuggingFaceTB/SmolVLM-256M-Instruct --max-pixels 262144 --max-response-length 8
 --train-iters 6 --global-batch-size 3 --lr 4e-5 --lr-warmup-iters 0 --lr-decay-style linear"""
-_OWN_DATA = Path(__file__).with_name("own_data.yaml")  # examples/own_data.sh reads it too
+_OWN_DATA = Path(__file__).with_name("methods.yaml")  # examples/own_data.sh reads it too
 # Each line is a name and the trainer's flags; slurm/tables.sh reads them too.
 _LINES = Path(__file__).with_name("tables.txt").read_text().splitlines()
 RUNS = {name: flags for name, *flags in map(str.split, _LINES)}

@@ -60,7 +60,7 @@ def split_shares(text: str) -> tuple[float, float, float]:
 @dataclass(frozen=True, kw_only=True)
 class MethodSettings:
     hf_model: str = flag(help="a Hugging Face hub name or folder")
-    method: str = flag("opd-v", "opd-v, vision-opd, opsd, va-opd, grpo or sft", fixed=True)
+    method: str = flag("opd-v", "opd-v, vision-opd, seq-kd, opsd, va-opd, grpo or sft", fixed=True)
     student_view: str = flag(
         "original", "degrade needs no box: it worsens the image", choices=("original", "degrade"), fixed=True
     )
@@ -68,6 +68,7 @@ class MethodSettings:
     negative_view: str = flag("mask", "mask, blur, prune or none", fixed=True)
     distill_top_k: int = flag(100, "tokens compared one by one; the rest form one tail", fixed=True)
     jsd_alpha: float = flag(0.5, "0 is KL(teacher, student), 1 the reverse", zero=True, most=1, fixed=True)
+    teacher_temperature: float = flag(1.0, "below 1 sharpens what the student learns", most=100, fixed=True)
     teacher_hf_model: str = flag("", "a frozen teacher with the student's vocabulary", metavar="MODEL")
     teacher_ema_rate: float = flag(
         0.05,

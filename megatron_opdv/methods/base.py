@@ -46,10 +46,11 @@ class Method(ABC):
     """By default: distil the teacher's first view on every token."""
 
     uses: ClassVar[frozenset[str]] = frozenset(
-        {"distill_top_k", "jsd_alpha", "teacher_ema_rate", "teacher_max_pixels"}
+        {"distill_top_k", "jsd_alpha", "teacher_ema_rate", "teacher_temperature", "teacher_max_pixels"}
     )
     has_teacher: ClassVar[bool] = True
     samples: ClassVar[bool] = True  # False trains on the row's answer
+    teacher_responds: ClassVar[bool] = False  # True trains on the teacher's greedy response to its first view
     needs_answer: ClassVar[bool] = False
     defaults: ClassVar[dict[str, Any]] = {}  # of settings, where they are not OPD-V's
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 
 from megatron_opdv.checkpoint import folders
 from megatron_opdv.config.settings import Settings
@@ -97,7 +97,8 @@ class Trainer:
         stack.callback(self.checkpointer.wait)  # however the run ends, and before its folder is let go
         if not sampler and plan.needs_sampler:
             sampler = EmbeddedSampler(plan, self.student, self.vision, sampler_room)
-        self.rollouts = stack.enter_context(closing(Generation(plan, world, sampler, meter, self.outcome)))
+        self.rollouts = Generation(plan, world, sampler, meter, self.outcome, self._as_teacher)
+        stack.callback(self.rollouts.close)
         self.checks = Checks(plan, world, self.recording, self.rollouts.answerer)
 
         # Until its checkpoint is loaded, the student is the model that the run began with.
@@ -164,6 +165,11 @@ class Trainer:
         self.recording.write(Recorder.flush)
         self.checks.note_saved(step)
         self.checkpointer.save(step, self.checks.best_step)
+
+    def _as_teacher(self) -> AbstractContextManager[None]:
+        assert isinstance(self.teacher, EmaTeacher)
+        self.student.gathered()  # no weight may still be on its way when the teacher's take its place
+        return self.teacher.in_model()
 
     def _score_start(self, step: int) -> None:
         self.checks.score_start(step)

@@ -58,6 +58,9 @@ def score_views(
     def score(pack: Pack, hidden: Tensor) -> None:
         lse, logprobs = score_tokens(hidden, model.head_weight, pack.labels, **model.vocabulary)
         meter.sums["flops"] += model.flops.head(len(pack.labels))
+        if settings.teacher_temperature != 1:  # the head is linear; margins stay those of the teacher itself
+            hidden = hidden / settings.teacher_temperature
+            lse = score_tokens(hidden, model.head_weight, pack.labels, **model.vocabulary)[0]
         pieces = (
             each.split([sum(job.group.lengths) for job in pack.jobs]) for each in (logprobs, lse, hidden)
         )
@@ -126,11 +129,11 @@ class EmaTeacher:
             shard.of(each).to(shard.master) for shard, each in zip(self._shards, self._values, strict=True)
         ]
         self.loaded(())
-        with self._in_model():
+        with self.in_model():
             self.head_weight = self._model.head_weight.detach() if self._model.post_process else None
 
     def score(self, groups: list[Group]) -> Scored:
-        with self._in_model(), torch.no_grad(), holding_adapters(self._model):
+        with self.in_model(), torch.no_grad(), holding_adapters(self._model):
             return score_views(self._model, groups, self._settings, self._vision, self._meter)
 
     def follow(self) -> None:
@@ -150,7 +153,8 @@ class EmaTeacher:
         self._write_values()
 
     @contextmanager
-    def _in_model(self) -> Iterator[None]:
+    def in_model(self) -> Iterator[None]:
+        """Within the block, the student's modules hold the teacher's values."""
         self._wait()
         students = [shard.parameter.data for shard in self._shards]
         try:

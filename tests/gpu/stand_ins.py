@@ -6,6 +6,7 @@ import torch
 from fla.ops.utils import prepare_chunk_indices  # (it must not see a GPU as it loads)
 
 from megatron_opdv.models.kernels import compiled, cudnn_attention, delta_rule
+from megatron_opdv.models.kernels.choice import chosen
 from megatron_opdv.models.kernels.segments import Spans
 from tests.gpu import cuda_only
 
@@ -27,6 +28,7 @@ def install(gpu):
     compiled.compile_for_any_length = compile_for_any_length
     delta_rule.fla_kernel = lambda: fla_chunks
     delta_rule.fla_step_kernel = lambda: fla_step
+    chosen.fla_chunks = chosen.fla_steps = chosen.flash_decoding = True  # for runs that skip the check
     # So that the small models' longer prompts and images go to cuDNN.
     cudnn_attention.LEAST_WORK = 2**16
     cudnn_attention.SMALLEST_STEP = 16

@@ -6,6 +6,8 @@ import pytest
 from PIL import Image
 
 from megatron_opdv.cli import main
+from megatron_opdv.data.readers import open_rows
+from megatron_opdv.data.views import Sample, original_view
 from tests.processes import Forked, lines
 from tests.rollout.conftest import fake_server  # noqa: F401
 from tests.rollout.fake_server import CHAT, view_of
@@ -50,7 +52,7 @@ def test_a_server_gets_degraded_training_rows_and_clean_held_out_ones(
     boxless,
     held_out_rows,
     fake_server,
-    tmp_path,  # noqa: F811
+    tmp_path,
 ):
     server, views = fake_server(), ["--student-view=degrade", "--method=vision-opd"]
     more = f"--hf-model={server.model.folder} --rollout-url={server.url} --max-logprob-gap=99 --train-iters=1"
@@ -65,5 +67,6 @@ def test_a_server_gets_degraded_training_rows_and_clean_held_out_ones(
         {Image.open(path).tobytes() for path in tmp_path.glob(f"views/*/{name}.png")}
         for name in ("student", "positive")
     )
-    clean = {Image.open(path).tobytes() for path in held_out_rows.parent.glob("*.png")}
+    samples = map(Sample, open_rows(held_out_rows))
+    clean = {original_view(sample).images[0].tobytes() for sample in samples}
     assert sent == {True: student, False: clean} and student != positive

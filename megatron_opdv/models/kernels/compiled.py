@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 type TensorFunction = Callable[..., tuple[Tensor, ...]]
 
-CHECKED_TOKENS = 512
+CHECKED_TOKENS = 96
 _serial_numbers = count()
 
 

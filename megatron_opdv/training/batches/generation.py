@@ -3,6 +3,8 @@
 import logging
 import random
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
 from megatron_opdv.distributed.world import World
 from megatron_opdv.rollout.protocol import Request, Sampling, StaleWeights
@@ -20,9 +22,22 @@ log = logging.getLogger(__name__)
 
 
 class Generation:
+    """Every rank makes every call.
+
+    Args:
+        as_teacher: Within this context the embedded sampler draws with the teacher's weights.
+    """
+
     def __init__(
-        self, plan: Plan, world: World, sampler: Sampler | None, meter: Meter, outcome: Outcome
+        self,
+        plan: Plan,
+        world: World,
+        sampler: Sampler | None,
+        meter: Meter,
+        outcome: Outcome,
+        as_teacher: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
+        self._as_teacher = as_teacher
         self._plan, self._world, self._sampler, self._meter = plan, world, sampler, meter
         self._outcome, self._loader = outcome, Loader(plan, world)
         self.answerer = Answerer(plan, self._loader, sampler, world) if sampler else None
@@ -77,9 +92,22 @@ class Generation:
     def _draw(self, step: int, groups: list[Group]) -> Drawn:
         if self._plan.data.replay:
             return self._plan.data.replay.generate(self._requests(step, groups), self._sampling)
+        if self._plan.method.teacher_responds:
+            return self._draw_from_teacher(step, groups)
         if self._sampler and self._plan.method.samples:
             return self._sampler.draw(self._requests(step, groups), self._sampling)
         return [group.responses for group in groups]
+
+    def _draw_from_teacher(self, step: int, groups: list[Group]) -> Drawn:
+        """Its log-probabilities are dropped, as they are not the student's, and so show no drift."""
+        assert self._sampler
+        requests = [
+            replace(request, prompt=group.views[0])
+            for request, group in zip(self._requests(step, groups), groups, strict=True)
+        ]
+        with self._as_teacher():
+            drawn = self._sampler.draw(requests, replace(self._sampling, n=1, temperature=0))
+        return [[replace(response, logprobs=None)] for (response,) in drawn]
 
     def _start_next(self, step: int) -> None:
         assert isinstance(self._sampler, ServerSampler)

@@ -31,7 +31,7 @@ class Activations:
         self._ranks = self._layout.tensor_model_parallel_size
         self._hidden = plan.family.text.hidden_size / (self._ranks if self._layout.sequence_parallel else 1)
         self._layers = [self._text_layer(layer) for layer in stages[stage]]
-        self._mlp_gradients, self._expert_gradient = 4 * max(map(plan.family.mlp_width, stages[stage])), 0.0
+        self._mlp_gradients, self._expert_gradient = 3 * max(map(plan.family.mlp_width, stages[stage])), 0.0
         if experts := plan.family.experts:
             self._mlp_gradients += experts.chosen * (2 * experts.width + 2 * experts.hidden)
             own = experts.count / self._layout.expert_model_parallel_size * (not plan.settings.has_adapters)
@@ -94,7 +94,7 @@ class Activations:
             mlp += 4 * experts.count + 2 * experts.hidden
         if family.recurrent_layers and text.layer_types[layer] == "linear_attention":
             keys = text.linear_num_key_heads * text.linear_key_head_dim
-            mixer = 8 * keys + 15 * text.linear_num_value_heads * text.linear_value_head_dim
+            mixer = 4 * keys + 10 * text.linear_num_value_heads * text.linear_value_head_dim
         else:
             queries, keys = (n * text.head_dim for n in (text.num_attention_heads, text.num_key_value_heads))
             gate = 3 * queries * bool(family.options.get("attention_output_gate"))

@@ -84,6 +84,9 @@ def _refuse_unused(settings: Settings) -> None:
     unused = {name: why for each in METHODS.values() for name in each.uses - method.uses}
     if not method.has_teacher:
         unused["teacher_hf_model"] = why
+    if method.teacher_responds:  # once, greedily, in the embedded sampler and in the student's own modules
+        names = {*flags_of(RolloutSettings), "rollout_url", "colocate_rollouts", "teacher_hf_model"}
+        unused |= dict.fromkeys(names - {"replay_rollouts"}, why)
     if not method.samples:
         unused |= dict.fromkeys(flags_of(RolloutSettings), why)
     if not settings.has_held_out_rows and (settings.replay_rollouts or not method.samples):

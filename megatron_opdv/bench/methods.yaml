@@ -1,4 +1,4 @@
-# The recipe of examples/own_data.sh: a few hundred rows with short answers.
+# One budget for comparing the methods, on a few hundred rows with short answers.
 hf-model: HuggingFaceTB/SmolVLM-256M-Instruct
 max-pixels: 262144
 max-response-length: 12

@@ -1,0 +1,11 @@
+# The recipe of own_data.sh: a small model, and a few hundred rows with short answers. docs/method.md says why.
+hf-model: HuggingFaceTB/SmolVLM-256M-Instruct
+max-pixels: 262144
+max-response-length: 12
+method: seq-kd
+train-iters: 48
+global-batch-size: 8
+lr: 8e-5
+lr-decay-style: linear
+adam-beta1: 0.3
+lr-warmup-iters: 4
