@@ -20,7 +20,7 @@ from megatron_opdv.training.vision import FeatureCache
 
 _DEMO = """--hf-model HuggingFaceTB/SmolVLM-256M-Instruct --max-pixels 262144 --max-response-length 8
 --train-iters 6 --global-batch-size 3 --lr 4e-5 --lr-warmup-iters 0 --lr-decay-style linear"""
-_OWN_DATA = Path(__file__).with_name("methods.yaml")  # examples/own_data.sh reads it too
+_BUDGET = Path(__file__).with_name("methods.yaml")  # examples/own_data.sh reads it too
 # Each line is a name and the trainer's flags; slurm/tables.sh reads them too.
 _LINES = Path(__file__).with_name("tables.txt").read_text().splitlines()
 RUNS = {name: flags for name, *flags in map(str.split, _LINES)}
@@ -37,7 +37,7 @@ def main(argv: Sequence[str]) -> None:
         "--data",
         type=Path,
         metavar="DIR",
-        help="train.jsonl and test.jsonl, under the recipe of examples/own_data.sh (default: the demo task)",
+        help="train.jsonl and test.jsonl, under the budget of methods.yaml (default: the demo task)",
     )
     parser.add_argument(
         "--output", type=Path, default=Path("runs/methods"), help="finished runs in it are kept"
@@ -56,7 +56,7 @@ def main(argv: Sequence[str]) -> None:
         run = args.output / f"{name}-{seed}"
         flags = [*_recipe(name, bool(args.data)), f"--seed={seed}", f"--save={run}"]
         flags += [f"--data-path={data}/train.jsonl", f"--valid-data-path={data}/test.jsonl"]
-        _train_once(run, [*flags, "--save-interval=999", *extra], cache)
+        _train_once(run, [*flags, "--save-interval=999", "--on-worse=continue", *extra], cache)
         before, after = first_and_last_validation(run)
         print(f"| {name} | {seed} | {_cells(before, after, first.setdefault(seed, after))} |", flush=True)
 
@@ -66,7 +66,7 @@ def _recipe(name: str, own_data: bool) -> list[str]:
         return [*_DEMO.split(), *RUNS[name]]
     rollouts = [] if name == "sft" else ["--rollouts-per-prompt=4"]
     precision = ["--bf16"] if has_fast_bf16() else []
-    return [f"--config={_OWN_DATA}", *rollouts, *precision, *RUNS[name]]
+    return [f"--config={_BUDGET}", *rollouts, *precision, *RUNS[name]]
 
 
 def _train_once(run: Path, flags: list[str], cache: FeatureCache) -> None:

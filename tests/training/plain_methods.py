@@ -1,4 +1,4 @@
-"""The five baselines on top of the plain implementation, written from their definitions."""
+"""The other methods on top of the plain implementation, written from their definitions."""
 
 import math
 
@@ -20,6 +20,13 @@ class VisionOpd(PlainTrainer):
         for ids in group:
             student, teacher = self.logits(self.student, full, ids), self.logits(self.teacher, seen, ids)
             yield self.divergence(student.log_softmax(-1), teacher.log_softmax(-1))
+
+
+class SeqKd(VisionOpd):
+    alpha, ema_rate = 0, 0
+
+    def divergence(self, student, teacher):
+        return super().divergence(student, (teacher / 0.5).log_softmax(-1))
 
 
 class Opsd(VisionOpd):
@@ -82,6 +89,7 @@ class Sft(PlainTrainer):
 PLAIN = {
     "opd-v": PlainTrainer,
     "vision-opd": VisionOpd,
+    "seq-kd": SeqKd,
     "opsd": Opsd,
     "va-opd": VaOpd,
     "grpo": Grpo,
