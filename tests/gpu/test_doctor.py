@@ -1,5 +1,7 @@
 """`opdv doctor`, and what stops a run on a machine whose GPU it cannot use."""
 
+import os
+import sys
 import time
 from contextlib import nullcontext
 from itertools import islice
@@ -10,7 +12,7 @@ import torch
 from megatron_opdv.cli import main
 from megatron_opdv.doctor import findings, kernels
 from megatron_opdv.errors import UserError
-from megatron_opdv.gpu import has_gpu
+from megatron_opdv.gpu import has_gpu, require_bf16
 from megatron_opdv.loss import ops
 from megatron_opdv.models.kernels import delta_rule
 from tests.processes import Forked, run
@@ -86,6 +88,31 @@ def test_each_family_is_judged_by_its_own_errors(monkeypatch):
         ("qwen3_5", "FAILED", "nan"),
         ("smolvlm", "ok", "5.0e-05"),
     ]
+
+
+def test_no_reference_model_uses_flash_linear_attention(tmp_path):
+    script = """
+import sys
+from megatron_opdv.doctor.__main__ import hide_fla_from_transformers
+hide_fla_from_transformers()
+print([name for name in sys.modules if name.endswith(("modeling_qwen3_5", "modeling_qwen3_5_moe", "fla"))])
+"""
+    loaded = run([sys.executable, "-c", script]).stdout
+    assert "modeling_qwen3_5_moe" in loaded and "'fla'" not in loaded
+
+
+def test_a_transformer_engine_that_cannot_load_is_passed_over(flags, tmp_path):
+    (tmp_path / "transformer_engine.py").write_text("raise OSError('undefined symbol: cublasLt')")
+    command = ["opdv", "train", *flags(tmp_path / "run", "--train-iters=1")]
+    said = run(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}).stderr
+    assert said.count("cannot load (undefined symbol: cublasLt)") == 1 and "Traceback" not in said
+
+
+@no_gpu
+def test_bf16_on_a_cpu_without_it_gets_a_warning(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    require_bf16()
+    assert "no bf16 instructions" in caplog.text
 
 
 @pytest.mark.slow

@@ -37,6 +37,14 @@ def test_vllm_is_found_and_listens_on_loopback(environment, tiny_model, monkeypa
     assert json.loads(words[words.index("--weight-transfer-config") + 1]) == {"backend": "nccl"}
 
 
+def test_a_recurrent_model_gets_a_limit_on_its_sequences(environment, tiny_model, capsys):
+    assert (
+        main(["serve", "--hf-model", str(tiny_model("qwen3_5")), "--dry-run", "--vllm", str(environment)])
+        == 0
+    )
+    assert "--max-num-seqs 256" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("flags", [[], ["--vllm", "nowhere"]])
 def test_a_missing_vllm_is_explained(environment, capsys, flags):
     assert main(["serve", "--hf-model", "a/b", *flags]) == 2

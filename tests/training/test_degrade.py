@@ -51,7 +51,7 @@ def test_a_server_gets_degraded_training_rows_and_clean_held_out_ones(
     flags,
     boxless,
     held_out_rows,
-    fake_server,
+    fake_server,  # noqa: F811
     tmp_path,
 ):
     server, views = fake_server(), ["--student-view=degrade", "--method=vision-opd"]

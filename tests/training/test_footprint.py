@@ -10,6 +10,7 @@ from megatron_opdv.errors import UserError
 from megatron_opdv.methods.base import METHODS
 from megatron_opdv.models.families.registry import family_of
 from megatron_opdv.models.trainable import Trainable
+from megatron_opdv.training.batches.colocation import max_sequences
 from megatron_opdv.training.planning import footprint
 from megatron_opdv.training.planning.activations import Activations
 from megatron_opdv.training.planning.arguments import parse_settings
@@ -110,6 +111,16 @@ def test_a_4b_model_fits_one_card_with_the_flags_that_a_dry_run_names(name, card
     for room in None, footprint.planned_room(plan):
         sizes = footprint.estimate(plan, 0, room)
         assert sizes["sampler"] > 2**30 and footprint.peak(sizes) < limit * 2**30
+
+
+@pytest.mark.fast
+def test_a_colocated_server_is_given_no_more_sequences_than_it_has_states_for():
+    plan = plan_of("Qwen3.5-4B", "--bf16", "--colocate-rollouts", "--world-size=4")
+    weights = 2 * BACKBONES["Qwen3.5-4B"][-1]
+    state = 24 * 32 * 128 * 128 * 4  # recurrent layers, heads, a head's matrix, and float32
+    counts = {room: max_sequences(plan, room * 2**30) for room in (14, 20, 70)}
+    assert 8 <= counts[14] < counts[20] < counts[70] == 256
+    assert all(weights + count * state < room * 2**30 for room, count in counts.items())
 
 
 @pytest.mark.fast
