@@ -3,9 +3,9 @@ hf-model: HuggingFaceTB/SmolVLM-256M-Instruct
 max-pixels: 262144
 max-response-length: 12
 method: seq-kd
-train-iters: 48
+train-iters: 40
 global-batch-size: 8
-lr: 8e-5
+lr: 6e-5
 lr-decay-style: linear
 adam-beta1: 0.3
-lr-warmup-iters: 4
+lr-warmup-iters: 8

@@ -46,7 +46,7 @@ def test_own_data_runs_from_any_folder(own, tmp_path):
     assert "has no train.jsonl" in run([*script, "elsewhere"], 2, cwd=tmp_path).stderr
     assert "points (95% interval" in run([*script, "my rows", *own[1:]], cwd=tmp_path, env=variables).stdout
     settings = json.loads((tmp_path / "my run/config.json").read_text())["settings"]
-    assert (settings["seed"], settings["lr"], settings["method"]) == (5, 8e-5, "seq-kd")
+    assert (settings["seed"], settings["lr"], settings["method"]) == (5, 6e-5, "seq-kd")
     assert json.loads((tmp_path / "my run/result.json").read_text())["rows"] > 0
     assert (tmp_path / "my run/hf/model.safetensors").exists()
 

@@ -70,7 +70,7 @@ def find_decline(run: Path, step: int, to_stop: bool = False) -> Change | None:
     """
     changes = [change for key in _MEANINGS if (change := _latest_change(run, *key, step))]
     held_out = next((change for change in changes if change.kind == HELD_OUT), None)
-    for change in changes:
+    for change in sorted(changes, key=lambda change: -change.step):
         if change.kind == HELD_OUT:
             lost_half = 2 * (change.before - change.after) >= change.rows
             if change.p_value <= (_SIGNIFICANT_TO_STOP if to_stop else _SIGNIFICANT):
@@ -81,6 +81,14 @@ def find_decline(run: Path, step: int, to_stop: bool = False) -> Change | None:
             continue  # true answers to unseen rows outweigh the probe
         elif change.p_value <= _SIGNIFICANT_TO_STOP and 3 * change.after <= 2 * change.before:
             return change
+    return None
+
+
+def find_lasting_decline(run: Path, step: int) -> Change | None:
+    """The evidence to stop a run, at two checks in a row: a model may dip in its first steps and recover."""
+    latest = find_decline(run, step, to_stop=True)
+    if latest and find_decline(run, latest.step - 1, to_stop=True):
+        return latest
     return None
 
 

@@ -82,7 +82,7 @@ class Checks:
             self._write_probe(step, probe.probe(self._plan, self._answerer.training_rows, self._references))
         if validates or probes:
             with self._world.failing_together():
-                found = decline.find_decline(self._run, step, to_stop=True) if self._world.rank == 0 else None
+                found = decline.find_lasting_decline(self._run, step) if self._world.rank == 0 else None
             self.decline = self._world.all_gather(found)[0]
         return metrics
 

@@ -5,7 +5,7 @@ import json
 import pytest
 from PIL import Image
 
-from megatron_opdv.run.decline import Change
+from megatron_opdv.run.decline import Change, find_decline, find_lasting_decline
 from tests.checkpoint.test_conversion import tensors_of
 from tests.data.samples import write_jsonl
 from tests.processes import Forked, lines
@@ -48,7 +48,7 @@ def test_a_run_that_gets_worse_stops_early(root, tmp_path, answers, evidence):
     rows = write_rows(tmp_path, "train", 16, answers)
     said = train(root, tmp_path / "run", rows, *HARMFUL).ends(1)
     assert "clearly getting worse" in said and f"{evidence}, against 16 at the start" in said
-    assert len(lines(tmp_path / "run/metrics.jsonl")) <= 6 and not (tmp_path / "run/finished").exists()
+    assert len(lines(tmp_path / "run/metrics.jsonl")) <= 8 and not (tmp_path / "run/finished").exists()
     export = "export", "--output", tmp_path / "hf", "--load"
     assert "clearly worse" in Forked(*export, tmp_path / "run").ends(2)
     Forked(*export, max(tmp_path.glob("run/iter_*"))).ends()
@@ -92,3 +92,12 @@ def test_best_is_step_0_where_nothing_beats_it(root, tmp_path):
 )
 def test_the_sign_test(lost, gained, p_value):
     assert Change("probe", "correct", 1, 20, 10, lost, gained).p_value == p_value
+
+
+def test_one_bad_check_is_a_dip_and_two_in_a_row_stop_the_run(tmp_path):
+    (tmp_path / "probe").mkdir()
+    for step, right in {0: 13, 5: 1, 10: 12, 15: 0, 20: 2}.items():
+        records = [{"row": row, "correct": row < right} for row in range(32)]
+        write_jsonl(tmp_path / f"probe/step_{step:06d}.jsonl", records)
+    assert [step for step in (5, 10, 15, 20) if find_decline(tmp_path, step)] == [5, 15, 20]
+    assert [step for step in (5, 10, 15, 20) if find_lasting_decline(tmp_path, step)] == [20]
