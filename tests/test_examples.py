@@ -51,6 +51,7 @@ def test_own_data_runs_from_any_folder(own, tmp_path):
     assert (tmp_path / "my run/hf/model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_own_data_exports_the_run_that_save_names_and_loses_no_file(own, tmp_path):
     command = ["bash", ROOT / "examples/own_data.sh", *own, "--save", tmp_path / "mine"]
     run(command, cwd=tmp_path)

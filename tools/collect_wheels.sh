@@ -15,7 +15,7 @@ torchvision=0.$((BASH_REMATCH[1] + 15))${BASH_REMATCH[2]:-.0} # each is built fo
 pinned() { grep "^$1==" "$root/constraints.txt"; }
 "${PYTHON:-python3}" -m pip download --quiet --disable-pip-version-check --dest "$folder" \
     --no-deps --only-binary=:all: --implementation cp --python-version "$NODE_PYTHON" \
-    --platform="manylinux"{_2_28,_2_27,_2_24,_2_17,2014}"_$NODE_MACHINE" \
+    --platform="manylinux"{_2_28,_2_27,_2_26,_2_24,_2_17,2014}"_$NODE_MACHINE" \
     "$(pinned megatron-core)" "$(pinned fla-core)" "$(pinned pillow)" "$(pinned tensorboard)" \
-    "torchvision==$torchvision" absl-py einops protobuf
+    "$(pinned pillow-heif)" "$(pinned xxhash)" "torchvision==$torchvision" absl-py einops protobuf
 echo "$folder holds $(du -sm "$folder" | cut -f1) MB of wheels."

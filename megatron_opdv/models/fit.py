@@ -33,6 +33,13 @@ def fitted(layout: Layout, family: Family, world_size: int, teacher: Family | No
     raise UserError(f"{fault}. The nearest layouts that work with {world_size} process(es):{options}")
 
 
+def fitted_or_none(layout: Layout, family: Family, world_size: int, teacher: Family | None) -> Layout | None:
+    """Like `fitted`, without its slow search for other layouts."""
+    families = [family, teacher] if teacher else [family]
+    completed = _completed(layout, families)
+    return None if _fault(completed, families, world_size) else completed
+
+
 def teacher_layout(layout: Layout, teacher: Family) -> Layout:
     """The flags for uneven stages count the student's layers, so a frozen teacher's are spread evenly."""
     even = replace(layout, decoder_first_pipeline_num_layers=None, decoder_last_pipeline_num_layers=None)

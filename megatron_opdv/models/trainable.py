@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.models.families.base import Family
@@ -31,11 +32,16 @@ class Trainable:
 
     def rules(self, ranks: int) -> dict[str, Rule]:
         """Of every parameter, trained or not."""
-        return with_adapters(self.family.rules(ranks), self.lora)
+        return _rules(self.family, self.lora, ranks)
 
     def tensors(self) -> dict[str, Shape]:
         """Under their Hugging Face names."""
         return shapes(rule for rule in self.rules(1).values() if rule in self)
+
+
+@lru_cache(maxsize=16)
+def _rules(family: Family, lora: Lora | None, ranks: int) -> dict[str, Rule]:
+    return with_adapters(family.rules(ranks), lora)
 
 
 def shapes(rules: Iterable[Rule]) -> dict[str, Shape]:

@@ -193,7 +193,8 @@ def test_three_steps_agree_with_transformers(run, folder_of, expected, case):
     assert {name: error for name, error in errors.items() if not error < TOLERANCE} == {}
     assert ("teacher" in got.tensors) == (run.method not in ("sft", "grpo") and not run.teacher)
     start = AutoModelForImageTextToText.from_pretrained(case(*run.case).model).state_dict()
-    for kind in got.tensors.keys() - {"gradient"}:  # or the weights' agreement would say nothing
+    unmoved = {"gradient", "teacher"} if run.method == "seq-kd" else {"gradient"}
+    for kind in got.tensors.keys() - unmoved:  # or the weights' agreement would say nothing
         moves = [(each - start[name]).norm() / each.norm() for name, each in wanted.tensors[kind].items()]
         assert torch.tensor(moves).median() > 3 * TOLERANCE
 

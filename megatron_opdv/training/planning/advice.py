@@ -7,9 +7,8 @@ from typing import Any
 
 from megatron_opdv.config.flags import dashed
 from megatron_opdv.config.layout import layout_of
-from megatron_opdv.errors import UserError
 from megatron_opdv.gpu import has_gpu, prefers_bf16
-from megatron_opdv.models.fit import fitted
+from megatron_opdv.models.fit import fitted_or_none
 from megatron_opdv.models.trainable import Trainable
 from megatron_opdv.training.planning import footprint
 from megatron_opdv.training.planning.plan import Plan, world_size
@@ -62,16 +61,17 @@ def _flags_that_fit(plan: Plan, free: float, adapters: Flags | None = None) -> s
     plan = _with_settings(plan, world_size=world_size(plan.settings), **adapters)
     if adapters:
         plan = replace(plan, trainable=Trainable.of(plan.settings, plan.family))
-    layouts = list(_layouts(plan))
 
     def works(candidate: Plan, longest_prompt: int, sizes: Flags) -> bool:
         candidate = replace(candidate, data=plan.data.with_longest_prompt(longest_prompt))
         stages = candidate.settings.layout.pipeline_model_parallel_size
         return fits(_with_settings(candidate, **sizes), [free] * stages)
 
-    for flags, candidate in layouts:
+    layouts = []
+    for flags, candidate in _layouts(plan):
         if works(candidate, plan.data.longest_prompt, {}):
             return _as_text(adapters | flags)
+        layouts.append((flags, candidate))
     packs = _lower_values(plan, "max_tokens_per_pack", _PACK_SIZES)
     shortest_response = plan.data.replay.longest if plan.data.replay else 0
     lengths = [length for length in _RESPONSE_LENGTHS if length >= shortest_response]
@@ -123,12 +123,9 @@ def _layouts(plan: Plan) -> Iterator[tuple[Flags, Plan]]:
     combinations = product(*_choices(plan, given))
     for combination in sorted(combinations, key=lambda chosen: sum(cost for _, cost in chosen)):
         flags = {name: value for choice, _ in combination for name, value in choice.items()}
-        try:
-            layout = layout_of(given | flags, has_engine)
-            layout = fitted(layout, plan.family, world_size(settings), teacher_family)
-        except UserError:
-            continue
-        yield flags, _with_settings(plan, layout=layout)
+        layout = layout_of(given | flags, has_engine)
+        if fitting := fitted_or_none(layout, plan.family, world_size(settings), teacher_family):
+            yield flags, _with_settings(plan, layout=fitting)
 
 
 def _choices(plan: Plan, given: Flags) -> list[list[Choice]]:

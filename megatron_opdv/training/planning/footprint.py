@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import replace
+from functools import lru_cache
 
 from megatron_opdv.config.layout import Layout
 from megatron_opdv.models.families.base import HEAD
-from megatron_opdv.models.trainable import count, shapes
+from megatron_opdv.models.trainable import Trainable, count, shapes
 from megatron_opdv.models.vlm import stage_of
 from megatron_opdv.rollout.embedded.cache import CacheSize
 from megatron_opdv.rollout.embedded.engine import DEFAULT_BUDGET
@@ -160,16 +161,34 @@ def sampler_needs(plan: Plan, stage: int) -> tuple[float, float, float]:
 
 def _parameters(plan: Plan, stage: int) -> tuple[int, int, float]:
     """On one rank: those that train, the frozen ones, and those whose float32 state it keeps."""
-    layout = plan.settings.layout
-    ranks, stages = layout.tensor_model_parallel_size, layout.stages(plan.family.text.num_hidden_layers)
-    counts, shard = {True: 0, False: 0}, 0.0
-    for name, rule in plan.trainable.rules(ranks).items():
-        if stage_of(name, stages) == stage and not (name == HEAD and plan.source.tied and len(stages) == 1):
-            cuts = layout.expert_model_parallel_size if rule.of_experts else ranks
-            copies = world_size(plan.settings) // len(stages) // cuts
-            counts[rule in plan.trainable] += (size := math.prod(rule.local_matrix(cuts)))
-            shard += (rule in plan.trainable) * size / (copies if layout.use_distributed_optimizer else 1)
-    return counts[True], counts[False], shard
+    counts = _stage_parameters(
+        plan.trainable, plan.settings.layout, world_size(plan.settings), plan.source.tied
+    )
+    return counts[stage]
+
+
+@lru_cache(maxsize=1024)  # the search for flags that fit asks about each layout many times
+def _stage_parameters(
+    trainable: Trainable, layout: Layout, processes: int, tied: bool
+) -> list[tuple[int, int, float]]:
+    ranks = layout.tensor_model_parallel_size
+    stages = layout.stages(trainable.family.text.num_hidden_layers)
+    trained = [0] * len(stages)
+    frozen = [0] * len(stages)
+    with_state = [0.0] * len(stages)
+    for name, rule in trainable.rules(ranks).items():
+        if name == HEAD and tied and len(stages) == 1:
+            continue
+        stage = stage_of(name, stages)
+        cuts = layout.expert_model_parallel_size if rule.of_experts else ranks
+        size = math.prod(rule.local_matrix(cuts))
+        if rule not in trainable:
+            frozen[stage] += size
+            continue
+        trained[stage] += size
+        copies = processes // len(stages) // cuts
+        with_state[stage] += size / copies if layout.use_distributed_optimizer else size
+    return list(zip(trained, frozen, with_state, strict=True))
 
 
 def _fullest_pack(plan: Plan) -> int:
