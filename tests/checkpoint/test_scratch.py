@@ -11,7 +11,8 @@ from megatron_opdv.checkpoint.scratch import scratch_folder
 from tests.processes import ROOT
 
 EXPORTING = """
-import sys, time, pathlib
+import pathlib, signal, sys, time
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
 from megatron_opdv.checkpoint.scratch import scratch_folder
 with scratch_folder(pathlib.Path(sys.argv[1])) as folder:
     (folder / "hf").write_text("weights")

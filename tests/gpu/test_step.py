@@ -90,7 +90,7 @@ def results(root, cases, tiny_model):
     roomy = write_random_model(root / "roomy", "qwen3_vl", size=Size(layers=2, max_pixels=2**16))
     rows = [("<image>?", [size], [(32, 32)]) for size in sizes]
     order = [*range(0, 16, 2), *range(15, 0, -2)]
-    steps = [{row: random_responses([3, 2 + row % 3], row)} for row in order]
+    steps = [{row: random_responses([5, 4 + row % 3], row)} for row in order]
     add("many-sizes", write_case(root / "many-sizes", roomy, rows, steps), *TRAINED)
     return on_fake_gpu(root, commands)
 
