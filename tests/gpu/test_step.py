@@ -86,7 +86,7 @@ def results(root, cases, tiny_model):
         *("--lora-rank=2", "--lr=0.05", "--lr-warmup-iters=0", "--micro-batch-size=1"),
     ]
     # Sixteen steps, each with lengths of its own. The first nine span the range, and the others lie between.
-    sizes = [(64, 264 + 8 * step) for step in range(16)]
+    sizes = [(72, 256 + 8 * step) for step in range(16)]
     roomy = write_random_model(root / "roomy", "qwen3_vl", size=Size(layers=2, max_pixels=2**16))
     rows = [("<image>?", [size], [(32, 32)]) for size in sizes]
     order = [*range(0, 16, 2), *range(15, 0, -2)]
