@@ -35,7 +35,7 @@ export_model() {
         return
     fi
     rm -rf -- "$out/.hf.new"
-    opdv export --load "$out" --output "$out/.hf.new"
+    opdv export --load "$out" --output "$out/.hf.new" >/dev/null
     if [[ -e $out/hf ]]; then
         while earlier=$out/hf.earlier_$number && [[ -e $earlier ]]; do number=$((number + 1)); done
         mv -- "$out/hf" "$earlier"
