@@ -1,12 +1,13 @@
 """The stored formats and their versions, and writes that a crash cannot leave half done."""
 
+import fcntl
 import json
 import math
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from megatron_opdv.errors import UserError
 
@@ -109,6 +110,16 @@ def write_whole(path: Path, text: str) -> None:
     partial.write_text(text, encoding="utf-8")
     flush(partial)
     partial.replace(path)
+
+
+def lock_or_refuse(file: BinaryIO, refusal: str) -> None:
+    """Lock a file until it is closed. `refusal` is the error if another process holds the lock."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise UserError(refusal) from None
+    except OSError:
+        pass  # some cluster file systems have no locks
 
 
 def flush(path: Path) -> None:

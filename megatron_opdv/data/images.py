@@ -74,12 +74,6 @@ def exif_orientation(source: ImageSource) -> int:
         return _orientation(file)
 
 
-def is_turned(source: ImageSource) -> bool:
-    """Whether EXIF turns or mirrors it."""
-    with _opened(source, "") as file:
-        return _orientation(file) != 1
-
-
 @contextmanager
 def _opened(source: ImageSource, where: str) -> Iterator[ImageFile.ImageFile]:
     Image.init()

@@ -1,6 +1,5 @@
 """Writes the files under --output: whole JSON files, and journals that survive an interruption."""
 
-import fcntl
 import json
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from megatron_opdv.errors import RunError, UserError
-from megatron_opdv.storage import EVALUATION, Record, read_lines, write_whole
+from megatron_opdv.storage import EVALUATION, Record, lock_or_refuse, read_lines, write_whole
 
 
 def make_output(folder: Path) -> None:
@@ -82,10 +81,5 @@ def open_journal(path: Path, **fields: type) -> Iterator[Journal]:
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}. Choose another --output.") from None
     with file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"another `opdv eval` is writing {path}. Wait for it to end.") from None
-        except OSError:
-            pass  # some cluster file systems have no locks
+        lock_or_refuse(file, f"another `opdv eval` is writing {path}. Wait for it to end.")
         yield Journal(path, file, fields)

@@ -1,17 +1,15 @@
 """The journal of an unfinished job: a line for each entry of the source that is done."""
 
-import fcntl
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from megatron_opdv.data.collection.image_identity import image_keys
-from megatron_opdv.errors import UserError
 from megatron_opdv.labelling.drafts import Draft, load_photo
 from megatron_opdv.labelling.marks import line_width
 from megatron_opdv.labelling.photos import Photo, Remark
-from megatron_opdv.storage import Record, json_line, read_lines
+from megatron_opdv.storage import Record, json_line, lock_or_refuse, read_lines
 
 JOURNAL = ".journal.jsonl"
 
@@ -53,12 +51,7 @@ def open_journal(folder: Path, source: Iterable[Photo | Remark]) -> Iterator[Jou
     """Open the folder's journal for this process alone."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / JOURNAL).open("ab") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"another `opdv data make` is writing {folder}. Wait for it to end.") from None
-        except OSError:
-            pass  # some cluster file systems have no locks
+        lock_or_refuse(file, f"another `opdv data make` is writing {folder}. Wait for it to end.")
         yield Journal(folder, file, source)
 
 

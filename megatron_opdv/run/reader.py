@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_opdv.errors import UserError
+from megatron_opdv.run.decline import HELD_OUT, check_path
 from megatron_opdv.run.warnings import number
 from megatron_opdv.storage import RUN_FOLDER, Record, parse_object, read_lines, read_records
 
@@ -57,7 +58,7 @@ def accuracy(validation: Sequence[Record]) -> float | None:
 
 
 def validation_path(folder: Path, step: int) -> Path:
-    return folder / f"validation/step_{step:06d}.jsonl"
+    return check_path(folder, HELD_OUT, step)
 
 
 def first_and_last_validation(folder: Path) -> tuple[dict[int, Record], dict[int, Record]]:
