@@ -18,7 +18,7 @@ from megatron_opdv.errors import UserError
 if TYPE_CHECKING:
     from megatron_opdv.data.check import RowCheck
     from megatron_opdv.data.collection.row_set import RowSet
-    from megatron_opdv.data.survey import Survey, Views
+    from megatron_opdv.data.survey import Survey, ViewBuilder
 
 _LIMITS = "max_prompt_length", "teacher_max_pixels", *IMAGE_FLAGS, *CHAT_FLAGS
 _VIEWS = "student_view", "positive_view", "negative_view"
@@ -125,7 +125,7 @@ def _check(args: argparse.Namespace) -> None:
     print(f"{rows.name}: {len(rows):,} good, 0 bad")
 
 
-def _as_in_training(args: argparse.Namespace) -> tuple["RowCheck", "Views"]:
+def _as_in_training(args: argparse.Namespace) -> tuple["RowCheck", "ViewBuilder"]:
     """The row check and the views of a run with these flags."""
     from megatron_opdv.data.check import RowCheck, scale_to_fit
     from megatron_opdv.data.survey import views_at

@@ -19,8 +19,8 @@ from megatron_opdv.errors import RowError, UserError, blaming
 THREADS = 16  # more than the cores, because they mostly wait for the file system
 
 
-class Checked(NamedTuple):
-    row: int  # its index
+class CheckedRow(NamedTuple):
+    row_index: int
     sizes: list[Size]  # of its images
     length: int  # of the student's prompt
     shape: PromptShape | None = None  # None if lengths are not checked
@@ -44,7 +44,7 @@ class RowCheck:
     teacher_prompts: PromptBuilder | None = None
     max_prompt_length: int = Settings.max_prompt_length
 
-    def __call__(self, row: Row) -> Checked:
+    def __call__(self, row: Row) -> CheckedRow:
         """Raise RowError if the row is bad."""
         sizes = [image_size(source, row.where) for source in row.images]
         for source in row.negative_images:
@@ -55,7 +55,7 @@ class RowCheck:
         if self.needs_answer and row.answer is None:
             raise RowError(f"{row.where}: {NO_ANSWER}")
         if not self.prompts:
-            return Checked(row.index, sizes, 0)
+            return CheckedRow(row.index, sizes, 0)
         teacher_shape = None
         with blaming(row.where):
             shape = self.prompts.shape(row.view(), [usable_size(size) for size in sizes])
@@ -68,9 +68,9 @@ class RowCheck:
                 self.require_length(teacher_prompts.scaled_length(teacher_shape), teacher=True)
             if self.trains_on_answer:
                 self.prompts.check_answer(row.answer or "")
-        return Checked(row.index, sizes, length, shape, teacher_shape)
+        return CheckedRow(row.index, sizes, length, shape, teacher_shape)
 
-    def scales_images(self, checked: Checked) -> bool:
+    def scales_images(self, checked: CheckedRow) -> bool:
         """Whether an image of this row is scaled down to fit, for the student or for the teacher."""
         if not self.prompts or not checked.shape:
             return False

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any, cast
 from megatron_opdv.data.boxes import BOX_FORMATS
 from megatron_opdv.data.records.columns import NAMES, Columns, plain_name
 from megatron_opdv.data.records.fields import Reading, make_row
-from megatron_opdv.data.sides import TRAINING, split_named
 from megatron_opdv.data.sources import Columnar, Records, Selection
 from megatron_opdv.data.sources.hub import hub_answers, is_hub_name
 from megatron_opdv.data.sources.json import open_json
 from megatron_opdv.data.sources.table import open_table
 from megatron_opdv.data.sources.text import SAVE_AS_UTF8, SPACE, TextFile
+from megatron_opdv.data.split_names import TRAINING, split_named
 from megatron_opdv.data.types import Row
 from megatron_opdv.errors import RowError, UserError
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from PIL import Image, ImageChops, ImageDraw, ImageFont, ImageStat
 
-from megatron_opdv.data.survey import ROLES, Views
+from megatron_opdv.data.survey import ROLES, ViewBuilder
 from megatron_opdv.data.types import Box, RowSource
 
 _CELL, _GAP, _CAPTION = 240, 8, 40
@@ -17,7 +17,9 @@ _BORDER = 5  # around each picture, and the farthest that the green line stands 
 _REDNESS_NOISE = 4  # of a line's mean, from 0 to 255
 
 
-def contact_sheet(rows: RowSource, indices: Sequence[int], build: Views, boxes: bool = True) -> Image.Image:
+def contact_sheet(
+    rows: RowSource, indices: Sequence[int], build: ViewBuilder, boxes: bool = True
+) -> Image.Image:
     """Draw up to a dozen of `indices`, evenly spread, with each view's first image."""
     count = min(len(indices), _MOST_ROWS)
     sheet = Image.new("RGB", (_WIDTH * min(count, _COLUMNS), _HEIGHT * -(-count // _COLUMNS)), "white")

@@ -8,7 +8,7 @@ from itertools import cycle
 from pathlib import Path
 
 from megatron_opdv.data.boxes import Size
-from megatron_opdv.data.check import Checked, Fault, RowCheck, map_rows
+from megatron_opdv.data.check import CheckedRow, Fault, RowCheck, map_rows
 from megatron_opdv.data.types import IMAGE_MARK, Row, RowSource, View
 from megatron_opdv.data.views import Sample, original_view
 from megatron_opdv.errors import blaming
@@ -23,19 +23,19 @@ _SCALED = "images too large for --max-prompt-length, which training scales down 
 _CONTROL = "one of the model's special tokens in the text, which the model reads as that token"
 
 
-type Views = Callable[[Row], list[View]]  # the student's, then the teachers'
+type ViewBuilder = Callable[[Row], list[View]]  # the student's, then the teachers'
 
 
 def views_at(
     step: int,
     teacher_views: Callable[[Sample, int], list[View]],
     student_view: Callable[[Sample, int], View] = lambda sample, step: original_view(sample),
-) -> Views:
+) -> ViewBuilder:
     def build(row: Row) -> list[View]:
         sample = Sample(row)
         return [
             student_view(sample, step),
-            *(view.after(row.context) for view in teacher_views(sample, step)),
+            *(view.with_context(row.context) for view in teacher_views(sample, step)),
         ]
 
     return build
@@ -56,7 +56,7 @@ class Survey:
 def survey(
     rows: RowSource,
     check: RowCheck,
-    build: Views,
+    build: ViewBuilder,
     on_fault: Callable[[Fault], None],
     *,
     threads: int = 1,
@@ -66,7 +66,7 @@ def survey(
     result = Survey()
     special = set(check.prompts.tokenizer.all_special_tokens) - {IMAGE_MARK} if check.prompts else set()
 
-    def look(row: Row) -> tuple[Row, Checked]:
+    def look(row: Row) -> tuple[Row, CheckedRow]:
         views = build(row)
         if dump is not None:
             _dump(views, dump / str(row.index))

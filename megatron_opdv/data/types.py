@@ -91,7 +91,7 @@ class View:
             left = 0 if first_only and IMAGE_MARK in text else left
         return replace(self, text=turns[-1].text, context=tuple(turns[:-1]))
 
-    def after(self, context: tuple[Turn, ...]) -> View:
+    def with_context(self, context: tuple[Turn, ...]) -> View:
         return self if self.context else replace(self, context=context)
 
 

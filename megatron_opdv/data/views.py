@@ -85,7 +85,11 @@ def student_view(settings: Settings, prompts: PromptBuilder | None, sample: Samp
 def positive_view(name: str, sample: Sample) -> View:
     """The Positive Teacher's view."""
     function = _find(POSITIVE_VIEWS, "--positive-view", name)
-    return _usable(function(sample).after(sample.row.context)) if sample.row.images else original_view(sample)
+    return (
+        _usable(function(sample).with_context(sample.row.context))
+        if sample.row.images
+        else original_view(sample)
+    )
 
 
 def positive_sizes(name: str | None, row: Row, sizes: list[Size]) -> list[Size]:
@@ -109,7 +113,9 @@ def negative_view(name: str, sample: Sample, positive: View, seed: int, step: in
         return positive
     if row.negative_images:
         return _usable(_swap(sample, map(sample.load, row.negative_images)))
-    return _usable(function(positive, random.Random(f"{seed}/{step}/{row.index}")).after(positive.context))
+    return _usable(
+        function(positive, random.Random(f"{seed}/{step}/{row.index}")).with_context(positive.context)
+    )
 
 
 def opd_v_views(settings: Settings, sample: Sample, step: int) -> list[View]:

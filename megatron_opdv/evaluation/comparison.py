@@ -11,7 +11,7 @@ from typing import Any
 from megatron_opdv.checkpoint.folders import require_latest
 from megatron_opdv.config.servers import ServerOptions
 from megatron_opdv.data.prompts import PromptBuilder
-from megatron_opdv.data.sides import HELD_OUT, TRAINING
+from megatron_opdv.data.split_names import HELD_OUT, TRAINING
 from megatron_opdv.data.types import Prompt
 from megatron_opdv.evaluation import loading
 from megatron_opdv.evaluation.answering import REQUESTS_A_CALL, answer_all, longest_length

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from megatron_opdv.checkpoint import folders
 from megatron_opdv.data.collection.row_set import RowSet
-from megatron_opdv.data.collection.split import choose_sides, row_keys
+from megatron_opdv.data.collection.split import divide_rows, row_keys
 from megatron_opdv.errors import UserError
 from megatron_opdv.models.hub import find_model
 from megatron_opdv.run.stored_split import same_shares, stored_sides, trained_keys
@@ -29,7 +29,7 @@ def held_out_rows(rows: RowSet, split: str, models: Sequence[str], runs: Sequenc
     stored = (stored_sides(run.path.parent, run.identity, rows, split) for run in checkpoints.values())
     sides = next(filter(None, stored), None)
     if sides is None:
-        sides = choose_sides(rows, split, lambda: row_keys(rows, range(len(rows))))
+        sides = divide_rows(rows, split, lambda: row_keys(rows, range(len(rows))))
     indices = sides.held_out.tolist()
     keys = dict(zip(indices, row_keys(rows, indices), strict=True))
     for name, checkpoint in checkpoints.items():

@@ -11,7 +11,7 @@ import numpy as np
 
 from megatron_opdv.config.settings import split_shares
 from megatron_opdv.data.collection.row_set import RowSet, open_set
-from megatron_opdv.data.collection.split import Sides, choose_sides, row_keys
+from megatron_opdv.data.collection.split import RowSplit, divide_rows, row_keys
 from megatron_opdv.data.collection.split_by_order import split_by_order
 from megatron_opdv.errors import UserError
 from megatron_opdv.storage import RUN_SPLIT, Record, read_run_config
@@ -42,7 +42,7 @@ class StoredSplit:
         RUN_SPLIT.write(run / FILE, vars(self))
 
 
-def stored_sides(run: Path, identity: Record, rows: RowSet, split: str | None) -> Sides | None:
+def stored_sides(run: Path, identity: Record, rows: RowSet, split: str | None) -> RowSplit | None:
     """Return the sides that a run made of these rows with this --split; None if it had others.
 
     Args:
@@ -55,10 +55,10 @@ def stored_sides(run: Path, identity: Record, rows: RowSet, split: str | None) -
         return None
     if stored := StoredSplit.read(run):
         training = np.setdiff1d(np.arange(len(rows)), stored.held_out + stored.unused)
-        return Sides(training, np.array(stored.held_out, dtype=int))
+        return RowSplit(training, np.array(stored.held_out, dtype=int))
     if identity.get(BY_CONTENT):
-        return choose_sides(rows, split, lambda: row_keys(rows, range(len(rows))))
-    return split_by_order(rows, split) if split else Sides(np.arange(len(rows)), np.arange(0))
+        return divide_rows(rows, split, lambda: row_keys(rows, range(len(rows))))
+    return split_by_order(rows, split) if split else RowSplit(np.arange(len(rows)), np.arange(0))
 
 
 def same_shares(one: str | None, other: str | None) -> bool:

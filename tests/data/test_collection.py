@@ -14,8 +14,8 @@ from megatron_opdv.data.collection.row_set import open_set
 from megatron_opdv.data.collection.shards import find_files
 from megatron_opdv.data.collection.split import row_keys, split_rows
 from megatron_opdv.data.readers import open_rows
-from megatron_opdv.data.sides import HELD_OUT, TRAINING
 from megatron_opdv.data.sources.parquet import ParquetRecords
+from megatron_opdv.data.split_names import HELD_OUT, TRAINING
 from megatron_opdv.errors import UserError
 from tests.data.samples import GOOD, check, encoded, noise, seeded, write_jsonl
 

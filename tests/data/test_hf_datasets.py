@@ -15,7 +15,7 @@ import pytest
 
 from megatron_opdv.data import readers
 from megatron_opdv.data.collection.row_set import open_set
-from megatron_opdv.data.sides import HELD_OUT
+from megatron_opdv.data.split_names import HELD_OUT
 from megatron_opdv.errors import RowError, UserError
 from tests.data.samples import check, encoded, noise, write_jsonl
 

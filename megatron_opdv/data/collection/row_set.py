@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from megatron_opdv.data.collection.shards import find_files, splits_by_name
 from megatron_opdv.data.readers import HASH_BLOCKS, Rows, open_rows
-from megatron_opdv.data.sides import HELD_OUT, TRAINING
+from megatron_opdv.data.split_names import HELD_OUT, TRAINING
 from megatron_opdv.data.types import Row
 from megatron_opdv.errors import UserError
 

@@ -10,7 +10,7 @@ from itertools import islice, takewhile
 from pathlib import Path
 
 from megatron_opdv.data.readers import holds_rows, is_saved_dataset
-from megatron_opdv.data.sides import HELD_OUT, TRAINING, split_named
+from megatron_opdv.data.split_names import HELD_OUT, TRAINING, split_named
 from megatron_opdv.errors import UserError
 
 log = logging.getLogger(__name__)

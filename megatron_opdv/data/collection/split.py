@@ -20,14 +20,14 @@ from megatron_opdv.data.collection.image_identity import (
 )
 from megatron_opdv.data.collection.row_set import RowSet
 from megatron_opdv.data.images import load_image
-from megatron_opdv.data.sides import HELD_OUT
+from megatron_opdv.data.split_names import HELD_OUT
 from megatron_opdv.data.types import ImageSource, Row
 from megatron_opdv.errors import RowError, UserError
 
 _THREADS = min(8, os.cpu_count() or 1)  # each holds a decoded image
 
 
-class Sides(NamedTuple):
+class RowSplit(NamedTuple):
     """Ascending row indices. The rows of --split's third share are in neither."""
 
     training: np.ndarray
@@ -65,7 +65,7 @@ def row_keys(
     return [() if isinstance(keys, Fault) else keys for keys in found]
 
 
-def choose_sides(rows: RowSet, split: str | None, read_keys: Callable[[], Sequence[Keys]]) -> Sides:
+def divide_rows(rows: RowSet, split: str | None, read_keys: Callable[[], Sequence[Keys]]) -> RowSplit:
     """Divide the rows of --data-path. Where the data names held-out rows of its own, those decide.
 
     Args:
@@ -78,13 +78,13 @@ def choose_sides(rows: RowSet, split: str | None, read_keys: Callable[[], Sequen
     if by_source:
         training = np.setdiff1d(every_row, np.concatenate(list(by_source.values())))
         scored = next(by_source[name] for name in HELD_OUT if name in by_source)
-        return Sides(training, np.array(scored if split and split_shares(split)[1] else [], dtype=int))
+        return RowSplit(training, np.array(scored if split and split_shares(split)[1] else [], dtype=int))
     if split:
         return split_rows(read_keys(), split)
-    return Sides(every_row, every_row[:0])
+    return RowSplit(every_row, every_row[:0])
 
 
-def split_rows(keys: Sequence[Keys], split: str) -> Sides:
+def split_rows(keys: Sequence[Keys], split: str) -> RowSplit:
     """Divide rows by their keys, so that neither the seed nor rows that are added later move one.
 
     Args:
@@ -108,7 +108,7 @@ def split_rows(keys: Sequence[Keys], split: str) -> Sides:
 
     held_out = np.isin(group_of_row, groups[: count_below(held_out_share)])
     not_trained = np.isin(group_of_row, groups[: count_below(held_out_share + unused_share)])
-    return Sides(np.flatnonzero(~not_trained), np.flatnonzero(held_out))
+    return RowSplit(np.flatnonzero(~not_trained), np.flatnonzero(held_out))
 
 
 def _source_keys(row: Row, by_source_name: bool) -> list[str]:

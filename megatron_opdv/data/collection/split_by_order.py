@@ -9,11 +9,11 @@ from megatron_opdv.config.settings import split_shares
 from megatron_opdv.data.check import Fault, map_rows
 from megatron_opdv.data.collection.image_identity import Keys, group_by_keys, make_key
 from megatron_opdv.data.collection.row_set import RowSet
-from megatron_opdv.data.collection.split import Sides
+from megatron_opdv.data.collection.split import RowSplit
 from megatron_opdv.data.types import Row
 
 
-def split_by_order(rows: RowSet, split: str) -> Sides:
+def split_by_order(rows: RowSet, split: str) -> RowSplit:
     """Shuffle the groups of rows that name one image, and give each side those nearest to its share."""
     _, held_out_share, unused_share = split_shares(split)
     found = map_rows(_name_keys, rows.read_as(box_format=None), threads=1, batch=256, quiet=True)
@@ -31,7 +31,7 @@ def split_by_order(rows: RowSet, split: str) -> Sides:
     unused_end = take(unused_share, start=held_out_end, spare=1)
     training = np.isin(group_of_row, groups[order[unused_end:]])
     held_out = np.isin(group_of_row, groups[order[:held_out_end]])
-    return Sides(np.flatnonzero(training), np.flatnonzero(held_out))
+    return RowSplit(np.flatnonzero(training), np.flatnonzero(held_out))
 
 
 def _name_keys(row: Row) -> Keys:

@@ -10,8 +10,8 @@ from typing import Any
 import datasets
 
 from megatron_opdv.data.records.columns import NAMES, Columns, plain_name
-from megatron_opdv.data.sides import split_named
 from megatron_opdv.data.sources.features import decoded
+from megatron_opdv.data.split_names import split_named
 from megatron_opdv.errors import UserError, first_line
 
 _IMAGE_MEMBER = re.compile(r"(?i)(.*?)\.?\b(jpe?g|png|webp|gif|bmp|tiff?|p[pg]m|jp2|avif|hei[cf])")

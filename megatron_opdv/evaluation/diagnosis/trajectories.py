@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from megatron_opdv.data import views
 from megatron_opdv.data.prompts import PromptBuilder
-from megatron_opdv.data.sides import TRAINING
+from megatron_opdv.data.split_names import TRAINING
 from megatron_opdv.data.types import Prompt, Row, RowSource
 from megatron_opdv.errors import RowError, RunError, UserError
 from megatron_opdv.evaluation import loading

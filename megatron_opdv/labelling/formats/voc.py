@@ -8,14 +8,10 @@ from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml import DefusedXmlException, ElementTree
 
+from megatron_opdv.data.split_names import split_named_strictly
 from megatron_opdv.errors import UserError
 from megatron_opdv.labelling.formats.files import Folders
-from megatron_opdv.labelling.formats.splits import (
-    MAX_LIST_BYTES,
-    split_of_folder,
-    split_of_folders,
-    splits_by_member,
-)
+from megatron_opdv.labelling.formats.splits import MAX_LIST_BYTES, split_of_folders, splits_by_member
 from megatron_opdv.labelling.photos import (
     Annotation,
     Photo,
@@ -67,7 +63,7 @@ def _image_sets(folders: Folders, root: Path) -> dict[str, str]:
     """Return the split of each image that ImageSets/Main lists, by its name without a suffix."""
     listed: dict[str, set[str]] = defaultdict(set)
     for path in sorted([*root.glob("ImageSets/*.txt"), *root.glob("ImageSets/Main/*.txt")]):
-        if split := split_of_folder(path.stem):
+        if split := split_named_strictly(path.stem):
             listed[split].update(line for _, line in folders.lines(path, MAX_LIST_BYTES) if line)
     return splits_by_member(listed)
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import yaml
 
+from megatron_opdv.data.split_names import SPLITS, split_named_strictly
 from megatron_opdv.errors import UserError
 from megatron_opdv.labelling.formats.files import Folders, is_image
-from megatron_opdv.labelling.formats.splits import MAX_LIST_BYTES, SPLITS, split_of_folder, splits_by_member
+from megatron_opdv.labelling.formats.splits import MAX_LIST_BYTES, splits_by_member
 from megatron_opdv.labelling.formats.yolo_labels import NO_IMAGE, find_label_file, read_label_file
 from megatron_opdv.labelling.photos import Photo, Remark, missing
 
@@ -76,7 +77,7 @@ def _entries(path: Path, settings: dict[str, Any]) -> list[tuple[str, str]]:
     """Return each folder or list of images with its split, those for training first."""
     entries = []
     for key, value in settings.items():
-        split = split_of_folder(key)
+        split = split_named_strictly(key)
         if split is None and value == f"{key}.txt":  # how CVAT lists a subset of any other name
             split = "train"
         if split is None:

@@ -7,14 +7,10 @@ from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
 
+from megatron_opdv.data.split_names import split_named_strictly
 from megatron_opdv.errors import UserError
 from megatron_opdv.labelling.formats.files import Folders, is_image
-from megatron_opdv.labelling.formats.splits import (
-    MAX_LIST_BYTES,
-    split_of_folder,
-    split_of_folders,
-    splits_by_member,
-)
+from megatron_opdv.labelling.formats.splits import MAX_LIST_BYTES, split_of_folders, splits_by_member
 from megatron_opdv.labelling.formats.yolo_labels import MAX_BYTES, NO_IMAGE, find_label_file, read_label_file
 from megatron_opdv.labelling.photos import Photo, Remark
 
@@ -103,7 +99,7 @@ def _listed_splits(files: list[Path], images: list[Path], folders: Folders) -> d
     image_folders = list(dict.fromkeys(image.parent for image in images))
     listed: dict[str, set[Path]] = defaultdict(set)
     for file in files:
-        split = split_of_folder(file.stem) if file.suffix == ".txt" else None
+        split = split_named_strictly(file.stem) if file.suffix == ".txt" else None
         if split is None or is_label_file(file):
             continue
         for where, name in folders.lines(file, MAX_LIST_BYTES):

@@ -98,7 +98,7 @@ class Loader:
             group = Group(slot, sample.row, prompt, [])
             check.require_length(len(group.prompt.token_ids))
             for own in plan.method.teacher_views(sample, step):
-                view = own.after(sample.row.context)
+                view = own.with_context(sample.row.context)
                 built = [
                     *group.views,
                     *([group.prompt] if plan.data.teacher_prompts is plan.data.prompts else []),

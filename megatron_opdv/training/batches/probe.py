@@ -50,7 +50,7 @@ def first_probe(plan: Plan, answer: Answer, indices: Sequence[int]) -> list[Reco
         views = plan.method.teacher_views(sample, 1)
         if not views:
             return None
-        view = views[0].after(sample.row.context)
+        view = views[0].with_context(sample.row.context)
         is_planned_for = plan.data.prompts.length(view) <= plan.data.longest_prompt
         return view if is_planned_for and view != original_view(sample) else None
 

@@ -10,7 +10,7 @@ from itertools import chain, islice
 import numpy as np
 
 from megatron_opdv.config.settings import Settings
-from megatron_opdv.data.check import THREADS, Checked, Fault, RowCheck, map_rows
+from megatron_opdv.data.check import THREADS, CheckedRow, Fault, RowCheck, map_rows
 from megatron_opdv.data.collection.row_set import RowSet
 from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import UserError
@@ -25,7 +25,7 @@ class CheckedRows:
     def __init__(self, rows: RowSet, row_check: RowCheck, settings: Settings, world: World | None) -> None:
         self.rows, self.row_check, self._settings, self._world = rows, row_check, settings, world
         self.lengths: dict[int, int] = {}
-        self.good: dict[int, Checked] = {}
+        self.good: dict[int, CheckedRow] = {}
         self.faults: dict[int, str] = {}
         self._has_images = False
 
@@ -38,8 +38,8 @@ class CheckedRows:
             if isinstance(result, Fault):
                 self.faults[result.index] = result.message
             else:
-                self.lengths[result.row] = result.length
-                self.good[result.row] = result
+                self.lengths[result.row_index] = result.length
+                self.good[result.row_index] = result
                 self._has_images |= bool(result.sizes)
         if self.faults and self._settings.on_bad_row == "error":
             listed = [self.faults[index] for index in sorted(self.faults)[:5]]

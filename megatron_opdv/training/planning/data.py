@@ -13,7 +13,7 @@ from megatron_opdv.config.settings import Settings
 from megatron_opdv.data.check import RowCheck, scale_to_fit
 from megatron_opdv.data.collection.row_set import open_set
 from megatron_opdv.data.prompts import PromptBuilder, PromptShape
-from megatron_opdv.data.sides import HELD_OUT
+from megatron_opdv.data.split_names import HELD_OUT
 from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import UserError
 from megatron_opdv.methods.base import METHODS, Method

@@ -15,7 +15,7 @@ from megatron_opdv.checkpoint.folders import Checkpoint
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.data.collection.image_identity import Keys
 from megatron_opdv.data.collection.row_set import RowSet
-from megatron_opdv.data.collection.split import Sides, choose_sides, row_keys
+from megatron_opdv.data.collection.split import RowSplit, divide_rows, row_keys
 from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import UserError
 from megatron_opdv.run.stale_scores import ScoredRows
@@ -49,7 +49,7 @@ class KeyReader:
 
 
 class Split(NamedTuple):
-    sides: Sides
+    sides: RowSplit
     by_content: bool  # False where an earlier run's split by order is kept
     keys: KeyReader  # of the rows of --data-path
 
@@ -70,7 +70,7 @@ def choose_split(settings: Settings, rows: RowSet, world: World | None) -> Split
             sides = stored_sides(run, identity, rows, settings.split)
         if sides:
             return Split(sides, bool(identity.get(BY_CONTENT)), keys)
-    sides = choose_sides(rows, settings.split, lambda: list(keys.read(range(len(rows))).values()))
+    sides = divide_rows(rows, settings.split, lambda: list(keys.read(range(len(rows))).values()))
     return Split(sides, True, keys)
 
 

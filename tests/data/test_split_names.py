@@ -5,7 +5,7 @@ import pyarrow.parquet
 import pytest
 
 from megatron_opdv.data.collection.row_set import open_set
-from megatron_opdv.data.sides import HELD_OUT, TRAINING, split_named
+from megatron_opdv.data.split_names import HELD_OUT, TRAINING, split_named
 from megatron_opdv.errors import UserError
 from tests.data.samples import GOOD, write_jsonl
 
