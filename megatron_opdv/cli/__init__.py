@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from megatron_opdv import __version__
 from megatron_opdv.distributed.failures import show_once
-from megatron_opdv.errors import RunError, UserError
+from megatron_opdv.errors import OpdvError, RunError
 
 _OUT_OF_MEMORY = "out of memory. Scale the largest images down, or run with more memory."
 
@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     module, _ = COMMANDS[parser.parse_args(arguments[:1]).command]
     try:
         return importlib.import_module(f"{__name__}.{module}").main(arguments[1:]) or 0
-    except UserError as error:
+    except OpdvError as error:
         return show_once(error)
     except MemoryError:
         return show_once(RunError(_OUT_OF_MEMORY))

@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 
 from megatron_opdv.config.flags import positive_int
-from megatron_opdv.errors import UserError
+from megatron_opdv.errors import OpdvError, UserError
 
 
 def main(argv: Sequence[str]) -> int:
@@ -65,6 +65,6 @@ def main(argv: Sequence[str]) -> int:
 if __name__ == "__main__":  # for a checkout with nothing but torch installed
     try:
         sys.exit(main(sys.argv[1:]))
-    except UserError as error:
+    except OpdvError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)

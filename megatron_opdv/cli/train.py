@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from megatron_opdv.distributed.failures import ending_together, follow_launcher
-from megatron_opdv.errors import UserError
+from megatron_opdv.errors import OpdvError
 from megatron_opdv.quiet import quiet_megatron
 
 
@@ -43,5 +43,5 @@ def _write_report(run: Path) -> None:
     try:
         if any(run.glob("rollouts/*")):
             write_report([run], run / "report.html")
-    except (OSError, UserError) as error:  # must not hide the reason why the run stopped
+    except (OSError, OpdvError) as error:  # must not hide the reason why the run stopped
         logging.getLogger(__name__).warning("no report was written: %s", error)

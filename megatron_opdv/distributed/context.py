@@ -14,7 +14,7 @@ from torch.nn import functional
 
 
 @dataclass(frozen=True)
-class Context:
+class ContextParallel:
     """With no group, one rank has all the tokens, and nothing here does any work."""
 
     group: ProcessGroup | None = None
@@ -27,12 +27,12 @@ class Context:
     def rank(self) -> int:
         return self.group.rank() if self.group else 0
 
-    def share(self, count: int) -> int:
+    def shard_length(self, count: int) -> int:
         return -(-count // self.size)
 
-    def own(self, x: Tensor, unit: int = 1) -> Tensor:
+    def shard(self, x: Tensor, unit: int = 1) -> Tensor:
         """This rank's stretch of the first dimension, in whole units, with zeros past its end."""
-        length = self.share(len(x) // unit) * unit
+        length = self.shard_length(len(x) // unit) * unit
         own = x[self.rank * length : (self.rank + 1) * length] if self.group else x
         return (
             own
@@ -40,13 +40,13 @@ class Context:
             else functional.pad(own, (0, 0) * (x.dim() - 1) + (0, length - len(own)))
         )
 
-    def gather(self, own: Tensor) -> Tensor:
+    def all_gather(self, own: Tensor) -> Tensor:
         """All ranks' stretches, of which each rank may use another part."""
         if not self.group:
             return own
         return tensor_parallel.gather_from_sequence_parallel_region(own.contiguous(), group=self.group)
 
-    def add_up(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         """The ranks' sum, of which each may use another part."""
         if not self.group:
             return x
@@ -69,7 +69,7 @@ class Context:
         by_rank = tensor_parallel.all_to_all(self.group, x.unflatten(0, (self.size, -1)))
         return by_rank.transpose(0, 1).flatten(1, 2)[:, :heads]
 
-    def own_heads(self, weight: Tensor, served: int) -> Tensor:
+    def local_heads(self, weight: Tensor, served: int) -> Tensor:
         """Of [heads, ...], those that `to_heads` gives this rank."""
         return self._by_rank(weight[None], served)[self.rank, 0] if self.group else weight
 
@@ -84,4 +84,4 @@ class Context:
         return x.unflatten(1, (self.size, -1)).transpose(0, 1)
 
 
-WHOLE = Context()
+NO_CONTEXT_PARALLEL = ContextParallel()

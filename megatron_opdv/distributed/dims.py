@@ -9,7 +9,7 @@ from megatron.core import parallel_state
 from torch.distributed import ProcessGroup
 
 from megatron_opdv.config.layout import Layout
-from megatron_opdv.distributed.context import WHOLE, Context
+from megatron_opdv.distributed.context import NO_CONTEXT_PARALLEL, ContextParallel
 
 
 @dataclass(frozen=True)
@@ -22,10 +22,10 @@ class ParallelDims:
     tensor: ProcessGroup
     pipeline: ProcessGroup
     data: ProcessGroup
-    context: Context
+    context: ContextParallel
     expert: ProcessGroup
-    copies: ProcessGroup  # hold the same dense weights: data and context
-    expert_copies: ProcessGroup
+    data_and_context: ProcessGroup  # hold the same dense weights: data and context
+    expert_data: ProcessGroup
 
     @staticmethod
     def create(layout: Layout, timeout: timedelta) -> ParallelDims:
@@ -43,9 +43,9 @@ class ParallelDims:
             parallel_state.get_tensor_model_parallel_group(),
             parallel_state.get_pipeline_model_parallel_group(),
             parallel_state.get_data_parallel_group(),
-            Context(parallel_state.get_context_parallel_group())
+            ContextParallel(parallel_state.get_context_parallel_group())
             if layout.context_parallel_size > 1
-            else WHOLE,
+            else NO_CONTEXT_PARALLEL,
             parallel_state.get_expert_model_parallel_group(),
             parallel_state.get_data_parallel_group(with_context_parallel=True),
             parallel_state.get_expert_data_parallel_group(),
@@ -60,10 +60,10 @@ class ParallelDims:
         return self.pipeline.rank() == self.pipeline.size() - 1
 
     @property
-    def leads_stage(self) -> bool:
+    def is_stage_leader(self) -> bool:
         """Of its replica."""
         return self.tensor.rank() == self.context.rank == 0
 
     @property
-    def leads_replica(self) -> bool:
-        return self.first_stage and self.leads_stage
+    def is_replica_leader(self) -> bool:
+        return self.first_stage and self.is_stage_leader

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from threading import Thread
 from typing import Any
 
-from megatron_opdv.errors import RunError, UserError
+from megatron_opdv.errors import OpdvError, RunError
 
 _OUT_OF_MEMORY = (
     "out of memory. These help: a lower --max-tokens-per-pack or --max-pixels, --recompute-granularity full, "
@@ -52,11 +52,11 @@ def ending_together() -> Iterator[None]:
 def show_once(error: Exception) -> int:
     """Show the error of the first rank to fail, as the others' follow from it. Return the exit status."""
     status, text = 1, f"rank {os.environ.get('RANK')} failed:\n{''.join(traceback.format_exception(error))}"
-    if isinstance(error, UserError):
+    if isinstance(error, OpdvError):
         status, text = error.exit_status, f"error: {error}"
     store = _store()
     # If rank 0 has the same error, wait for it to exit first: it may still be writing the report.
-    shared = not store or getattr(error, "agreed", False)
+    shared = not store or getattr(error, "on_all_ranks", False)
     if shared and os.environ.get("RANK" if store else "LOCAL_RANK", "0") != "0":
         time.sleep(30)
     with suppress(RuntimeError):  # the store is gone if its rank has already shown the error and exited

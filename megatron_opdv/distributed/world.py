@@ -5,7 +5,7 @@ import copy
 import errno
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -16,7 +16,7 @@ from megatron.core import tensor_parallel
 from megatron_opdv.config.layout import Layout
 from megatron_opdv.distributed.device import prepare
 from megatron_opdv.distributed.dims import ParallelDims
-from megatron_opdv.errors import RunError, UserError
+from megatron_opdv.errors import OpdvError, RunError, UserError
 
 
 def join_processes(timeout: timedelta) -> torch.device:
@@ -99,16 +99,15 @@ class World:
     @contextmanager
     def failing_together(self) -> Iterator[None]:
         """If the block raises a UserError or an OSError on any rank, raise it on all, marked as `agreed`."""
-        failure: UserError | None = None
+        failure: OpdvError | None = None
         try:
             yield
-        except UserError as error:
+        except OpdvError as error:
             failure = error
         except OSError as error:
             failure = explain(error)
         if failures := self.all_gather_nonempty(failure):
-            failures[0].agreed = True
-            raise failures[0]
+            raise failures[0].for_all_ranks() from failure
 
 
 def explain(error: OSError) -> RunError:
@@ -119,3 +118,8 @@ def explain(error: OSError) -> RunError:
             "or lower --keep-checkpoints, and run the same command again."
         )
     return RunError(f"{error.strerror or error}{where}. Cure that, and run the same command again.")
+
+
+def failing_together(world: World | None) -> AbstractContextManager[None]:
+    """`World.failing_together`, for code that also runs with no world, as a dry run does."""
+    return world.failing_together() if world else nullcontext()

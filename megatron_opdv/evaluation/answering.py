@@ -14,7 +14,7 @@ from megatron_opdv.data.images import image_size
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import Prompt, Row, View
 from megatron_opdv.data.views import Sample, original_view
-from megatron_opdv.errors import RowError, UserError, blaming
+from megatron_opdv.errors import OpdvError, RowError, UserError, blaming
 from megatron_opdv.evaluation.output import Journal
 from megatron_opdv.evaluation.questions import QuestionSet
 from megatron_opdv.rollout.protocol import Engine, Request, Sampling
@@ -39,7 +39,7 @@ def longest_length(sets: Sequence[QuestionSet], builder: PromptBuilder, limit: i
     for questions in sets:
         rows = questions.read(questions.questions)
         for row in tqdm(rows, f"measuring {questions.title}", len(questions.questions), False, disable=None):
-            with suppress(UserError):
+            with suppress(OpdvError):
                 sizes = [usable_size(image_size(source)) for source in row.images]
                 length = builder.count_tokens(row.view(), sizes)
                 longest = max(longest, length if length <= limit else 0)

@@ -10,7 +10,7 @@ from megatron_opdv.checkpoint.folders import TRACKER
 from megatron_opdv.checkpoint.scratch import scratch_folder
 from megatron_opdv.config.settings import ChatOptions, ImageLimits
 from megatron_opdv.data.collection.row_set import RowSet, open_set
-from megatron_opdv.errors import RowError, UserError
+from megatron_opdv.errors import OpdvError, RowError, UserError
 from megatron_opdv.models.hub import HfModel, find_model
 from megatron_opdv.quiet import quiet_megatron
 from megatron_opdv.rollout.protocol import Engine
@@ -43,7 +43,7 @@ class ModelOptions:
     def open_rows(self, paths: Sequence[str | Path], splits: tuple[str, ...]) -> RowSet:
         """Without --column, the run's own applies to files that have those columns."""
         if self.run_column and not self.column:
-            with suppress(UserError):  # a fault other than a missing column is raised again below
+            with suppress(OpdvError):  # a fault other than a missing column is raised again below
                 return open_set(paths, self.box_format, self.run_column, self.box_padding, splits=splits)
         return open_set(paths, self.box_format, self.column, self.box_padding, splits=splits)
 

@@ -7,7 +7,7 @@ import torch
 from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
 from torch import Tensor, nn
 
-from megatron_opdv.distributed.context import WHOLE
+from megatron_opdv.distributed.context import NO_CONTEXT_PARALLEL
 from megatron_opdv.models.kernels.convolution import forked_convolution
 from megatron_opdv.models.kernels.delta_rule import forked_delta_rule
 from megatron_opdv.models.kernels.pointwise import delta_rule_gates, gated_rms_norm
@@ -52,13 +52,13 @@ class GatedDeltaNet(nn.Module):
             convolve, rule = partial(row.convolve, self), partial(row.delta_rule, self)
         qkv, gate, b, a = self.in_proj(hidden)[0].squeeze(1).split(self.widths, dim=-1)
         g, beta = delta_rule_gates(a, b, a_log=self.A_log, dt_bias=self.dt_bias)
-        context, heads = getattr(row, "context", WHOLE), len(self.A_log)
+        context, heads = getattr(row, "context", NO_CONTEXT_PARALLEL), len(self.A_log)
         weight: Tensor = self.conv_weight
         widths = self.qkv_widths
         if context.size > 1:
             parts = [context.to_heads(each, heads).flatten(1) for each in self._heads(qkv, widths, 1)]
             weights = [
-                context.own_heads(each, heads).flatten(0, 1) for each in self._heads(weight, widths, 0)
+                context.local_heads(each, heads).flatten(0, 1) for each in self._heads(weight, widths, 0)
             ]
             qkv, weight, widths = torch.cat(parts, dim=1), torch.cat(weights), [*map(len, weights)]
             g, beta = context.to_heads(g, heads), context.to_heads(beta, heads)

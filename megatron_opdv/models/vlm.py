@@ -88,12 +88,12 @@ class VisionLanguageModel(MegatronModule):
         """Whether other replicas hold some of its experts, so that all must make the same passes."""
         return bool(self.family.experts) and self.dims.tensor.size() % self.dims.expert.size() > 0
 
-    def agree(self, *counts: int) -> list[int]:
+    def all_reduce_max(self, *counts: int) -> list[int]:
         """In lockstep, the largest of each that any replica has."""
         if not self.in_lockstep:
             return list(counts)
         largest = torch.tensor(counts).to(self.device, non_blocking=True)
-        torch.distributed.all_reduce(largest, torch.distributed.ReduceOp.MAX, self.dims.copies)
+        torch.distributed.all_reduce(largest, torch.distributed.ReduceOp.MAX, self.dims.data_and_context)
         return largest.tolist()
 
     @contextmanager

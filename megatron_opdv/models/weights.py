@@ -19,7 +19,7 @@ from megatron_opdv.models.weight_map import Block, Rule
 
 def groups_of(rule: Rule, dims: ParallelDims) -> tuple[ProcessGroup, ProcessGroup]:
     """The ranks that a parameter is cut over, if it is cut; and those that hold this rank's piece too."""
-    return (dims.expert, dims.expert_copies) if rule.of_experts else (dims.tensor, dims.copies)
+    return (dims.expert, dims.expert_data) if rule.of_experts else (dims.tensor, dims.data_and_context)
 
 
 def own_blocks(rule: Rule, flat: Tensor, dims: ParallelDims, start: int = 0) -> Iterator[Block]:
@@ -80,7 +80,7 @@ def gather_tensors(
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield whole Hugging Face tensors on the first rank. Every rank must iterate to the end."""
     dims, pipeline = model.dims, model.dims.pipeline
-    leads = dims.leads_stage and dims.data.rank() == 0  # its whole stage
+    leads = dims.is_stage_leader and dims.data.rank() == 0  # its whole stage
     own = {rule.name: parameter for rule, parameter in model.mapped_parameters()}
     tied = model.share_embeddings_and_output_weights
     rules, device = model.rules, model.device

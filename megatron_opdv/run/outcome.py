@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.distributed.world import World
-from megatron_opdv.errors import RunError, UserError
+from megatron_opdv.errors import OpdvError, RunError, UserError
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ class Outcome:
         self._settings, self._world = settings, world
         self._started = self._signalled = time.monotonic()
         self._signal: str | None = None
-        self._failure: UserError | None = None
+        self._failure: OpdvError | None = None
         self._skipped = 0
 
     @property
@@ -55,8 +55,8 @@ class Outcome:
         """Hold back an error that all ranks agree on until this step is saved, so that it is not lost."""
         try:
             yield
-        except UserError as error:
-            if not error.agreed:
+        except OpdvError as error:
+            if not error.on_all_ranks:
                 raise
             self._failure = self._failure or error
 
@@ -73,7 +73,7 @@ class Outcome:
                 self._failure = UserError(
                     f"every row was bad {when}. See bad_rows.jsonl, mend them, and run again."
                 )
-            self._failure.agreed = True
+            self._failure = self._failure.for_all_ranks()
 
     def after(self, step: int) -> tuple[bool, str | None]:
         """Whether to save now; and what asks the run to stop early, if anything."""

@@ -10,7 +10,7 @@ from megatron_opdv.training.batches.packing import Pack
 def weigh_balance(packs: list[Pack], coefficient: float, world: World) -> None:
     """By its share of the step's tokens, as in Megatron."""
     if coefficient:
-        (total,) = world.all_reduce([sum(pack.real_tokens for pack in packs) * world.dims.leads_replica])
+        (total,) = world.all_reduce([sum(pack.real_tokens for pack in packs) * world.dims.is_replica_leader])
         for pack in packs:
             pack.segments.balance_weight = coefficient * pack.real_tokens / max(total, 1)
 

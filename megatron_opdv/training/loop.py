@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, closing
 from megatron_opdv.checkpoint import folders
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.distributed.world import World
-from megatron_opdv.errors import RunError, UserError
+from megatron_opdv.errors import OpdvError, RunError
 from megatron_opdv.loss import describe_path
 from megatron_opdv.models.self_check import check_kernels
 from megatron_opdv.run import decline
@@ -139,9 +139,9 @@ class Trainer:
             updates = optimizer.updates
             try:
                 self.step(step)
-            except UserError as error:
+            except OpdvError as error:
                 # Unless this step has changed the weights, they are still those of the one before.
-                if error.agreed and optimizer.updates == updates and saved < step - 1:
+                if error.on_all_ranks and optimizer.updates == updates and saved < step - 1:
                     self.save(step - 1)
                 raise
             self.checkpointer.check()

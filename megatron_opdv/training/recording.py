@@ -47,7 +47,7 @@ class Recording:
         """Write the step's rollouts, and return its metrics."""
         step = batch.step
         world = self._world
-        groups = targets.of if world.dims.leads_stage else {}
+        groups = targets.of if world.dims.is_stage_leader else {}
         own = [record for group, target in groups.items() for record in self._records(step, group, target)]
         records_of, peaks = zip(*world.gather((own, _peak_mb(world.device))), strict=True)
         records = sorted((record for each in records_of for record in each), key=lambda each: each["group"])

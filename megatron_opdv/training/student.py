@@ -59,7 +59,9 @@ class Student:
                 self.optimizer.ddp, self._vision, packs, partial(self._loss, batch, targets), self._recompute
             )
         told = (
-            (_SUMS if dims.leads_stage else _HEAD_SUMS) if dims.last_stage and dims.tensor.rank() == 0 else ()
+            (_SUMS if dims.is_stage_leader else _HEAD_SUMS)
+            if dims.last_stage and dims.tensor.rank() == 0
+            else ()
         )
         own = [float(meter.sums[name]) if name in told else 0.0 for name in _SUMS]
         sums = dict(zip(_SUMS, self._world.all_reduce(own), strict=True))

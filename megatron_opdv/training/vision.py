@@ -152,5 +152,5 @@ def _gathered(model: VisionLanguageModel, own: Tensor, layout: list[tuple[list[P
     wholes = []
     for part, (prompts, _) in zip(parts, layout, strict=True):
         count = sum(model.family.visual_tokens(prompt.pixels) for prompt in prompts)
-        wholes.append(model.dims.context.gather(part)[:count])
+        wholes.append(model.dims.context.all_gather(part)[:count])
     return torch.cat(wholes).transpose(0, 1)

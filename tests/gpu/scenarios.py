@@ -18,7 +18,7 @@ from megatron_opdv.config.layout import Layout
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import View
 from megatron_opdv.distributed.world import World
-from megatron_opdv.errors import UserError
+from megatron_opdv.errors import OpdvError
 from megatron_opdv.evaluation.loading import embedded_engine
 from megatron_opdv.models import self_check
 from megatron_opdv.models.hub import find_model
@@ -200,7 +200,7 @@ def refusal(gpu, folder, rows, run, *flags):
     settings = parse_settings([f"--hf-model={folder}", f"--data-path={rows}", f"--save={run}", *flags])
     try:
         plan_run(settings, mock.Mock())
-    except UserError as error:
+    except OpdvError as error:
         return str(error)
     return ""
 

@@ -16,7 +16,7 @@ from megatron_opdv.quiet import quiet_megatron
 
 quiet_megatron()
 
-from megatron_opdv.errors import UserError
+from megatron_opdv.errors import OpdvError
 from megatron_opdv.loss import paths
 from megatron_opdv.models.self_check import check_kernels
 from megatron_opdv.training import loop
@@ -64,6 +64,6 @@ if __name__ == "__main__":
         try:
             with ExitStack() as stack:
                 results[name] = run(command, stack)
-        except UserError as error:
+        except OpdvError as error:
             results[name] = {"error": str(error)}
     (folder / "results.json").write_text(json.dumps(results))

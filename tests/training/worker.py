@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from megatron_opdv.errors import UserError
+from megatron_opdv.errors import OpdvError
 from megatron_opdv.models.experts.forms import in_form
 from megatron_opdv.models.weights import gather_tensors
 from megatron_opdv.training.batches.packing import Job, make_packs
@@ -82,7 +82,7 @@ def main(folder):
             else:
                 train(parse_settings(command))
             errors.append(None)
-        except UserError as error:
+        except OpdvError as error:
             errors.append(str(error))
     if dist.get_rank() == 0:
         (folder / "errors.json").write_text(json.dumps(errors))

@@ -11,7 +11,7 @@ from transformers.vision_utils import get_vision_interpolation_indices_and_weigh
 
 from megatron_opdv.config.layout import Layout
 from megatron_opdv.data.types import Prompt
-from megatron_opdv.distributed.context import WHOLE, Context
+from megatron_opdv.distributed.context import NO_CONTEXT_PARALLEL, ContextParallel
 from megatron_opdv.models.families.base import Family
 from megatron_opdv.models.kernels.segments import Segments
 from megatron_opdv.models.layers import LayerClasses, Norm, attention_spec, build_block, vision_config
@@ -37,14 +37,16 @@ class Encoder(nn.Module):
         rates = frequencies(vision.rope_parameters["rope_theta"], config.kv_channels // 2)
         self.register_buffer("rates", rates, persistent=False)
 
-    def forward(self, pixels: list[dict[str, Tensor]], context: Context = WHOLE) -> Tensor:
+    def forward(
+        self, pixels: list[dict[str, Tensor]], context: ContextParallel = NO_CONTEXT_PARALLEL
+    ) -> Tensor:
         weight = self.patches.weight
         patches_per_token = self.vision.spatial_merge_size**2
 
         def own_patches(name: str) -> Tensor:
             """This rank's rows of a tensor that has one for each patch, on the device."""
             parts = [prompt[name].to(weight.device, non_blocking=True) for prompt in pixels]
-            return context.own(torch.cat(parts) if len(parts) > 1 else parts[0], patches_per_token)
+            return context.shard(torch.cat(parts) if len(parts) > 1 else parts[0], patches_per_token)
 
         hidden = self.patches(own_patches("pixel_values").to(weight.dtype))
         places = (self.places(own_patches("corners")) * own_patches("corner_weights")[..., None]).sum(1)

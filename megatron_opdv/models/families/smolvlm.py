@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_opdv.config.layout import Layout
-from megatron_opdv.distributed.context import WHOLE, Context
+from megatron_opdv.distributed.context import NO_CONTEXT_PARALLEL, ContextParallel
 from megatron_opdv.models.families.base import Family
 from megatron_opdv.models.kernels.segments import Segments
 from megatron_opdv.models.layers import LayerClasses, attention_spec, build_block, vision_config
@@ -27,10 +27,12 @@ class Encoder(nn.Module):
         self.places = nn.Embedding(side**2, vision.hidden_size, dtype=config.params_dtype)
         self.block = build_block(config, parts, [attention_spec(parts, causal=False)] * config.num_layers)
 
-    def forward(self, pixels: list[dict[str, Tensor]], context: Context = WHOLE) -> Tensor:
+    def forward(
+        self, pixels: list[dict[str, Tensor]], context: ContextParallel = NO_CONTEXT_PARALLEL
+    ) -> Tensor:
         weight = self.patches.weight
         tiles = torch.cat([each["pixel_values"][0].to(weight, non_blocking=True) for each in pixels])
-        tiles = context.own(tiles)  # whole ones, as a tile attends to no other
+        tiles = context.shard(tiles)  # whole ones, as a tile attends to no other
         count, side = len(tiles), tiles.shape[-1] // self.patch
         patches = tiles.view(count, -1, side, self.patch, side, self.patch).permute(0, 2, 4, 1, 3, 5)
         place_ids = pixels[0]["position_ids"].to(tiles.device, non_blocking=True)  # all tiles have one size

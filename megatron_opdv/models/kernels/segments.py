@@ -8,7 +8,7 @@ import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
-from megatron_opdv.distributed.context import WHOLE, Context
+from megatron_opdv.distributed.context import NO_CONTEXT_PARALLEL, ContextParallel
 
 
 class Spans:
@@ -60,7 +60,7 @@ class Segments(PackedSeqParams):
         prompts: Sequence[int],
         responses: Sequence[Sequence[int]],
         device: torch.device,
-        context: Context = WHOLE,
+        context: ContextParallel = NO_CONTEXT_PARALLEL,
     ) -> None:
         super().__init__(qkv_format="sbhd")
         self.context = context

@@ -71,13 +71,13 @@ def forward(
     visual: Tensor | None = None,
 ) -> Tensor:
     """Return the final hidden states, [tokens, hidden]; before the last stage, [tokens, 0]."""
-    model.agree(1)  # tells the replicas that share its experts of this pass
+    model.all_reduce_max(1)  # tells the replicas that share its experts of this pass
     return _through_stages(model, token_ids, positions, cache, visual_rows, visual)
 
 
 def serve_other_replicas(model: VisionLanguageModel) -> None:
     """Pass a dummy token through for as long as another replica needs this one's experts."""
-    while model.agree(0) == [1]:
+    while model.all_reduce_max(0) == [1]:
         cache = PrefillCache()
         cache.start_pass([1], model.device)
         zero = upload([0], model.device)

@@ -68,7 +68,7 @@ class Generation:
                 group.texts = [self._plan.data.prompts.decode(response.token_ids) for response in responses]
             own = (
                 [length for group in groups for length in group.lengths]
-                if self._world.dims.leads_replica
+                if self._world.dims.is_replica_leader
                 else []
             )
             count, tokens = map(int, self._world.all_reduce([len(own), sum(own)]))

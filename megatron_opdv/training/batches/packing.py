@@ -8,7 +8,7 @@ from torch import Tensor
 
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.data.types import Prompt, View
-from megatron_opdv.distributed.context import WHOLE, Context
+from megatron_opdv.distributed.context import NO_CONTEXT_PARALLEL, ContextParallel
 from megatron_opdv.models.families.base import Family
 from megatron_opdv.models.kernels.segments import Segments
 from megatron_opdv.models.vlm import VisionLanguageModel
@@ -58,7 +58,7 @@ class Pack:
         if self.places is None:
             return own
         spread = own.new_zeros(len(self.labels), own.shape[1]).index_copy(0, self.places, own)
-        return self.segments.context.add_up(spread)
+        return self.segments.context.all_reduce(spread)
 
 
 def balance(costs: Sequence[float], replicas: int) -> list[list[int]]:
@@ -75,7 +75,7 @@ def balance(costs: Sequence[float], replicas: int) -> list[list[int]]:
 def make_packs(jobs: list[Job], model: VisionLanguageModel, settings: Settings) -> list[Pack]:
     """There is always one pack; and replicas in lockstep get as many, with empty ones first."""
     bins = fill_bins(jobs, settings)
-    (count,) = model.agree(max(1, len(bins)))
+    (count,) = model.all_reduce_max(max(1, len(bins)))
     multiple = model.dims.tensor.size() if model.config.sequence_parallel else 1
     return [
         make_pack(each, model.family, multiple, model.device, model.dims.context)
@@ -117,7 +117,11 @@ def _kept(view: View, visual: Tensor) -> Tensor:
 
 
 def make_pack(
-    jobs: list[Job], family: Family, multiple: int, device: torch.device, context: Context = WHOLE
+    jobs: list[Job],
+    family: Family,
+    multiple: int,
+    device: torch.device,
+    context: ContextParallel = NO_CONTEXT_PARALLEL,
 ) -> Pack:
     """Each rank's stretch is a `multiple` of tokens long."""
     prompts = [job.prompt for job in jobs] or [Prompt(View(""), torch.zeros(1, dtype=torch.long), {})]
@@ -160,13 +164,13 @@ def make_pack(
         return tensor.to(device, non_blocking=True)
 
     if family.experts:
-        segments.real = upload(context.own(real))
+        segments.real = upload(context.shard(real))
     own_rows, places = _own(predicting, segments)
     visual_rows, features = _own(torch.cat(visual).nonzero()[:, 0], segments)
     return Pack(
         jobs,
-        upload(context.own(torch.cat([*ids, padding]))),
-        upload(context.own(torch.cat([*positions, padding.expand(3, -1)], dim=1).T).T),
+        upload(context.shard(torch.cat([*ids, padding]))),
+        upload(context.shard(torch.cat([*positions, padding.expand(3, -1)], dim=1).T).T),
         segments,
         upload(visual_rows),
         None if kept.all() and context.size == 1 else upload(kept.nonzero()[features, 0]),
@@ -179,6 +183,6 @@ def make_pack(
 
 def _own(rows: Tensor, segments: Segments) -> tuple[Tensor, Tensor]:
     """Those in this rank's stretch, counted from its start; and their places among `rows`."""
-    length = segments.context.share(segments.all.total)
+    length = segments.context.shard_length(segments.all.total)
     places = (rows // length == segments.context.rank).nonzero()[:, 0]
     return rows[places] % length, places

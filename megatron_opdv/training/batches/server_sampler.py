@@ -37,7 +37,7 @@ class ServerSampler:
         self._updates = -1  # of the student, at the last push
         self._asleep = False
         with world.failing_together():
-            if world.dims.leads_replica:
+            if world.dims.is_replica_leader:
                 self._engine = VllmEngine(
                     options, plan.source, plan.data.prompts, push_dir=plan.settings.save / "push"
                 )

@@ -100,5 +100,5 @@ class Answerer:
             ]
             for request, (response,) in zip(requests, self._sampler.draw(requests, sampling), strict=True):
                 responses[request.row] = response
-        by_rank = world.all_gather(responses if world.dims.leads_replica else {})
+        by_rank = world.all_gather(responses if world.dims.is_replica_leader else {})
         return Answers(dict(sorted(item for share in by_rank for item in share.items())), faults)

@@ -105,7 +105,11 @@ def _wrap(model: VisionLanguageModel, settings: Settings, dims: ParallelDims) ->
     layout = settings.layout
     # As in Megatron, only a first stage has several buckets: the others have time to spare as it finishes.
     in_buckets = layout.overlap_grad_reduce and dims.first_stage
-    size = (layout.ddp_bucket_size or max(40_000_000, 1_000_000 * dims.copies.size())) if in_buckets else None
+    size = (
+        (layout.ddp_bucket_size or max(40_000_000, 1_000_000 * dims.data_and_context.size()))
+        if in_buckets
+        else None
+    )
     config = DistributedDataParallelConfig(
         grad_reduce_in_fp32=True,
         use_distributed_optimizer=layout.use_distributed_optimizer,
@@ -116,7 +120,7 @@ def _wrap(model: VisionLanguageModel, settings: Settings, dims: ParallelDims) ->
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     places = (
         DistributedOptimizer.compute_full_param_layout(
-            trained, size, dims.copies.size(), config, dims.expert_copies.size()
+            trained, size, dims.data_and_context.size(), config, dims.expert_data.size()
         )
         if layout.use_distributed_optimizer
         else None

@@ -130,7 +130,9 @@ class AsNeeded:
         patches = sum(sum(model.family.patches(pixels)) for pixels in images)
         patches /= model.dims.context.size
         # Recomputing a layer repeats its experts' exchanges, so replicas that share those must agree.
-        text, vision = model.agree(*self._activations.recomputed(len(pack.token_ids), patches, self._room))
+        text, vision = model.all_reduce_max(
+            *self._activations.recomputed(len(pack.token_ids), patches, self._room)
+        )
         self.most = max(self.most, self._activations.of(len(pack.token_ids), patches, text, vision))
         model.config.recompute_num_layers = text
         if model.pre_process:
