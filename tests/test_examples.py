@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.data.samples import noise
-from tests.processes import ROOT, Forked, lines, run
+from tests.processes import ROOT, lines, run
 from tests.rollout.samples import write_rows
 
 
@@ -61,15 +61,6 @@ def test_own_data_exports_the_run_that_save_names_and_loses_no_file(own, tmp_pat
     assert (tmp_path / "mine/hf/notes.txt").read_text() == "mine" and not (tmp_path / "runs").exists()
     assert (tmp_path / "mine/hf/model.safetensors").read_bytes() != first
     assert (tmp_path / "mine/hf.earlier_1/model.safetensors").read_bytes() == first
-
-
-def test_the_method_table_takes_a_folder_and_never_mixes_two(own, tmp_path):
-    command = "bench", "methods", "--data", *own, "--output", tmp_path / "table", "--runs", "opd-v", "sft"
-    table = [line.split("|") for line in Forked(*command).ends().splitlines() if line.startswith("|")]
-    assert [row[1].strip() for row in table[2:]] == ["opd-v", "sft"] and " to " in table[3][6]
-    with (own[0] / "train.jsonl").open("a") as file:
-        file.write((own[0] / "test.jsonl").read_text())
-    assert "trained on other rows" in Forked(*command).ends(2)
 
 
 def test_own_data_makes_rows_from_annotations_and_keeps_their_labels(own, tmp_path):

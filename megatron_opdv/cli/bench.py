@@ -9,13 +9,9 @@ from megatron_opdv.quiet import quiet_megatron
 
 BENCHMARKS = {
     "step": "a training step, beside a plain transformers implementation",
-    "memory": "a step's memory, up to ten times the paper's sizes, and on two context ranks",
     "save": "how long a save holds training up, with and without --async-save",
     "rollout": "the embedded sampler, beside transformers' generate and its floor in bytes",
     "loss": "the loss, beside other implementations and the bare matrix products",
-    "data": "reading and checking rows, up to 600,000",
-    "make": "making rows from annotations and bare images, up to 10,000",
-    "overlap": "a step with and without overlapped rollouts",
     "methods": "the methods and ablations with real weights, on the demo task or your own rows",
 }
 

@@ -1,18 +1,14 @@
 """Two data-parallel ranks against a server that misbehaves: no hang, and no step lost."""
 
-import json
-import subprocess
 from collections import defaultdict
-from pathlib import Path
 
 import pytest
 
-from megatron_opdv.bench import overlap
 from megatron_opdv.verify import parity
 from megatron_opdv.verify.plain import PlainTrainer
 from tests.processes import lines
 from tests.rollout.fake_server import CHAT
-from tests.rollout.samples import SMALL, metrics, train, write_rows
+from tests.rollout.samples import metrics, train
 
 
 @pytest.mark.parametrize("mode", [[], pytest.param(["--overlap-rollouts"], marks=pytest.mark.slow)])
@@ -64,29 +60,3 @@ def test_overlapped_rollouts_are_weighted_by_their_ratio(fake_server, tmp_path):
     assert any(abs(ratio - 1) > 0.2 for ratio in plain.ratios)
     for key, values in zip(("loss", "grad_norm"), zip(*wanted, strict=True), strict=True):
         assert metrics(tmp_path, key) == pytest.approx(values, rel=1e-4)
-
-
-@pytest.mark.slow
-def test_the_benchmark_prints_both_runs(fake_server, tmp_path, monkeypatch, capsys):
-    server = fake_server()
-    real, runs = subprocess.run, []
-
-    def run(command, **options):
-        """Notes what the trainer recorded, before the benchmark deletes its folder."""
-        done, folder = real(command, **options), Path(command[-1])
-        settings = json.loads((folder / "config.json").read_text())["settings"]
-        runs.append((settings["overlap_rollouts"], lines(folder / "metrics.jsonl")[1]))
-        return done
-
-    monkeypatch.setattr(subprocess, "run", run)
-    monkeypatch.chdir(tmp_path)
-    flags = ["--hf-model", str(server.model.folder), "--data-path", str(write_rows(tmp_path / "data"))]
-    overlap.main([*flags, "--rollout-url", server.url, "--steps", "1", "--max-logprob-gap", "99", *SMALL[:6]])
-    assert [overlapped for overlapped, _ in runs] == [False, True]
-    printed = capsys.readouterr().out.splitlines()[-2:]
-    for line, name, (_, step) in zip(printed, ("on-policy", "overlap"), runs, strict=True):
-        figures = [step[f"time/{phase}"] for phase in ("step", "rollout", "weight_sync")]
-        figures.append(runs[0][1]["time/step"] / step["time/step"])
-        assert line.split() == [name, *(f"{figure:.2f}" for figure in figures)]
-    assert len(server.bodies(CHAT)) == 2 * (1 + 3 * 2)
-    assert [path.name for path in tmp_path.iterdir()] == ["data"]
