@@ -88,11 +88,6 @@ def write_records(path: Path, records: Iterable[Record]) -> None:
     write_whole(path, "".join(map(json_line, records)))
 
 
-def read_run_config(folder: Path) -> Record:
-    """Empty where the folder has none."""
-    return RUN_FOLDER.read(folder / "config.json") if (folder / "config.json").exists() else {}
-
-
 def json_line(record: dict[str, Any]) -> str:
     """JSON has no NaN, so a number that is not finite becomes null."""
 

@@ -20,9 +20,11 @@ from megatron_opdv.checkpoint.scratch import scratch_folder
 from megatron_opdv.config.settings import ImageLimits
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.errors import RunError, UserError
+from megatron_opdv.migrations.checkpoint import image_limits_of_run
+from megatron_opdv.migrations.run_folder import read_run_config
 from megatron_opdv.models.experts.forms import Stored
 from megatron_opdv.models.lora.spec import Lora
-from megatron_opdv.storage import EXPORT_SPLIT_KEY, MODEL_COPY, read_run_config
+from megatron_opdv.storage import EXPORT_SPLIT_KEY, MODEL_COPY
 
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
 
@@ -109,7 +111,7 @@ def _write_weights(
     adapters, total = _adapters(checkpoint, kind) if lora else {}, 0
     metadata = {"format": "pt"}
     if "data_path" in checkpoint.identity:  # an imported model has trained on nothing
-        metadata[EXPORT_SPLIT_KEY] = checkpoint.identity.get(EXPORT_SPLIT_KEY, "")
+        metadata[EXPORT_SPLIT_KEY] = checkpoint.identity[EXPORT_SPLIT_KEY]
     for file, names in groupby(tensors, key=lambda name: tensors[name]["file"]):
         kept = (
             checkpoint.path.parent / model_copy.FOLDER / (Path(file).name if lora else model_copy.UNTRAINED)
@@ -169,11 +171,8 @@ def _declare_dtype(path: Path, dtype: str) -> None:
 
 
 def _limits_of(checkpoint: folders.Checkpoint) -> ImageLimits:
-    if checkpoint.image_limits:
-        return ImageLimits(**checkpoint.image_limits)
-    # The first release kept them only in the run's config.
-    config = read_run_config(checkpoint.path.parent) if checkpoint.step else {}
-    return ImageLimits.of(config.get("settings", {}))
+    limits = checkpoint.image_limits or image_limits_of_run(checkpoint.path, checkpoint.step)
+    return ImageLimits(**limits)
 
 
 def _declare_limits(folder: Path, limits: ImageLimits) -> dict[str, Any]:

@@ -8,11 +8,12 @@ import shutil
 import zlib
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from megatron_opdv.errors import UserError
+from megatron_opdv.migrations.checkpoint import upgrade_manifest
 from megatron_opdv.storage import CHECKPOINT, flush, write_whole
 
 log = logging.getLogger(__name__)
@@ -45,10 +46,9 @@ class Checkpoint:
     @staticmethod
     def read(path: Path) -> Checkpoint:
         try:
-            record = CHECKPOINT.read(path / MANIFEST)
-            values = {key: record[key] for key in ("step", "updates", "kinds", "identity", "files")}
-            values |= {key: record.get(key) for key in ("left_out", "image_limits")}
-            return Checkpoint(path, **values, lora=record["lora"] if record["format_version"] > 1 else None)
+            record = upgrade_manifest(CHECKPOINT.read(path / MANIFEST))
+            names = [field.name for field in fields(Checkpoint) if field.name != "path"]
+            return Checkpoint(path, **{name: record[name] for name in names})
         except (UserError, KeyError) as error:
             if "format version" in str(error):
                 raise

@@ -12,8 +12,9 @@ from safetensors.torch import save_file
 from megatron_opdv.checkpoint.folders import checksum
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.errors import RunError, UserError
+from megatron_opdv.migrations.fingerprints import quick_part, upgrade_fingerprint
 from megatron_opdv.models.experts.forms import stored_as
-from megatron_opdv.models.fingerprint import is_same_model, quick_part, tensor_hashes
+from megatron_opdv.models.fingerprint import tensor_hashes
 from megatron_opdv.models.hub import HfModel
 from megatron_opdv.models.trainable import Trainable
 from megatron_opdv.models.weight_map import Part
@@ -41,7 +42,7 @@ def keep_source(run: Path, source: HfModel, trainable: Trainable, fingerprint: s
     whole = bool(trainable.lora)
     before = MODEL_COPY.read(folder / INDEX) if (folder / INDEX).exists() else {}
     weight_files = sorted(set(source.tensor_files.values()))
-    same_model = is_same_model(before.get("fingerprint"), fingerprint)
+    same_model = upgrade_fingerprint(before.get("fingerprint"), fingerprint) == fingerprint
     if same_model and whole != _has_untrained(before):
         with suppress(UserError):  # a damaged copy is repaired, while the source is at hand
             verify(folder)

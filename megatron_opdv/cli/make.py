@@ -131,11 +131,8 @@ def _summarise(counts: dict[str, Any], args: argparse.Namespace, answered: bool)
 def _split_note(counts: dict[str, Any], share: float) -> str | None:
     from megatron_opdv.labelling.output import TEST
 
-    if "source_splits" not in counts:
-        return (
-            "an earlier release made these rows. It kept no source's own split, and left the red box out of "
-            "the crops of labelled boxes. For a new run, make them again in a new folder"
-        )
+    if "advice" in counts:
+        return counts["advice"]
     if counts["held_out_splits"]:
         splits = " and ".join(counts["held_out_splits"])
         return f"the source's own split is kept in place of --held-out: {TEST} holds its {splits} photos"

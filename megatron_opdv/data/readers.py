@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, cast
 
 from megatron_opdv.data.boxes import BOX_FORMATS
+from megatron_opdv.data.dialect import STANDARD, Dialect
 from megatron_opdv.data.records.columns import NAMES, Columns, plain_name
 from megatron_opdv.data.records.fields import Reading, make_row
 from megatron_opdv.data.sources import Columnar, Records, Selection
@@ -128,7 +129,7 @@ def open_rows(
     box_format: str = "xyxy",
     column: Iterable[str] | None = None,
     box_padding: float = 0,
-    first_release: bool = False,
+    dialect: Dialect = STANDARD,
     splits: tuple[str, ...] = TRAINING,
 ) -> Rows:
     """Index a data file, a saved `datasets` folder or a data set on the hub.
@@ -137,7 +138,9 @@ def open_rows(
     the first of `splits` that it has is opened.
     """
     path = Path(path)
-    columns = Columns(column or (), first_release, image_folder=path.name.lower() in _IMAGE_FOLDER_FILES)
+    columns = Columns(
+        column or (), dialect.ignored_columns, image_folder=path.name.lower() in _IMAGE_FOLDER_FILES
+    )
     if box_format not in BOX_FORMATS:
         raise UserError(f"--box-format {box_format} is unknown; choose one of {', '.join(BOX_FORMATS)}")
     try:
@@ -147,7 +150,7 @@ def open_rows(
     if not len(records):
         raise UserError(f"data file {path} has no rows")
     folder = path.absolute() if path.is_dir() else path.absolute().parent
-    reading = Reading(folder, columns, box_format, box_padding, first_release)
+    reading = Reading(folder, columns, box_format, box_padding, dialect)
     rows = Rows(path, records, reading)
     if columns.mapped and (absent := columns.mapped.keys() - map(plain_name, rows.first_values)):
         raise UserError(

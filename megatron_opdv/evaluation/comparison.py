@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from megatron_opdv.evaluation.judge import Judge, needs_judge
 from megatron_opdv.evaluation.output import make_output, open_journal, write_json
 from megatron_opdv.evaluation.questions import QuestionSet, digest, file_name, from_rows
 from megatron_opdv.evaluation.results import Comparison, Graded, summarise
-from megatron_opdv.models.fingerprint import quick_part
+from megatron_opdv.migrations.evaluation import find_earlier_responses
 from megatron_opdv.models.hub import HfModel, find_model
 from megatron_opdv.rollout.protocol import Engine
 from megatron_opdv.scoring.answers import grade_any
@@ -99,20 +100,16 @@ def _evaluate(
     }
     batch_size = servers.concurrency * len(servers.urls) if servers else REQUESTS_A_CALL
     folder = _folder(name, identity, options)
-    # Earlier releases named the folder by a part of the weights, and the first answered one row at a time.
-    for batched in (True, False):
-        earlier = identity | {"engine": _engine_name(servers, batched)}
-        candidate = _folder(name, earlier | {"weights": quick_part(model.fingerprint)}, options)
-        if not folder.exists() and _is_of_this_model(candidate, name, model):
-            folder = candidate
-            identity = earlier
-            if not batched:  # rounding differs in a batch
-                batch_size = 1
-                print(
-                    f"{name}: goes on one row at a time, as it began; a new --output is faster",
-                    file=sys.stderr,
-                )
-            break
+    if not folder.exists():
+        folder_of = partial(_folder, name, options=options)
+        earlier = find_earlier_responses(name, identity, folder_of, partial(_weight_files, name, model))
+        if earlier:
+            folder = earlier.folder
+            identity = earlier.identity
+        if earlier and not earlier.batched:
+            batch_size = 1
+            note = f"{name}: goes on one row at a time, as it began; a new --output is faster"
+            print(note, file=sys.stderr)
     write_json(folder / "settings.json", EVALUATION.stamp({"model": name, **identity}))
     print(f"{name}: responses in {folder}", file=sys.stderr)
     longest = options.longest_prompt(model)
@@ -163,21 +160,16 @@ def _folder(name: str, identity: Record, options: EvalOptions) -> Path:
     return options.output / f"{file_name(Path(name).resolve().name)}-{digest([identity])[:8]}"
 
 
-def _is_of_this_model(folder: Path, name: str, model: HfModel) -> bool:
-    """Whether an earlier release's folder holds this model's responses. Its weights must be the older."""
-    settings = folder / "settings.json"
-    if not settings.exists() or not any(folder.glob("*.jsonl")):
-        return False
-    stored = EVALUATION.read(settings)
-    if stored["weights"] != quick_part(model.fingerprint):
-        return stored["weights"] == model.fingerprint
-    files = require_latest(Path(name)).path.iterdir() if loading.is_run(name) else model.tensor_files.values()
-    return stored["model"] == name and max(path.stat().st_mtime for path in files) <= settings.stat().st_mtime
+def _weight_files(name: str, model: HfModel) -> list[Path]:
+    """Return the files that hold the weights of --hf-model `name`: for a run, its checkpoint's."""
+    if loading.is_run(name):
+        return list(require_latest(Path(name)).path.iterdir())
+    return list(model.tensor_files.values())
 
 
-def _engine_name(servers: ServerOptions | None, batched: bool = True) -> str:
+def _engine_name(servers: ServerOptions | None) -> str:
     if not servers:
-        return f"embedded{' in batches' if batched else ''}, {loading.device_and_dtype()[1]}"
+        return f"embedded in batches, {loading.device_and_dtype()[1]}"
     # Without a push the servers' weights are unknown. The time makes the name new, so nothing resumes.
     return f"vllm as it was at {datetime.now(UTC).isoformat()}" if servers.push == "off" else "vllm"
 

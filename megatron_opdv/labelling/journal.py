@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from megatron_opdv.data.collection.image_identity import image_keys
 from megatron_opdv.labelling.drafts import Draft, load_photo
 from megatron_opdv.labelling.marks import line_width
 from megatron_opdv.labelling.photos import Photo, Remark
+from megatron_opdv.migrations.made_rows import upgrade_journal_entry
 from megatron_opdv.storage import Record, json_line, lock_or_refuse, read_lines
 
 JOURNAL = ".journal.jsonl"
@@ -41,9 +41,10 @@ class Journal:
         self._file.flush()
 
     def __iter__(self) -> Iterator[Record]:
-        for line, photo in zip(read_lines(self.path), self._source, strict=True):
+        for line, item in zip(read_lines(self.path), self._source, strict=True):
             assert line.record
-            yield line.record if "keys" in line.record else _from_version_1(line.record, photo)
+            photo = None if isinstance(item, Remark) else item
+            yield upgrade_journal_entry(line.record, photo, load_photo, line_width)
 
 
 @contextmanager
@@ -63,14 +64,3 @@ def lost_images(folder: Path, rows: Iterable[Record]) -> Iterator[Path]:
             path = folder / str(name)
             if not path.is_file() or not path.stat().st_size:
                 yield path
-
-
-def _from_version_1(entry: Record, photo: Photo | Remark) -> Record:
-    """Give an entry of format version 1 its photo's keys and split, and its crops the red line."""
-    if not entry["rows"] or isinstance(photo, Remark):
-        return entry | {"keys": [], "split": None}
-    image = load_photo(photo)
-    for row in entry["rows"]:
-        if photo.annotations and "model_labelled" not in row:
-            row["bbox_margin"] = 2 * line_width(image.size)
-    return entry | {"keys": image_keys(image, photo.path.name), "split": photo.split}

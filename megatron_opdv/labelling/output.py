@@ -17,7 +17,7 @@ from megatron_opdv.labelling.formats.files import RECORD
 from megatron_opdv.labelling.journal import JOURNAL, Journal, lost_images
 from megatron_opdv.labelling.photos import Remark
 from megatron_opdv.labelling.sides import Member, Sides, choose_sides
-from megatron_opdv.models.fingerprint import is_same_model
+from megatron_opdv.migrations.made_rows import upgrade_record
 from megatron_opdv.storage import MADE_ROWS, Record, flush, json_line, read_lines
 
 TRAIN = "train.jsonl"
@@ -109,10 +109,10 @@ def finished_counts(folder: Path, settings: Record) -> Record | None:
             raise UserError(f"--output: {folder} already holds {taken[0]}. Name a new folder.")
         return None
 
-    record = MADE_ROWS.read(folder / RECORD)
+    record = upgrade_record(MADE_ROWS.read(folder / RECORD), settings)
     journal = folder / JOURNAL
     if "counts" in record or (journal.exists() and journal.stat().st_size):
-        _require_same(folder, record.get("settings", {}), settings)
+        _require_same(folder, record["settings"], settings)
     if "counts" in record:
         _require_whole(folder)
     return record.get("counts")
@@ -120,10 +120,7 @@ def finished_counts(folder: Path, settings: Record) -> Record | None:
 
 def _require_same(folder: Path, earlier: Record, settings: Record) -> None:
     for name, value in settings.items():
-        # Format version 1 did not read a source's split.
-        if earlier.get(name) == value or (name == "splits" and name not in earlier):
-            continue
-        if name == "weights" and value and is_same_model(earlier.get(name), value):
+        if earlier.get(name) == value:
             continue
         was = f"{name} {earlier.get(name)!r}, not {value!r}" if name.startswith("--") else f"other {name}"
         raise UserError(

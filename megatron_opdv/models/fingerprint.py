@@ -1,7 +1,6 @@
 """Tells models apart by their config and every byte of their tensors, however those are spread over files.
 
-A fingerprint is `QUICK-WHOLE`. QUICK covers only each tensor's first row, and is all that folders of
-releases before the whole hash have stored.
+A fingerprint is `QUICK-WHOLE`: QUICK covers the config and each tensor's first row, and WHOLE every byte.
 """
 
 from __future__ import annotations
@@ -43,15 +42,6 @@ def shared_fingerprint(model: HfModel, world: World) -> str:
     for share in world.all_gather(own):
         hashes.update(share)
     return _combine(model, hashes)
-
-
-def quick_part(fingerprint: str) -> str:
-    return fingerprint.partition("-")[0]
-
-
-def is_same_model(stored: object, fingerprint: str) -> bool:
-    """Whether a stored fingerprint, which may be only the quick part, is that of this model."""
-    return stored in (fingerprint, quick_part(fingerprint))
 
 
 def tensor_hashes(files: list[Path], rank: int = 0, ranks: int = 1) -> dict[str, str]:

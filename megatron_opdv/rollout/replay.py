@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from megatron_opdv.errors import UserError
+from megatron_opdv.migrations.rollouts import data_fingerprint_of_run
 from megatron_opdv.rollout.protocol import Request, Response, Sampling
-from megatron_opdv.storage import ROLLOUT_LINE, Record, read_lines, read_run_config
+from megatron_opdv.storage import ROLLOUT_LINE, Record, read_lines
 
 DATA_MARK = 16  # characters of the data file's fingerprint that each line carries
 
@@ -24,10 +25,9 @@ class ReplayEngine:
         self._rows, self._vocab_size, self._end_ids = rows, vocab_size, set(end_ids)
         folder = path / "rollouts" if (path / "rollouts").is_dir() else path
         self._data = data and data[:DATA_MARK]
-        # The first release's lines do not say which data they answer, but their run folder does.
-        run = (folder if folder.is_dir() else folder.parent).resolve()
-        if run.name == "rollouts" and (config := read_run_config(run.parent)):
-            self._require_data(config["identity"]["data_path"][:DATA_MARK], run)
+        files_folder = (folder if folder.is_dir() else folder.parent).resolve()
+        if run_data := data_fingerprint_of_run(files_folder):
+            self._require_data(run_data[:DATA_MARK], files_folder)
         self._places: dict[int, Groups] = defaultdict(lambda: defaultdict(list))  # by step
         self.longest = 0
         for file in sorted(folder.glob("*.jsonl")) if folder.is_dir() else [path]:

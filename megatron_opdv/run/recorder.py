@@ -12,6 +12,7 @@ from megatron_opdv import __version__
 from megatron_opdv.config.files import as_yaml
 from megatron_opdv.config.flags import dashed
 from megatron_opdv.config.settings import Settings
+from megatron_opdv.migrations.run_folder import read_run_config
 from megatron_opdv.run.decline import PROBE, advice, check_path, find_decline
 from megatron_opdv.run.progress import StepLog
 from megatron_opdv.run.reader import accuracy, read_runs, validation_path
@@ -23,7 +24,6 @@ from megatron_opdv.storage import (
     flush,
     json_line,
     read_records,
-    read_run_config,
     write_records,
     write_whole,
 )

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from megatron_opdv.data.collection.row_set import RowSet
 from megatron_opdv.data.types import Row
+from megatron_opdv.migrations.run_folder import validations_match
 from megatron_opdv.run.reader import accuracy
 from megatron_opdv.scoring import RULE_VERSION
 from megatron_opdv.scoring.answers import solves
@@ -63,13 +64,8 @@ def _read_basis(run: Path) -> Record:
 def _are_of_these_rows(run: Path, paths: list[Path], scored: ScoredRows) -> bool:
     if basis := _read_basis(run):
         return basis.get("rows") == scored.fingerprint
-    # Earlier releases stored no basis, so go by the files' times, and the rows' numbers and answers.
-    if scored.modified > min(path.stat().st_mtime for path in paths):
-        return False
-    wanted = [(index, scored.rows[index].answer) for index in scored.indices]
-    return all(
-        [(record["row"], record.get("answer")) for record in read_records(path)] == wanted for path in paths
-    )
+    answers = [(index, scored.rows[index].answer) for index in scored.indices]
+    return validations_match(paths, answers, scored.modified)
 
 
 def _mark_again(path: Path, rows: Mapping[int, Row]) -> Record:

@@ -11,10 +11,12 @@ from typing import IO, Any
 from megatron_opdv.checkpoint import folders, model_copy
 from megatron_opdv.checkpoint.folders import Checkpoint
 from megatron_opdv.config.settings import Settings
+from megatron_opdv.data.dialect import STANDARD, Dialect
 from megatron_opdv.errors import UserError
+from megatron_opdv.migrations.rows import dialect_of
+from megatron_opdv.migrations.run_folder import read_run_config
 from megatron_opdv.models.hub import HfModel
 from megatron_opdv.run import identity
-from megatron_opdv.storage import read_run_config
 
 log = logging.getLogger(__name__)
 
@@ -76,14 +78,14 @@ def require_same_weights(start: Checkpoint, source: HfModel, fingerprint: str) -
         )
 
 
-def began_with_first_release(settings: Settings, data: str) -> bool:
-    """Whether the run goes on, on the same rows, from one that pasted system messages into its questions."""
+def row_dialect(settings: Settings, data: str) -> Dialect:
+    """Return how rows are read: as by the run that this one continues on the same rows, if there is one."""
     start = folders.latest(settings.save)
     if not start and settings.load and not settings.finetune:
         start = folders.latest(settings.load)
-    return bool(
-        start and start.identity.get("data_path") == data and not start.identity.get(identity.REAL_CHATS)
-    )
+    if start and start.identity.get("data_path") == data:
+        return dialect_of(start.identity)
+    return STANDARD
 
 
 def spared_steps(settings: Settings) -> list[int]:

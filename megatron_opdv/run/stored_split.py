@@ -12,9 +12,10 @@ import numpy as np
 from megatron_opdv.config.settings import split_shares
 from megatron_opdv.data.collection.row_set import RowSet, open_set
 from megatron_opdv.data.collection.split import RowSplit, divide_rows, row_keys
-from megatron_opdv.data.collection.split_by_order import split_by_order
 from megatron_opdv.errors import UserError
-from megatron_opdv.storage import RUN_SPLIT, Record, read_run_config
+from megatron_opdv.migrations.run_folder import read_run_config
+from megatron_opdv.migrations.split import split_by_order
+from megatron_opdv.storage import RUN_SPLIT, Record
 
 FILE = "split.json"
 # In a run's identity. False or absent where a run keeps the split by order that it began with.
@@ -56,7 +57,7 @@ def stored_sides(run: Path, identity: Record, rows: RowSet, split: str | None) -
     if stored := StoredSplit.read(run):
         training = np.setdiff1d(np.arange(len(rows)), stored.held_out + stored.unused)
         return RowSplit(training, np.array(stored.held_out, dtype=int))
-    if identity.get(BY_CONTENT):
+    if identity[BY_CONTENT]:
         return divide_rows(rows, split, lambda: row_keys(rows, range(len(rows))))
     return split_by_order(rows, split) if split else RowSplit(np.arange(len(rows)), np.arange(0))
 

@@ -10,7 +10,9 @@ import pytest
 
 from megatron_opdv.config import flags
 from megatron_opdv.config.settings import Settings
+from megatron_opdv.data.dialect import STANDARD
 from megatron_opdv.errors import UserError
+from megatron_opdv.migrations.run_folder import upgrade_identity
 from megatron_opdv.run import identity
 
 
@@ -42,9 +44,9 @@ def test_one_declaration_parses_and_checks():
 def test_a_fixed_flag_that_a_stored_run_lacks_had_its_default(tmp_path):
     def of(**changes):
         settings = Settings(hf_model="m", data_path="d", save="s", **changes)
-        return identity.identity(settings, "m", "d", "t", first_release=False)
+        return identity.identity(settings, "m", "d", "t", STANDARD)
 
-    stored = {name: value for name, value in of().items() if name not in ("seed", "column")}
+    stored = upgrade_identity({name: value for name, value in of().items() if name not in ("seed", "column")})
     assert identity.changes(stored, of(), tmp_path) == []
     assert identity.changes(stored, of(seed=7), tmp_path) == ["--seed was 1234 and is 7"]
     assert identity.changes({"hf_model": "m"}, of(seed=7), tmp_path) == []  # an imported model

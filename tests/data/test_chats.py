@@ -10,6 +10,7 @@ from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.readers import open_rows
 from megatron_opdv.data.types import Turn, View
 from megatron_opdv.errors import RowError, UserError
+from megatron_opdv.migrations.rows import FIRST_RELEASE
 from megatron_opdv.scoring.answers import solves
 from tests.data.samples import noise
 
@@ -105,7 +106,7 @@ def test_a_run_of_the_first_release_keeps_its_prompts_and_its_bad_rows(data):
         {"answer": ["a", "b"]},
         {"bbox": [[1, 2, 9, 9]] * 2},
     )
-    rows = open_rows(path, first_release=True)
+    rows = open_rows(path, dialect=FIRST_RELEASE)
     assert [(row.problem, row.context, row.answer) for row in (rows[0], rows[1])] == [
         ("<image>\nBe brief.\n\nWhy?", (), None),
         ("<image>\nWhy?", (), None),

@@ -15,7 +15,7 @@ from megatron_opdv.data.images import load_image
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.evaluation.judge import read_verdict
 from megatron_opdv.evaluation.output import open_journal
-from megatron_opdv.models.fingerprint import quick_part
+from megatron_opdv.migrations.fingerprints import quick_part
 from megatron_opdv.models.hub import find_model
 from megatron_opdv.rollout.protocol import Response
 from tests.evaluation.benchmark_files import mmstar, png, write_all

@@ -6,7 +6,8 @@ import shutil
 
 from safetensors.torch import load_file, save_file
 
-from megatron_opdv.models.fingerprint import is_same_model, quick_part, tensor_hashes
+from megatron_opdv.migrations.fingerprints import quick_part, upgrade_fingerprint
+from megatron_opdv.models.fingerprint import tensor_hashes
 from megatron_opdv.models.hub import find_model
 
 
@@ -22,7 +23,7 @@ def test_any_one_number_changes_it(tiny_model, tmp_path):
         save_file(tensors, copy / "model.safetensors")
         changed = find_model(copy).fingerprint
         assert quick_part(changed) == quick_part(original)
-        assert not is_same_model(original, changed)
+        assert upgrade_fingerprint(original, changed) != changed
 
 
 def test_neither_the_files_nor_the_ranks_change_it(tiny_model, tmp_path):

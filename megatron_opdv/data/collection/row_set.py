@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from megatron_opdv.data.collection.shards import find_files, splits_by_name
+from megatron_opdv.data.dialect import STANDARD, Dialect
 from megatron_opdv.data.readers import HASH_BLOCKS, Rows, open_rows
 from megatron_opdv.data.split_names import HELD_OUT, TRAINING
 from megatron_opdv.data.types import Row
@@ -92,7 +93,7 @@ def open_set(
     box_padding: float = 0,
     *,
     splits: tuple[str, ...] = TRAINING,
-    first_release: bool = False,
+    dialect: Dialect = STANDARD,
 ) -> RowSet:
     """Open the rows for one side, TRAINING or HELD_OUT.
 
@@ -107,7 +108,7 @@ def open_set(
             raise UserError(f"the data file {file} is named twice; to draw it more often, give it a weight")
         seen.add(file.resolve())
     _allow_open_files(len(every))
-    files = [open_rows(file, box_format, column, box_padding, first_release, splits) for file in every]
+    files = [open_rows(file, box_format, column, box_padding, dialect, splits) for file in every]
     if splits == HELD_OUT and not weights:
         files = _held_out_side(files)
     starts = [0, *accumulate(map(len, files))]

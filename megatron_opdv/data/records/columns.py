@@ -23,7 +23,6 @@ NAMES = {
     "source": ("source",),
 }
 ALPACA = ("input", "output", "history")  # read only beside `instruction`
-_SINCE_FIRST_RELEASE = ("instruction", "answers", "completion", *NAMES["system"])
 IMAGE_KEYS = ("bytes", "image", "path", "image_url", "url", "value")  # of an image given as an object
 NESTED_ANSWERS = {"reward_model": "ground_truth", "extra_info": "answer"}
 BOX_COLUMNS = {
@@ -74,7 +73,7 @@ class Columns:
     """
 
     def __init__(
-        self, pairs: Iterable[str] = (), first_release: bool = False, image_folder: bool = False
+        self, pairs: Iterable[str] = (), ignored: Iterable[str] = (), image_folder: bool = False
     ) -> None:
         self._image_folder = image_folder
         split = [pair.partition("=") for pair in pairs]
@@ -84,7 +83,7 @@ class Columns:
                 raise UserError(f"--column {pair!r} is not FIELD=NAME, with a FIELD of {', '.join(NAMES)}")
         self.mapped = {plain_name(name): field for field, _, name in split}
         self._displaced = {name for field in self.mapped.values() for name in NAMES[field]}
-        self._displaced.update(_SINCE_FIRST_RELEASE if first_release else ())
+        self._displaced.update(ignored)
 
     def meaning(self, column: str) -> str | None:
         """One of KNOWN_NAMES, or None for a column that is ignored."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from megatron_opdv.data.dialect import Dialect
 from megatron_opdv.data.records.answers import read_answers
 from megatron_opdv.data.records.bbox import read_boxes
 from megatron_opdv.data.records.chat import (
@@ -47,7 +48,7 @@ class Reading:
     columns: Columns
     box_format: str | None  # None leaves the boxes unread
     box_padding: float
-    first_release: bool  # a run that it began must keep its prompts, and its bad rows
+    dialect: Dialect
 
 
 def make_row(record: object, index: int, where: str, reading: Reading) -> Row:
@@ -62,7 +63,8 @@ def make_row(record: object, index: int, where: str, reading: Reading) -> Row:
             raise ValueError(f"`{media}` is not supported, only images are; remove the row, or give a frame")
         options = read_options(first_of(fields, "options"), fields)
         turns = with_system(chat.turns, first_of(fields, "system"))
-        if reading.first_release or IMAGE_MARK in turns[0].text:  # templates take no image in a system turn
+        # Chat templates take no image in a system turn.
+        if reading.dialect.pastes_system_message or IMAGE_MARK in turns[0].text:
             turns = pasted(turns)
         question = Turn("user", with_options(checked_text(turns[-1].text), options))
         turns = marked_turns([*turns[:-1], question], len(images))
@@ -73,8 +75,9 @@ def make_row(record: object, index: int, where: str, reading: Reading) -> Row:
         _refuse_indices(answers, options)
         crops = _stand_ins(fields, "teacher_images", len(images), folder)
         boxes = _boxes(fields, images, bool(crops), reading, where)
-        if reading.first_release and max(len(turns), len(answers), len(boxes) * (not crops)) > 1:
-            raise ValueError("this run began with a release that took one turn, one box and one answer a row")
+        has_multiple = len(turns) > 1 or len(answers) > 1 or (len(boxes) > 1 and not crops)
+        if has_multiple and reading.dialect.multiple_values_error:
+            raise ValueError(reading.dialect.multiple_values_error)
         return Row(
             index=index,
             where=where,

@@ -12,16 +12,17 @@ from megatron_opdv.config.flags import dashed
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.data.check import RowCheck, scale_to_fit
 from megatron_opdv.data.collection.row_set import open_set
+from megatron_opdv.data.dialect import STANDARD, Dialect
 from megatron_opdv.data.prompts import PromptBuilder, PromptShape
 from megatron_opdv.data.split_names import HELD_OUT
 from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import UserError
 from megatron_opdv.methods.base import METHODS, Method
+from megatron_opdv.migrations.run_folder import read_run_config
 from megatron_opdv.models.hub import HfModel
 from megatron_opdv.rollout.replay import ReplayEngine
 from megatron_opdv.run.image_scaling import target_length
-from megatron_opdv.run.start import began_with_first_release
-from megatron_opdv.storage import read_run_config
+from megatron_opdv.run.start import row_dialect
 from megatron_opdv.training.batches.schedule import CheckedRows, Schedule
 from megatron_opdv.training.planning.held_out import Split, choose_split
 
@@ -33,7 +34,7 @@ class TrainingData:
     schedule: Schedule
     held_out: CheckedRows | None
     replay: ReplayEngine | None
-    first_release: bool  # whether the rows are read as that read them
+    dialect: Dialect  # how the rows are read
     scaling_is_settled: bool = False  # whether a checkpoint has decided how far images are scaled
 
     @property
@@ -87,8 +88,9 @@ def open_data(
     """The method comes with the final settings, as the data may decide the number of steps."""
     reading = settings.box_format, settings.column, settings.box_padding
     rows = open_set(settings.data_path, *reading)
-    if first_release := began_with_first_release(settings, rows.fingerprint):
-        rows = open_set(settings.data_path, *reading, first_release=True)
+    dialect = row_dialect(settings, rows.fingerprint)
+    if dialect != STANDARD:
+        rows = open_set(settings.data_path, *reading, dialect=dialect)
     prompts = PromptBuilder(source.folder, settings.image_limits, settings.chat)
     if settings.teacher_max_pixels and not teacher_prompts:
         teacher_prompts = PromptBuilder(source.folder, settings.teacher_image_limits, settings.chat)
@@ -111,14 +113,14 @@ def open_data(
     checked = CheckedRows(rows, method.row_check(prompts, teacher_prompts), settings, world)
     schedule, held_out = Schedule(checked, training, settings, replay), None
     if settings.valid_data_path:
-        rows = open_set(settings.valid_data_path, *reading, splits=HELD_OUT, first_release=first_release)
+        rows = open_set(settings.valid_data_path, *reading, splits=HELD_OUT, dialect=dialect)
         held_back = np.arange(len(rows))
     if len(held_back):
         check = RowCheck(needs_answer=True, prompts=prompts, max_prompt_length=settings.max_prompt_length)
         held_out = CheckedRows(rows, check, settings, world)
         held_out.check(held_back.tolist())
         held_out.require_a_good_row()
-    data = TrainingData(prompts, teacher_prompts, schedule, held_out, replay, first_release, is_settled)
+    data = TrainingData(prompts, teacher_prompts, schedule, held_out, replay, dialect, is_settled)
     return method, data, split
 
 

@@ -54,10 +54,8 @@ def describe(plan: Plan) -> str:
         lines.append(f"  {part.name}: {len(part.rows):,} rows, {part.weight:.1%} of each step")
     if settings.epochs:
         lines.append(f"--epochs {settings.epochs:g} is {settings.train_iters:,} steps")
-    if plan.data.first_release:
-        lines.append(
-            "Rows are read as by the release that began this run: system messages go into the question."
-        )
+    if plan.data.dialect.notice:
+        lines.append(plan.data.dialect.notice)
     return "\n".join(lines)
 
 

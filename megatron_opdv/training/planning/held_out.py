@@ -18,9 +18,10 @@ from megatron_opdv.data.collection.row_set import RowSet
 from megatron_opdv.data.collection.split import RowSplit, divide_rows, row_keys
 from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import UserError
+from megatron_opdv.migrations.run_folder import read_run_config
 from megatron_opdv.run.stale_scores import ScoredRows
 from megatron_opdv.run.stored_split import BY_CONTENT, StoredSplit, data_paths, stored_sides, trained_keys
-from megatron_opdv.storage import Record, read_run_config
+from megatron_opdv.storage import Record
 from megatron_opdv.training.batches.schedule import CheckedRows, Schedule
 
 log = logging.getLogger(__name__)
@@ -69,7 +70,7 @@ def choose_split(settings: Settings, rows: RowSet, world: World | None) -> Split
         with _together(world):
             sides = stored_sides(run, identity, rows, settings.split)
         if sides:
-            return Split(sides, bool(identity.get(BY_CONTENT)), keys)
+            return Split(sides, identity[BY_CONTENT], keys)
     sides = divide_rows(rows, settings.split, lambda: list(keys.read(range(len(rows))).values()))
     return Split(sides, True, keys)
 

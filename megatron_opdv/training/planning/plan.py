@@ -151,7 +151,7 @@ def _plan(settings: Settings, stack: ExitStack | None) -> tuple[Plan, World | No
                 teacher.check_tensors()
     fingerprint = shared_fingerprint(source, world) if world else None
     rows = data.schedule.checked.rows
-    own = identity(settings, fingerprint, rows.fingerprint, data.prompts.fingerprint, data.first_release)
+    own = identity(settings, fingerprint, rows.fingerprint, data.prompts.fingerprint, data.dialect)
     if teacher:
         own["teacher_hf_model"] = shared_fingerprint(teacher.source, world) if world else None
     with together():

@@ -1,0 +1,21 @@
+"""How the first release read rows. A run that it began must keep its prompts, and its bad rows."""
+
+from megatron_opdv.data.dialect import STANDARD, Dialect
+from megatron_opdv.storage import Record
+
+FIRST_RELEASE = Dialect(
+    ignored_columns=("instruction", "answers", "completion", "system", "system_prompt"),
+    pastes_system_message=True,
+    multiple_values_error="this run began with a release that took one turn, one box and one answer a row",
+    notice="Rows are read as by the release that began this run: system messages go into the question.",
+)
+
+
+def dialect_of(identity: Record) -> Dialect:
+    """Return the dialect in which the run with this identity reads its rows."""
+    return STANDARD if identity["real_chats"] else FIRST_RELEASE
+
+
+def dialect_entry(dialect: Dialect) -> Record:
+    """Return the part of a run's identity from which `dialect_of` gets this dialect back."""
+    return {"real_chats": dialect != FIRST_RELEASE}
