@@ -19,12 +19,11 @@ from megatron_opdv.bench.operations import operations_per_layer
 from megatron_opdv.bench.step import QUESTION, RESPONSE_LENGTH, RESPONSES, SHAPES
 from megatron_opdv.config.flags import positive_int
 from megatron_opdv.config.layout import Layout
-from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import View
 from megatron_opdv.distributed.device import prepare
 from megatron_opdv.gpu import prefers_bf16
 from megatron_opdv.models.families.registry import family_of
-from megatron_opdv.models.hub import find_model
+from megatron_opdv.models.hub import find_model, load_prompt_builder
 from megatron_opdv.rollout.embedded.cache import CacheSize
 from megatron_opdv.rollout.embedded.engine import EmbeddedEngine, load_engine
 from megatron_opdv.rollout.protocol import Request, Sampling
@@ -99,7 +98,7 @@ def describe(speed: Speed) -> str:
 
 
 def _requests(model: Path, images: Sequence[ImageSize]) -> list[Request]:
-    builder = PromptBuilder(model)
+    builder = load_prompt_builder(model)
     picture = Image.radial_gradient("L").convert("RGB")
     prompts = {size: builder.build(View(QUESTION, (picture.resize(size),))) for size in set(images)}
     return [Request(prompts[size], seed=row, row=row) for row, size in enumerate(images)]

@@ -18,11 +18,11 @@ from torch import Tensor
 from megatron_opdv.checkpoint import adapter_card, folders, model_copy
 from megatron_opdv.checkpoint.scratch import scratch_folder
 from megatron_opdv.config.settings import ImageLimits
-from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.errors import RunError, UserError
 from megatron_opdv.migrations.checkpoint import image_limits_of_run
 from megatron_opdv.migrations.run_folder import read_run_config
 from megatron_opdv.models.experts.forms import Stored
+from megatron_opdv.models.hub import load_prompt_builder
 from megatron_opdv.models.lora.spec import Lora
 from megatron_opdv.storage import EXPORT_SPLIT_KEY, MODEL_COPY
 
@@ -179,7 +179,7 @@ def _declare_limits(folder: Path, limits: ImageLimits) -> dict[str, Any]:
     """Make the folder's processor resize images as training did. Return the settings that this changes."""
     if limits == ImageLimits():
         return {}
-    prompts = PromptBuilder(folder, limits)
+    prompts = load_prompt_builder(folder, limits)
     changes = prompts.processor_kwargs
     for path in filter(
         Path.exists, (folder / f"{name}_config.json" for name in ("preprocessor", "processor"))

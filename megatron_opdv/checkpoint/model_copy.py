@@ -10,12 +10,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from megatron_opdv.checkpoint.folders import checksum
-from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.errors import RunError, UserError
 from megatron_opdv.migrations.fingerprints import quick_part, upgrade_fingerprint
 from megatron_opdv.models.experts.forms import stored_as
 from megatron_opdv.models.fingerprint import tensor_hashes
-from megatron_opdv.models.hub import HfModel
+from megatron_opdv.models.hub import HfModel, load_prompt_builder
 from megatron_opdv.models.trainable import Trainable
 from megatron_opdv.models.weight_map import Part
 from megatron_opdv.storage import MODEL_COPY, Record, flush
@@ -194,7 +193,7 @@ def _verify_by_reading(folder: Path) -> None:
         except (OSError, ValueError, SafetensorError):
             raise _damaged(path) from None
     try:
-        prompts = PromptBuilder(folder)
+        prompts = load_prompt_builder(folder)
         whole = prompts.fingerprint and len(prompts.tokenizer) > 256  # with no vocabulary it still loads
     except Exception:  # a template or a tokenizer raises many types
         whole = False

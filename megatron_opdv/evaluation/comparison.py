@@ -11,7 +11,6 @@ from typing import Any
 
 from megatron_opdv.checkpoint.folders import require_latest
 from megatron_opdv.config.servers import ServerOptions
-from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.split_names import HELD_OUT, TRAINING
 from megatron_opdv.data.types import Prompt
 from megatron_opdv.evaluation import loading
@@ -23,7 +22,7 @@ from megatron_opdv.evaluation.output import make_output, open_journal, write_jso
 from megatron_opdv.evaluation.questions import QuestionSet, digest, file_name, from_rows
 from megatron_opdv.evaluation.results import Comparison, Graded, summarise
 from megatron_opdv.migrations.evaluation import find_earlier_responses
-from megatron_opdv.models.hub import HfModel, find_model
+from megatron_opdv.models.hub import HfModel, find_model, load_prompt_builder
 from megatron_opdv.rollout.protocol import Engine
 from megatron_opdv.scoring.answers import grade_any
 from megatron_opdv.storage import EVALUATION, Record
@@ -87,7 +86,7 @@ def _evaluate(
     # A model that is compared with a run is asked as that run is.
     run = name if name in options.runs else next(iter(options.runs), name)
     limits, chat = options.limits_for(run), options.chat_for(run)
-    builder, servers = PromptBuilder(model.folder, limits, chat), options.servers
+    builder, servers = load_prompt_builder(model.folder, limits, chat), options.servers
     processor = [str(builder.processor.chat_template), builder.processor.image_processor.to_json_string()]
     # The folder's name hashes all that decides a response, so no response is reused under other settings.
     identity = {

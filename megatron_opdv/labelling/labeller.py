@@ -23,7 +23,7 @@ from megatron_opdv.labelling.questions import (
     gives_away,
     problem_of,
 )
-from megatron_opdv.models.hub import HfModel
+from megatron_opdv.models.hub import HfModel, load_prompt_builder
 from megatron_opdv.rollout.protocol import Engine, Request, Sampling
 from megatron_opdv.scoring.answers import exact_match, is_correct
 from megatron_opdv.scoring.text import answer_text
@@ -117,7 +117,7 @@ class Labeller:
 def open_labeller(
     model: HfModel, limits: ImageLimits, servers: ServerOptions | None, seed: int
 ) -> Iterator[Labeller]:
-    builder = PromptBuilder(model.folder, limits)
+    builder = load_prompt_builder(model.folder, limits)
     started: list[Engine] = []
 
     def start(prompt: Prompt) -> Engine:

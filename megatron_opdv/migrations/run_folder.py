@@ -60,10 +60,10 @@ def with_chat_template(identity: Record, model_copy: Path) -> Record:
     """
     if "chat_template" in identity or "data_path" not in identity:
         return identity
-    from megatron_opdv.data.prompts import PromptBuilder
+    from megatron_opdv.models.hub import load_prompt_builder
 
     with suppress(UserError):
-        return identity | {"chat_template": PromptBuilder(model_copy).fingerprint}
+        return identity | {"chat_template": load_prompt_builder(model_copy).fingerprint}
     return identity
 
 

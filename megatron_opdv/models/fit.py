@@ -10,7 +10,7 @@ from megatron_opdv.models.families.base import Family
 _ALIGNMENT = 16  # bytes, of a row in a grouped product
 
 
-def fitted(layout: Layout, family: Family, world_size: int, teacher: Family | None = None) -> Layout:
+def fit_layout(layout: Layout, family: Family, world_size: int, teacher: Family | None = None) -> Layout:
     """The layout with what its models imply. If it does not fit them, name some that do."""
     families = [family, teacher] if teacher else [family]
     _check_experts(layout, families)
@@ -33,7 +33,7 @@ def fitted(layout: Layout, family: Family, world_size: int, teacher: Family | No
     raise UserError(f"{fault}. The nearest layouts that work with {world_size} process(es):{options}")
 
 
-def fitted_or_none(layout: Layout, family: Family, world_size: int, teacher: Family | None) -> Layout | None:
+def try_fit_layout(layout: Layout, family: Family, world_size: int, teacher: Family | None) -> Layout | None:
     """Like `fitted`, without its slow search for other layouts."""
     families = [family, teacher] if teacher else [family]
     completed = _completed(layout, families)

@@ -54,7 +54,7 @@ class Flops:
         for name, rule in family.rules(1).items():
             if len(rule.parts[0].shape) > 1 and "places" not in name:
                 size = math.prod(rule.local_matrix(1))
-                if family.experts and rule.of_experts:
+                if family.experts and rule.is_expert:
                     size = size // family.experts.count * family.experts.chosen
                 self._weights[name.partition(".")[0]] += size
 

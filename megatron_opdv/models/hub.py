@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
+from megatron_opdv.config.settings import ChatOptions, ImageLimits
+from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.errors import UserError, first_line
 from megatron_opdv.models.fingerprint import model_fingerprint
 
@@ -130,6 +132,13 @@ def find_model(name: str | Path) -> HfModel:
     if getattr(config, "quantization_config", None):
         raise UserError(f"--hf-model: {name} is quantized. Use the model's bf16 weights.")
     return HfModel(name, folder, config)
+
+
+def load_prompt_builder(
+    folder: Path, limits: ImageLimits | None = None, chat: ChatOptions | None = None
+) -> PromptBuilder:
+    """Return the prompt builder of the model in `folder`."""
+    return PromptBuilder(folder, limits, chat)
 
 
 class _NoBar(tqdm):

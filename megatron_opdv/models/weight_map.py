@@ -61,7 +61,7 @@ class Rule:
     groups: int | None = None  # by default, one a rank
 
     @property
-    def of_experts(self) -> bool:
+    def is_expert(self) -> bool:
         """Whether its ranks are the expert-parallel ones, not the tensor-parallel ones."""
         return ".mlp.experts." in self.name
 

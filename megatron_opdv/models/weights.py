@@ -17,13 +17,13 @@ from megatron_opdv.models.vlm import VisionLanguageModel
 from megatron_opdv.models.weight_map import Block, Rule
 
 
-def groups_of(rule: Rule, dims: ParallelDims) -> tuple[ProcessGroup, ProcessGroup]:
+def process_groups(rule: Rule, dims: ParallelDims) -> tuple[ProcessGroup, ProcessGroup]:
     """The ranks that a parameter is cut over, if it is cut; and those that hold this rank's piece too."""
-    return (dims.expert, dims.expert_data) if rule.of_experts else (dims.tensor, dims.data_and_context)
+    return (dims.expert, dims.expert_data) if rule.is_expert else (dims.tensor, dims.data_and_context)
 
 
-def own_blocks(rule: Rule, flat: Tensor, dims: ParallelDims, start: int = 0) -> Iterator[Block]:
-    cut = groups_of(rule, dims)[0]
+def local_blocks(rule: Rule, flat: Tensor, dims: ParallelDims, start: int = 0) -> Iterator[Block]:
+    cut = process_groups(rule, dims)[0]
     return rule.blocks(flat, cut.rank(), cut.size(), start)
 
 
@@ -48,11 +48,11 @@ def check_tensors(family: Family, source: HfModel) -> None:
 
 
 @torch.no_grad()
-def read_first_values(
+def read_initial_values(
     model: VisionLanguageModel, source: HfModel, rule: Rule, flat: Tensor, start: int = 0
 ) -> None:
     """Fill this rank's parameter, from element `start` on."""
-    blocks = own_blocks(rule, flat, model.dims, start)
+    blocks = local_blocks(rule, flat, model.dims, start)
     if model.lora and is_adapter(rule):
         whole = model.lora.first_value(rule.parts[0])
         for block in blocks:
@@ -71,7 +71,7 @@ def read_first_values(
 def load_weights(model: VisionLanguageModel, source: HfModel) -> None:
     for rule, parameter in model.mapped_parameters():
         # A file is opened for each parameter, so that its mapped pages do not pile up in this process.
-        read_first_values(model, source, rule, parameter.zero_().view(-1))
+        read_initial_values(model, source, rule, parameter.zero_().view(-1))
 
 
 @torch.no_grad()
@@ -89,7 +89,7 @@ def gather_tensors(
             if not wanted(rules[name]) or (tied and name == HEAD):
                 continue
             rule = rules[name]
-            cut, copies = groups_of(rule, dims)
+            cut, copies = process_groups(rule, dims)
             ranks = 1 if rule.dim is None else cut.size()
             if stage == pipeline.rank() and copies.rank() == 0:
                 shards = own[name].detach().reshape(1, -1)
@@ -117,7 +117,7 @@ def gather_merged(model: VisionLanguageModel, frozen: bool) -> Iterator[tuple[st
 
 
 def _assemble(rule: Rule, shards: Tensor) -> dict[str, Tensor]:
-    if rule.of_experts:  # the largest tensors, and in order already
+    if rule.is_expert:  # the largest tensors, and in order already
         return {rule.parts[0].name: shards.view(rule.parts[0].shape)}
     whole: dict[str, Tensor] = {}
     for rank, shard in enumerate(shards):

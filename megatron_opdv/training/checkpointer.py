@@ -13,7 +13,7 @@ from megatron_opdv.checkpoint.folders import Checkpoint, Keeping
 from megatron_opdv.distributed.background import in_background
 from megatron_opdv.distributed.world import World
 from megatron_opdv.models.weight_map import Block
-from megatron_opdv.models.weights import own_blocks
+from megatron_opdv.models.weights import local_blocks
 from megatron_opdv.training.optimizer.optimizer import Optimizer
 from megatron_opdv.training.optimizer.shards import Shard, StateDict
 from megatron_opdv.training.planning.plan import Plan
@@ -99,5 +99,7 @@ class Checkpointer:
     def _blocks(self, state: StateDict, shards: list[Shard]) -> Iterator[tuple[str, Block]]:
         for kind, tensors in state.items():
             for shard, tensor in zip(shards, tensors, strict=True):
-                for block in own_blocks(shard.rule, tensor.detach().view(-1), self._world.dims, shard.start):
+                for block in local_blocks(
+                    shard.rule, tensor.detach().view(-1), self._world.dims, shard.start
+                ):
                     yield kind, block

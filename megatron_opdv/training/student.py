@@ -20,7 +20,7 @@ from megatron_opdv.training.expert_load import take_load, weigh_balance
 from megatron_opdv.training.meter import Meter
 from megatron_opdv.training.optimizer.optimizer import Optimizer
 from megatron_opdv.training.pipeline import counted_packs, run_packs
-from megatron_opdv.training.planning.activations import AsNeeded
+from megatron_opdv.training.planning.activations import RecomputeAsNeeded
 from megatron_opdv.training.planning.plan import Plan
 from megatron_opdv.training.vision import Vision
 
@@ -30,7 +30,7 @@ _SUMS = *_HEAD_SUMS, "tokens/student", "tokens/teacher"
 
 class Student:
     def __init__(
-        self, plan: Plan, world: World, vision: Vision, meter: Meter, recompute: AsNeeded | None
+        self, plan: Plan, world: World, vision: Vision, meter: Meter, recompute: RecomputeAsNeeded | None
     ) -> None:
         self._settings, self._method, self._world = plan.settings, plan.method, world
         self._vision, self._meter, self._recompute = vision, meter, recompute

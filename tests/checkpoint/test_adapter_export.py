@@ -10,8 +10,8 @@ from PIL import Image
 from transformers import AutoProcessor
 
 from megatron_opdv.checkpoint.export import export
-from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import View
+from megatron_opdv.models.hub import load_prompt_builder
 from megatron_opdv.training.planning.arguments import parse_settings
 from tests.processes import Forked
 
@@ -24,7 +24,7 @@ def test_the_cards_code_and_command_give_the_prompt_of_training(flags, tiny_mode
     Forked("train", *command).ends()
     export(tmp_path / "run", tmp_path / "adapter", adapter=True)
     image = Image.radial_gradient("L").resize((90, 70)).convert("RGB")
-    builder = PromptBuilder(source, parse_settings(command).image_limits)
+    builder = load_prompt_builder(source, parse_settings(command).image_limits)
     trained = builder.build(View("<image>?", (image,)))
 
     def gives_trainings_prompt(processor):

@@ -6,11 +6,11 @@ from transformers import AutoProcessor
 from megatron_opdv.config.settings import ChatOptions
 from megatron_opdv.data import views
 from megatron_opdv.data.check import RowCheck
-from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.readers import open_rows
 from megatron_opdv.data.types import Turn, View
 from megatron_opdv.errors import RowError, UserError
 from megatron_opdv.migrations.rows import FIRST_RELEASE
+from megatron_opdv.models.hub import load_prompt_builder
 from megatron_opdv.scoring.answers import solves
 from tests.data.samples import noise
 
@@ -56,26 +56,26 @@ def test_the_prompt_is_what_transformers_makes_of_the_chat(data, tiny_model, fam
         wanted = AutoProcessor.from_pretrained(folder).apply_chat_template(
             served, add_generation_prompt=True, tokenize=True, return_dict=True, enable_thinking=thinking
         )["input_ids"][0]
-        prompts = PromptBuilder(folder, chat=ChatOptions("The row's own wins.", thinking))
+        prompts = load_prompt_builder(folder, chat=ChatOptions("The row's own wins.", thinking))
         assert prompts.build(views.original_view(views.Sample(row))).token_ids.tolist() == [*wanted]
         assert RowCheck("zoom", prompts=prompts)(row).length == len(wanted)
-        assert prompts.fingerprint == PromptBuilder(folder).fingerprint
+        assert prompts.fingerprint == load_prompt_builder(folder).fingerprint
 
 
 def test_the_flag_is_a_system_turn_for_rows_that_have_none(tiny_model):
     plain, flagged = (
-        PromptBuilder(tiny_model("smolvlm"), chat=ChatOptions(text)) for text in ("", "Be brief.")
+        load_prompt_builder(tiny_model("smolvlm"), chat=ChatOptions(text)) for text in ("", "Be brief.")
     )
     own = plain.build(View("Why?", context=(Turn("system", "Be brief."),)))
     assert flagged.build(View("Why?")).token_ids.tolist() == own.token_ids.tolist()
     for options, cause in (ChatOptions("<image>"), "image's mark"), (ChatOptions("", True), "no such switch"):
         with pytest.raises(UserError, match=cause):
-            PromptBuilder(tiny_model("smolvlm"), chat=options)
+            load_prompt_builder(tiny_model("smolvlm"), chat=options)
 
 
 def test_thinking_that_is_cut_short_is_no_answer(data, tiny_model):
     prompts, row = (
-        PromptBuilder(tiny_model("qwen3_5"), chat=ChatOptions("", True)),
+        load_prompt_builder(tiny_model("qwen3_5"), chat=ChatOptions("", True)),
         open_rows(data({"answer": 7}))[0],
     )
     verdicts = [solves(prompts.decode(prompts.encode(text)), row) for text in ("It may be 7", "8?</think>7")]

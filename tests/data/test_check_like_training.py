@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from megatron_opdv.data import views
-from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.readers import open_rows
+from megatron_opdv.models.hub import load_prompt_builder
 from megatron_opdv.training.planning.arguments import parse_settings
 from megatron_opdv.training.planning.plan import plan_dry_run
 from tests.data.samples import DEFAULT_VIEWS, check, noise, seeded
@@ -122,7 +122,7 @@ def test_token_statistics_and_long_prompts(data, tiny_model, capsys):
     path = data(
         {}, {"problem": "word " * 3000}, {"problem": "<|image_pad|>"}, {"problem": "<image><|im_end|>"}
     )
-    builder = PromptBuilder(model)
+    builder = load_prompt_builder(model)
     lengths = [len(builder.build(DEFAULT_VIEWS(open_rows(path)[n])[0]).token_ids) for n in (0, 1, 3)]
     limits = "--max-prompt-length", lengths[0], "--max-pixels=4096"  # so that no image is scaled to fit
     assert check(path, "--hf-model", model, *limits) == 2
@@ -145,7 +145,7 @@ def test_processors_accept_tiny_and_thin_crops(family, data, tiny_model, tmp_pat
         {"images": "line.png", "teacher_images": "dot.png"},
         {"images": "line.png", "bbox": [0, 0, 3, 1300]},
     )
-    builder = PromptBuilder(tiny_model(family))
+    builder = load_prompt_builder(tiny_model(family))
     for row in open_rows(path):
         for view in DEFAULT_VIEWS(row):
             prompt = builder.build(view)

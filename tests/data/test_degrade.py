@@ -12,9 +12,9 @@ from PIL import Image
 
 from megatron_opdv.config.settings import ImageLimits, Settings
 from megatron_opdv.data.degrade import degraded
-from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import Row
 from megatron_opdv.data.views import Sample, original_view, student_view
+from megatron_opdv.models.hub import load_prompt_builder
 from tests.data.samples import check, encoded, noise, seeded
 
 PHOTO = noise(200, 100)
@@ -56,7 +56,7 @@ def test_the_view_depends_on_seed_step_and_row_alone():
 
 
 def test_a_degraded_prompt_is_never_longer_than_the_clean_one(tiny_model, family):
-    prompts = PromptBuilder(tiny_model(family))
+    prompts = load_prompt_builder(tiny_model(family))
 
     @seeded(60)
     @given(st.integers(1, 150), st.integers(1, 150), st.integers(1, 99))
@@ -68,7 +68,7 @@ def test_a_degraded_prompt_is_never_longer_than_the_clean_one(tiny_model, family
 
 
 def test_scales_start_from_the_size_that_the_model_sees(tiny_model, family):
-    prompts = PromptBuilder(tiny_model(family), ImageLimits(max_pixels=32 * 32))
+    prompts = load_prompt_builder(tiny_model(family), ImageLimits(max_pixels=32 * 32))
     widths = {view(prompts, noise(320, 320), step=step)[0].images[0].width for step in range(20)} - {320}
     assert widths and min(widths) >= 0.3 * 32 and max(widths) <= 0.6 * 32
 

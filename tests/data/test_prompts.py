@@ -4,14 +4,14 @@ import pytest
 from PIL import Image
 
 from megatron_opdv.config.settings import ImageLimits
-from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import View
 from megatron_opdv.errors import UserError
+from megatron_opdv.models.hub import load_prompt_builder
 
 
 @pytest.mark.parametrize("max_pixels", [None, 600, 1100, 3000])
 def test_counted_length_is_the_built_length_and_the_pixel_limit_holds(tiny_model, family, max_pixels):
-    prompts = PromptBuilder(tiny_model(family), ImageLimits(max_pixels))
+    prompts = load_prompt_builder(tiny_model(family), ImageLimits(max_pixels))
     draw = random.Random(0)
     for count in (0, 1, 1, 1, 1, 2, 3):
         images = tuple(Image.new("RGB", (draw.randint(30, 150), draw.randint(30, 150))) for _ in range(count))
@@ -25,10 +25,10 @@ def test_counted_length_is_the_built_length_and_the_pixel_limit_holds(tiny_model
 
 @pytest.mark.parametrize("target", [90, 150, 400])
 def test_a_long_prompt_is_scaled_to_fit_and_a_short_one_is_untouched(tiny_model, family, target):
-    plain = PromptBuilder(tiny_model(family))
-    scaling = PromptBuilder(tiny_model(family))
+    plain = load_prompt_builder(tiny_model(family))
+    scaling = load_prompt_builder(tiny_model(family))
     scaling.scale_to(target)
-    smallest = PromptBuilder(tiny_model(family), ImageLimits(1024 if family == "smolvlm" else 256))
+    smallest = load_prompt_builder(tiny_model(family), ImageLimits(1024 if family == "smolvlm" else 256))
     draw = random.Random(target)
     for count in (0, 1, 1, 2, 3, 4, 6, 9):
         images = tuple(Image.new("RGB", (draw.randint(30, 150), draw.randint(30, 150))) for _ in range(count))
@@ -43,7 +43,7 @@ def test_a_long_prompt_is_scaled_to_fit_and_a_short_one_is_untouched(tiny_model,
 
 
 def test_thinking_is_off_and_text_is_not_trimmed(tiny_model):
-    prompts = PromptBuilder(tiny_model("qwen3_5"))
+    prompts = load_prompt_builder(tiny_model("qwen3_5"))
     text = prompts.tokenizer.decode(prompts.build(View("  why? \n")).token_ids)
     assert "\n  why? \n<|im_end|>" in text
     assert text.endswith("<think></think>")
@@ -51,4 +51,4 @@ def test_thinking_is_off_and_text_is_not_trimmed(tiny_model):
 
 def test_a_placeholder_in_the_text_is_refused(tiny_model):
     with pytest.raises(UserError, match="placeholder"):
-        PromptBuilder(tiny_model("qwen3_vl")).build(View("see <|image_pad|>"))
+        load_prompt_builder(tiny_model("qwen3_vl")).build(View("see <|image_pad|>"))

@@ -14,13 +14,12 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from megatron_opdv.cli import main
-from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import View
 from megatron_opdv.evaluation import loading
 from megatron_opdv.evaluation.diagnosis import attention, figures
 from megatron_opdv.evaluation.diagnosis.attention import ROWS, Prefill, softmax_layers
 from megatron_opdv.evaluation.diagnosis.figures import Trajectory, format_diagnosis
-from megatron_opdv.models.hub import find_model
+from megatron_opdv.models.hub import find_model, load_prompt_builder
 from tests.evaluation.test_verdict import answers
 
 
@@ -61,7 +60,7 @@ def eager(folder, view, response, chosen=slice(None)):
 
 def test_ratio_and_logprobs_agree_with_eager_attention(tiny_model, family):
     folder = tiny_model(family)
-    model, builder = load(folder), PromptBuilder(folder)
+    model, builder = load(folder), load_prompt_builder(folder)
     long = builder.encode("It is hard to say, really. " * 4)
     responses = [long, builder.encode("7"), builder.encode("A cat."), long]
     assert len(long) > ROWS
@@ -87,7 +86,7 @@ class Largest(TorchDispatchMode):
 
 
 def test_no_tensor_comes_near_the_square_of_an_8000_token_prompt(tiny_model, family):
-    builder, model = PromptBuilder(tiny_model(family)), load(tiny_model(family))
+    builder, model = load_prompt_builder(tiny_model(family)), load(tiny_model(family))
     prompt = builder.build(View("<image>" + "x" * 8000, (noise(32, 32),)))
     with Largest() as largest:
         Prefill(model, prompt).read([builder.encode("y" * 141)], softmax_layers(model.config))
@@ -204,7 +203,7 @@ def test_the_verdict_has_transformers_greedy_responses_and_encodes_no_image_for_
     monkeypatch.setattr(attention, "load_model", counting)
     (row,) = run(folder)["verdict"]["answers"]
     assert len(encoded) == 3 and capsys.readouterr().out.startswith("Verdict: ")
-    model, builder, hub = load(folder), PromptBuilder(folder), find_model(folder)
+    model, builder, hub = load(folder), load_prompt_builder(folder), find_model(folder)
     for key, name in {"full": "a", "crop": "crop"}.items():
         view = View("<image>What?", (Image.open(tmp_path / f"{name}.png"),))
         text = builder.processor.apply_chat_template(

@@ -12,11 +12,10 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from megatron_opdv.cli import main
 from megatron_opdv.cli.evaluate import parse
 from megatron_opdv.data.images import load_image
-from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.evaluation.judge import read_verdict
 from megatron_opdv.evaluation.output import open_journal
 from megatron_opdv.migrations.fingerprints import quick_part
-from megatron_opdv.models.hub import find_model
+from megatron_opdv.models.hub import find_model, load_prompt_builder
 from megatron_opdv.rollout.protocol import Response
 from tests.evaluation.benchmark_files import mmstar, png, write_all
 
@@ -35,7 +34,7 @@ class Scripted:
     """Stands in for the engine. A KeyboardInterrupt among the responses is raised."""
 
     def __init__(self, folder):
-        self.builder, self.responses, self.prompts, self.calls = PromptBuilder(folder), [], [], []
+        self.builder, self.responses, self.prompts, self.calls = load_prompt_builder(folder), [], [], []
 
     def generate(self, requests, sampling):
         assert (sampling.n, sampling.temperature) == (1, 0)

@@ -15,13 +15,12 @@ from PIL import Image
 from torch.utils._pytree import tree_leaves
 
 from megatron_opdv.config.layout import Layout
-from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import View
 from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import OpdvError
 from megatron_opdv.evaluation.loading import embedded_engine
 from megatron_opdv.models import self_check
-from megatron_opdv.models.hub import find_model
+from megatron_opdv.models.hub import find_model, load_prompt_builder
 from megatron_opdv.models.kernel_errors import AttentionShape
 from megatron_opdv.models.kernels import flash4_attention
 from megatron_opdv.models.kernels.choice import chosen
@@ -60,7 +59,7 @@ def start(folder, check=True):
         View("No image."),
         View("<image>?", (picture.rotate(9),)),
     )
-    builder = PromptBuilder(Path(folder))
+    builder = load_prompt_builder(Path(folder))
     requests = [Request(builder.build(view), seed, row=0) for seed, view in enumerate(views)]
     with mock.patch.object(embedded, "check_kernels", embedded.check_kernels if check else mock.Mock()):
         return embedded.load_engine(source, bf16=True), requests

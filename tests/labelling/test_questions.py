@@ -1,11 +1,10 @@
 import pytest
 
 from megatron_opdv import cli
-from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.evaluation import loading
 from megatron_opdv.labelling import labeller, questions
 from megatron_opdv.labelling.output import NO_ZOOM_NEEDED
-from megatron_opdv.models.hub import find_model
+from megatron_opdv.models.hub import find_model, load_prompt_builder
 from megatron_opdv.rollout.protocol import Response
 from tests.labelling.sources import SIZE, files, left_out, make, read, voc
 from tests.rollout.fake_server import CHAT, FakeServer
@@ -39,7 +38,7 @@ def scripted(tiny_model, monkeypatch):
     folder = tiny_model("qwen3_vl")
 
     def script(written, on_crop, on_image):
-        builder = PromptBuilder(folder)
+        builder = load_prompt_builder(folder)
 
         class Engine:
             def generate(self, requests, sampling):
@@ -127,7 +126,7 @@ def test_the_embedded_engine_with_random_weights_agrees_on_nothing(tiny_model, s
 
 def test_a_server_answers(tiny_model, source, out):
     folder = tiny_model("qwen3_5", tied=True)
-    builder = PromptBuilder(folder)
+    builder = load_prompt_builder(folder)
     server = FakeServer(find_model(folder), builder)
 
     def says(text):

@@ -2,8 +2,7 @@ from functools import cache
 
 import pytest
 
-from megatron_opdv.data.prompts import PromptBuilder
-from megatron_opdv.models.hub import find_model
+from megatron_opdv.models.hub import find_model, load_prompt_builder
 from tests.rollout.fake_server import FakeServer
 
 
@@ -25,4 +24,4 @@ def fake_server(tiny_model, monkeypatch):
 
 @cache
 def _model_and_prompts(folder):
-    return find_model(folder), PromptBuilder(folder)
+    return find_model(folder), load_prompt_builder(folder)

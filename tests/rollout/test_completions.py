@@ -6,9 +6,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from megatron_opdv.config.settings import ImageLimits
-from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import View
-from megatron_opdv.models.hub import find_model
+from megatron_opdv.models.hub import find_model, load_prompt_builder
 from megatron_opdv.rollout.protocol import Request, Sampling
 from megatron_opdv.rollout.vllm.completions import request_body
 from tests.rollout.fake_server import view_of
@@ -17,7 +16,7 @@ from tests.rollout.samples import noise
 
 @cache
 def load(folder, limits):
-    return find_model(folder), PromptBuilder(folder, limits)
+    return find_model(folder), load_prompt_builder(folder, limits)
 
 
 def sent(folder, limits, view):
@@ -57,7 +56,7 @@ def test_images_travel_small_and_bare(tiny_model, family):
 def test_a_server_is_told_the_limit_of_a_scaled_prompt(tiny_model, family):
     model, plain = load(tiny_model(family), ImageLimits())
     view = View("<image><image>", (noise(300, 200), noise(50, 40)))
-    prompts = PromptBuilder(model.folder)
+    prompts = load_prompt_builder(model.folder)
     prompts.scale_to(plain.length(view) - 10)
     ours = prompts.build(view)
     body = request_body(Request(ours, 0, 0), Sampling(1, 1), model, prompts)

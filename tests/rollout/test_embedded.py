@@ -10,9 +10,8 @@ from PIL import Image
 
 from megatron_opdv.bench.meters import peak_bytes
 from megatron_opdv.bench.operations import operations_per_layer
-from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import View
-from megatron_opdv.models.hub import find_model
+from megatron_opdv.models.hub import find_model, load_prompt_builder
 from megatron_opdv.rollout.embedded import engine as embedded
 from megatron_opdv.rollout.embedded import scheduler, stages, tokens
 from megatron_opdv.rollout.protocol import Request, Sampling
@@ -30,7 +29,7 @@ VIEWS += [View("?"), View(PICTURE.text, (IMAGE.resize((37, 50)),))]
 
 def start(folder, ends=25, budget=None):
     """With so many end tokens that responses end at different lengths."""
-    source, prompts = find_model(folder), PromptBuilder(folder)
+    source, prompts = find_model(folder), load_prompt_builder(folder)
     vars(source)["end_ids"] = (*source.end_ids, *range(ends))
     requests = [Request(prompts.build(view), seed, row=0) for seed, view in enumerate(VIEWS)]
     return source, embedded.load_engine(source, False, budget), requests

@@ -14,9 +14,8 @@ from hypothesis import strategies as st
 from megatron_opdv.cli import main
 from megatron_opdv.config.servers import ServerOptions
 from megatron_opdv.config.settings import ImageLimits
-from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.errors import RunError, UserError
-from megatron_opdv.models.hub import find_model
+from megatron_opdv.models.hub import find_model, load_prompt_builder
 from megatron_opdv.rollout.protocol import Request, Response, Sampling, StaleWeights
 from megatron_opdv.rollout.vllm import servers
 from megatron_opdv.rollout.vllm.engine import VllmEngine
@@ -247,10 +246,10 @@ def test_an_unfit_server_is_refused_with_the_cure(fake_server, tmp_path, path, f
 def test_the_cause_of_another_prompt_is_named(fake_server):
     server = fake_server()
     engine, prompt = connect(server), server.prompts.build(question())
-    server.prompts = PromptBuilder(server.model.folder, ImageLimits(max_pixels=1024))
+    server.prompts = load_prompt_builder(server.model.folder, ImageLimits(max_pixels=1024))
     with pytest.raises(UserError, match=r"makes 12 image tokens and we make 54.*resizes"):
         engine.check(prompt)
-    server.prompts = PromptBuilder(server.model.folder)
+    server.prompts = load_prompt_builder(server.model.folder)
     server.prompts.template_kwargs = {}
     with pytest.raises(RunError, match=r"row 9.*thinking template"):
         engine.generate([Request(prompt, 0, row=9)], Sampling(1, 2))

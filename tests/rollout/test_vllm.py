@@ -10,10 +10,9 @@ from transformers import AutoModelForImageTextToText
 
 from megatron_opdv.config.servers import ServerOptions
 from megatron_opdv.config.settings import ImageLimits
-from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import View
 from megatron_opdv.errors import RunError
-from megatron_opdv.models.hub import find_model
+from megatron_opdv.models.hub import find_model, load_prompt_builder
 from megatron_opdv.rollout.protocol import Request, Sampling
 from megatron_opdv.rollout.vllm.engine import VllmEngine
 from tests.conftest import EXPERT_FAMILIES
@@ -51,7 +50,7 @@ class Sampler:
     """An engine, and the transformers model whose weights it is given."""
 
     def __init__(self, url, model, folder, limits=None):
-        self.model, self.prompts = model, PromptBuilder(model.folder, limits)
+        self.model, self.prompts = model, load_prompt_builder(model.folder, limits)
         self.reference = AutoModelForImageTextToText.from_pretrained(model.folder, dtype=torch.float32)
         self.reference.requires_grad_(False)
         options = ServerOptions((url,), bucket_mb=0.2)

@@ -13,10 +13,9 @@ from transformers import AutoProcessor
 
 from megatron_opdv.checkpoint import folders
 from megatron_opdv.checkpoint.export import export
-from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import View
 from megatron_opdv.errors import UserError
-from megatron_opdv.models.hub import find_model
+from megatron_opdv.models.hub import find_model, load_prompt_builder
 from megatron_opdv.report import write_report
 from megatron_opdv.training.planning import forecast
 from megatron_opdv.training.planning.arguments import parse_settings
@@ -247,13 +246,13 @@ def test_an_export_resizes_as_training_did(flags, tiny_model, tmp_path, family, 
     Forked("train", *command).ends()
     view = View("<image>?", (Image.radial_gradient("L").resize((50, 40)).convert("RGB"),))
     trained, untouched = (
-        PromptBuilder(source, parse_settings(command).image_limits).build(view),
-        PromptBuilder(source).build(view),
+        load_prompt_builder(source, parse_settings(command).image_limits).build(view),
+        load_prompt_builder(source).build(view),
     )
     assert len(trained.token_ids) != len(untouched.token_ids)
     for name, wanted in {"run's": trained, "source's": untouched}.items():
         export(tmp_path / "run", tmp_path / name, source_limits=name == "source's")
-        text = PromptBuilder(source)._render(view)
+        text = load_prompt_builder(source)._render(view)
         got = AutoProcessor.from_pretrained(tmp_path / name)(
             text=[text], images=[[*view.images]], return_tensors="pt"
         )

@@ -74,7 +74,7 @@ def test_each_recipe_fits_and_a_typical_pack_recomputes_less(name):
     sizes, room = footprint.estimate(plan, 0), footprint.planned_room(plan)
     state, layers = footprint.state(sizes), plan.family.text.num_hidden_layers
     typical, fullest = (
-        Activations(plan, 0).recomputed(3366 + 8 * n, 4 * 3350, room - state) for n in (141, 1024)
+        Activations(plan, 0).layers_to_recompute(3366 + 8 * n, 4 * 3350, room - state) for n in (141, 1024)
     )
     print(
         f"{name}: state {state / 2**30:.0f} GiB; of {layers} layers recomputes {typical[0]} to {fullest[0]}"
@@ -138,7 +138,9 @@ def test_the_30b_recipe_fits_its_four_nodes():
     for stage, each in enumerate(sizes):
         state = footprint.state(each)
         free = footprint.planned_room(plan) - state
-        layers = [Activations(plan, stage).recomputed(3366 + 8 * n, 4 * 3350, free)[0] for n in (141, 1024)]
+        layers = [
+            Activations(plan, stage).layers_to_recompute(3366 + 8 * n, 4 * 3350, free)[0] for n in (141, 1024)
+        ]
         print(f"stage {stage}: state {state / 2**30:.0f} GiB; recomputes {layers[0]} to {layers[1]} layers")
     # All 24 ranks together hold Adam's moments and the float32 weights exactly once.
     assert 8 * sum(each["optimizer"] for each in sizes) == pytest.approx(

@@ -5,11 +5,10 @@ import json
 import pytest
 import torch
 
-from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.readers import open_rows
 from megatron_opdv.data.views import Sample, positive_view
 from megatron_opdv.errors import UserError
-from megatron_opdv.models.hub import find_model
+from megatron_opdv.models.hub import find_model, load_prompt_builder
 from megatron_opdv.training.planning.arguments import parse_settings
 from megatron_opdv.verify.plain_inputs import load_plain_model, model_inputs
 from tests.processes import Forked, lines
@@ -44,7 +43,7 @@ def test_seq_kd_trains_on_what_the_starting_model_says_of_the_crop(flags, rows, 
         len(records) == 2 and json.loads((tmp_path / "config.json").read_text())["settings"]["jsd_alpha"] == 0
     )
     for record in records:
-        prompt = PromptBuilder(source.folder).build(
+        prompt = load_prompt_builder(source.folder).build(
             positive_view("zoom", Sample(open_rows(rows)[record["row"]]))
         )
         with torch.no_grad():

@@ -19,7 +19,7 @@ from megatron_opdv.evaluation.answering import REQUESTS_A_CALL, build_prompt
 from megatron_opdv.evaluation.diagnosis.figures import Trajectory, diagnose
 from megatron_opdv.evaluation.diagnosis.verdict import Answers, is_blank
 from megatron_opdv.evaluation.output import make_output, write_json
-from megatron_opdv.models.hub import HfModel
+from megatron_opdv.models.hub import HfModel, load_prompt_builder
 from megatron_opdv.rollout.protocol import Request, Response, Sampling
 from megatron_opdv.scoring.answers import same_answer, solves
 from megatron_opdv.storage import Record
@@ -55,10 +55,10 @@ def diagnose_model(options: DiagnoseOptions) -> tuple[Record, RowSource]:
     with loading.open_model(options.hf_model, options) as model:
         layers = attention.softmax_layers(model.config, options.layers)
         longest = options.longest_prompt(model)
-        student = teacher = PromptBuilder(model.folder, limits, chat)
+        student = teacher = load_prompt_builder(model.folder, limits, chat)
         if options.teacher_max_pixels is not None:
             try:
-                teacher = PromptBuilder(
+                teacher = load_prompt_builder(
                     model.folder, replace(limits, max_pixels=options.teacher_max_pixels), chat
                 )
             except UserError as error:

@@ -53,7 +53,7 @@ class CacheSize(NamedTuple):
         return self.token * (prompt + responses * capacity) + self.state * responses
 
 
-class PrefillCache(PackedSeqParams):
+class PrefillContext(PackedSeqParams):
     """For passes over whole prompts. Rows after the prompts are padding."""
 
     def __init__(self) -> None:
@@ -83,14 +83,14 @@ class PrefillCache(PackedSeqParams):
         return _padded(out, len(inputs[0]))
 
 
-class DecodeCache(PackedSeqParams):
+class DecodeContext(PackedSeqParams):
     """For passes over one token of each response. Its rows are the prompts until `keep` forks them.
 
     Between two calls of `keep`, a pass changes only the contents of its tensors.
     """
 
     def __init__(
-        self, prefill: PrefillCache, prompt_lengths: Sequence[int], group_size: int, device: torch.device
+        self, prefill: PrefillContext, prompt_lengths: Sequence[int], group_size: int, device: torch.device
     ) -> None:
         super().__init__(qkv_format="sbhd")
         self._group_size = group_size
@@ -140,7 +140,7 @@ class DecodeCache(PackedSeqParams):
             self._device,
         )
 
-    def make_room_for_token(self) -> None:
+    def advance(self) -> None:
         """Call before each pass."""
         self._newest += 1
         self._lengths += 1

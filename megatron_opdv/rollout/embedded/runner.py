@@ -91,7 +91,7 @@ class Runner:
 
     def run_pass(self) -> None:
         """The device's work for one token. It changes nothing on the host, as a replay would not."""
-        self._cache.make_room_for_token()
+        self._cache.advance()
         hidden = stages.forward(self._model, self._last_tokens, self._positions.expand(3, -1), self._cache)
         self._positions += 1
         self._draw(hidden)

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from megatron_opdv.data.types import Prompt
 from megatron_opdv.models.vlm import VisionLanguageModel
-from megatron_opdv.rollout.embedded.cache import DecodeCache, PrefillCache
+from megatron_opdv.rollout.embedded.cache import DecodeContext, PrefillContext
 
 # From prepared prompts to their images' features, [levels, visual tokens, hidden], or None if they have none.
 type Encode = Callable[[VisionLanguageModel, Sequence[Prompt]], Tensor | None]
@@ -19,7 +19,7 @@ PREFILL_TOKENS = 4096  # in one pass; a longer prompt goes alone
 
 
 class Prefilled(NamedTuple):
-    cache: DecodeCache
+    cache: DecodeContext
     last_hidden: Tensor  # [prompts, hidden]: the state of each prompt's last token
     next_positions: Tensor  # [prompts]: the position of each prompt's first response token
 
@@ -32,7 +32,7 @@ def upload(values: Sequence[int] | Tensor, device: torch.device) -> Tensor:
 def prefill(model: VisionLanguageModel, prompts: Sequence[Prompt], encode: Encode) -> Prefilled:
     """Pass prepared prompts through the model, and keep what their responses need."""
     device = model.device
-    cache = PrefillCache()
+    cache = PrefillContext()
     last_hidden = []
     next_positions = []
     for chunk in _chunks(prompts):
@@ -56,7 +56,7 @@ def prefill(model: VisionLanguageModel, prompts: Sequence[Prompt], encode: Encod
 
     group_size = model.family.text.num_attention_heads // model.family.text.num_key_value_heads
     return Prefilled(
-        DecodeCache(cache, [len(prompt.token_ids) for prompt in prompts], group_size, device),
+        DecodeContext(cache, [len(prompt.token_ids) for prompt in prompts], group_size, device),
         torch.cat(last_hidden),
         upload(next_positions, device),
     )
@@ -66,7 +66,7 @@ def forward(
     model: VisionLanguageModel,
     token_ids: Tensor,
     positions: Tensor,
-    cache: PrefillCache | DecodeCache,
+    cache: PrefillContext | DecodeContext,
     visual_rows: Tensor | None = None,
     visual: Tensor | None = None,
 ) -> Tensor:
@@ -78,7 +78,7 @@ def forward(
 def serve_other_replicas(model: VisionLanguageModel) -> None:
     """Pass a dummy token through for as long as another replica needs this one's experts."""
     while model.all_reduce_max(0) == [1]:
-        cache = PrefillCache()
+        cache = PrefillContext()
         cache.start_pass([1], model.device)
         zero = upload([0], model.device)
         _through_stages(model, zero, zero.expand(3, -1), cache, None, None)
@@ -88,7 +88,7 @@ def _through_stages(
     model: VisionLanguageModel,
     token_ids: Tensor,
     positions: Tensor,
-    cache: PrefillCache | DecodeCache,
+    cache: PrefillContext | DecodeContext,
     visual_rows: Tensor | None,
     visual: Tensor | None,
 ) -> Tensor:

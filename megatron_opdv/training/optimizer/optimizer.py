@@ -21,7 +21,7 @@ from megatron_opdv.distributed.dims import ParallelDims
 from megatron_opdv.distributed.grad_reduce import OrderedReduction
 from megatron_opdv.models.hub import HfModel
 from megatron_opdv.models.vlm import VisionLanguageModel
-from megatron_opdv.models.weights import read_first_values
+from megatron_opdv.models.weights import read_initial_values
 from megatron_opdv.training.optimizer.device_adam import DeviceAdam
 from megatron_opdv.training.optimizer.host_adam import HostAdam
 from megatron_opdv.training.optimizer.shards import Adam, StateDict, buffers_of, write_own
@@ -47,7 +47,7 @@ class Optimizer:
         self.sharded = settings.layout.use_distributed_optimizer and copies > 1
         if settings.layout.bf16:  # the source may be more exact than the parameters
             for shard in self.shards:
-                read_first_values(model, source, shard.rule, shard.master.detach().view(-1), shard.start)
+                read_initial_values(model, source, shard.rule, shard.master.detach().view(-1), shard.start)
         self.set_updates(0)
 
     @property

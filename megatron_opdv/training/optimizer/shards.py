@@ -10,7 +10,7 @@ from torch import Tensor
 from megatron_opdv.config.layout import Layout
 from megatron_opdv.models.vlm import VisionLanguageModel
 from megatron_opdv.models.weight_map import Rule
-from megatron_opdv.models.weights import groups_of
+from megatron_opdv.models.weights import process_groups
 
 type StateDict = dict[str, list[Tensor]]  # for each kind of tensor, one for each shard
 
@@ -60,7 +60,7 @@ def make_shards(
     dims, shards = model.dims, []
     for rule, parameter in model.mapped_parameters():
         if parameter.requires_grad:
-            replicated = groups_of(rule, dims)[1].rank() > 0 and not layout.use_distributed_optimizer
+            replicated = process_groups(rule, dims)[1].rank() > 0 and not layout.use_distributed_optimizer
             copied = getattr(parameter, "shared", False) or (rule.dim is None and dims.tensor.rank() > 0)
             shards.append(Shard(rule, parameter, *own(parameter), is_copy=replicated or copied))
     return shards

@@ -37,7 +37,7 @@ class Activations:
             own = experts.count / self._layout.expert_model_parallel_size * (not plan.settings.has_adapters)
             self._expert_gradient = own * 2 * experts.width * experts.hidden
 
-    def most(self, tokens: float, patches: float) -> float:
+    def least_bytes(self, tokens: float, patches: float) -> float:
         """Bytes, with the most recomputation that the flags allow."""
         layout, count = self._layout, len(self._layers)
         if layout.recompute_granularity != "full":
@@ -67,7 +67,7 @@ class Activations:
             passing = max(passing, patches * layer * 1.5 - kept * (not self._trains_encoder))
         return self._width * (self._in_flight * kept + passing) + self._ends()
 
-    def forward_only(self, tokens: float, patches: float) -> float:
+    def forward_only_bytes(self, tokens: float, patches: float) -> float:
         """Bytes of a pass that keeps nothing, such as a sampler's over its prompts."""
         vision, levels = self._plan.family.vision, 1 + self._plan.family.deepstack_levels
         encoder = patches * (
@@ -76,7 +76,7 @@ class Activations:
         decoder = tokens * (0.7 * max(self._layers) + 2 * levels * self._plan.family.text.hidden_size)
         return self._width * max(encoder * self._first, decoder)
 
-    def recomputed(self, tokens: int, patches: float, room: float) -> tuple[int, int]:
+    def layers_to_recompute(self, tokens: int, patches: float, room: float) -> tuple[int, int]:
         """The fewest text and vision layers to recompute. Both save about as much memory for their work."""
         text, vision = len(self._layers), self._plan.family.vision.num_hidden_layers * self._trains_encoder
         choices = [(count, math.ceil(count * vision / text)) for count in range(text + 1)]
@@ -118,7 +118,7 @@ class Activations:
         )
 
 
-class AsNeeded:
+class RecomputeAsNeeded:
     """Sets, before each pack, how many of the student's layers Megatron recomputes."""
 
     def __init__(self, activations: Activations, room: float) -> None:
@@ -131,7 +131,7 @@ class AsNeeded:
         patches /= model.dims.context.size
         # Recomputing a layer repeats its experts' exchanges, so replicas that share those must agree.
         text, vision = model.all_reduce_max(
-            *self._activations.recomputed(len(pack.token_ids), patches, self._room)
+            *self._activations.layers_to_recompute(len(pack.token_ids), patches, self._room)
         )
         self.most = max(self.most, self._activations.of(len(pack.token_ids), patches, text, vision))
         model.config.recompute_num_layers = text

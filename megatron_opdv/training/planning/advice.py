@@ -8,7 +8,7 @@ from typing import Any
 from megatron_opdv.config.flags import dashed
 from megatron_opdv.config.layout import layout_of
 from megatron_opdv.gpu import has_gpu, prefers_bf16
-from megatron_opdv.models.fit import fitted_or_none
+from megatron_opdv.models.fit import try_fit_layout
 from megatron_opdv.models.trainable import Trainable
 from megatron_opdv.training.planning import footprint
 from megatron_opdv.training.planning.plan import Plan, world_size
@@ -124,7 +124,7 @@ def _layouts(plan: Plan) -> Iterator[tuple[Flags, Plan]]:
     for combination in sorted(combinations, key=lambda chosen: sum(cost for _, cost in chosen)):
         flags = {name: value for choice, _ in combination for name, value in choice.items()}
         layout = layout_of(given | flags, has_engine)
-        if fitting := fitted_or_none(layout, plan.family, world_size(settings), teacher_family):
+        if fitting := try_fit_layout(layout, plan.family, world_size(settings), teacher_family):
             yield flags, _with_settings(plan, layout=fitting)
 
 

@@ -19,7 +19,7 @@ from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import UserError
 from megatron_opdv.methods.base import METHODS, Method
 from megatron_opdv.migrations.run_folder import read_run_config
-from megatron_opdv.models.hub import HfModel
+from megatron_opdv.models.hub import HfModel, load_prompt_builder
 from megatron_opdv.rollout.replay import ReplayEngine
 from megatron_opdv.run.image_scaling import target_length
 from megatron_opdv.run.start import row_dialect
@@ -91,9 +91,9 @@ def open_data(
     dialect = row_dialect(settings, rows.fingerprint)
     if dialect != STANDARD:
         rows = open_set(settings.data_path, *reading, dialect=dialect)
-    prompts = PromptBuilder(source.folder, settings.image_limits, settings.chat)
+    prompts = load_prompt_builder(source.folder, settings.image_limits, settings.chat)
     if settings.teacher_max_pixels and not teacher_prompts:
-        teacher_prompts = PromptBuilder(source.folder, settings.teacher_image_limits, settings.chat)
+        teacher_prompts = load_prompt_builder(source.folder, settings.teacher_image_limits, settings.chat)
     teacher_prompts = teacher_prompts or prompts
     length, is_settled = target_length(settings, rows.fingerprint)
     scale_to_fit(settings, prompts, teacher_prompts, length)

@@ -99,14 +99,14 @@ def estimate(plan: Plan, stage: int, room: float | None = None) -> Sizes:
         "teacher": (width * trained + 4 * layout.bf16 * on_device) * plan.averages,
     }
     tokens, patches = _fullest_pack(plan), _most_patches(plan)
-    activations = Activations(plan, stage).most(
+    activations = Activations(plan, stage).least_bytes(
         *(each / layout.context_parallel_size for each in (tokens, patches))
     )
     if plan.teacher:
         teacher = plan.of_teacher()
         sizes["teacher"] = width * sum(_parameters(teacher, stage)[:2])
         own = (each / layout.context_parallel_size for each in (tokens, _most_patches(teacher)))
-        activations = max(activations, Activations(teacher, stage).forward_only(*own))
+        activations = max(activations, Activations(teacher, stage).forward_only_bytes(*own))
     if plan.settings.colocate_rollouts:
         sizes["vLLM asleep"] = _SERVER_ASLEEP
     working, least, most = sampler_needs(plan, stage)
@@ -151,7 +151,7 @@ def sampler_needs(plan: Plan, stage: int) -> tuple[float, float, float]:
     # While a token is drawn: float32 log-probabilities and chances, and the float64 sums of those.
     logits = 24 * min(LOGIT_ROWS, prompts * responses) * plan.family.text.vocab_size
     return (
-        max(Activations(plan, stage).forward_only(tokens, _patches(plan, tokens)), logits),
+        max(Activations(plan, stage).forward_only_bytes(tokens, _patches(plan, tokens)), logits),
         group,
         prompts * group,
     )
@@ -178,7 +178,7 @@ def _stage_parameters(
         if name == HEAD and tied and len(stages) == 1:
             continue
         stage = stage_of(name, stages)
-        cuts = layout.expert_model_parallel_size if rule.of_experts else ranks
+        cuts = layout.expert_model_parallel_size if rule.is_expert else ranks
         size = math.prod(rule.local_matrix(cuts))
         if rule not in trainable:
             frozen[stage] += size

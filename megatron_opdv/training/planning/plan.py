@@ -14,7 +14,7 @@ from megatron_opdv.methods.base import Method
 from megatron_opdv.models.families.base import Family
 from megatron_opdv.models.families.registry import family_of
 from megatron_opdv.models.fingerprint import shared_fingerprint
-from megatron_opdv.models.fit import fitted, teacher_layout
+from megatron_opdv.models.fit import fit_layout, teacher_layout
 from megatron_opdv.models.hub import HfModel, find_model
 from megatron_opdv.models.trainable import Trainable
 from megatron_opdv.models.vlm import stage_of
@@ -130,7 +130,7 @@ def _plan(settings: Settings, stack: ExitStack | None) -> tuple[Plan, World | No
     _check_colocated_precision(settings, family)
     if settings.moe_aux_loss_coeff and not family.experts:
         raise UserError("--moe-aux-loss-coeff has no effect, as the model has no experts; remove it.")
-    layout = fitted(settings.layout, family, world_size(settings), teacher.family if teacher else None)
+    layout = fit_layout(settings.layout, family, world_size(settings), teacher.family if teacher else None)
     settings = replace(settings, layout=layout)
     trainable = Trainable.of(settings, family)
     settings = _with_adapters(settings, trainable)

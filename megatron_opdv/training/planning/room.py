@@ -10,7 +10,7 @@ from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import UserError
 from megatron_opdv.rollout.embedded.engine import DEFAULT_BUDGET
 from megatron_opdv.training.planning import footprint
-from megatron_opdv.training.planning.activations import Activations, AsNeeded
+from megatron_opdv.training.planning.activations import Activations, RecomputeAsNeeded
 from megatron_opdv.training.planning.advice import advise
 from megatron_opdv.training.planning.footprint import GIB, RESERVED, USABLE
 from megatron_opdv.training.planning.plan import Plan
@@ -18,7 +18,7 @@ from megatron_opdv.training.planning.plan import Plan
 log = logging.getLogger(__name__)
 
 
-def fit(plan: Plan, world: World) -> tuple[AsNeeded | None, float]:
+def fit(plan: Plan, world: World) -> tuple[RecomputeAsNeeded | None, float]:
     """Before weights load, check that the run fits.
 
     Return what chooses its recomputation, if anything; and the bytes for the embedded sampler's cache, or for
@@ -30,7 +30,11 @@ def fit(plan: Plan, world: World) -> tuple[AsNeeded | None, float]:
         _check_fit(plan, stage, room)
         _check_host(plan, stage)
     left = room - footprint.state(footprint.estimate(plan, stage))
-    recompute = AsNeeded(Activations(plan, stage), left) if plan.settings.layout.recompute_as_needed else None
+    recompute = (
+        RecomputeAsNeeded(Activations(plan, stage), left)
+        if plan.settings.layout.recompute_as_needed
+        else None
+    )
     if not plan.settings.colocate_rollouts:
         left = DEFAULT_BUDGET if room == math.inf else left - footprint.sampler_needs(plan, stage)[0]
     return recompute, min(world.all_gather(left))  # all stages must make the same batches

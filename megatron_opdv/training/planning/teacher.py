@@ -9,7 +9,7 @@ from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.errors import UserError
 from megatron_opdv.models.families.base import Family
 from megatron_opdv.models.families.registry import family_of
-from megatron_opdv.models.hub import HfModel, find_model
+from megatron_opdv.models.hub import HfModel, find_model, load_prompt_builder
 from megatron_opdv.models.weights import check_tensors
 
 
@@ -28,9 +28,9 @@ def find_teacher(settings: Settings, student: HfModel) -> TeacherModel | None:
         return None
     with _naming_its_flag():
         source = find_model(settings.teacher_hf_model)
-        prompts = PromptBuilder(source.folder, settings.teacher_image_limits, settings.chat)
+        prompts = load_prompt_builder(source.folder, settings.teacher_image_limits, settings.chat)
         teacher = TeacherModel(source, family_of(source.config), prompts)
-    ours, theirs = PromptBuilder(student.folder).tokenizer.get_vocab(), prompts.tokenizer.get_vocab()
+    ours, theirs = load_prompt_builder(student.folder).tokenizer.get_vocab(), prompts.tokenizer.get_vocab()
     if differing := sorted(ours.items() ^ theirs.items(), key=lambda each: each[1]):
         cause = f"its tokenizer differs from the student's, first at token {differing[0][1]}"
     elif source.vocab_size != student.vocab_size:
