@@ -13,8 +13,8 @@ from typing import Any
 from megatron_opdv.data.types import IMAGE_MARK, Row
 from megatron_opdv.errors import UserError, first_line
 from megatron_opdv.evaluation.questions import Question, QuestionSet, digest
-from megatron_opdv.scoring.answers import list_options
 from megatron_opdv.scoring.choices import extract_choice
+from megatron_opdv.scoring.options import list_options
 from megatron_opdv.storage import Record
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from megatron_opdv.data.collection.row_set import RowSet
 from megatron_opdv.data.types import Row
 from megatron_opdv.errors import RowError, UserError
-from megatron_opdv.scoring.answers import list_options
+from megatron_opdv.scoring.options import list_options
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from megatron_opdv.data.types import IMAGE_MARK
 from megatron_opdv.errors import UserError
 from megatron_opdv.labelling.drafts import Region
 from megatron_opdv.labelling.photos import Remark
-from megatron_opdv.scoring.answers import list_options
-from megatron_opdv.scoring.text import plain
+from megatron_opdv.scoring.options import list_options
+from megatron_opdv.scoring.text import normalize
 
 BRIEFLY = " Answer with a word or a short phrase."
 PLAIN_QUESTION = "What is inside the red box?" + BRIEFLY
@@ -27,11 +27,11 @@ def problem_of(question: str) -> str:
 
 def gives_away(problem: str, answer: str) -> bool:
     """Whether the question holds the answer, other than as one of several choices."""
-    text = plain(problem.replace(IMAGE_MARK, "").replace(PLAIN_QUESTION, "").replace(BRIEFLY, ""))
+    text = normalize(problem.replace(IMAGE_MARK, "").replace(PLAIN_QUESTION, "").replace(BRIEFLY, ""))
     sentences = re.split(r"(?<=[.?!])\s", RED_BOX.sub("", text))
     # Letter case tells the answer "A" from the article.
     word = re.compile(
-        rf"(?<!\w)(?<!\d[.,]){re.escape(plain(answer))}(?!\w|[.,]\d)", re.IGNORECASE * (len(answer) > 1)
+        rf"(?<!\w)(?<!\d[.,]){re.escape(normalize(answer))}(?!\w|[.,]\d)", re.IGNORECASE * (len(answer) > 1)
     )
     offers = re.compile(r"\bor\b|\w, \w[^,]*, \w")
     return not list_options(problem) and any(

@@ -8,26 +8,64 @@ working. A wrong letter is a fault and an unread response is not: leave rarer fo
 import re
 from collections.abc import Mapping
 
-from megatron_opdv.scoring.text import marks_as_declarations, plain
+from megatron_opdv.scoring.text import normalize, with_answer_tags
 from megatron_opdv.scoring.words import DOUBT, NEGATION, SECOND_THOUGHT
 
+# Markdown's and LaTeX's marks, and quotes: **B**, $B$, "B"
 _MARKUP = re.compile(r'[*_`$"]')
-# "The answer is" must open its clause: what stands before it, as in "Some say", may change its meaning.
-_CLAUSE_START = (
-    r"(?:^|(?<=[.,;:!。\n])|(?<=<answer>)|\b(?:so|thus|therefore|hence|but|I think)\b)[^\w\n]{0,8}"
+
+# The words that announce an answer. They must open their clause: what stands before them, as in
+# "Some say the answer is", may change their meaning.
+_DECLARATION = re.compile(
+    r"""
+    (?:
+        (?: ^ | (?<=[.,;:!。\n]) | (?<=<answer>)                        # the start of a clause,
+          | \b(?: so | thus | therefore | hence | but | I[ ]think )\b   # or a word that opens one
+        )
+        [^\w\n]{0,8}                                                    # spaces, a bullet
+        (?: (?: (?:the|my|final|correct|best|right)[ ] )*               # "the final answer is"
+            (?: answer | (?<=[a-z][ ]) (?:option|choice) )              # "best option:", but not "Option:"
+            (?: [ ]is\b:? | [ ]?[:\n] | [ ]-[ ] )
+          | I[ ](?:choose|select|pick)\b                                # "I choose"
+          | (?: 所以 | 因此 | 故 | 我 | 应该? | 正确的? | 最佳 | 最终 )*    # "所以正确答案是", "故选"
+            (?: 答案\]?[是为]?:? | 选项[是为]:? | 选择?(?=[ (]*[A-Z]) )
+        )
+      | <answer>                                                        # from `with_answer_tags`
+    )
+    \s*
+    """,
+    re.VERBOSE | re.IGNORECASE,
 )
-_ENGLISH = (
-    r"(?:(?:the|my|final|correct|best|right) )*(?:answer|(?<=[a-z] )(?:option|choice))(?: is\b:?| ?[:\n]| - )"
-    r"|I (?:choose|select|pick)\b"
+
+# The start of a sentence, up to its predicate.
+_SUBJECT_AND_VERB = re.compile(
+    r"""
+      (?:I[ ]think[ ])?
+      (?: (?P<it>it) | this | the[ ][\w ]+? ) (?: [ ]is | [ ]are | 's ) [ ]     # "It's ", "The car is "
+    | \w*?是                                                                    # "车是"
+    """,
+    re.VERBOSE | re.IGNORECASE,
 )
-_CHINESE = (
-    r"(?:所以|因此|故|我|应该?|正确的?|最佳|最终)*(?:答案\]?[是为]?:?|选项[是为]:?|选择?(?=[ (]*[A-Z]))"
+
+# What may follow an option that is a statement of its own.
+_END_OF_STATEMENT = r"""(?x:
+    (?= [ .。}]* (?:\n|\Z)                  # the end of the line
+      | [.,;][ ] | 。                       # "B. The sky ..."
+      | ,?[ ]? (?:because|since|因为)       # "B because ..."
+    )
+)"""
+
+_LIST_OF_OPTIONS = re.compile(
+    r"""
+      ^ [(\[ -]* [A-Z] (?:[.:)\]]|$)        # an item: "A. red", "- (B) blue", "C"
+    | (?:options|choices): $                # a heading
+    """,
+    re.VERBOSE | re.IGNORECASE | re.MULTILINE,
 )
-_DECLARATION = re.compile(rf"(?:{_CLAUSE_START}(?:{_ENGLISH}|{_CHINESE})|<answer>)\s*", re.IGNORECASE)
-_SUBJECT = re.compile(r"(?i)(?:I think )?(?:(?P<it>it)|this|the [\w ]+?)(?: is| are|'s) |\w*?是")
-_END_OF_STATEMENT = r"(?=[ .。}]*(?:\n|\Z)|[.,;] |。|,? ?(?:because|since|因为))"
 _SENTENCE_BREAK = re.compile(r"[.!?] |[。\n]")
 _CLAUSE_BREAK = re.compile(r"[.!?] |[,;:。\n]")
+_DIGIT_OR_LONE_LETTER = re.compile(r"\d|^[A-Za-z]$")
+_LEADING_ARTICLE = re.compile(r"^(?:the|an?) ")
 
 
 def extract_choice(response: str, options: Mapping[str, str]) -> str | None:
@@ -40,110 +78,139 @@ def extract_choice(response: str, options: Mapping[str, str]) -> str | None:
     Returns:
         The key, or None if the response chose no option, several, or unclearly.
     """
-    texts = {key: _MARKUP.sub("", plain(str(text))).strip(" .。") for key, text in options.items() if key}
-    text = _MARKUP.sub("", marks_as_declarations(response)).strip()
-    if key := _whole_option(text, texts):
+    options = {key: _clean_option(option) for key, option in options.items() if key}
+    text = _MARKUP.sub("", with_answer_tags(response)).strip()
+    key = _whole_option(text, options)
+    if key:
         return key
 
-    if declarations := list(_DECLARATION.finditer(text)):
-        last = declarations[-1]  # models correct themselves
-        if _is_qualified(text[: last.end()].rstrip(": \n")):
-            return None
-        statement = text[last.end() :]
+    declarations = list(_DECLARATION.finditer(text))
+    if not declarations:
         return (
-            _whole_option(statement, texts)
-            or _opening_letter(statement, texts, declared=True)
-            or _predicate(statement, texts)
+            _opening_letter(text, options)
+            or _closing_letter(text, options)
+            or _predicate_option(text, options)
         )
-    return _opening_letter(text, texts) or _closing_letter(text, texts) or _predicate(text, texts)
+
+    start = declarations[-1].end()  # the last one counts, as models correct themselves
+    if _denies_or_doubts(text[:start].rstrip(": \n")):
+        return None
+    statement = text[start:]
+    return (
+        _whole_option(statement, options)
+        or _opening_letter(statement, options, declared=True)
+        or _predicate_option(statement, options)
+    )
+
+
+def _clean_option(option: object) -> str:
+    text = normalize(str(option))
+    return _MARKUP.sub("", text).strip(" .。")
 
 
 def _letter_pattern(key: str, option: str) -> str:
-    """Matches "B", "(B)", "Option B", "B. blue" and "B is correct"."""
+    """Return a regular expression for "B", "(B)", "Option B", "B. blue" and "B is correct"."""
     letter = rf"(?i:option |选项)?[(\[]?{re.escape(key)}[)\]]?"
-    own_text = rf"[ .:,、-]*\(?(?i:{re.escape(option)})\)?"
-    return rf"{letter}(?:{own_text})??(?: is correct| is the (?:correct|best) answer)?"
+    option_text = rf"[ .:,、-]*\(?(?i:{re.escape(option)})\)?"
+    approval = " is correct| is the (?:correct|best) answer"
+    return f"{letter}(?:{option_text})??(?:{approval})?"
 
 
-def _whole_option(text: str, texts: dict[str, str]) -> str | None:
-    """The option that is all of `text`, by its letter or by its own text."""
+def _whole_option(text: str, options: Mapping[str, str]) -> str | None:
+    """Return the key of the one option that is all of `text`, by its letter or by its own text."""
     text = text.strip(" \n.。")
-    patterns = {key: _letter_pattern(key, option) for key, option in texts.items()}
-    keys = [key for key in texts if re.fullmatch(patterns[key], text)]
-    if not keys and len(text) > 1:  # before a lower-case letter, as "(a)" may be another option's text
-        keys = [key for key in texts if texts[key] == text]
+    patterns = {key: _letter_pattern(key, option) for key, option in options.items()}
+    keys = {key for key, pattern in patterns.items() if re.fullmatch(pattern, text)}
+    # An exact text goes before a lower-case letter, as "(a)" may be another option's text.
+    if not keys and len(text) > 1:
+        keys = {key for key, option in options.items() if option == text}
     if not keys:
-        keys = [key for key in texts if re.fullmatch(patterns[key], text, re.IGNORECASE)]
-        keys += [key for key in texts if text and _without_article(texts[key]) == _without_article(text)]
-    return keys[0] if len(set(keys)) == 1 else None
+        for key, option in options.items():
+            is_letter = re.fullmatch(patterns[key], text, re.IGNORECASE)
+            is_text = text and _without_article(option) == _without_article(text)
+            if is_letter or is_text:
+                keys.add(key)
+    return keys.pop() if len(keys) == 1 else None
 
 
-def _opening_letter(text: str, texts: dict[str, str], declared: bool = False) -> str | None:
-    """The option whose letter opens `text` as a statement of its own, if the rest stands by it."""
-    for key, option in texts.items():
+def _opening_letter(text: str, options: Mapping[str, str], declared: bool = False) -> str | None:
+    """Return the key that opens `text` as a statement of its own, unless the rest takes it back.
+
+    Args:
+        declared: Whether words such as "the answer is" came before `text`.
+    """
+    for key, option in options.items():
         match = re.match(_letter_pattern(key, option) + _END_OF_STATEMENT, text)
         if not match:
             continue
         rest = text[match.end() :]
         # In "A. Lincoln is shown" it is no label. A label goes on with its option's text, which may be cut.
-        line = rest.partition("\n")[0].strip(" .。").casefold()
-        is_label = option.casefold() in line or option.casefold().startswith(line)
-        if (declared or is_label) and _stands_by(key, rest, texts):
+        rest_of_line = rest.partition("\n")[0].strip(" .。").casefold()
+        is_label = option.casefold() in rest_of_line or option.casefold().startswith(rest_of_line)
+        if (declared or is_label) and _upholds_choice(key, rest, options):
             return key
     return None
 
 
-def _closing_letter(text: str, texts: dict[str, str]) -> str | None:
-    """The option whose letter is the last line, unless that line is an item of a list."""
-    *earlier, last = text.split("\n")
-    if not earlier or _is_qualified(earlier[-1].rstrip(":")):
+def _closing_letter(text: str, options: Mapping[str, str]) -> str | None:
+    """Return the key that is the last of several lines, unless that line is an item of a list."""
+    *earlier_lines, last_line = text.split("\n")
+    if not earlier_lines or _denies_or_doubts(earlier_lines[-1].rstrip(":")):
         return None
-    if re.search(r"(?im)^[(\[ -]*[A-Z](?:[.:)\]]|$)|(?:options|choices):$", "\n".join(earlier)):
+    if _LIST_OF_OPTIONS.search("\n".join(earlier_lines)):
         return None
-    return _opening_letter(last, texts)
+    return _opening_letter(last_line, options)
 
 
-def _predicate(text: str, texts: dict[str, str]) -> str | None:
-    """The option that ends a lone sentence such as "The car is blue."."""
-    text = text.rpartition("而")[2] if text.startswith("不是") else text  # "not this, but that"
-    subject = _SUBJECT.match(text)
-    if not subject or _is_qualified(subject[0]):
+def _predicate_option(text: str, options: Mapping[str, str]) -> str | None:
+    """Return the key of the option that ends a lone sentence such as "The car is blue."."""
+    if text.startswith("不是"):  # "not this, but that"
+        text = text.rpartition("而")[2]
+    subject = _SUBJECT_AND_VERB.match(text)
+    if not subject or _denies_or_doubts(subject[0]):
         return None
     predicate = text[subject.end() :].rstrip(".。的")
-    key = _whole_option(predicate, texts)
+    key = _whole_option(predicate, options)
     if key is None:
         return None
+
     # A number may be a step of the working, and in "The centre is C" the letter names a point.
-    if _without_article(predicate) == _without_article(texts[key]):
-        return None if re.search(r"\d|^[A-Za-z]$", predicate) else key
-    return key if subject["it"] or (texts[key] and texts[key] in predicate) else None
+    option = options[key]
+    if _without_article(predicate) == _without_article(option):
+        return None if _DIGIT_OR_LONE_LETTER.search(predicate) else key
+    if subject["it"] or (option and option in predicate):
+        return key
+    return None
 
 
-def _is_qualified(before: str) -> bool:
+def _denies_or_doubts(lead_in: str) -> bool:
     """Whether the words before a statement deny it, or only suppose it."""
-    sentence = _SENTENCE_BREAK.split(before)[-1]
-    clause = _CLAUSE_BREAK.split(before)[-1]
+    sentence = _SENTENCE_BREAK.split(lead_in)[-1]
+    clause = _CLAUSE_BREAK.split(lead_in)[-1]
     return bool(DOUBT.search(sentence) or NEGATION.search(clause))
 
 
-def _stands_by(key: str, rest: str, texts: dict[str, str]) -> bool:
-    """Whether the text after a choice leaves it standing: it denies only other options, and backs none."""
+def _upholds_choice(key: str, rest: str, options: Mapping[str, str]) -> bool:
+    """Whether `rest`, the text after the choice of `key`, denies only other options and backs none."""
     if SECOND_THOUGHT.search(rest):
         return False
     for clause in _CLAUSE_BREAK.split(rest):
-        named = {other for other, option in texts.items() if _mentions(clause, other, option)}
+        mentioned = {other for other, option in options.items() if _mentions(clause, other, option)}
         if NEGATION.search(clause):
-            if key in named or not named:
+            if key in mentioned or not mentioned:
                 return False
-        elif named - {key}:
+        elif mentioned - {key}:
             return False
     return True
 
 
 def _mentions(clause: str, key: str, option: str) -> bool:
-    names = [re.escape(key), f"(?i:{re.escape(_without_article(option))})"] if option else [re.escape(key)]
+    """Whether a clause holds an option's key or its text, other than as a part of a word."""
+    names = [re.escape(key)]
+    if option:
+        names.append(f"(?i:{re.escape(_without_article(option))})")
     return any(re.search(rf"(?<![0-9A-Za-z]){name}(?![0-9A-Za-z])", clause) for name in names)
 
 
 def _without_article(text: str) -> str:
-    return re.sub(r"^(?:the|an?) ", "", text.casefold())
+    return _LEADING_ARTICLE.sub("", text.casefold())

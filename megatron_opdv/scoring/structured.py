@@ -10,8 +10,17 @@ from megatron_opdv.scoring.text import verbatim_answer
 from megatron_opdv.scoring.words import DOUBT, NEGATION
 
 # All from the first bracket to the last must parse, so no inner object passes for a broken outer one.
-_BRACKETED = re.compile(r"([^\[\]{}]*)([\[{].*[\]}])([^\[\]{}]*)", re.DOTALL)
-_FENCE = re.compile(r"\A```(?:json)?|```\Z", re.IGNORECASE)
+_BRACKETED_VALUE = re.compile(
+    r"""
+    (?P<before> [^\[\]{}]* )        # Here it is:
+    (?P<value> [\[{] .* [\]}] )     # {"total": 12.5}
+    [^\[\]{}]*                      # Anything else?
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+# The ```json at the start of a text, and the ``` at its end
+_CODE_FENCE = re.compile(r"\A```(?:json)?|```\Z", re.IGNORECASE)
+_SENTENCE_BREAK = re.compile(r"[.!]\s")
 
 
 def is_structured(answer: str) -> bool:
@@ -38,29 +47,40 @@ def grade_structured(response: str, answer: str) -> bool | None:
     reference = _unfenced(answer)
     # An answer that pandas wrote has Python's quotes, and so has a model that was trained on it.
     allow_python = _parse(reference, allow_python=False) is None
-    wanted = _parse(reference, allow_python)
+    expected = _parse(reference, allow_python)
     if response.strip() == answer.strip():
         return True
-    found = _BRACKETED.fullmatch(verbatim_answer(response))
-    if found is None:
+
+    match = _BRACKETED_VALUE.fullmatch(verbatim_answer(response))
+    if match is None:
         return False
-    before, value, _ = found.groups()
-    if not _equal(_parse(value, allow_python), wanted):
+    given = _parse(match["value"], allow_python)
+    if not _equal(given, expected):
         return False
-    lead_in = re.split(r"[.!]\s", before)[-1].replace("format", "")  # "in JSON format:" is no doubt
-    return None if NEGATION.search(lead_in) or DOUBT.search(lead_in) else True
+
+    lead_in = _SENTENCE_BREAK.split(match["before"])[-1]
+    lead_in = lead_in.replace("format", "")  # "in JSON format:" is no doubt
+    if NEGATION.search(lead_in) or DOUBT.search(lead_in):
+        return None
+    return True
 
 
 def _unfenced(answer: str) -> str:
-    return _FENCE.sub("", verbatim_answer(answer)).strip()
+    return _CODE_FENCE.sub("", verbatim_answer(answer)).strip()
 
 
 def _parse(text: str, allow_python: bool) -> dict[Any, Any] | list[Any] | None:
-    """The object or array that `text` is; None if it is anything else."""
+    """Parse an object or an array. Any other text gives None.
+
+    Args:
+        allow_python: Whether to accept Python's spelling too, as in {'paid': True}.
+    """
     if not text.startswith(("{", "[")):
         return None
     try:
-        return json.loads(text, parse_float=Decimal, parse_constant=str, object_pairs_hook=_without_repeats)
+        return json.loads(
+            text, parse_float=Decimal, parse_constant=str, object_pairs_hook=_dict_of_unique_keys
+        )
     except (ValueError, ArithmeticError, RecursionError):
         if not allow_python:
             return None
@@ -71,16 +91,16 @@ def _parse(text: str, allow_python: bool) -> dict[Any, Any] | list[Any] | None:
     return _parse(as_json, allow_python=False) if "'" in text else None
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _dict_of_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values = dict(pairs)
     if len(values) < len(pairs):
-        raise ValueError("a key stands twice")
+        raise ValueError("a key occurs twice")
     return values
 
 
-def _equal(given: Any, wanted: Any) -> bool:
-    """As `==`, except that true is not 1. A stack, as a response may nest deeper than Python recurses."""
-    pending = [(given, wanted)]
+def _equal(given: Any, expected: Any) -> bool:
+    """Compare parsed values as `==` does, except that true is not 1."""
+    pending = [(given, expected)]  # a stack, as a response may nest deeper than Python recurses
     while pending:
         first, second = pending.pop()
         if isinstance(first, dict) and isinstance(second, dict) and first.keys() == second.keys():

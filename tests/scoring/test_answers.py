@@ -3,7 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_opdv.evaluation import is_correct
-from megatron_opdv.scoring.answers import exact_match, grade_any, list_options, same_answer
+from megatron_opdv.scoring.answers import exact_match, grade_any, same_answer
+from megatron_opdv.scoring.options import list_options
 
 pytestmark = pytest.mark.fast
 

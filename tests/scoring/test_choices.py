@@ -162,15 +162,22 @@ A不对，B错误，所以是C。 => C?
 
 
 def allowed(expected):
+    """Return the results that pass. "B?" allows B, or that the response is unread."""
     if expected and expected.endswith("?"):
         return {expected[:-1], None}
     return {expected}
 
 
 def cases(table, options):
-    rows = [line.rsplit(" => ", 1) for line in table.strip().splitlines()]
-    lines = [(text if "<|" in text else text.replace("|", "\n"), key) for text, key in rows]
-    return [pytest.param(text, options, None if key == "-" else key, id=ascii(text)) for text, key in lines]
+    """Turn lines of "response => key" into parameters. "|" is a line break, and "-" is no choice."""
+    parameters = []
+    for line in table.strip().splitlines():
+        response, key = line.rsplit(" => ", 1)
+        if "<|" not in response:
+            response = response.replace("|", "\n")
+        expected = None if key == "-" else key
+        parameters.append(pytest.param(response, options, expected, id=ascii(response)))
+    return parameters
 
 
 @pytest.mark.parametrize(
@@ -221,7 +228,8 @@ def test_a_final_answer_outweighs_whatever_came_before(reasoning, key):
 
 # Model-written and model-labelled.
 KINDS = [json.loads(line) for line in Path(__file__).with_name("scorer.jsonl").read_text().splitlines()]
-ANGLES, PANELS = {"A": "30°", "B": "45°", "C": "60°"}, {"A": "(c)", "B": "(a)", "C": "(b)"}
+ANGLES = {"A": "30°", "B": "45°", "C": "60°"}
+PANELS = {"A": "(c)", "B": "(a)", "C": "(b)"}
 
 
 @pytest.mark.parametrize(
@@ -251,6 +259,7 @@ def test_working_around_the_answer_does_not_mislead(response, options, expected)
 
 
 def labelled_responses():
+    """Yield each response of responses.txt with its options and its label."""
     options = {}
     for line in Path(__file__).with_name("responses.txt").read_text(encoding="utf-8").splitlines():
         if " => " in line and not line.startswith("# "):

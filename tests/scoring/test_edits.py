@@ -28,9 +28,13 @@ def test_by_hand(response, answers, similarity, errors):
 
 @cache
 def distance(a, b):
+    """Levenshtein's distance, by its recursive definition."""
     if not a or not b:
         return len(a + b)
-    return min(distance(a[1:], b) + 1, distance(a, b[1:]) + 1, distance(a[1:], b[1:]) + (a[0] != b[0]))
+    deletion = distance(a[1:], b) + 1
+    insertion = distance(a, b[1:]) + 1
+    substitution = distance(a[1:], b[1:]) + (a[0] != b[0])
+    return min(deletion, insertion, substitution)
 
 
 @settings(derandomize=True, deadline=None)

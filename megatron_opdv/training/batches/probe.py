@@ -14,7 +14,7 @@ from megatron_opdv.data.types import View
 from megatron_opdv.data.views import Sample, original_view
 from megatron_opdv.rollout.protocol import Response
 from megatron_opdv.scoring.answers import same_answer, solves
-from megatron_opdv.scoring.text import plain
+from megatron_opdv.scoring.text import normalize
 from megatron_opdv.storage import Record
 from megatron_opdv.training.planning.plan import Plan
 
@@ -68,8 +68,8 @@ def probe(plan: Plan, answer: Answer, references: dict[int, str | None]) -> list
     checked = plan.data.schedule.checked
     responses = answer([index for index in references if index in checked.lengths], original_view)
     texts = {index: plan.data.prompts.decode(response.token_ids) for index, response in responses.items()}
-    counts = Counter(map(plain, texts.values()))
-    expected = Counter(plain(text) for text in references.values() if text)
+    counts = Counter(map(normalize, texts.values()))
+    expected = Counter(normalize(text) for text in references.values() if text)
     most_alike = 2 * max(expected.values(), default=1) + 1
 
     records = []
@@ -80,7 +80,7 @@ def probe(plan: Plan, answer: Answer, references: dict[int, str | None]) -> list
             record["correct"] = solves(text, row)
         else:
             is_whole = bool(text.strip()) and not responses[index].truncated
-            record["sound"] = is_whole and counts[plain(text)] <= most_alike
+            record["sound"] = is_whole and counts[normalize(text)] <= most_alike
             # A teacher that says the same of every image is nothing to agree with.
             if (reference := references[index]) and len(expected) > 1:
                 record["agrees"] = same_answer(text, reference, row.problem)
