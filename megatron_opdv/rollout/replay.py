@@ -8,7 +8,7 @@ from typing import Any
 
 from megatron_opdv.errors import UserError
 from megatron_opdv.migrations.rollouts import data_fingerprint_of_run
-from megatron_opdv.rollout.protocol import Request, Response, Sampling
+from megatron_opdv.rollout.protocol import Engine, Request, Response, Sampling
 from megatron_opdv.storage import ROLLOUT_LINE, Record, read_lines
 
 DATA_MARK = 16  # characters of the data file's fingerprint that each line carries
@@ -16,7 +16,7 @@ DATA_MARK = 16  # characters of the data file's fingerprint that each line carri
 type Groups = dict[tuple[int, int], list[tuple[Path, int]]]  # (row, group) -> each response's file and offset
 
 
-class ReplayEngine:
+class ReplayEngine(Engine):
     """Checks every line at the start, but keeps only its position, and reads it again when it is needed."""
 
     def __init__(

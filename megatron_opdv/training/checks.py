@@ -32,7 +32,9 @@ class Checks:
             stored = self._read_folder() if world.rank == 0 else ({}, {}, set())
         self._accuracies, self._references, self._saved_steps = world.all_gather(stored)[0]
         self._rows_are_new = not self._accuracies
-        self._probe_rows = probe.probe_rows(plan) if plan.done < plan.settings.train_iters else []
+        self._probe_rows: list[int] = []
+        if plan.needs_sampler and plan.done < plan.settings.train_iters:
+            self._probe_rows = probe.probe_rows(plan.data, plan.settings.train_iters)
         if not plan.resumes:  # an earlier start that saved nothing may have had other flags
             self._accuracies.clear()
             self._references.clear()
@@ -60,7 +62,9 @@ class Checks:
         if self._lacks_validation(step):
             self._validate(step)
         if self._answerer and self._lacks_probe():
-            records = probe.first_probe(self._plan, self._answerer.training_rows, self._probe_rows)
+            records = probe.first_probe(
+                self._plan.data, self._plan.method, self._answerer.training_rows, self._probe_rows
+            )
             self._references = {record["row"]: record["reference"] for record in records}
             self._write_probe(step, records)
 
@@ -79,7 +83,8 @@ class Checks:
         if validates:
             metrics = self._validate(step)
         if probes and self._answerer:
-            self._write_probe(step, probe.probe(self._plan, self._answerer.training_rows, self._references))
+            records = probe.probe(self._plan.data, self._answerer.training_rows, self._references)
+            self._write_probe(step, records)
         if validates or probes:
             with self._world.failing_together():
                 found = decline.find_lasting_decline(self._run, step) if self._world.rank == 0 else None

@@ -16,10 +16,8 @@ from megatron_opdv.run.progress import progress_bar
 from megatron_opdv.run.reader import validation_path
 from megatron_opdv.run.recorder import Recorder, changed_settings
 from megatron_opdv.run.stale_scores import scores_are_current
-from megatron_opdv.training.batches.colocation import start_servers
 from megatron_opdv.training.batches.generation import Generation
-from megatron_opdv.training.batches.sampler import EmbeddedSampler, Sampler
-from megatron_opdv.training.batches.server_sampler import ServerSampler
+from megatron_opdv.training.batches.validation import Answerer
 from megatron_opdv.training.checkpointer import Checkpointer
 from megatron_opdv.training.checks import Checks
 from megatron_opdv.training.meter import Meter
@@ -29,6 +27,7 @@ from megatron_opdv.training.planning.plan import Plan, plan_run
 from megatron_opdv.training.planning.room import fit
 from megatron_opdv.training.planning.scaling import fit_images
 from megatron_opdv.training.recording import Recording
+from megatron_opdv.training.rollout_setup import connect_servers, embed_engine, open_loader
 from megatron_opdv.training.student import Student
 from megatron_opdv.training.targets import make_targets
 from megatron_opdv.training.teacher import EmaTeacher, FrozenTeacher, NoTeacher, Teacher
@@ -75,12 +74,7 @@ class Trainer:
             check_kernels(
                 [each.family for each in (plan, plan.teacher) if each], settings.layout, world.device
             )
-        sampler: Sampler | None = None
-        if servers := settings.servers:
-            servers = (
-                start_servers(plan, world, sampler_room, stack) if settings.colocate_rollouts else servers
-            )
-            sampler = stack.enter_context(closing(ServerSampler(plan, world, servers, meter)))
+        engine = connect_servers(plan, world, meter, sampler_room, stack)
         self.recording = stack.enter_context(closing(Recording(plan, world, meter, self.outcome)))
         log.info("Loss on %s: %s", world.device.type, describe_path(world.device))
         room = settings.feature_cache_mb
@@ -95,21 +89,32 @@ class Trainer:
             self.teacher = EmaTeacher(settings, self.student, self.vision, meter)
         self.checkpointer = Checkpointer(plan, world, self.student.optimizer, self.teacher)
         stack.callback(self.checkpointer.wait)  # however the run ends, and before its folder is let go
-        if not sampler and plan.needs_sampler:
-            sampler = EmbeddedSampler(plan, self.student, self.vision, sampler_room)
-        self.rollouts = Generation(plan, world, sampler, meter, self.outcome, self._as_teacher)
-        stack.callback(self.rollouts.close)
-        self.checks = Checks(plan, world, self.recording, self.rollouts.answerer)
+        if not engine and plan.needs_sampler:
+            engine = embed_engine(plan, self.student, self.vision, sampler_room)
+        self.loader = open_loader(plan, world, stack)
+        self.rollouts = Generation(
+            settings,
+            plan.data,
+            plan.method,
+            world,
+            loader=self.loader,
+            engine=engine,
+            meter=meter,
+            outcome=self.outcome,
+            as_teacher=self._as_teacher,
+        )
+        answerer = Answerer(settings, plan.data, self.loader, engine, world) if engine else None
+        self.checks = Checks(plan, world, self.recording, answerer)
 
         # Until its checkpoint is loaded, the student is the model that the run began with.
         if plan.resumes and not settings.load and self.checks.lacks_step_zero():
-            if sampler:
-                sampler.follow(self.student)
+            if engine:
+                engine.sync_weights(self.student)
             self._score_start(0)
         if plan.start:
             self.checkpointer.load(plan.start)
-        if sampler:
-            sampler.follow(self.student)
+        if engine:
+            engine.sync_weights(self.student)
 
     def step(self, step: int) -> None:
         self.meter.restart()
@@ -118,11 +123,11 @@ class Trainer:
         stats = self.student.train_step(batch, targets)
         self.teacher.follow()
         self.rollouts.update_weights(self.student)
-        metrics = self.recording.record(batch, targets, stats) | {"bad_rows": len(self.rollouts.faults)}
+        metrics = self.recording.record(batch, targets, stats) | {"bad_rows": len(self.loader.faults)}
         if not self.outcome.failed:
             with self.outcome.deferring_failure():
                 metrics |= self.checks.after_step(step)
-        self.recording.write(lambda recorder: recorder.write_faults(self.rollouts.faults))
+        self.recording.write(lambda recorder: recorder.write_faults(self.loader.faults))
         self.recording.write(lambda recorder: recorder.write_metrics(metrics))
 
     def run(self) -> None:

@@ -10,13 +10,13 @@ from megatron_opdv.errors import UserError
 from megatron_opdv.methods.base import METHODS
 from megatron_opdv.models.families.registry import family_of
 from megatron_opdv.models.trainable import Trainable
-from megatron_opdv.training.batches.colocation import max_sequences
 from megatron_opdv.training.planning import footprint
 from megatron_opdv.training.planning.activations import Activations
 from megatron_opdv.training.planning.arguments import parse_settings
 from megatron_opdv.training.planning.data import TrainingData
 from megatron_opdv.training.planning.plan import Plan
 from megatron_opdv.training.planning.room import check_dry_run
+from megatron_opdv.training.rollout_setup import max_sequences
 from tests.models.test_backbones import BACKBONES, true_config
 from tests.processes import ROOT, Forked
 

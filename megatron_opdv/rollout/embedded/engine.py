@@ -29,7 +29,7 @@ from megatron_opdv.rollout.embedded.runner import Runner
 from megatron_opdv.rollout.embedded.scheduler import Scheduler
 from megatron_opdv.rollout.embedded.stages import Encode
 from megatron_opdv.rollout.embedded.tokens import TokenSampler
-from megatron_opdv.rollout.protocol import Request, Response, Sampling
+from megatron_opdv.rollout.protocol import Engine, Request, Response, Sampling
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def encode_images(model: VisionLanguageModel, prompts: Sequence[Prompt]) -> Tens
     return model.projector(model.encoder(pixels)) if pixels else None
 
 
-class EmbeddedEngine:
+class EmbeddedEngine(Engine):
     """The model's tensor and pipeline ranks make the same calls, and get the same responses.
 
     Replicas that share experts must all call too, with requests of their own or none.

@@ -26,10 +26,10 @@ _OURS = (
 _START_SECONDS = 1800
 
 
-def free_address(shared: bool) -> tuple[str, int]:
-    """On loopback; or if `shared`, on the interface by which this node reaches the first."""
+def free_address(across_nodes: bool) -> tuple[str, int]:
+    """On loopback; or if `across_nodes`, on the interface by which this node reaches the first."""
     host = "127.0.0.1"
-    if shared:
+    if across_nodes:
         with socket.socket(type=socket.SOCK_DGRAM) as route:
             route.connect((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))  # sends nothing
             host = route.getsockname()[0]

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,10 +13,19 @@ import torch
 from megatron_opdv.config.servers import ServerOptions
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import Prompt
+from megatron_opdv.distributed.background import in_background
 from megatron_opdv.errors import RunError, UserError
 from megatron_opdv.models.hub import HfModel
 from megatron_opdv.models.lora.spec import Lora
-from megatron_opdv.rollout.protocol import Request, Response, Sampling, StaleWeights, Weights
+from megatron_opdv.rollout.protocol import (
+    Engine,
+    Request,
+    Response,
+    Rollouts,
+    Sampling,
+    StaleWeights,
+    Weights,
+)
 from megatron_opdv.rollout.vllm import completions, preflight, push
 from megatron_opdv.rollout.vllm.adapter import AdapterTransport
 from megatron_opdv.rollout.vllm.disk import DiskTransport
@@ -25,7 +35,7 @@ from megatron_opdv.rollout.vllm.servers import Server, Servers, concurrently
 log = logging.getLogger(__name__)
 
 
-class VllmEngine:
+class VllmEngine(Engine):
     """Draws responses from vLLM servers. Many engines may share them, of which one pushes weights.
 
     A trainer gives `push_dir` on every rank. That says that weights will be pushed, and so `generate`
@@ -115,6 +125,10 @@ class VllmEngine:
             return await concurrently(draw(request, servers, room) for request in requests)
 
         return self._servers.run(draw_all) if requests else []
+
+    def submit(self, requests: Sequence[Request], sampling: Sampling) -> Future[Rollouts]:
+        """Send the requests from a background thread, and return the handle that `collect` takes."""
+        return in_background(lambda: self.generate(requests, sampling))
 
     def update_weights(self, weights: Weights, version: int) -> None:
         """Sample from these weights from now on. They are read once; `version` is the updates so far."""

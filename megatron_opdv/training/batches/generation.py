@@ -3,131 +3,169 @@
 import logging
 import random
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from megatron_opdv.config.settings import Settings
 from megatron_opdv.distributed.world import World
-from megatron_opdv.rollout.protocol import Request, Sampling, StaleWeights
+from megatron_opdv.methods.base import Method
+from megatron_opdv.rollout.protocol import Request, Rollouts, Sampling, StaleWeights
 from megatron_opdv.run.outcome import Outcome
 from megatron_opdv.training.batches.batch import Batch, Group
+from megatron_opdv.training.batches.engine import TrainingEngine
 from megatron_opdv.training.batches.loader import Loader
-from megatron_opdv.training.batches.sampler import Drawn, Sampler
-from megatron_opdv.training.batches.server_sampler import ServerSampler
-from megatron_opdv.training.batches.validation import Answerer
 from megatron_opdv.training.meter import Meter
-from megatron_opdv.training.planning.plan import Plan
+from megatron_opdv.training.planning.data import TrainingData
 from megatron_opdv.training.student import Student
 
 log = logging.getLogger(__name__)
 
 
+@dataclass
+class _NextStep:
+    """With --overlap-rollouts, the step whose responses are drawn while the present one trains.
+
+    Attributes:
+        groups: This replica's groups, with no responses yet.
+        submitted: The engine's handle, until it has been collected.
+        rollouts: What was collected. It stays None if the draw failed.
+    """
+
+    groups: list[Group]
+    submitted: Future[Rollouts] | None
+    rollouts: Rollouts | None = None
+
+
 class Generation:
-    """Every rank makes every call.
+    """Makes each step's batch, and decides when the engine draws. Every rank makes every call.
 
     Args:
-        as_teacher: Within this context the embedded sampler draws with the teacher's weights.
+        engine: None if the run draws no responses at all.
+        outcome: Holds back a failure of the next step's draw until the present step is saved.
+        as_teacher: Returns a context within which the embedded engine draws with the teacher's weights.
     """
 
     def __init__(
         self,
-        plan: Plan,
+        settings: Settings,
+        data: TrainingData,
+        method: Method,
         world: World,
-        sampler: Sampler | None,
+        *,
+        loader: Loader,
+        engine: TrainingEngine | None,
         meter: Meter,
         outcome: Outcome,
         as_teacher: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
+        self._settings = settings
+        self._data = data
+        self._method = method
+        self._world = world
+        self._loader = loader
+        self._engine = engine
+        self._meter = meter
+        self._outcome = outcome
         self._as_teacher = as_teacher
-        self._plan, self._world, self._sampler, self._meter = plan, world, sampler, meter
-        self._outcome, self._loader = outcome, Loader(plan, world)
-        self.answerer = Answerer(plan, self._loader, sampler, world) if sampler else None
-        settings = plan.settings
         self._sampling = Sampling(
-            settings.rollouts_per_prompt, settings.max_response_length, settings.temperature, settings.top_p
+            n=settings.rollouts_per_prompt,
+            max_tokens=settings.max_response_length,
+            temperature=settings.temperature,
+            top_p=settings.top_p,
         )
-        # With overlap: the next step's groups, the draw under way for them, and then its result.
-        self._next: list[Group] | None = None
-        self._under_way: Callable[[], Drawn] | None = None
-        self._drawn: Drawn | None = None
-
-    @property
-    def faults(self) -> dict[int, str]:
-        """Of every training row skipped so far."""
-        return self._loader.faults
+        self._next: _NextStep | None = None
 
     def generate(self, step: int) -> Batch:
+        """Return this replica's batch for `step`. With --overlap-rollouts, also submit the next step's."""
+        prepared = self._next
+        self._next = None
         with self._meter("data"):
-            groups = self._loader.take(step) if self._next is None else self._next
-        drawn, stale = self._drawn, self._drawn is not None
-        self._next = self._drawn = None
+            groups = prepared.groups if prepared else self._loader.take(step)
+
+        rollouts = prepared.rollouts if prepared else None
+        is_stale = rollouts is not None
         with self._meter("rollout"):
-            for group, responses in zip(
-                groups, self._draw(step, groups) if drawn is None else drawn, strict=True
-            ):
+            if rollouts is None:
+                rollouts = self._draw(step, groups)
+            for group, responses in zip(groups, rollouts, strict=True):
                 group.responses = responses
-                group.texts = [self._plan.data.prompts.decode(response.token_ids) for response in responses]
-            own = (
-                [length for group in groups for length in group.lengths]
-                if self._world.dims.is_replica_leader
-                else []
-            )
-            count, tokens = map(int, self._world.all_reduce([len(own), sum(own)]))
-            if self._sampler:
-                self._sampler.rest()
-        if self._sampler and self._plan.settings.overlap_rollouts and step < self._plan.settings.train_iters:
+                group.texts = [self._data.prompts.decode(response.token_ids) for response in responses]
+            response_count, token_count = self._count_over_replicas(groups)
+            if self._engine:
+                self._engine.release_memory()
+
+        if self._settings.overlap_rollouts and step < self._settings.train_iters:
             with self._outcome.deferring_failure():
-                self._start_next(step + 1)
-        return Batch(step, groups, count, tokens, stale)
+                self._submit_next(step + 1)
+        return Batch(step, groups, response_count, token_count, is_stale)
 
     def update_weights(self, student: Student) -> None:
-        """Wait for the draw under way, if any, then give the sampler the student's weights."""
+        """Collect the draw that is under way, if any, then give the engine the student's weights."""
         with self._outcome.deferring_failure():
-            self._finish_next()
-            if self._sampler and not self._outcome.failed:
-                self._sampler.follow(student)
+            self._collect_next()
+            if self._engine and not self._outcome.failed:
+                self._engine.sync_weights(student)
 
-    def close(self) -> None:
-        self._loader.close()
-
-    def _draw(self, step: int, groups: list[Group]) -> Drawn:
-        if self._plan.data.replay:
-            return self._plan.data.replay.generate(self._requests(step, groups), self._sampling)
-        if self._plan.method.teacher_responds:
+    def _draw(self, step: int, groups: list[Group]) -> Rollouts:
+        """Return each group's responses, from wherever this run's method and flags take them."""
+        if self._data.replay:
+            return self._data.replay.generate(self._requests(step, groups), self._sampling)
+        if self._method.teacher_responds:
             return self._draw_from_teacher(step, groups)
-        if self._sampler and self._plan.method.samples:
-            return self._sampler.draw(self._requests(step, groups), self._sampling)
-        return [group.responses for group in groups]
+        if self._engine and self._method.samples:
+            return self._engine.generate(self._requests(step, groups), self._sampling)
+        return [group.responses for group in groups]  # the rows' answers, which the loader has put there
 
-    def _draw_from_teacher(self, step: int, groups: list[Group]) -> Drawn:
-        """Its log-probabilities are dropped, as they are not the student's, and so show no drift."""
-        assert self._sampler
-        requests = [
-            replace(request, prompt=group.views[0])
-            for request, group in zip(self._requests(step, groups), groups, strict=True)
-        ]
+    def _draw_from_teacher(self, step: int, groups: list[Group]) -> Rollouts:
+        """Return the teacher's greedy response to its first view of each group.
+
+        The log-probabilities are dropped: they are not the student's, so they cannot show a sampler's drift.
+        """
+        assert self._engine
+        requests = []
+        for request, group in zip(self._requests(step, groups), groups, strict=True):
+            requests.append(replace(request, prompt=group.views[0]))
+        greedy = replace(self._sampling, n=1, temperature=0)
         with self._as_teacher():
-            drawn = self._sampler.draw(requests, replace(self._sampling, n=1, temperature=0))
-        return [[replace(response, logprobs=None)] for (response,) in drawn]
+            rollouts = self._engine.generate(requests, greedy)
+        return [[replace(response, logprobs=None)] for (response,) in rollouts]
 
-    def _start_next(self, step: int) -> None:
-        assert isinstance(self._sampler, ServerSampler)
+    def _count_over_replicas(self, groups: list[Group]) -> tuple[int, int]:
+        """Return the number of responses, and of their tokens, summed over all replicas."""
+        lengths = []
+        if self._world.dims.is_replica_leader:  # its other ranks hold the same groups
+            for group in groups:
+                lengths.extend(group.lengths)
+        response_count, token_count = self._world.all_reduce([len(lengths), sum(lengths)])
+        return int(response_count), int(token_count)
+
+    def _submit_next(self, step: int) -> None:
+        """Load the groups of `step`, and let the engine start on their responses."""
+        if self._engine is None:
+            return
         with self._meter("data"):
-            self._next = self._loader.take(step)
-        self._under_way = self._sampler.start(self._requests(step, self._next), self._sampling)
+            groups = self._loader.take(step)
+        submitted = self._engine.submit(self._requests(step, groups), self._sampling)
+        self._next = _NextStep(groups, submitted)
 
-    def _finish_next(self) -> None:
-        under_way, self._under_way = self._under_way, None
-        if isinstance(self._sampler, ServerSampler) and under_way:
-            with self._meter("rollout"):
-                try:
-                    self._drawn = self._sampler.finish(under_way)
-                except StaleWeights as error:
-                    log.warning("%s: the next step draws again", error)
+    def _collect_next(self) -> None:
+        """Wait for what `_submit_next` started. If a server lost its weights, that step draws again."""
+        if self._engine is None or self._next is None or self._next.submitted is None:
+            return
+        submitted = self._next.submitted
+        self._next.submitted = None
+        with self._meter("rollout"):
+            try:
+                self._next.rollouts = self._engine.collect(submitted)
+            except StaleWeights as error:
+                log.warning("%s: the next step draws again", error)
 
     def _requests(self, step: int, groups: list[Group]) -> list[Request]:
-        seed = self._plan.settings.seed
-        seeds = (random.Random(f"rollout/{seed}/{step}/{group.slot}").getrandbits(62) for group in groups)
-        return [
-            Request(group.prompt, each, group.row.index, step, group.slot)
-            for group, each in zip(groups, seeds, strict=True)
-        ]
+        """Return a request for each group. Its seed depends only on --seed, the step and the group's slot."""
+        requests = []
+        for group in groups:
+            generator = random.Random(f"rollout/{self._settings.seed}/{step}/{group.slot}")
+            seed = generator.getrandbits(62)
+            requests.append(Request(group.prompt, seed, group.row.index, step, group.slot))
+        return requests

@@ -8,81 +8,111 @@ student gives whatever the image.
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.data.types import View
 from megatron_opdv.data.views import Sample, original_view
+from megatron_opdv.methods.base import Method
 from megatron_opdv.rollout.protocol import Response
 from megatron_opdv.scoring.answers import same_answer, solves
 from megatron_opdv.scoring.text import normalize
 from megatron_opdv.storage import Record
-from megatron_opdv.training.planning.plan import Plan
+from megatron_opdv.training.batches.validation import ViewOf
+from megatron_opdv.training.planning.data import TrainingData
 
 PROBE_ROWS = 32
-_FEWEST_ROWS = 8  # with fewer, no fall could be told from chance
-_FEWEST_STEPS = 3
+_MIN_ROWS = 8  # with fewer, no fall could be told from chance
+_MIN_STEPS = 3
 
 # From rows' indices, and the view of each, to the greedy responses of those that have one.
-type Answer = Callable[[Sequence[int], Callable[[Sample], View | None]], dict[int, Response]]
+type Answer = Callable[[Sequence[int], ViewOf], dict[int, Response]]
 
 
 def is_due(settings: Settings, step: int) -> bool:
-    """Ten times in a short run. In a long one, so seldom that it adds a twentieth to the prompts."""
-    seldom = math.ceil(20 * PROBE_ROWS / settings.global_batch_size)
-    interval = max(2, min(math.ceil(settings.train_iters / 10), seldom))
+    """Return whether the probe runs after this step.
+
+    A short run is probed ten times. A long one is probed at an interval that adds a twentieth to its prompts.
+    """
+    short_run_interval = math.ceil(settings.train_iters / 10)
+    long_run_interval = math.ceil(20 * PROBE_ROWS / settings.global_batch_size)
+    interval = max(2, min(short_run_interval, long_run_interval))
     return step % interval == 0 or step == settings.train_iters
 
 
-def probe_rows(plan: Plan) -> list[int]:
-    """The first rows that the run trains on. There are none where it is too small to probe."""
-    if plan.data.replay or not plan.needs_sampler or plan.settings.train_iters < _FEWEST_STEPS:
+def probe_rows(data: TrainingData, train_iters: int) -> list[int]:
+    """Return the indices of the first rows that the run trains on, ascending.
+
+    There are none if the run replays rollouts, or is too small to probe.
+    """
+    if data.replay or train_iters < _MIN_STEPS:
         return []
-    indices: dict[int, None] = {}
-    for step in range(1, min(plan.settings.train_iters, PROBE_ROWS) + 1):
-        indices.update(dict.fromkeys(row for _, row in plan.data.schedule.rows(step)))
-    return sorted(list(indices)[:PROBE_ROWS]) if len(indices) >= _FEWEST_ROWS else []
+    in_order = []
+    for step in range(1, min(train_iters, PROBE_ROWS) + 1):
+        in_order += [row for _, row in data.schedule.rows(step)]
+    distinct = list(dict.fromkeys(in_order))
+    if len(distinct) < _MIN_ROWS:
+        return []
+    return sorted(distinct[:PROBE_ROWS])
 
 
-def first_probe(plan: Plan, answer: Answer, indices: Sequence[int]) -> list[Record]:
-    """The starting model's records for these rows."""
+def first_probe(data: TrainingData, method: Method, answer: Answer, indices: Sequence[int]) -> list[Record]:
+    """Probe the starting model on the rows at `indices`, and return a record for each.
 
-    def teacher_view(sample: Sample) -> View | None:
-        views = plan.method.teacher_views(sample, 1)
-        if not views:
-            return None
-        view = views[0].with_context(sample.row.context)
-        is_planned_for = plan.data.prompts.length(view) <= plan.data.longest_prompt
-        return view if is_planned_for and view != original_view(sample) else None
-
-    rows = plan.data.schedule.checked.rows
+    A row with no answer first gets a `reference`: what this model says when it sees the teacher's view.
+    """
+    rows = data.schedule.checked.rows
     unanswered = [index for index in indices if not rows[index].answers]
+    responses = answer(unanswered, partial(_teacher_view, data, method))
     references: dict[int, str | None] = dict.fromkeys(indices)
-    for index, response in answer(unanswered, teacher_view).items():
+    for index, response in responses.items():
         if not response.truncated:
-            references[index] = plan.data.prompts.decode(response.token_ids)
-    return probe(plan, answer, references)
+            references[index] = data.prompts.decode(response.token_ids)
+    return probe(data, answer, references)
 
 
-def probe(plan: Plan, answer: Answer, references: dict[int, str | None]) -> list[Record]:
-    """The student's records for the rows of `references`, which holds the teacher's answer to each."""
-    checked = plan.data.schedule.checked
-    responses = answer([index for index in references if index in checked.lengths], original_view)
-    texts = {index: plan.data.prompts.decode(response.token_ids) for index, response in responses.items()}
-    counts = Counter(map(normalize, texts.values()))
-    expected = Counter(normalize(text) for text in references.values() if text)
-    most_alike = 2 * max(expected.values(), default=1) + 1
+def probe(data: TrainingData, answer: Answer, references: dict[int, str | None]) -> list[Record]:
+    """Let the student answer the probe's rows, and return a record with the marks of each.
+
+    Args:
+        references: For each row index of the probe, the teacher's answer, or None if there is none.
+    """
+    checked = data.schedule.checked
+    usable = [index for index in references if index in checked.lengths]
+    responses = answer(usable, original_view)
+    texts = {index: data.prompts.decode(response.token_ids) for index, response in responses.items()}
+
+    text_counts = Counter(normalize(text) for text in texts.values())
+    reference_counts = Counter(normalize(text) for text in references.values() if text)
+    max_repeats = 2 * max(reference_counts.values(), default=1) + 1
+    references_vary = len(reference_counts) > 1  # one answer to every image is nothing to agree with
 
     records = []
     for index, text in texts.items():
         row = checked.rows[index]
-        record: Record = {"row": index, "text": text, "reference": references[index]}
+        reference = references[index]
+        record: Record = {"row": index, "text": text, "reference": reference}
         if row.answers:
             record["correct"] = solves(text, row)
         else:
-            is_whole = bool(text.strip()) and not responses[index].truncated
-            record["sound"] = is_whole and counts[normalize(text)] <= most_alike
-            # A teacher that says the same of every image is nothing to agree with.
-            if (reference := references[index]) and len(expected) > 1:
+            is_complete = bool(text.strip()) and not responses[index].truncated
+            record["sound"] = is_complete and text_counts[normalize(text)] <= max_repeats
+            if reference and references_vary:
                 record["agrees"] = same_answer(text, reference, row.problem)
         records.append(record)
     return records
+
+
+def _teacher_view(data: TrainingData, method: Method, sample: Sample) -> View | None:
+    """Return the teacher's first view of a row.
+
+    It is None if that is the student's own view, or longer than the prompts that memory was planned for.
+    """
+    views = method.teacher_views(sample, 1)
+    if not views:
+        return None
+    view = views[0].with_context(sample.row.context)
+    is_too_long = data.prompts.length(view) > data.longest_prompt
+    if is_too_long or view == original_view(sample):
+        return None
+    return view

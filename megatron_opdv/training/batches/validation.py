@@ -1,104 +1,157 @@
 """The student's greedy answers: to the held-out rows, and to any others."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
+from megatron_opdv.config.settings import Settings
 from megatron_opdv.data.types import RowSource, View
 from megatron_opdv.data.views import Sample, original_view
 from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import RowError
-from megatron_opdv.rollout.protocol import Request, Response, Sampling
+from megatron_opdv.rollout.protocol import Engine, Request, Response, Sampling
 from megatron_opdv.run.progress import with_time_left
 from megatron_opdv.scoring.answers import exact_match, solves
 from megatron_opdv.storage import Record
 from megatron_opdv.training.batches.loader import Loader
-from megatron_opdv.training.batches.sampler import Sampler
-from megatron_opdv.training.planning.plan import Plan
+from megatron_opdv.training.planning.data import TrainingData
+
+# Chooses what the student is shown of a row. None leaves the row out.
+type ViewOf = Callable[[Sample], View | None]
+
+# The rows that each replica answers in one call of its engine.
+_BATCH_SIZE_EMBEDDED = 16
+_BATCH_SIZE_SERVERS = 64
 
 
 class Answers(NamedTuple):
-    """By row, ascending."""
+    """The result of answering some rows.
+
+    Attributes:
+        responses: The greedy response by row index, ascending.
+        faults: Why each row that could not be read is bad, by row index.
+    """
 
     responses: dict[int, Response]
     faults: dict[int, str]
 
 
 class Answerer:
-    """Every rank makes every call, and gets the same result."""
+    """Answers rows greedily, divided among replicas. Every rank makes every call, with the same result."""
 
-    def __init__(self, plan: Plan, loader: Loader, sampler: Sampler, world: World) -> None:
-        self._plan = plan
+    def __init__(
+        self, settings: Settings, data: TrainingData, loader: Loader, engine: Engine, world: World
+    ) -> None:
+        self._settings = settings
+        self._data = data
         self._loader = loader
-        self._sampler = sampler
+        self._engine = engine
         self._world = world
 
     def held_out_rows(self) -> tuple[list[Record], dict[int, str]]:
-        """One record for each held-out row that could be read, and the faults of the others."""
-        held_out = self._plan.data.held_out
+        """Answer and score the held-out rows.
+
+        Returns:
+            A record for each row that could be read, and the faults of the others by row index.
+
+        Raises:
+            RowError: A row cannot be read, under --on-bad-row error.
+        """
+        held_out = self._data.held_out
         assert held_out
-        stops = self._plan.settings.on_bad_row == "error"
-        answers = self._answer(held_out.rows, sorted(held_out.lengths), original_view, "validating", stops)
+        answers = self._answer(
+            held_out.rows,
+            sorted(held_out.lengths),
+            original_view,
+            activity="validating",
+            stops_at_bad_row=self._settings.on_bad_row == "error",
+        )
         records = []
         for index, response in answers.responses.items():
             row = held_out.rows[index]
-            text = self._plan.data.prompts.decode(response.token_ids)
-            records.append(
-                {
-                    "row": row.index,
-                    "text": text,
-                    "answer": row.answer,
-                    "correct": solves(text, row),
-                    "exact": any(exact_match(text, answer) for answer in row.answers),
-                }
-            )
+            text = self._data.prompts.decode(response.token_ids)
+            record = {
+                "row": row.index,
+                "text": text,
+                "answer": row.answer,
+                "correct": solves(text, row),
+                "exact": any(exact_match(text, answer) for answer in row.answers),
+            }
+            records.append(record)
         return records, held_out.faults | answers.faults
 
-    def training_rows(
-        self, indices: Sequence[int], view_of: Callable[[Sample], View | None]
-    ) -> dict[int, Response]:
-        """A bad row is left out. The step that trains on it will report it."""
-        return self._answer(
-            self._plan.data.schedule.checked.rows, indices, view_of, "probing", False
-        ).responses
+    def training_rows(self, indices: Sequence[int], view_of: ViewOf) -> dict[int, Response]:
+        """Return the greedy response to `view_of` each of these training rows, by row index.
+
+        A bad row is left out. The step that trains on it will report it.
+        """
+        rows = self._data.schedule.checked.rows
+        answers = self._answer(rows, indices, view_of, activity="probing", stops_at_bad_row=False)
+        return answers.responses
 
     def _answer(
         self,
         rows: RowSource,
         indices: Sequence[int],
-        view_of: Callable[[Sample], View | None],
+        view_of: ViewOf,
+        *,
         activity: str,
         stops_at_bad_row: bool,
     ) -> Answers:
-        settings = self._plan.settings
+        """Answer the rows at `indices` a batch at a time. `activity` names the work in progress lines."""
         world = self._world
-        replicas = world.dims.data.size()
-        sampling = Sampling(n=1, max_tokens=settings.max_response_length, temperature=0)
-        at_once = (64 if settings.servers else 16) * replicas
-
-        def request_or_fault(index: int) -> Request | str | None:
-            try:
-                view = view_of(Sample(rows[index]))
-                if view is None:
-                    return None
-                return Request(self._loader.build(self._plan.data.prompts, view), settings.seed, index)
-            except RowError as error:
-                if stops_at_bad_row:
-                    raise RowError(f"{error}\nMend it, or pass --on-bad-row skip, and run again.") from None
-                return str(error)
+        replicas = world.dims.data
+        greedy = Sampling(n=1, max_tokens=self._settings.max_response_length, temperature=0)
+        local_batch_size = _BATCH_SIZE_SERVERS if self._settings.servers else _BATCH_SIZE_EMBEDDED
+        batch_size = local_batch_size * replicas.size()
+        load_row = partial(self._request_or_fault, rows, view_of, stops_at_bad_row)
 
         responses = {}
         faults: dict[int, str] = {}
-        for start in with_time_left(range(0, len(indices), at_once), activity, world.rank):
-            own = indices[start : start + at_once][world.dims.data.rank() :: replicas]
-            with world.failing_together():
-                built = dict(zip(own, self._loader.pool.map(request_or_fault, own), strict=True))
-            own_faults = {index: fault for index, fault in built.items() if isinstance(fault, str)}
-            for rank_faults in world.all_gather_nonempty(own_faults):
-                faults.update(rank_faults)
-            requests = [
-                item for item in built.values() if isinstance(item, Request) and item.row not in faults
-            ]
-            for request, (response,) in zip(requests, self._sampler.draw(requests, sampling), strict=True):
+        for start in with_time_left(range(0, len(indices), batch_size), activity, world.rank):
+            batch = indices[start : start + batch_size]
+            local_indices = batch[replicas.rank() :: replicas.size()]
+            requests = self._load_requests(load_row, local_indices, faults)
+            rollouts = self._engine.generate(requests, greedy)
+            for request, (response,) in zip(requests, rollouts, strict=True):
                 responses[request.row] = response
-        by_rank = world.all_gather(responses if world.dims.is_replica_leader else {})
-        return Answers(dict(sorted(item for share in by_rank for item in share.items())), faults)
+
+        all_responses: dict[int, Response] = {}
+        for replica_responses in world.all_gather(responses if world.dims.is_replica_leader else {}):
+            all_responses.update(replica_responses)
+        return Answers(dict(sorted(all_responses.items())), faults)
+
+    def _load_requests(
+        self, load_row: Callable[[int], Request | str | None], indices: Sequence[int], faults: dict[int, str]
+    ) -> list[Request]:
+        """Load rows in the loader's threads, and return the requests of those that no rank found bad.
+
+        The faults that any rank found are added to `faults`.
+        """
+        with self._world.failing_together():
+            results = list(self._loader.pool.map(load_row, indices))
+        requests = []
+        local_faults = {}
+        for index, result in zip(indices, results, strict=True):
+            if isinstance(result, Request):
+                requests.append(result)
+            elif result is not None:
+                local_faults[index] = result
+        for rank_faults in self._world.all_gather_nonempty(local_faults):
+            faults.update(rank_faults)
+        return [request for request in requests if request.row not in faults]
+
+    def _request_or_fault(
+        self, rows: RowSource, view_of: ViewOf, stops_at_bad_row: bool, index: int
+    ) -> Request | str | None:
+        """Return the request for a row, or the message of its fault, or None if it has no view."""
+        try:
+            view = view_of(Sample(rows[index]))
+            if view is None:
+                return None
+            prompt = self._loader.build(self._data.prompts, view)
+        except RowError as error:
+            if stops_at_bad_row:
+                raise RowError(f"{error}\nFix it, or pass --on-bad-row skip, and run again.") from None
+            return str(error)
+        return Request(prompt, self._settings.seed, index)

@@ -1,0 +1,82 @@
+"""Builds the loader and the rollout engine that a run's plan calls for."""
+
+import math
+from contextlib import ExitStack, closing
+
+from megatron_opdv.distributed.world import World
+from megatron_opdv.rollout.vllm.launch import MAX_SEQUENCES
+from megatron_opdv.training.batches.colocation import start_servers
+from megatron_opdv.training.batches.engine import TrainingEngine
+from megatron_opdv.training.batches.loader import Loader
+from megatron_opdv.training.batches.server_engine import ServerEngine
+from megatron_opdv.training.batches.student_engine import StudentEngine
+from megatron_opdv.training.meter import Meter
+from megatron_opdv.training.planning.footprint import sampler_needs
+from megatron_opdv.training.planning.plan import Plan
+from megatron_opdv.training.student import Student
+from megatron_opdv.training.vision import Vision
+
+
+def open_loader(plan: Plan, world: World, stack: ExitStack) -> Loader:
+    """Return the loader of the run's rows. Its threads end when `stack` closes."""
+    loader = Loader(
+        plan.settings,
+        plan.data,
+        plan.method,
+        world,
+        family=plan.family,
+        teacher_family=plan.teacher.family if plan.teacher else None,
+        end_ids=plan.source.end_ids,
+    )
+    return stack.enter_context(closing(loader))
+
+
+def connect_servers(
+    plan: Plan, world: World, meter: Meter, free_bytes: float, stack: ExitStack
+) -> TrainingEngine | None:
+    """Check the run's vLLM servers, after starting them if they are colocated. Call it before weights load.
+
+    Args:
+        free_bytes: The memory of each GPU that a colocated server may take.
+        stack: Closes the engine, and ends the servers that were started.
+
+    Returns:
+        The engine that draws from them, or None if the run uses no servers.
+    """
+    settings = plan.settings
+    options = settings.servers
+    if options is None:
+        return None
+    if settings.colocate_rollouts:
+        options = start_servers(
+            settings,
+            plan.source,
+            world,
+            stack,
+            free_bytes=free_bytes,
+            max_sequences=max_sequences(plan, free_bytes),
+            longest_prompt=plan.data.longest_prompt,
+        )
+    engine = ServerEngine(options, settings, plan.source, plan.data, plan.trainable, world, meter)
+    return stack.enter_context(closing(engine))
+
+
+def embed_engine(plan: Plan, student: Student, vision: Vision, cache_bytes: float) -> TrainingEngine:
+    """Return the engine that decodes with the student's own modules, in a KV cache of `cache_bytes`."""
+    return StudentEngine(
+        student,
+        vision,
+        plan.source,
+        plan.settings.layout,
+        cache_bytes,
+        keeps_features=not plan.trainable.encoder,
+    )
+
+
+def max_sequences(plan: Plan, free_bytes: float) -> int:
+    """Return how many responses, in whole groups, a colocated server with this memory can draw at once."""
+    if not math.isfinite(free_bytes):
+        return MAX_SEQUENCES
+    working_bytes, group_bytes, _ = sampler_needs(plan, stage=0)
+    groups = max(1, int((free_bytes - working_bytes) // group_bytes))
+    return min(MAX_SEQUENCES, groups * plan.settings.rollouts_per_prompt)
