@@ -20,91 +20,135 @@ THREADS = 16  # more than the cores, because they mostly wait for the file syste
 
 
 class CheckedRow(NamedTuple):
+    """What the check measured of a good row.
+
+    Attributes:
+        row_index: The row's index in its data set.
+        sizes: The width and height of each of its images.
+        length: The tokens of the student's prompt; 0 if lengths are not checked.
+        shape: The shape of the student's prompt; None if lengths are not checked.
+        teacher_shape: The shape of the positive view's prompt, where the row's fields determine it.
+    """
+
     row_index: int
-    sizes: list[Size]  # of its images
-    length: int  # of the student's prompt
-    shape: PromptShape | None = None  # None if lengths are not checked
-    teacher_shape: PromptShape | None = None  # of the positive view, where the row's fields give it
+    sizes: list[Size]
+    length: int
+    shape: PromptShape | None = None
+    teacher_shape: PromptShape | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Fault:
-    index: int
+    """Why a row cannot be used."""
+
+    index: int  # of the row in its data set
     message: str  # starts with the file and line
 
 
 @dataclass(frozen=True)
 class RowCheck:
-    """What a run needs of a row, checked from its fields and image headers, with no pixel decoded."""
+    """What a run needs of a row, checked from its fields and image headers, with no pixel decoded.
 
-    positive_view: str | None = None  # None if the method does not use --positive-view
+    Attributes:
+        positive_view: The value of --positive-view; None if the method does not use it.
+        needs_answer: Whether a row with no answer is bad.
+        trains_on_answer: Whether the answer is tokenised and trained on, and so must be fit for that.
+        prompts: The student's prompt builder. If None, lengths are not checked.
+        teacher_prompts: The teachers' prompt builder. If None, the student's is used.
+        max_prompt_length: The most tokens that a student's or teacher's prompt may have.
+    """
+
+    positive_view: str | None = None
     needs_answer: bool = False
     trains_on_answer: bool = False
-    prompts: PromptBuilder | None = None  # if None, lengths are not checked
+    prompts: PromptBuilder | None = None
     teacher_prompts: PromptBuilder | None = None
     max_prompt_length: int = Settings.max_prompt_length
 
     def __call__(self, row: Row) -> CheckedRow:
-        """Raise RowError if the row is bad."""
+        """Check and measure one row. Raises RowError if it is bad."""
         sizes = [image_size(source, row.where) for source in row.images]
         for source in row.negative_images:
-            image_size(source, row.where)
-        if self.positive_view == "zoom" and row.images and not row.teacher_images and row.bbox is None:
-            raise RowError(f"{row.where}: {NO_ZOOM}")
-        seen = positive_sizes(self.positive_view, row, sizes) if row.images else []
+            image_size(source, row.where)  # raises if the file is missing or is no image
+        teacher_sizes = self._teacher_sizes(row, sizes)
         if self.needs_answer and row.answer is None:
             raise RowError(f"{row.where}: {NO_ANSWER}")
         if not self.prompts:
-            return CheckedRow(row.index, sizes, 0)
+            return CheckedRow(row.index, sizes, length=0)
+
         teacher_shape = None
         with blaming(row.where):
             shape = self.prompts.shape(row.view(), [usable_size(size) for size in sizes])
             length = self.prompts.scaled_length(shape)
             self.require_length(length)
-            if seen:  # the teacher's view may have more images, and so more marks
-                view = row.view().with_marks(1 + len(seen) - len(sizes), first_only=True)
+            if teacher_sizes:
+                # The teacher's view may have more images, and so more marks.
+                extra_images = len(teacher_sizes) - len(sizes)
+                teacher_view = row.view().with_marks(1 + extra_images, first_only=True)
                 teacher_prompts = self.teacher_prompts or self.prompts
-                teacher_shape = teacher_prompts.shape(view, seen)
+                teacher_shape = teacher_prompts.shape(teacher_view, teacher_sizes)
                 self.require_length(teacher_prompts.scaled_length(teacher_shape), teacher=True)
             if self.trains_on_answer:
                 self.prompts.check_answer(row.answer or "")
         return CheckedRow(row.index, sizes, length, shape, teacher_shape)
 
     def scales_images(self, checked: CheckedRow) -> bool:
-        """Whether an image of this row is scaled down to fit, for the student or for the teacher."""
+        """Return whether an image of this row is scaled down to fit, for the student or for the teacher."""
         if not self.prompts or not checked.shape:
             return False
-        if checked.teacher_shape and (self.teacher_prompts or self.prompts).pixel_limit(
-            checked.teacher_shape
-        ):
+        teacher_prompts = self.teacher_prompts or self.prompts
+        if checked.teacher_shape and teacher_prompts.pixel_limit(checked.teacher_shape):
             return True
         return self.prompts.pixel_limit(checked.shape) is not None
 
     def view_lengths(self, views: Sequence[View]) -> list[int]:
-        """The prompt tokens of the student's view, which is first, and of each teacher's."""
+        """Return each view's prompt tokens, or nothing if lengths are not checked.
+
+        Args:
+            views: The student's view, then each teacher's.
+        """
         if not self.prompts:
             return []
-        return [self.prompts.length(views[0]), *map((self.teacher_prompts or self.prompts).length, views[1:])]
+        teacher_prompts = self.teacher_prompts or self.prompts
+        lengths = [self.prompts.length(views[0])]
+        lengths += [teacher_prompts.length(view) for view in views[1:]]
+        return lengths
 
     def require_length(self, length: int, teacher: bool = False) -> None:
+        """Raise UserError if the student's prompt, or a `teacher`'s, of `length` tokens is too long."""
         if length <= self.max_prompt_length:
             return
-        whose = "teacher's " if teacher else ""
-        builder = self.teacher_prompts if teacher and self.teacher_prompts else self.prompts
-        if builder and builder.target_length:
-            fix = "shorten its text or give it fewer images, as smaller images are not enough"
+        if teacher:
+            subject = "its teacher's prompt"
+            prompts = self.teacher_prompts or self.prompts
+            fix = "lower --teacher-max-pixels"
         else:
-            fix = "lower --teacher-max-pixels" if teacher else "lower --max-pixels"
+            subject = "its prompt"
+            prompts = self.prompts
+            fix = "lower --max-pixels"
+        if prompts and prompts.target_length:  # the images were already scaled down to fit
+            fix = "shorten its text or give it fewer images, as smaller images are not enough"
         raise UserError(
-            f"its {whose}prompt has {length} tokens, above --max-prompt-length {self.max_prompt_length}; "
+            f"{subject} has {length} tokens, above --max-prompt-length {self.max_prompt_length}; "
             f"raise that, or {fix}"
         )
+
+    def _teacher_sizes(self, row: Row, sizes: list[Size]) -> list[Size]:
+        """Return the image sizes of the positive view; empty if it has no image or cannot be predicted."""
+        if not row.images:
+            return []
+        if self.positive_view == "zoom" and not row.teacher_images and row.bbox is None:
+            raise RowError(f"{row.where}: {NO_ZOOM}")
+        return positive_sizes(self.positive_view, row, sizes)
 
 
 def scale_to_fit(
     settings: Settings, prompts: PromptBuilder, teacher_prompts: PromptBuilder, target_length: int | None
 ) -> None:
-    """Have both builders scale images to prompts of `target_length`, unless the user gave a pixel limit."""
+    """Have both builders scale images down to prompts of `target_length`, unless the user gave a pixel limit.
+
+    --max-pixels turns scaling off for both, and --teacher-max-pixels for the teachers.
+    """
     if settings.max_pixels is not None:
         return
     prompts.scale_to(target_length)
@@ -113,8 +157,16 @@ def scale_to_fit(
 
 
 def check_rows(rows: RowSource, *, needs_zoom: bool, needs_answer: bool) -> list[Fault]:
+    """Check every row with no model, and return the faults in row order.
+
+    Args:
+        rows: The rows to check.
+        needs_zoom: Whether a row with an image must have a box or `teacher_images`.
+        needs_answer: Whether each row must have an answer.
+    """
     check = RowCheck("zoom" if needs_zoom else None, needs_answer)
-    return [result for result in map_rows(check, rows, THREADS, batch=32) if isinstance(result, Fault)]
+    results = map_rows(check, rows, THREADS, batch=32)
+    return [result for result in results if isinstance(result, Fault)]
 
 
 def map_rows[T](
@@ -125,32 +177,46 @@ def map_rows[T](
     only: Sequence[int] | None = None,
     quiet: bool = False,
 ) -> Iterator[T | Fault]:
-    """Apply `function` to each row in threads, in order, with only a few batches in flight."""
+    """Apply `function` to rows in a pool of threads, with only a few batches in flight.
 
-    def apply(index: int) -> T | Fault:
-        try:
-            return function(rows[index])
-        except RowError as error:
-            return Fault(index, str(error))
+    Args:
+        function: Called with each parsed row.
+        rows: All rows.
+        threads: The size of the pool.
+        batch: How many rows a thread takes at a time.
+        only: The indices of the rows to visit; all of them if None.
+        quiet: Show no progress bar.
 
-    def finish() -> list[T | Fault]:
+    Yields:
+        For each row, in order, the function's result; or a Fault if parsing or the function raised RowError.
+    """
+
+    def apply_to_batch(batch_indices: Sequence[int]) -> list[T | Fault]:
+        results: list[T | Fault] = []
+        for index in batch_indices:
+            try:
+                results.append(function(rows[index]))
+            except RowError as error:
+                results.append(Fault(index, str(error)))
+        return results
+
+    def wait_for_oldest_batch() -> list[T | Fault]:
         results = pending.popleft().result()
         progress.update(len(results))
         return results
 
     indices = range(len(rows)) if only is None else only
-    progress = tqdm(
-        total=len(indices), desc="checking", unit="row", delay=2, leave=False, disable=quiet or None
-    )
+    disable = True if quiet else None  # with None, tqdm shows the bar on a terminal only
+    progress = tqdm(total=len(indices), desc="checking", unit="row", delay=2, leave=False, disable=disable)
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[list[T | Fault]]] = deque()
     try:
         for start in range(0, len(indices), batch):
-            pending.append(pool.submit(list, map(apply, indices[start : start + batch])))
+            pending.append(pool.submit(apply_to_batch, indices[start : start + batch]))
             if len(pending) > 2 * threads:
-                yield from finish()
+                yield from wait_for_oldest_batch()
         while pending:
-            yield from finish()
+            yield from wait_for_oldest_batch()
     finally:
         pool.shutdown(cancel_futures=True)
         progress.close()

@@ -1,85 +1,133 @@
 """A contact sheet: a few rows' views side by side, to see at a glance that the boxes are right."""
 
+import math
 import shutil
 import subprocess
 from collections.abc import Sequence
-from typing import Any
 
 from PIL import Image, ImageChops, ImageDraw, ImageFont, ImageStat
 
+from megatron_opdv.data.image_edits import scale_image
 from megatron_opdv.data.survey import ROLES, ViewBuilder
-from megatron_opdv.data.types import Box, RowSource
+from megatron_opdv.data.types import Box, Row, RowSource, View
 
-_CELL, _GAP, _CAPTION = 240, 8, 40
-_COLUMNS, _MOST_ROWS = 2, 12
-_WIDTH, _HEIGHT = 3 * (_CELL + _GAP) + 2 * _GAP, _CELL + _CAPTION + 2 * _GAP
+# The sheet is a grid of cards, one for each row. A card has a caption, and a square cell for each view.
+_MAX_CARDS = 12
+_COLUMNS = 2
+_CELL_SIDE = 240  # pixels, as are the sizes below
+_GAP = 8
+_CAPTION_HEIGHT = 40
+_CARD_WIDTH = len(ROLES) * (_CELL_SIDE + _GAP) + 2 * _GAP
+_CARD_HEIGHT = _CELL_SIDE + _CAPTION_HEIGHT + 2 * _GAP
+_FONT_SIZE = 13
 _BORDER = 5  # around each picture, and the farthest that the green line stands off its box
-_REDNESS_NOISE = 4  # of a line's mean, from 0 to 255
+_REDNESS_NOISE = 4  # lines whose mean redness (0 to 255) differs by no more than this count as equal
+
+type Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 
 def contact_sheet(
     rows: RowSource, indices: Sequence[int], build: ViewBuilder, boxes: bool = True
 ) -> Image.Image:
-    """Draw up to a dozen of `indices`, evenly spread, with each view's first image."""
-    count = min(len(indices), _MOST_ROWS)
-    sheet = Image.new("RGB", (_WIDTH * min(count, _COLUMNS), _HEIGHT * -(-count // _COLUMNS)), "white")
-    font = ImageFont.load_default(13)
-    for place in range(count):
-        row = rows[indices[place * len(indices) // count]]
-        card = Image.new("RGB", (_WIDTH, _HEIGHT), "white")
-        draw = ImageDraw.Draw(card)
-        caption, its_font = _legible(f"row {row.index}: {' '.join(row.problem[:400].split())[:100]}", font)
-        draw.text((_GAP, _GAP), caption, "black", its_font)
-        for column, (role, view) in enumerate(zip(ROLES, build(row), strict=False)):
-            left, top = _GAP + column * (_CELL + _GAP), _GAP + _CAPTION
-            size = " + ".join(f"{image.width} x {image.height}" for image in view.images[:2])
-            draw.text((left, top - 20), f"{role}, {size or 'no image'}", "dimgray", font)
-            if view.images:
-                shown = row.boxes if len(row.images) == 1 else row.boxes[:1]
-                outlined = boxes and role == "student" and not row.teacher_images
-                card.paste(_cell(view.images[0], shown if outlined else ()), (left, top))
-        sheet.paste(card, (place % _COLUMNS * _WIDTH, place // _COLUMNS * _HEIGHT))
+    """Draw a sample of the rows, each with the first image of each of its views.
+
+    Args:
+        rows: All rows.
+        indices: The rows to choose from. Up to a dozen are drawn, evenly spread.
+        build: Builds a row's views.
+        boxes: Whether to outline each row's boxes on the student's image.
+    """
+    count = min(len(indices), _MAX_CARDS)
+    width = _CARD_WIDTH * min(count, _COLUMNS)
+    height = _CARD_HEIGHT * math.ceil(count / _COLUMNS)
+    sheet = Image.new("RGB", (width, height), "white")
+    font = ImageFont.load_default(_FONT_SIZE)
+    for position in range(count):
+        row = rows[indices[position * len(indices) // count]]
+        card = _draw_card(row, build(row), font, boxes)
+        grid_row, grid_column = divmod(position, _COLUMNS)
+        sheet.paste(card, (grid_column * _CARD_WIDTH, grid_row * _CARD_HEIGHT))
     return sheet
 
 
-def _cell(image: Image.Image, boxes: Sequence[Box]) -> Image.Image:
+def _draw_card(row: Row, views: list[View], font: Font, outline_boxes: bool) -> Image.Image:
+    """Draw one row: the start of its question, and under it a labelled cell for each view."""
+    card = Image.new("RGB", (_CARD_WIDTH, _CARD_HEIGHT), "white")
+    draw = ImageDraw.Draw(card)
+    question = " ".join(row.problem[:400].split())
+    caption, caption_font = _legible(f"row {row.index}: {question[:100]}", font)
+    draw.text((_GAP, _GAP), caption, "black", caption_font)
+
+    student_boxes: Sequence[Box] = ()
+    if outline_boxes and not row.teacher_images:
+        # With several images, only the first box lies on the one that is drawn.
+        student_boxes = row.boxes if len(row.images) == 1 else row.boxes[:1]
+
+    top = _GAP + _CAPTION_HEIGHT
+    for column, (role, view) in enumerate(zip(ROLES, views, strict=False)):
+        left = _GAP + column * (_CELL_SIDE + _GAP)
+        sizes = " + ".join(f"{image.width} x {image.height}" for image in view.images[:2])
+        draw.text((left, top - 20), f"{role}, {sizes or 'no image'}", "dimgray", font)
+        if view.images:
+            boxes = student_boxes if role == "student" else ()
+            card.paste(_draw_cell(view.images[0], boxes), (left, top))
+    return card
+
+
+def _draw_cell(image: Image.Image, boxes: Sequence[Box]) -> Image.Image:
     """Return a small picture of the image on a grey square, with the boxes outlined."""
-    side = _CELL - 2 * _BORDER
-    scale = side / max(image.size)
-    small = image.resize((max(round(scale * image.width), 1), max(round(scale * image.height), 1)))
-    left = (_CELL - small.width) // 2
-    top = (_CELL - small.height) // 2
-    cell = Image.new("RGB", (_CELL, _CELL), "gainsboro")
+    scale = (_CELL_SIDE - 2 * _BORDER) / max(image.size)
+    small = scale_image(image, scale, Image.Resampling.BICUBIC)
+    left = (_CELL_SIDE - small.width) // 2
+    top = (_CELL_SIDE - small.height) // 2
+    cell = Image.new("RGB", (_CELL_SIDE, _CELL_SIDE), "gainsboro")
     cell.paste(small, (left, top))
+
+    def scaled(coordinate: float, limit: int) -> int:
+        return min(max(round(scale * coordinate), 0), limit)
+
     for box in boxes:
-        x1, x2 = sorted(left + min(max(round(scale * x), 0), small.width) for x in box[0::2])
-        y1, y2 = sorted(top + min(max(round(scale * y), 0), small.height) for y in box[1::2])
+        x1, x2 = sorted(left + scaled(x, small.width) for x in box[0::2])
+        y1, y2 = sorted(top + scaled(y, small.height) for y in box[1::2])
         _outline(cell, (x1, y1, x2 - 1, y2 - 1))
     return cell
 
 
 def _outline(image: Image.Image, box: Box) -> None:
-    """Draw a green line around the box. Many images have a red one there, so it steps out to clear that."""
+    """Draw a green line around the box, in place.
+
+    Many images already have a red line there, so the nearest offset that covers the least red is used.
+    """
     red, green, blue = image.split()
     redness = ImageChops.subtract(red, ImageChops.lighter(green, blue))
     x1, y1, x2, y2 = box
-    lines = []
+    candidates = []  # each line's mean redness and its mask, the nearest first
     for offset in range(1, _BORDER + 1):
         line = Image.new("1", image.size)
-        ImageDraw.Draw(line).rectangle((x1 - offset, y1 - offset, x2 + offset, y2 + offset), outline=1)
-        lines.append((ImageStat.Stat(redness, line).mean[0], line))
-    least = min(covered for covered, _ in lines)
-    nearest = next(line for covered, line in lines if covered <= least + _REDNESS_NOISE)
-    image.paste("lime", mask=nearest)
+        rectangle = (x1 - offset, y1 - offset, x2 + offset, y2 + offset)
+        ImageDraw.Draw(line).rectangle(rectangle, outline=1)
+        mean_redness = ImageStat.Stat(redness, line).mean[0]
+        candidates.append((mean_redness, line))
+
+    least_redness = min(mean_redness for mean_redness, _ in candidates)
+    for mean_redness, line in candidates:
+        if mean_redness <= least_redness + _REDNESS_NOISE:
+            image.paste("lime", mask=line)
+            return
 
 
-def _legible(text: str, font: Any) -> tuple[str, Any]:
-    """The text with a font that has its characters. Pillow's own has little more than ASCII."""
-    if text.isascii():
-        return text, font
-    wanted = " ".join(f"{ord(letter):x}" for letter in set(text) if letter.isalnum())
+def _legible(caption: str, default_font: Font) -> tuple[str, Font]:
+    """Return the caption and a font that has its characters; Pillow's own has little more than ASCII.
+
+    If no installed font has them, the caption says so in place of the question.
+    """
+    if caption.isascii():
+        return caption, default_font
     if shutil.which("fc-list"):
-        query = ["fc-list", "--format=%{file}\\n", f":charset={wanted}:scalable=true"]
-        if files := subprocess.run(query, capture_output=True, text=True).stdout.splitlines():
-            return text, ImageFont.truetype(min(files), 13)
-    return f"{text.partition(':')[0]}: (no installed font has this question's characters)", font
+        code_points = " ".join(f"{ord(letter):x}" for letter in set(caption) if letter.isalnum())
+        query = ["fc-list", "--format=%{file}\\n", f":charset={code_points}:scalable=true"]
+        font_files = subprocess.run(query, capture_output=True, text=True).stdout.splitlines()
+        if font_files:
+            return caption, ImageFont.truetype(min(font_files), _FONT_SIZE)
+    row_label = caption.partition(":")[0]
+    return f"{row_label}: (no installed font has this question's characters)", default_font

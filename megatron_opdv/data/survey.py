@@ -9,21 +9,28 @@ from pathlib import Path
 
 from megatron_opdv.data.boxes import Size
 from megatron_opdv.data.check import CheckedRow, Fault, RowCheck, map_rows
-from megatron_opdv.data.types import IMAGE_MARK, Row, RowSource, View
+from megatron_opdv.data.types import IMAGE_MARK, Box, Row, RowSource, View
 from megatron_opdv.data.views import Sample, original_view
 from megatron_opdv.errors import blaming
 
-ROLES = ("student", "positive", "negative")
+ROLES = ("student", "positive", "negative")  # the names of a row's views, in order
+
+# Notes on good rows. Each completes the sentence "N rows have ...".
 _TEXT_ONLY = "no image, so both teachers see the same and OPD-V learns nothing there"
 _NO_ANSWER = "no answer; opsd, grpo and sft need one"
-_EARLIER = "several questions; the last is trained on, and the others are its context"
-_CLIPPED = "a box partly outside the image, which is clipped"
-_SWAPPED = "a box with its corners swapped; if many are, try --box-format xywh or cxcywh"
+_SEVERAL_QUESTIONS = "several questions; the last is trained on, and the others are its context"
+_CLIPPED_BOX = "a box partly outside the image, which is clipped"
+_SWAPPED_CORNERS = "a box with its corners swapped; if many are, try --box-format xywh or cxcywh"
 _SCALED = "images too large for --max-prompt-length, which training scales down to fit"
-_CONTROL = "one of the model's special tokens in the text, which the model reads as that token"
+_SPECIAL_TOKEN = "one of the model's special tokens in the text, which the model reads as that token"
 
+# Boxes seem to be in 0-1000 units if none passes 1000, although this many images have a side this long.
+_MIN_LARGE_IMAGES = 10
+_LARGE_SIDE = 1500
 
-type ViewBuilder = Callable[[Row], list[View]]  # the student's, then the teachers'
+_DUMPED_FILE = re.compile(rf"({'|'.join(ROLES)})(_\d+)?\.png")
+
+type ViewBuilder = Callable[[Row], list[View]]  # returns the student's view, then each teacher's
 
 
 def views_at(
@@ -31,26 +38,50 @@ def views_at(
     teacher_views: Callable[[Sample, int], list[View]],
     student_view: Callable[[Sample, int], View] = lambda sample, step: original_view(sample),
 ) -> ViewBuilder:
+    """Return a function that builds a row's views as training would at `step`.
+
+    Args:
+        step: The training step, which seeds the random views.
+        teacher_views: Builds the teachers' views from a sample and a step.
+        student_view: Builds the student's view from a sample and a step.
+    """
+
     def build(row: Row) -> list[View]:
         sample = Sample(row)
-        return [
-            student_view(sample, step),
-            *(view.with_context(row.context) for view in teacher_views(sample, step)),
-        ]
+        views = [student_view(sample, step)]
+        for view in teacher_views(sample, step):
+            views.append(view.with_context(row.context))
+        return views
 
     return build
 
 
 @dataclass
 class Survey:
-    good: "array[int]" = field(default_factory=lambda: array("Q"))  # the good rows' indices
-    notes: dict[str, tuple[int, str]] = field(default_factory=dict)  # by note: its row count and first row
-    lengths: dict[str, "array[int]"] = field(default_factory=dict)  # prompt tokens, by role
+    """What `survey` found.
+
+    Attributes:
+        good: The indices of the good rows.
+        notes: For each note, the number of rows that it applies to and the location of the first.
+        lengths: For each of ROLES, the prompt tokens of every row; empty if no model was given.
+        boxes_seem_per_mille: Whether the boxes were read as pixels but seem to be in 0-1000 units.
+    """
+
+    good: "array[int]" = field(default_factory=lambda: array("Q"))
+    notes: dict[str, tuple[int, str]] = field(default_factory=dict)
+    lengths: dict[str, "array[int]"] = field(default_factory=dict)
     boxes_seem_per_mille: bool = False
 
     @property
     def has_images(self) -> bool:
-        return self.notes.get(_TEXT_ONLY, (0,))[0] < len(self.good)
+        """Whether any good row has an image."""
+        text_only_rows, _ = self.notes.get(_TEXT_ONLY, (0, ""))
+        return text_only_rows < len(self.good)
+
+    def add_note(self, note: str, row: Row) -> None:
+        """Count one more row that `note` applies to."""
+        count, first_location = self.notes.get(note, (0, row.where))
+        self.notes[note] = (count + 1, first_location)
 
 
 def survey(
@@ -62,14 +93,25 @@ def survey(
     threads: int = 1,
     dump: Path | None = None,
 ) -> Survey:
-    """Faults go to `on_fault` as they are found, in row order."""
-    result = Survey()
-    special = set(check.prompts.tokenizer.all_special_tokens) - {IMAGE_MARK} if check.prompts else set()
+    """Check every row and build its views, which decodes its images.
 
-    def look(row: Row) -> tuple[Row, CheckedRow]:
+    Args:
+        rows: The rows to survey.
+        check: Training's check of a row.
+        build: Builds a row's views.
+        on_fault: Called for each bad row as it is found, in row order.
+        threads: How many rows are worked on at once.
+        dump: If given, each row's views are saved as PNG files in `dump/ROW_INDEX/`.
+    """
+    result = Survey()
+    special_tokens = set()
+    if check.prompts:
+        special_tokens = set(check.prompts.tokenizer.all_special_tokens) - {IMAGE_MARK}
+
+    def inspect(row: Row) -> tuple[Row, CheckedRow]:
         views = build(row)
         if dump is not None:
-            _dump(views, dump / str(row.index))
+            _dump_views(views, dump / str(row.index))
         with blaming(row.where):
             lengths = check.view_lengths(views)
             # Rows that are too long count too, so that the table shows how far to raise the limit.
@@ -80,45 +122,59 @@ def survey(
                 check.require_length(length, teacher=True)
         return row, checked
 
-    largest_coordinate, large_images = 0.0, 0
-    for seen in map_rows(look, rows, threads):
-        if isinstance(seen, Fault):
-            on_fault(seen)
+    largest_coordinate = 0.0
+    large_images = 0
+    for outcome in map_rows(inspect, rows, threads):
+        if isinstance(outcome, Fault):
+            on_fault(outcome)
             continue
-        row, checked = seen
-        sizes = checked.sizes
+        row, checked = outcome
         result.good.append(row.index)
-        text = "\n".join(turn.text for turn in row.view().turns)
-        notes = _notes(row, sizes)
-        if any(token in text for token in special):
-            notes.append(_CONTROL)
+        for note in _notes(row, checked.sizes, special_tokens):
+            result.add_note(note, row)
         if check.scales_images(checked):
-            notes.append(_SCALED)
-        for note in notes:
-            count, first = result.notes.get(note, (0, row.where))
-            result.notes[note] = count + 1, first
+            result.add_note(_SCALED, row)
         if row.bbox and not row.teacher_images:
             largest_coordinate = max(largest_coordinate, *row.bbox)
-            large_images += max(sizes[0]) >= 1500
-    result.boxes_seem_per_mille = large_images >= 10 and largest_coordinate <= 1000
+            if max(checked.sizes[0]) >= _LARGE_SIDE:
+                large_images += 1
+    result.boxes_seem_per_mille = large_images >= _MIN_LARGE_IMAGES and largest_coordinate <= 1000
     return result
 
 
-def _notes(row: Row, sizes: list[Size]) -> list[str]:
-    found = {_TEXT_ONLY: not row.images, _NO_ANSWER: row.answer is None}
-    found[_EARLIER] = any(turn.role == "assistant" for turn in row.context)
-    found[_SWAPPED] = found[_CLIPPED] = False
-    for (x1, y1, x2, y2), (width, height) in zip(() if row.teacher_images else row.boxes, cycle(sizes)):
-        found[_SWAPPED] |= x1 > x2 or y1 > y2
-        found[_CLIPPED] |= min(x1, y1, x2, y2) < 0 or max(x1, x2) > width or max(y1, y2) > height
-    return [note for note, holds in found.items() if holds]
+def _notes(row: Row, sizes: list[Size], special_tokens: set[str]) -> list[str]:
+    """Return the notes that apply to a good row, whose images have these `sizes`."""
+    notes = []
+    if not row.images:
+        notes.append(_TEXT_ONLY)
+    if row.answer is None:
+        notes.append(_NO_ANSWER)
+    if any(turn.role == "assistant" for turn in row.context):
+        notes.append(_SEVERAL_QUESTIONS)
+    if not row.teacher_images:  # with those, the boxes are not used
+        if any(x1 > x2 or y1 > y2 for x1, y1, x2, y2 in row.boxes):
+            notes.append(_SWAPPED_CORNERS)
+        if any(_is_partly_outside(box, size) for box, size in zip(row.boxes, cycle(sizes))):
+            notes.append(_CLIPPED_BOX)
+    text = "\n".join(turn.text for turn in row.view().turns)
+    if any(token in text for token in special_tokens):
+        notes.append(_SPECIAL_TOKEN)
+    return notes
 
 
-def _dump(views: list[View], folder: Path) -> None:
+def _is_partly_outside(box: Box, image_size: Size) -> bool:
+    x1, y1, x2, y2 = box
+    width, height = image_size
+    return min(box) < 0 or max(x1, x2) > width or max(y1, y2) > height
+
+
+def _dump_views(views: list[View], folder: Path) -> None:
+    """Save each view's images in `folder` as student.png, student_1.png, positive.png and so on."""
     folder.mkdir(parents=True, exist_ok=True)
-    for old in folder.iterdir():  # an earlier dump may have had more images
-        if re.fullmatch(rf"({'|'.join(ROLES)})(_\d+)?\.png", old.name):
-            old.unlink()
+    for old_file in folder.iterdir():  # an earlier dump may have had more images
+        if _DUMPED_FILE.fullmatch(old_file.name):
+            old_file.unlink()
     for role, view in zip(ROLES, views, strict=False):
         for number, image in enumerate(view.images):
-            image.save(folder / (f"{role}_{number}.png" if number else f"{role}.png"), compress_level=1)
+            name = f"{role}_{number}.png" if number else f"{role}.png"
+            image.save(folder / name, compress_level=1)

@@ -10,9 +10,9 @@ if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor
 
-IMAGE_MARK = "<image>"
+IMAGE_MARK = "<image>"  # stands in a text where an image goes
 
-type ImageSource = Path | bytes
+type ImageSource = Path | bytes  # an image file's path, or its content
 type Box = tuple[float, float, float, float]
 
 
@@ -21,38 +21,64 @@ class JsonNumber(str):
 
 
 class Turn(NamedTuple):
-    role: str  # system, user or assistant
+    """One message of a chat."""
+
+    role: str  # "system", "user" or "assistant"
     text: str
 
 
 @dataclass(frozen=True)
 class Row:
-    """One record of a data file, with no image decoded."""
+    """One record of a data file, with no image decoded.
 
-    index: int  # from 0
-    where: str  # as messages name it: "train.jsonl, line 8"
-    problem: str  # with `context`, it holds one IMAGE_MARK for each image
+    Attributes:
+        index: The row's position in its data set, from 0.
+        where: The row's location as messages name it, such as "train.jsonl, line 8".
+        problem: The question. Together with `context`, it holds one IMAGE_MARK for each image.
+        images: The images that the student is shown.
+        bbox: The region that the question is about: x1, y1, x2, y2 in pixels of the upright first image.
+        teacher_images: Ready-made crops for the Positive Teacher, used instead of `bbox`.
+        negative_images: Ready-made images for the Negative Teacher, used instead of --negative-view.
+        answer: The reference answer.
+        context: The chat before the question.
+        more_boxes: Further boxes: all on the only image, or one for each further image.
+        more_answers: Further answers that are as right as `answer`.
+        category: A label by which evaluation groups its results.
+        source: The file name of the photo or page that the row's image was made from.
+        source_key: A key that is equal in all rows made from one photo, or from copies of it.
+    """
+
+    index: int
+    where: str
+    problem: str
     images: tuple[ImageSource, ...] = ()
-    bbox: Box | None = None  # x1, y1, x2, y2 in pixels of the first image, upright
+    bbox: Box | None = None
     teacher_images: tuple[ImageSource, ...] = ()
     negative_images: tuple[ImageSource, ...] = ()
     answer: str | None = None
-    context: tuple[Turn, ...] = ()  # the chat before the question
-    more_boxes: tuple[Box, ...] = ()  # on the only image, or one for each further image
-    more_answers: tuple[str, ...] = ()  # as right as `answer`
+    context: tuple[Turn, ...] = ()
+    more_boxes: tuple[Box, ...] = ()
+    more_answers: tuple[str, ...] = ()
     category: str | None = None
-    source: str | None = None  # the photo or page that its image was made from
-    source_key: str | None = None  # equal in all rows that were made from one photo, or from copies of it
+    source: str | None = None
+    source_key: str | None = None
 
     @property
     def boxes(self) -> tuple[Box, ...]:
-        return (self.bbox, *self.more_boxes) if self.bbox else ()
+        """All of the row's boxes; empty if it has none."""
+        if not self.bbox:
+            return ()
+        return (self.bbox, *self.more_boxes)
 
     @property
     def answers(self) -> tuple[str, ...]:
-        return () if self.answer is None else (self.answer, *self.more_answers)
+        """All of the row's accepted answers; empty if it has none."""
+        if self.answer is None:
+            return ()
+        return (self.answer, *self.more_answers)
 
     def view(self, images: tuple[Image, ...] = ()) -> View:
+        """Return a view of the row's question and context with these decoded images."""
         return View(self.problem, images, context=self.context)
 
 
@@ -62,43 +88,68 @@ class RowSource(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int) -> Row:
-        """Raises RowError if this row is bad; the other rows stay readable."""
+        """Parse one row. Raises RowError if this row is bad; the other rows stay readable."""
 
 
 @dataclass(frozen=True)
 class View:
-    """What a model is shown: text with one IMAGE_MARK for each upright RGB image."""
+    """What a model is shown: text with one IMAGE_MARK for each image.
+
+    Attributes:
+        text: The user's last message.
+        images: Upright RGB images, in the order of their marks.
+        drop_fraction: The share of the visual tokens that is left out after encoding.
+        drop_seed: The seed that chooses which visual tokens are left out.
+        context: The chat before `text`, which may hold some of the marks. A teacher's view that has
+            none is given its row's.
+    """
 
     text: str
     images: tuple[Image, ...] = ()
-    drop_fraction: float = 0.0  # share of the visual tokens left out after encoding
+    drop_fraction: float = 0.0
     drop_seed: int = 0
-    context: tuple[Turn, ...] = ()  # may hold some of the marks. A view without one gets its row's
+    context: tuple[Turn, ...] = ()
 
     @property
     def turns(self) -> tuple[Turn, ...]:
-        return *self.context, Turn("user", self.text)
+        """The whole chat: the context, then the user's last message."""
+        return (*self.context, Turn("user", self.text))
 
     @property
     def marks(self) -> int:
+        """The number of IMAGE_MARKs in the whole chat."""
         return sum(turn.text.count(IMAGE_MARK) for turn in self.turns)
 
     def with_marks(self, count: int, first_only: bool = False) -> View:
-        """With `count` marks in place of each, or of the first."""
-        turns, left = [], 1 if first_only else -1
-        for role, text in self.turns:
-            turns.append(Turn(role, text.replace(IMAGE_MARK, IMAGE_MARK * count, left)))
-            left = 0 if first_only and IMAGE_MARK in text else left
+        """Return a copy in which each IMAGE_MARK, or only the chat's first, is repeated `count` times."""
+        repeated = IMAGE_MARK * count
+        turns = list(self.turns)
+        for index, (role, text) in enumerate(self.turns):
+            if IMAGE_MARK not in text:
+                continue
+            if first_only:
+                turns[index] = Turn(role, text.replace(IMAGE_MARK, repeated, 1))
+                break
+            turns[index] = Turn(role, text.replace(IMAGE_MARK, repeated))
         return replace(self, text=turns[-1].text, context=tuple(turns[:-1]))
 
     def with_context(self, context: tuple[Turn, ...]) -> View:
-        return self if self.context else replace(self, context=context)
+        """Return the view with `context` as the chat before it, unless it already has a context."""
+        if self.context:
+            return self
+        return replace(self, context=context)
 
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    """A view after the model's chat template and processor."""
+    """A view after the model's chat template and image processor.
+
+    Attributes:
+        view: The view that the prompt was built from.
+        token_ids: [length], with each image's placeholder expanded to its visual tokens.
+        pixels: The image processor's outputs, by name; empty if the view has no image.
+    """
 
     view: View
-    token_ids: Tensor  # [length], image placeholders expanded
-    pixels: dict[str, Tensor]  # the processor's image outputs; empty without images
+    token_ids: Tensor
+    pixels: dict[str, Tensor]
