@@ -7,20 +7,35 @@ from torch import Tensor
 
 
 def plain_jsd(student_logits: Tensor, teacher_logits: Tensor, top_ids: Tensor, alpha: float) -> Tensor:
-    """Each row's JSD over `top_ids` and a tail, at the precision of the logits."""
+    """Compute each token's Jensen-Shannon divergence over `top_ids` and one bucket for all other ids.
 
-    def buckets(logits: Tensor) -> Tensor:
-        top = logits.log_softmax(1).gather(1, top_ids)
-        log_mass = top.logsumexp(1, keepdim=True).clamp_max(-1e-7)
-        return torch.cat([top, torch.log(-torch.expm1(log_mass))], 1)
+    Args:
+        student_logits: [tokens, vocabulary].
+        teacher_logits: [tokens, vocabulary]. They get no gradient.
+        top_ids: [tokens, k].
+        alpha: The teacher's share of the mixture. 0 means KL(teacher || student), and 1 the reverse.
 
-    def kl(log_a: Tensor, log_b: Tensor) -> Tensor:
-        return (log_a.exp() * (log_a - log_b)).sum(1)
-
-    log_p, log_q = buckets(student_logits), buckets(teacher_logits.detach())
+    Returns:
+        [tokens], at the precision of the logits.
+    """
+    log_p = _bucket_logprobs(student_logits, top_ids)
+    log_q = _bucket_logprobs(teacher_logits.detach(), top_ids)
     if alpha == 0:
-        return kl(log_q, log_p)
+        return _kl(log_q, log_p)
     if alpha == 1:
-        return kl(log_p, log_q)
-    log_m = torch.logaddexp(log_p + math.log(1 - alpha), log_q + math.log(alpha))
-    return (1 - alpha) * kl(log_p, log_m) + alpha * kl(log_q, log_m)
+        return _kl(log_p, log_q)
+    log_mixture = torch.logaddexp(log_p + math.log(1 - alpha), log_q + math.log(alpha))
+    return (1 - alpha) * _kl(log_p, log_mixture) + alpha * _kl(log_q, log_mixture)
+
+
+def _bucket_logprobs(logits: Tensor, top_ids: Tensor) -> Tensor:
+    """The log-probabilities of `top_ids`, and last that of all other ids together: [tokens, k + 1]."""
+    top = logits.log_softmax(1).gather(1, top_ids)
+    log_top_mass = top.logsumexp(1, keepdim=True).clamp_max(-1e-7)
+    tail = torch.log(-torch.expm1(log_top_mass))
+    return torch.cat([top, tail], 1)
+
+
+def _kl(log_a: Tensor, log_b: Tensor) -> Tensor:
+    """KL(a || b) for each row of two matrices of log-probabilities."""
+    return (log_a.exp() * (log_a - log_b)).sum(1)

@@ -7,22 +7,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_opdv.loss.ops import Terms
+from megatron_opdv.loss.ops import LossTerms
 from megatron_opdv.loss.products import add_hidden_gradient, add_weight_gradient, operand_dtype
 from megatron_opdv.loss.shard import Scan, VocabShard
 
 
 class HeadOutput(NamedTuple):
-    """The loss, and detached float32 figures for the rows on which the head ran."""
+    """The loss, and detached float32 statistics of the tokens on which the head ran."""
 
-    loss: Tensor
-    rows: Tensor  # indices of the tokens whose weight is not zero
-    logprobs: Tensor  # of token_ids; empty if none were given
-    entropy: Tensor  # over the whole vocabulary
+    loss: Tensor  # a scalar, attached to the autograd graph
+    rows: Tensor  # the indices of the tokens whose weight is not zero
+    logprobs: Tensor  # of token_ids, [len(rows)]; empty if none were given
+    entropy: Tensor  # over the whole vocabulary, [len(rows)]
 
 
-# Takes a chunk's token indices, its token ids, its weights and its scan. Linear in the weights.
-Objective = Callable[[Tensor, Tensor, Tensor, Scan], Terms]
+# Takes a chunk's token indices, its token ids, its weights and its scan. It must be linear in the weights.
+Objective = Callable[[Tensor, Tensor, Tensor, Scan], LossTerms]
 
 
 def run_head(
@@ -32,81 +32,138 @@ def run_head(
     weight: Tensor,
     token_ids: Tensor | None,
     token_weights: Tensor,
+    *,
     top_k: int,
     accumulate_main_grad: bool,
     sequence_parallel: bool,
 ) -> HeadOutput:
-    wants_hidden, wants_weight = (torch.is_grad_enabled() and t.requires_grad for t in (hidden, weight))
-    into_main_grad = accumulate_main_grad and wants_weight
-    if into_main_grad and getattr(weight, "main_grad", None) is None:
+    """Run the output layer and `objective` on the tokens whose weight is not zero, a chunk at a time.
+
+    The gradients are computed here too. The backward pass only scales them and hands them to autograd.
+
+    Args:
+        objective: Turns a chunk's scan into its losses and their gradient.
+        shard: This rank's rows of `weight`.
+        hidden: [tokens, hidden size], or with `sequence_parallel` this rank's equal part of the tokens.
+        weight: The output layer's parameter, [padded vocabulary / ranks, hidden size].
+        token_ids: [tokens], the token whose log-probability is wanted at each position, or None.
+        token_weights: [tokens].
+        top_k: How many of the best ids `objective` needs. It may be 0.
+        accumulate_main_grad: Whether to add the weight's gradient to `weight.main_grad` during this call.
+        sequence_parallel: Whether `hidden` is split over the ranks.
+    """
+    needs_hidden_grad = torch.is_grad_enabled() and hidden.requires_grad
+    needs_weight_grad = torch.is_grad_enabled() and weight.requires_grad
+    into_main_grad = accumulate_main_grad and needs_weight_grad
+    main_grad = getattr(weight, "main_grad", None)
+    if into_main_grad and main_grad is None:
         raise ValueError("accumulate_main_grad needs weight.main_grad, which Megatron's DDP sets")
 
     with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
-        # The host waits for the GPU in the next two lines, and never in the loop over chunks.
+        # The host waits for the GPU while it selects the tokens, and never in the loop over chunks.
+        tokens = len(token_weights)
         rows = token_weights.nonzero()[:, 0]
         ids = torch.zeros_like(rows) if token_ids is None else shard.checked_ids(token_ids[rows])
         weights = token_weights[rows].float()
         dtype = operand_dtype(weight.device, weight.dtype)
-        boost = _boost(weights) if dtype == torch.float16 else 1.0
-        weights = weights * boost
-        states = shard.states("the student's hidden", hidden, len(token_weights), sequence_parallel)[rows]
+        loss_scale = _float16_loss_scale(weights) if dtype == torch.float16 else 1.0
+        weights = weights * loss_scale
+        states = shard.gather_hidden("the student's hidden", hidden, tokens, sequence_parallel)[rows]
 
-        state_grad = torch.zeros_like(states, dtype=torch.float32) if wants_hidden else None
+        state_grad = torch.zeros_like(states, dtype=torch.float32) if needs_hidden_grad else None
         weight_grad = None
-        if wants_weight:
-            weight_grad = weight.main_grad if into_main_grad else weights.new_zeros(weight.shape)  # type: ignore[attr-defined]
-        losses, logprobs, entropy = (torch.empty_like(weights) for _ in range(3))
+        if needs_weight_grad:
+            weight_grad = main_grad if into_main_grad else weights.new_zeros(weight.shape)
+        width = len(shard.weight)  # 0 if this rank holds only padding
+        takes_gradients = width > 0 and (needs_hidden_grad or needs_weight_grad)
+
+        losses = torch.empty_like(weights)
+        logprobs = torch.empty_like(weights)
+        entropy = torch.empty_like(weights)
         for chunk in shard.chunks(len(rows)):
             logits = shard.logits(states[chunk])
             scan = shard.scan(logits, ids[chunk], top_k)
             terms = objective(rows[chunk], ids[chunk], weights[chunk], scan)
-            losses[chunk], logprobs[chunk], entropy[chunk] = terms.losses, scan.logprobs, scan.entropy
-            if not ((wants_hidden or wants_weight) and len(shard.weight)):
+            losses[chunk] = terms.losses
+            logprobs[chunk] = scan.logprobs
+            entropy[chunk] = scan.entropy
+            if not takes_gradients:
                 continue
-            gradient = shard.ops.write_gradient(logits, shard.first, scan.lse, terms, dtype)
+            gradient = shard.ops.write_gradient(logits, shard.vocab_start, scan.lse, terms, dtype)
             if state_grad is not None:
-                add_hidden_gradient(state_grad[chunk], gradient, shard.weight, 1 / boost)
+                add_hidden_gradient(state_grad[chunk], gradient, shard.weight, 1 / loss_scale)
             if weight_grad is not None:
-                add_weight_gradient(weight_grad[: len(shard.weight)], gradient, states[chunk], 1 / boost)
+                add_weight_gradient(weight_grad[:width], gradient, states[chunk], 1 / loss_scale)
 
         hidden_grad = None
         if state_grad is not None:
-            hidden_grad = state_grad.new_zeros(len(token_weights), hidden.shape[1])
-            hidden_grad.index_copy_(0, rows, shard.add_up(state_grad))
-            if sequence_parallel:
-                hidden_grad = hidden_grad.narrow(0, shard.rank * len(hidden), len(hidden)).clone()
+            hidden_grad = _scatter_hidden_grad(shard, state_grad, rows, tokens, sequence_parallel)
 
-    ready = (losses.sum() / boost, hidden_grad, None if into_main_grad else weight_grad)
-    loss = _Attach.apply(hidden, weight, ready, into_main_grad)
-    return HeadOutput(loss, rows, logprobs[:0] if token_ids is None else logprobs, entropy)
+    computed = _Computed(losses.sum() / loss_scale, hidden_grad, None if into_main_grad else weight_grad)
+    loss = _AttachGradients.apply(hidden, weight, computed, into_main_grad)
+    if token_ids is None:
+        logprobs = logprobs[:0]
+    return HeadOutput(loss, rows, logprobs, entropy)
 
 
-def _boost(weights: Tensor) -> float:
+def _float16_loss_scale(weights: Tensor) -> float:
     """A power of two that scales the largest weight to about 64, so float16 gradients do not underflow."""
     largest = float(weights.abs().max()) if len(weights) else 1.0
-    return 2.0 ** min(6 - math.frexp(largest)[1], 100)
+    _, exponent = math.frexp(largest)
+    return 2.0 ** min(6 - exponent, 100)
 
 
-class _Attach(torch.autograd.Function):
+def _scatter_hidden_grad(
+    shard: VocabShard, state_grad: Tensor, rows: Tensor, tokens: int, sequence_parallel: bool
+) -> Tensor:
+    """Sum the ranks' gradients of the tokens at `rows`, and return them with zeros for all other tokens.
+
+    With `sequence_parallel`, only this rank's part of the tokens is returned.
+    """
+    hidden_grad = state_grad.new_zeros(tokens, state_grad.shape[1])
+    hidden_grad.index_copy_(0, rows, shard.all_reduce_sum(state_grad))
+    if not sequence_parallel:
+        return hidden_grad
+    local_tokens = tokens // shard.ranks
+    return hidden_grad.narrow(0, shard.rank * local_tokens, local_tokens).clone()
+
+
+class _Computed(NamedTuple):
+    """A loss and its float32 gradients. Being in a tuple keeps autograd from taking them as inputs."""
+
+    loss: Tensor
+    hidden_grad: Tensor | None
+    weight_grad: Tensor | None
+
+
+class _AttachGradients(torch.autograd.Function):
     """Attaches a loss to the autograd graph, with gradients that are already computed."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, ready: Any, into_main_grad: bool) -> Tensor:
-        loss, hidden_grad, weight_grad = ready
-        ctx.save_for_backward(hidden_grad, weight_grad)
-        ctx.dtypes = hidden.dtype, weight.dtype
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, computed: _Computed, into_main_grad: bool
+    ) -> Tensor:
+        """Keep the gradients for `backward`, and return the loss."""
+        ctx.save_for_backward(computed.hidden_grad, computed.weight_grad)
+        ctx.hidden_dtype = hidden.dtype
+        ctx.weight_dtype = weight.dtype
         ctx.main_grad_owner = weight if into_main_grad else None
-        return loss.clone()
+        return computed.loss.clone()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
-        hidden_grad, weight_grad = (
-            None if grad is None else _scaled(grad, factor, dtype)
-            for grad, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
-        )
-        if (weight := ctx.main_grad_owner) is not None:
-            torch._assert_async(factor == 1, "with accumulate_main_grad, scale token_weights, not the loss")
+    def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Return the kept gradients, times the scalar `loss_grad`, in their inputs' types."""
+        hidden_grad, weight_grad = ctx.saved_tensors
+        if hidden_grad is not None:
+            hidden_grad = _scaled(hidden_grad, loss_grad, ctx.hidden_dtype)
+        if weight_grad is not None:
+            weight_grad = _scaled(weight_grad, loss_grad, ctx.weight_dtype)
+
+        weight = ctx.main_grad_owner
+        if weight is not None:
+            message = "with accumulate_main_grad, scale token_weights, not the loss"
+            torch._assert_async(loss_grad == 1, message)
             if hasattr(weight, "grad_added_to_main_grad"):
                 weight.grad_added_to_main_grad = True
             # DDP's hook wants some gradient, and adds it if the weight is tied (zero_out_wgrad).
@@ -116,6 +173,7 @@ class _Attach(torch.autograd.Function):
 
 
 def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`grad * factor` as `dtype`, in one pass."""
     if factor.is_cpu and factor == 1:  # saves a copy; on a GPU, asking would stall the host
         return grad.to(dtype)
     return torch.mul(grad, factor, out=torch.empty_like(grad, dtype=dtype))

@@ -8,73 +8,105 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_opdv.loss.ops import Ops, Terms
+from megatron_opdv.loss.ops import LossTerms, Ops
 
-_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+# The enum in csrc/library.cu.
+_TYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 
 class Kernels(Ops):
-    """Shapes and types that a kernel does not take fall back to the PyTorch form, with the same results."""
+    """`Ops` on the compiled `library`. What a kernel does not take runs in PyTorch, with the same results."""
 
     def __init__(self, library: Path) -> None:
         self._library = ctypes.CDLL(str(library))
 
-    def _launch(self, name: str, rows: int, *arguments: Tensor | float | None) -> None:
-        # A copy made here may be freed while the kernel is queued: torch reuses it only on this stream.
-        held = [a.contiguous() if isinstance(a, Tensor) else a for a in arguments]
-        device = next(a.device for a in held if isinstance(a, Tensor))
-        on_gpu = device.type == "cuda"  # tests run the same source on the CPU
-        stream = torch.cuda.current_stream(device).cuda_stream if on_gpu else None
-        function = getattr(self._library, f"opdv_{name}")
-        function.restype = ctypes.c_char_p
-        with torch.cuda.device(device) if on_gpu else nullcontext():
-            error = function(ctypes.c_void_p(stream), ctypes.c_int(rows), *map(_to_c, held))
-        if error:
-            raise RuntimeError(f"the {name} kernel did not start: {error.decode()}")
-
-    def scan(self, logits: Tensor, first: int, token_ids: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    def scan(self, logits: Tensor, vocab_start: int, token_ids: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """Run `Ops.scan` as one kernel, unless the shard is empty or too wide, or k is too large."""
         rows, width = logits.shape
         if not self._library.opdv_can_scan(width, k):
-            return super().scan(logits, first, token_ids, k)
-        out = logits.new_empty(rows, 4), token_ids.new_empty(rows, k)
-        self._launch("scan", rows, logits, width, first, token_ids, k, *out)
-        return out
+            return super().scan(logits, vocab_start, token_ids, k)
+        summary = logits.new_empty(rows, 4)
+        keys = token_ids.new_empty(rows, k)
+        self._launch("scan", rows, logits, width, vocab_start, token_ids, k, summary, keys)
+        return summary, keys
 
     def merge(self, summaries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Run `Ops.merge` as one kernel."""
         shards, rows, k = keys.shape
-        out = summaries.new_empty(rows, 3), keys.new_empty(rows, k), summaries.new_empty(rows, k + 1)
-        self._launch("merge", rows, summaries, keys, shards, k, *out)
-        return out
+        statistics = summaries.new_empty(rows, 3)
+        top_ids = keys.new_empty(rows, k)
+        buckets = summaries.new_empty(rows, k + 1)
+        self._launch("merge", rows, summaries, keys, shards, k, statistics, top_ids, buckets)
+        return statistics, top_ids, buckets
 
-    def dot(self, hidden: Tensor, weight: Tensor, first: int, ids: Tensor) -> Tensor:
-        if weight.dtype not in _TYPES or hidden.dtype != weight.dtype or not weight.is_contiguous():
-            return super().dot(hidden, weight, first, ids)
-        (rows, k), (width, size) = ids.shape, weight.shape
-        out = hidden.new_empty(rows, k, dtype=torch.float32)
-        self._launch("dot", rows, _TYPES[weight.dtype], hidden, weight, size, width, first, ids, k, out)
-        return out
+    def dot(self, hidden: Tensor, weight: Tensor, vocab_start: int, ids: Tensor) -> Tensor:
+        """Run `Ops.dot` as one kernel, if the weight is contiguous and of the hidden states' type."""
+        if weight.dtype not in _TYPE_CODES or hidden.dtype != weight.dtype or not weight.is_contiguous():
+            return super().dot(hidden, weight, vocab_start, ids)
+        rows, k = ids.shape
+        width, hidden_size = weight.shape
+        type_code = _TYPE_CODES[weight.dtype]
+        logits = hidden.new_empty(rows, k, dtype=torch.float32)
+        self._launch("dot", rows, type_code, hidden, weight, hidden_size, width, vocab_start, ids, k, logits)
+        return logits
 
     def divergence(
         self, student: Tensor, teacher: Tensor, teacher_lse: Tensor | None, weights: Tensor, alpha: float
     ) -> tuple[Tensor, Tensor, Tensor]:
-        rows, k = len(student), student.shape[1] - 1
-        out = student.new_empty(rows), student.new_empty(rows), student.new_empty(rows, k)
-        self._launch("divergence", rows, student, teacher, teacher_lse, weights, k, float(alpha), *out)
-        return out
+        """Run `Ops.divergence` as one kernel."""
+        rows = len(student)
+        k = student.shape[1] - 1
+        losses = student.new_empty(rows)
+        tail_scale = student.new_empty(rows)
+        top_gradients = student.new_empty(rows, k)
+        outputs = (losses, tail_scale, top_gradients)
+        self._launch("divergence", rows, student, teacher, teacher_lse, weights, k, float(alpha), *outputs)
+        return outputs
 
     def write_gradient(
-        self, logits: Tensor, first: int, lse: Tensor, terms: Terms, dtype: torch.dtype
+        self, logits: Tensor, vocab_start: int, lse: Tensor, terms: LossTerms, dtype: torch.dtype
     ) -> Tensor:
+        """Run `Ops.write_gradient` as one kernel. The result is a view of the start of each row of logits."""
         logits = logits.contiguous()
         rows, width = logits.shape
-        gradient = lse, terms.outside, terms.ids, terms.inside, terms.ids.shape[1]
-        self._launch("write_gradient", rows, _TYPES[dtype], logits, width, first, *gradient)
+        self._launch(
+            "write_gradient",
+            rows,
+            _TYPE_CODES[dtype],
+            logits,
+            width,
+            vocab_start,
+            lse,
+            terms.tail_scale,
+            terms.ids,
+            terms.top_gradients,
+            terms.ids.shape[1],
+        )
         return logits.view(dtype)[:, :width]
+
+    def _launch(self, name: str, rows: int, *arguments: Tensor | float | None) -> None:
+        """Queue the kernel `name` on the current stream, with one block for each of `rows`."""
+        # A copy made here may be freed while the kernel is queued: torch reuses it only on this stream.
+        contiguous = [value.contiguous() if isinstance(value, Tensor) else value for value in arguments]
+        c_arguments = [_to_c(value) for value in contiguous]
+        device = next(value.device for value in contiguous if isinstance(value, Tensor))
+        on_gpu = device.type == "cuda"  # tests run the same source on the CPU
+        stream = torch.cuda.current_stream(device).cuda_stream if on_gpu else None
+
+        function = getattr(self._library, f"opdv_{name}")
+        function.restype = ctypes.c_char_p
+        with torch.cuda.device(device) if on_gpu else nullcontext():
+            error = function(ctypes.c_void_p(stream), ctypes.c_int(rows), *c_arguments)
+        if error:
+            raise RuntimeError(f"the {name} kernel did not start: {error.decode()}")
 
 
 def _to_c(argument: Tensor | float | None) -> Any:
+    """A kernel's argument as a C value. A tensor becomes its address, and None a null pointer."""
+    if argument is None:
+        return ctypes.c_void_p(None)
     if isinstance(argument, int):
         return ctypes.c_int(argument)
     if isinstance(argument, float):
         return ctypes.c_float(argument)
-    return ctypes.c_void_p(None if argument is None else argument.data_ptr())
+    return ctypes.c_void_p(argument.data_ptr())

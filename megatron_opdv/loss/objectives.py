@@ -3,6 +3,8 @@
 Rows at or past `vocab_size` are padding. Everything else is the same on all ranks of the group, results
 and the hidden states' gradient included. With `sequence_parallel`, rank r passes the r-th equal part of
 the hidden states and gets that part's gradient; per-token arguments and results still cover all tokens.
+
+In shapes, T counts tokens, H is the hidden size and V the vocabulary.
 """
 
 import torch
@@ -10,11 +12,11 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from megatron_opdv.loss.head import HeadOutput, run_head
-from megatron_opdv.loss.ops import Terms, take_out
+from megatron_opdv.loss.ops import LossTerms, pop_logits
 from megatron_opdv.loss.paths import ops_for
 from megatron_opdv.loss.shard import Scan, VocabShard
 
-MAX_ROLLOUT_RATIO = 2.0
+MAX_ROLLOUT_RATIO = 2.0  # caps the importance weight of a token that another policy sampled
 
 
 def topk_jsd(
@@ -29,14 +31,39 @@ def topk_jsd(
     vocab_size: int | None = None,
     group: ProcessGroup | None = None,
 ) -> Tensor:
-    """The float32 sum of token_weights[t] * JSD[t], over the student's top K tokens and a tail.
+    """Compute a weighted Jensen-Shannon divergence between a student and a teacher, from hidden states.
 
-    Hidden states are [T, H] and weights [V, H], or this rank's rows of them; the teacher may have another H.
-    `vocab_size` is the true size where V is padded. alpha = 0 means KL(teacher || student), and alpha = 1 the
-    reverse. Tokens of zero weight cost nothing. Differentiable once, in the two student tensors.
+    Each token's divergence is over the student's top K ids and one bucket for all other ids.
+
+    Args:
+        student_hidden: [T, H].
+        student_weight: The output layer, [V, H], or this rank's rows of it.
+        teacher_hidden: [T, H'], where H' may differ from H.
+        teacher_weight: [V, H'], or this rank's rows of it.
+        token_weights: [T]. Tokens of zero weight cost nothing.
+        top_k: K.
+        alpha: The teacher's share of the mixture. 0 means KL(teacher || student), and 1 the reverse.
+        vocab_size: The true size of the vocabulary, where V is padded.
+        group: The tensor-parallel group, where the weights are sharded.
+
+    Returns:
+        The float32 sum of token_weights[t] * JSD[t]. It is differentiable once, in the two student tensors.
+
+    Raises:
+        ValueError: If shapes or devices do not match, or an option is out of range.
     """
-    tensors = student_hidden, student_weight, teacher_hidden, teacher_weight, token_weights
-    return distill(*tensors, top_k=top_k, alpha=alpha, vocab_size=vocab_size, group=group).loss
+    output = distill(
+        student_hidden,
+        student_weight,
+        teacher_hidden,
+        teacher_weight,
+        token_weights,
+        top_k=top_k,
+        alpha=alpha,
+        vocab_size=vocab_size,
+        group=group,
+    )
+    return output.loss
 
 
 @torch.no_grad()
@@ -49,16 +76,33 @@ def score_tokens(
     group: ProcessGroup | None = None,
     sequence_parallel: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Each row's log-sum-exp, and the log-probability of its token: float32 [T], with no gradient."""
+    """Compute the log-probabilities of `token_ids`, with no gradient.
+
+    Args:
+        hidden: [T, H].
+        weight: The output layer, [V, H], or this rank's rows of it.
+        token_ids: [T].
+        vocab_size: The true size of the vocabulary, where V is padded.
+        group: The tensor-parallel group, where the weight is sharded.
+        sequence_parallel: Whether `hidden` is only this rank's equal part of the tokens.
+
+    Returns:
+        The log-sum-exp of each token's logits, and the token's log-probability. Both are float32 [T].
+    """
     shard = VocabShard(weight, vocab_size, group, ops_for(weight.device))
-    tokens = _count_tokens(weight, token_ids=token_ids)
+    tokens = token_ids.numel()
+    _check_per_token(tokens, weight.device, token_ids=token_ids)
     token_ids = shard.checked_ids(token_ids)
-    states = shard.states("hidden", hidden, tokens, sequence_parallel)
-    lse, logprobs = (weight.new_empty(tokens, dtype=torch.float32) for _ in range(2))
+    states = shard.gather_hidden("hidden", hidden, tokens, sequence_parallel)
+
+    lse = weight.new_empty(tokens, dtype=torch.float32)
+    logprobs = torch.empty_like(lse)
     with torch.autocast(weight.device.type, enabled=False):
         for chunk in shard.chunks(tokens):
-            scan = shard.scan(shard.logits(states[chunk]), token_ids[chunk])
-            lse[chunk], logprobs[chunk] = scan.lse, scan.logprobs
+            logits = shard.logits(states[chunk])
+            scan = shard.scan(logits, token_ids[chunk])
+            lse[chunk] = scan.lse
+            logprobs[chunk] = scan.logprobs
     return lse, logprobs
 
 
@@ -79,12 +123,21 @@ def distill(
     accumulate_main_grad: bool = False,
     sequence_parallel: bool = False,
 ) -> HeadOutput:
-    """`topk_jsd` with what a trainer needs.
+    """Compute the divergence of `topk_jsd`, which describes the shared arguments, with a trainer's options.
 
-    With `teacher_lse`, from `score_tokens`, the teacher costs K dot products a token. With
-    `rollout_logprobs`, weights are multiplied by the detached, capped ratio to the sampling policy.
-    `accumulate_main_grad` adds the weight's gradient to its `main_grad` during this call, so the loss
-    must reach `backward` unscaled. With `sequence_parallel`, `teacher_hidden` may be split or whole.
+    Args:
+        token_ids: [T]. If given, their log-probabilities under the student are returned.
+        teacher_lse: The teacher's log-sum-exp from `score_tokens`, [T]. With it, the teacher costs K dot
+            products a token, and not a whole row of logits.
+        rollout_logprobs: The sampling policy's log-probabilities of `token_ids`, [T]. With them, each weight
+            is multiplied by the student's probability over that policy's, detached and capped.
+        accumulate_main_grad: Whether to add the weight's gradient to its `main_grad` during this call. The
+            loss must then reach `backward` unscaled.
+        sequence_parallel: Whether `student_hidden` is only this rank's equal part of the tokens.
+            `teacher_hidden` may then be split or whole.
+
+    Returns:
+        The loss, with the student's log-probabilities and entropy at the tokens whose weight is not zero.
     """
     if not isinstance(top_k, int) or top_k < 1:
         raise ValueError(f"top_k must be a positive integer, not {top_k}")
@@ -92,36 +145,56 @@ def distill(
         raise ValueError(f"alpha must be from 0 to 1, not {alpha}")
     if rollout_logprobs is not None and token_ids is None:
         raise ValueError("rollout_logprobs needs token_ids")
-    ops = ops_for(student_weight.device)
-    student, teacher = (VocabShard(w, vocab_size, group, ops) for w in (student_weight, teacher_weight))
-    same_rows = student.vocab_size == teacher.vocab_size and student.first == teacher.first
-    if not same_rows or teacher_weight.device != student_weight.device:
+
+    device = student_weight.device
+    ops = ops_for(device)
+    student = VocabShard(student_weight, vocab_size, group, ops)
+    teacher = VocabShard(teacher_weight, vocab_size, group, ops)
+    same_rows = student.vocab_size == teacher.vocab_size and student.vocab_start == teacher.vocab_start
+    if not same_rows or teacher_weight.device != device:
         raise ValueError(
-            f"the student's weight has {len(student_weight)} rows on {student_weight.device}, "
+            f"the student's weight has {len(student_weight)} rows on {device}, "
             f"but the teacher's has {len(teacher_weight)} on {teacher_weight.device}"
         )
-    optional = {"token_ids": token_ids, "teacher_lse": teacher_lse, "rollout_logprobs": rollout_logprobs}
-    tokens = _count_tokens(student_weight, token_weights=token_weights, **optional)
-    split = sequence_parallel and len(teacher_hidden) != tokens
-    teacher_states = teacher.states("the teacher's hidden", teacher_hidden, tokens, split)
 
-    def objective(rows: Tensor, ids: Tensor, weights: Tensor, scan: Scan) -> Terms:
+    tokens = token_weights.numel()
+    _check_per_token(
+        tokens,
+        device,
+        token_weights=token_weights,
+        token_ids=token_ids,
+        teacher_lse=teacher_lse,
+        rollout_logprobs=rollout_logprobs,
+    )
+    teacher_is_split = sequence_parallel and len(teacher_hidden) != tokens
+    teacher_states = teacher.gather_hidden("the teacher's hidden", teacher_hidden, tokens, teacher_is_split)
+
+    def objective(rows: Tensor, ids: Tensor, weights: Tensor, scan: Scan) -> LossTerms:
         if rollout_logprobs is not None:
             ratio = (scan.logprobs - rollout_logprobs[rows].float()).exp()
             weights = weights * ratio.clamp_max(MAX_ROLLOUT_RATIO)
-        if teacher_lse is None:
-            logits = teacher.logits(teacher_states[rows])
-            top = teacher.add_up(take_out(logits, teacher.first, scan.top_ids))
-            buckets, lse = torch.cat([top, teacher.scan(logits, ids).lse[:, None]], 1), None
-        else:
-            top = ops.dot(teacher_states[rows], teacher.weight, teacher.first, scan.top_ids)
-            buckets, lse = teacher.add_up(top), teacher_lse[rows].float()
-        losses, outside, inside = ops.divergence(scan.buckets, buckets, lse, weights, alpha)
-        return Terms(losses, outside, scan.top_ids, inside)
 
-    k = min(top_k, student.vocab_size)
-    tensors = student_hidden, student_weight, token_ids, token_weights
-    return run_head(objective, student, *tensors, k, accumulate_main_grad, sequence_parallel)
+        if teacher_lse is None:
+            lse = None
+            buckets = _teacher_buckets(teacher, teacher_states[rows], ids, scan.top_ids)
+        else:
+            lse = teacher_lse[rows].float()
+            local_logits = ops.dot(teacher_states[rows], teacher.weight, teacher.vocab_start, scan.top_ids)
+            buckets = teacher.all_reduce_sum(local_logits)
+        losses, tail_scale, top_gradients = ops.divergence(scan.buckets, buckets, lse, weights, alpha)
+        return LossTerms(losses, tail_scale, scan.top_ids, top_gradients)
+
+    return run_head(
+        objective,
+        student,
+        student_hidden,
+        student_weight,
+        token_ids,
+        token_weights,
+        top_k=min(top_k, student.vocab_size),
+        accumulate_main_grad=accumulate_main_grad,
+        sequence_parallel=sequence_parallel,
+    )
 
 
 def policy_loss(
@@ -137,36 +210,76 @@ def policy_loss(
     accumulate_main_grad: bool = False,
     sequence_parallel: bool = False,
 ) -> HeadOutput:
-    """Weighted cross-entropy or, with `clip` = (below, above), PPO's clipped surrogate.
+    """Compute the weighted cross-entropy of `token_ids` or, with `clip`, PPO's clipped surrogate.
 
-    For the latter, weights are signed advantages, and `old_logprobs` defaults to the current ones.
+    The last four arguments are those of `distill`.
+
+    Args:
+        hidden: [T, H].
+        weight: The output layer, [V, H], or this rank's rows of it.
+        token_ids: [T].
+        token_weights: [T]. With `clip` they are signed advantages.
+        old_logprobs: The sampling policy's log-probabilities, [T]. They default to the current ones.
+        clip: How far the ratio of probabilities may go below 1 and above 1, such as (0.2, 0.28).
+
+    Returns:
+        The loss, with the log-probabilities and entropy at the tokens whose weight is not zero.
     """
     if clip is None and old_logprobs is not None:
         raise ValueError("old_logprobs has no effect without clip")
     if clip is not None and min(clip) < 0:
         raise ValueError(f"clip holds two distances from 1, such as (0.2, 0.28), not {clip}")
     shard = VocabShard(weight, vocab_size, group, ops_for(weight.device))
-    _count_tokens(weight, token_weights=token_weights, token_ids=token_ids, old_logprobs=old_logprobs)
+    _check_per_token(
+        token_weights.numel(),
+        weight.device,
+        token_weights=token_weights,
+        token_ids=token_ids,
+        old_logprobs=old_logprobs,
+    )
 
-    def objective(rows: Tensor, ids: Tensor, weights: Tensor, scan: Scan) -> Terms:
+    def objective(rows: Tensor, ids: Tensor, weights: Tensor, scan: Scan) -> LossTerms:
+        # `tail_scale` is -d loss / d logprob. A logit's gradient is that times its probability, less that
+        # times 1 for the token's own logit.
         if clip is None:
-            losses, pull = -weights * scan.logprobs, weights  # pull is -d loss / d logprob
+            losses = -weights * scan.logprobs
+            tail_scale = weights
         else:
             old = scan.logprobs if old_logprobs is None else old_logprobs[rows].float()
             ratio = (scan.logprobs - old).exp()
-            gain, clipped_gain = weights * ratio, weights * ratio.clamp(1 - clip[0], 1 + clip[1])
-            losses, pull = -torch.minimum(gain, clipped_gain), gain.masked_fill(gain > clipped_gain, 0)
-        return Terms(losses, pull, ids[:, None], (pull * scan.logprobs.expm1())[:, None])
+            surrogate = weights * ratio
+            clipped_surrogate = weights * ratio.clamp(1 - clip[0], 1 + clip[1])
+            losses = -torch.minimum(surrogate, clipped_surrogate)
+            tail_scale = surrogate.masked_fill(surrogate > clipped_surrogate, 0)
+        token_gradients = tail_scale * scan.logprobs.expm1()
+        return LossTerms(losses, tail_scale, ids[:, None], token_gradients[:, None])
 
-    tensors = hidden, weight, token_ids, token_weights
-    return run_head(objective, shard, *tensors, 0, accumulate_main_grad, sequence_parallel)
+    return run_head(
+        objective,
+        shard,
+        hidden,
+        weight,
+        token_ids,
+        token_weights,
+        top_k=0,
+        accumulate_main_grad=accumulate_main_grad,
+        sequence_parallel=sequence_parallel,
+    )
 
 
-def _count_tokens(weight: Tensor, **per_token: Tensor | None) -> int:
-    given = {name: tensor for name, tensor in per_token.items() if tensor is not None}
-    tokens = next(iter(given.values())).numel()
-    for name, tensor in given.items():
-        if tensor.shape != (tokens,) or tensor.device != weight.device:
-            found = f"{[*tensor.shape]} on {tensor.device}"
-            raise ValueError(f"{name} is {found}, but must be [{tokens}] on {weight.device}")
-    return tokens
+def _teacher_buckets(teacher: VocabShard, states: Tensor, token_ids: Tensor, top_ids: Tensor) -> Tensor:
+    """The teacher's logits at `top_ids` [rows, k], then the log-sum-exp of all its others: [rows, k + 1]."""
+    logits = teacher.logits(states)
+    top_logits = teacher.all_reduce_sum(pop_logits(logits, teacher.vocab_start, top_ids))
+    tail = teacher.scan(logits, token_ids).lse  # the top logits have just been removed
+    return torch.cat([top_logits, tail[:, None]], 1)
+
+
+def _check_per_token(tokens: int, device: torch.device, **tensors: Tensor | None) -> None:
+    """Raise ValueError unless each of `tensors` is None, or has the shape [tokens] and is on `device`."""
+    for name, tensor in tensors.items():
+        if tensor is None:
+            continue
+        if tensor.shape != (tokens,) or tensor.device != device:
+            found = f"{list(tensor.shape)} on {tensor.device}"
+            raise ValueError(f"{name} is {found}, but must be [{tokens}] on {device}")

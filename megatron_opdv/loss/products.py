@@ -10,49 +10,119 @@ import os
 import torch
 from torch import Tensor
 
-_AVX = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+_HAS_AVX = torch.backends.cpu.get_cpu_capability().startswith("AVX")
 # For float32 on AMD processors oneDNN is twice as fast as MKL, which torch.mm would call.
-_ONEDNN = _AVX and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+_HAS_ONEDNN = _HAS_AVX and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+# The rows of the weight in a block.
+_CPU_BLOCK_ROWS = 2048
+_GPU_BLOCK_ROWS = 16384
+
+
+def operand_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """Return the type in which a weight of `dtype` is multiplied: its own if possible, else float32."""
+    return dtype if _supports_float32_output(device, dtype) else torch.float32
+
+
+def write_logits(out: Tensor, hidden: Tensor, weight: Tensor) -> Tensor:
+    """Write `hidden @ weight.T` into `out`, and return `out`.
+
+    Args:
+        out: Float32 [tokens, vocabulary].
+        hidden: [tokens, hidden size].
+        weight: [vocabulary, hidden size].
+    """
+    dtype = operand_dtype(weight.device, weight.dtype)
+    hidden = hidden.to(dtype).contiguous()
+    for block in _vocab_blocks(weight, needs_temporary=weight.dtype != dtype):
+        _product(hidden, weight[block].to(dtype).T, out[:, block])
+    return out
+
+
+def add_hidden_gradient(out: Tensor, gradient: Tensor, weight: Tensor, factor: float) -> None:
+    """Add `factor * gradient @ weight`, the hidden states' gradient, to `out`.
+
+    Args:
+        out: Float32 [tokens, hidden size].
+        gradient: The logits' gradient, [tokens, vocabulary].
+        weight: [vocabulary, hidden size].
+        factor: Scales the product.
+    """
+    for block in _vocab_blocks(weight, needs_temporary=weight.dtype != gradient.dtype):
+        _add_product(out, gradient[:, block], weight[block].to(gradient.dtype), factor)
+
+
+def add_weight_gradient(out: Tensor, gradient: Tensor, hidden: Tensor, factor: float) -> None:
+    """Add `factor * gradient.T @ hidden`, the weight's gradient, to `out`.
+
+    Args:
+        out: [vocabulary, hidden size].
+        gradient: The logits' gradient, [tokens, vocabulary].
+        hidden: [tokens, hidden size].
+        factor: Scales the product.
+    """
+    hidden = hidden.to(gradient.dtype)
+    for block in _vocab_blocks(out, needs_temporary=not _adds_in_place(out, gradient.dtype)):
+        _add_product(out[block], gradient[:, block].T, hidden, factor)
+
+
+def accumulate_product(out: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add `left @ right` to the float32 `out`, with no temporary where the device can do that."""
+    if left.dtype == out.dtype:
+        torch.addmm(out, left, right, out=out)
+    elif _supports_float32_output(out.device, left.dtype, addmm=True):
+        torch.addmm(out, left, right, out_dtype=torch.float32, out=out)
+    else:
+        out.add_(left @ right)
 
 
 @functools.cache
-def _widens(device: torch.device, dtype: torch.dtype, adding: bool = False) -> bool:
-    """Whether torch multiplies 16-bit matrices into a float32 one here. Some releases lack it for addmm."""
+def _supports_float32_output(device: torch.device, dtype: torch.dtype, addmm: bool = False) -> bool:
+    """Whether torch.mm, or torch.addmm, multiplies 16-bit matrices into a float32 one on this device.
+
+    It is tried on a small matrix. Some releases of torch have it for mm and lack it for addmm.
+    """
     if dtype not in (torch.bfloat16, torch.float16):
         return False
-    ones, out = (torch.ones(8, 8, device=device, dtype=kind) for kind in (dtype, torch.float32))
+    ones = torch.ones(8, 8, device=device, dtype=dtype)
+    out = torch.ones(8, 8, device=device, dtype=torch.float32)
     try:
-        if adding:
+        if addmm:
             torch.addmm(out, ones.T, ones, out_dtype=torch.float32, out=out)
         else:
             torch.mm(ones, ones.T, out_dtype=torch.float32, out=out)
     except (RuntimeError, TypeError):
         return False
-    return bool((out == 8 + adding).all())
+    expected = 9 if addmm else 8
+    return bool((out == expected).all())
 
 
-def operand_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
-    """The type in which a weight of `dtype` is multiplied: its own if possible, else float32."""
-    return dtype if _widens(device, dtype) else torch.float32
+def _uses_onednn() -> bool:
+    """Whether float32 products on the CPU go to oneDNN."""
+    is_enabled = bool(torch.backends.mkldnn.enabled) and os.environ.get("OPDV_ONEDNN") != "0"
+    return _HAS_ONEDNN and is_enabled
 
 
 def _product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    """`left @ right` in float32, written into `out` if that is given."""
     if left.dtype != torch.float32:
         return torch.mm(left, right, out_dtype=torch.float32, out=out)
-    if left.is_cpu and _ONEDNN and torch.backends.mkldnn.enabled and os.environ.get("OPDV_ONEDNN") != "0":
-        right = right.T if right.T.is_contiguous() else right.contiguous().T
-        product = torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+    if left.is_cpu and _uses_onednn():
+        weight = right.T if right.T.is_contiguous() else right.contiguous().T
+        product = torch.ops.mkldnn._linear_pointwise(left, weight, None, "none", [], "")
         return product if out is None else out.copy_(product)
     return torch.mm(left, right, out=out)
 
 
 def _adds_in_place(out: Tensor, dtype: torch.dtype) -> bool:
+    """Whether a product of two matrices of `dtype` is added to `out` by one addmm, with no temporary."""
     if out.dtype == dtype:
         return not out.is_cpu
-    return out.dtype == torch.float32 and _widens(out.device, dtype, adding=True)
+    return out.dtype == torch.float32 and _supports_float32_output(out.device, dtype, addmm=True)
 
 
 def _add_product(out: Tensor, left: Tensor, right: Tensor, factor: float) -> None:
+    """Add `factor * left @ right` to `out`."""
     if not _adds_in_place(out, left.dtype):
         out.add_(_product(left, right), alpha=factor)
     elif out.dtype == left.dtype:
@@ -61,34 +131,12 @@ def _add_product(out: Tensor, left: Tensor, right: Tensor, factor: float) -> Non
         torch.addmm(out, left, right, out_dtype=torch.float32, alpha=factor, out=out)
 
 
-def _blocks(weight: Tensor, whole: bool) -> list[slice]:
-    size = 2048 if weight.is_cpu else max(1, len(weight)) if whole else 16384
-    return [slice(start, start + size) for start in range(0, len(weight), size)]
-
-
-def write_logits(out: Tensor, hidden: Tensor, weight: Tensor) -> Tensor:
-    hidden = hidden.to(operand_dtype(weight.device, weight.dtype)).contiguous()
-    for block in _blocks(weight, weight.dtype == hidden.dtype):
-        _product(hidden, weight[block].to(hidden.dtype).T, out[:, block])
-    return out
-
-
-def add_hidden_gradient(out: Tensor, gradient: Tensor, weight: Tensor, factor: float) -> None:
-    for block in _blocks(weight, weight.dtype == gradient.dtype):
-        _add_product(out, gradient[:, block], weight[block].to(gradient.dtype), factor)
-
-
-def add_weight_gradient(out: Tensor, gradient: Tensor, hidden: Tensor, factor: float) -> None:
-    hidden = hidden.to(gradient.dtype)
-    for block in _blocks(out, _adds_in_place(out, gradient.dtype)):
-        _add_product(out[block], gradient[:, block].T, hidden, factor)
-
-
-def accumulate_product(out: Tensor, left: Tensor, right: Tensor) -> None:
-    """Add `left @ right` to the float32 `out`, with no temporary where the device can do that."""
-    if left.dtype == out.dtype:
-        torch.addmm(out, left, right, out=out)
-    elif _widens(out.device, left.dtype, adding=True):
-        torch.addmm(out, left, right, out_dtype=torch.float32, out=out)
+def _vocab_blocks(weight: Tensor, needs_temporary: bool) -> list[slice]:
+    """Split the rows of `weight` into blocks. A GPU takes them all at once unless that needs a temporary."""
+    if weight.is_cpu:
+        block_rows = _CPU_BLOCK_ROWS
+    elif needs_temporary:
+        block_rows = _GPU_BLOCK_ROWS
     else:
-        out.add_(left @ right)
+        block_rows = max(1, len(weight))
+    return [slice(start, start + block_rows) for start in range(0, len(weight), block_rows)]

@@ -5,6 +5,12 @@ from hypothesis import strategies as st
 
 from megatron_opdv.verify.loss_accuracy import DTYPES, ROWS, Case
 
+
+def is_resolvable(case):
+    """A float32 log-sum-exp cannot resolve a very confident teacher's tail; test_pitfalls.py bounds that."""
+    return not (case.loss == "scored" and case.rows == "peaked")
+
+
 CASES = st.builds(
     Case,
     vocab=st.one_of(st.integers(1, 600), st.integers(600, 20000)),
@@ -19,12 +25,11 @@ CASES = st.builds(
     main_grad=st.booleans(),
     sequence_parallel=st.booleans(),
     seed=st.integers(0, 1000),
-    # A float32 log-sum-exp cannot resolve a very confident teacher's tail; test_pitfalls.py bounds that.
-).filter(lambda case: (case.loss, case.rows) != ("scored", "peaked"))
+).filter(is_resolvable)
 
 
 def random_cases(count):
-    """For processes that must all see the same cases in the same order."""
+    """Return about `count` of CASES as a list. Every process gets the same ones, in the same order."""
     cases = []
 
     @settings(max_examples=count, derandomize=True, database=None, suppress_health_check=list(HealthCheck))

@@ -25,15 +25,18 @@ EDGES = [
 
 
 def work(rank, folder, library, cases):
+    """Measure `cases` as one of four ranks, and write their failures to FOLDER/RANK.json."""
     store = f"file://{folder}/store"
     dist.init_process_group("gloo", store, rank=rank, world_size=4, timeout=timedelta(seconds=300))
     shard.CHUNK_LOGITS["cpu"] = 20000
     results = {}
     for size in (4, 2, 1):
         group, _ = dist.new_subgroups(size)
+        # The groups of one size share out the cases.
+        group_index = rank // size
+        group_count = 4 // size
+        own = cases[group_index::group_count]
         for path in ("pytorch", "kernels"):
-            # The groups of one size share out the cases.
-            own = cases[rank // size :: 4 // size]
             with as_on_a_gpu(library) if path == "kernels" else nullcontext():
                 results[f"{size} {path}"] = [failures(case, measure(case, group=group)) for case in own]
     Path(folder, f"{rank}.json").write_text(json.dumps(results))

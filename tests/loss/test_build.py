@@ -18,7 +18,10 @@ GPU = torch.device("cuda", 0)
 
 
 def fake_nvcc(home, works):
-    """Writes an empty library, or fails; it counts its compilations in home/calls."""
+    """Put an nvcc in the CUDA_HOME `home`, and return that path.
+
+    It writes an empty library if it `works`, and else fails. Each compilation adds a line to home/calls.
+    """
     nvcc = home / "bin" / "nvcc"
     nvcc.parent.mkdir(parents=True)
     action = 'touch "${@: -1}"' if works else "echo unsupported GNU version >&2; exit 1"
@@ -29,6 +32,7 @@ def fake_nvcc(home, works):
 
 @pytest.fixture
 def choose(tmp_path, monkeypatch):
+    """The function that chooses the loss's path, without its memory of earlier calls or built libraries."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.delenv("OPDV_KERNELS", raising=False)
     return paths._choose.__wrapped__

@@ -18,12 +18,12 @@ BREAKAGES = [
     ("common.cuh", "start + i < width ? row", "start + i <= width ? row", "heap-buffer-overflow"),
     ("common.cuh", "is_aligned(row) && start", "start", "misaligned address"),
     ("select.cuh", "if (slot < MAX_TILES) keys", "if (slot <= MAX_TILES) keys", "out of bounds"),
-    ("select.cuh", "__syncthreads();  // the tiles' figures are in", "", "is off by"),
+    ("select.cuh", "__syncthreads();  // every tile's numbers are written", "", "is off by"),
     ("divergence.cuh", "if (sizeof(T) < sizeof(float)) __syncthreads();", "", "gradient is off by"),
     (
         "divergence.cuh",
-        "sum = over_warp(sum, Sum());",
-        "if (lane) sum = over_warp(sum, Sum());",
+        "sum = warp_reduce(sum, Sum());",
+        "if (lane) sum = warp_reduce(sum, Sum());",
         "warp diverged",
     ),
 ]

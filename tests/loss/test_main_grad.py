@@ -33,6 +33,8 @@ def test_main_grad_under_megatron_ddp(tmp_path):
 
 
 class Model(torch.nn.Module):
+    """An embedding and an output layer, which share their weight if `tied`."""
+
     def __init__(self, tied):
         super().__init__()
         self.embedding = torch.nn.Parameter(torch.randn(64, 8))
@@ -45,6 +47,7 @@ class Model(torch.nn.Module):
 
 
 def work(rank, folder):
+    """As one of two ranks, compare `main_grad` after two micro-batches with plain autograd in float64."""
     from megatron.core import parallel_state
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
     from megatron.core.transformer import TransformerConfig
@@ -59,7 +62,8 @@ def work(rank, folder):
         options = DistributedDataParallelConfig(grad_reduce_in_fp32=True, overlap_grad_reduce=overlap)
         ddp = DistributedDataParallel(config, options, model)
         for _ in range(2):
-            ids, weights = torch.randint(64, (2, 2, 6)), torch.rand(2, 2, 6)  # rank, micro-batch, token
+            ids = torch.randint(64, (2, 2, 6))  # rank, micro-batch, token
+            weights = torch.rand(2, 2, 6)
             weights[1, 1] = 0  # the micro-batch that starts the reduction has no trusted token
             ddp.zero_grad_buffer()
             for batch in range(2):
@@ -68,7 +72,9 @@ def work(rank, folder):
             ddp.finish_grad_sync()
 
             log_p = (plain.embedding[ids] @ plain.head.T).log_softmax(-1)
-            loss = -(log_p.gather(-1, ids.roll(1, -1)[..., None])[..., 0] * weights).sum() / 2
+            targets = ids.roll(1, -1)
+            logprobs = log_p.gather(-1, targets[..., None])[..., 0]
+            loss = -(logprobs * weights).sum() / 2
             gradients = torch.autograd.grad(loss, [*plain.parameters()])
             for parameter, wanted in zip(model.parameters(), gradients, strict=True):
                 error = (parameter.main_grad - wanted).norm() / wanted.norm()

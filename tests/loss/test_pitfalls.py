@@ -15,10 +15,8 @@ def per_token(hidden, weight, teacher_hidden, teacher_weight, ids, alpha=0.5):
     lse, _ = score_tokens(teacher_hidden, teacher_weight, ids)
     tensors = hidden, weight, teacher_hidden, teacher_weight
     ours = [distill(*tensors, one, teacher_lse=lse, alpha=alpha).loss for one in torch.eye(len(ids))]
-    logits, teacher_logits = (
-        hidden.double() @ weight.double().T,
-        teacher_hidden.double() @ teacher_weight.double().T,
-    )
+    logits = hidden.double() @ weight.double().T
+    teacher_logits = teacher_hidden.double() @ teacher_weight.double().T
     return (
         torch.stack(ours),
         plain_jsd(logits, teacher_logits, logits.topk(100).indices, alpha),

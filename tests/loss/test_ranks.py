@@ -8,6 +8,7 @@ import pytest
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory, emulated_library):
+    """What each of the four ranks of ranks.py wrote: each case's failures, by group size and path."""
     folder = tmp_path_factory.mktemp("ranks")
     command = [sys.executable, "-m", "tests.loss.ranks", folder, emulated_library]
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True, timeout=900)

@@ -53,6 +53,7 @@ def test_other_ways_to_multiply(products, dtype, monkeypatch):
 
 
 def student_gradients(inputs, **options):
+    """Return `topk_jsd` of `inputs`, and its gradients in the student's hidden states and weight."""
     student = [tensor.detach().requires_grad_() for tensor in inputs[:2]]
     loss = topk_jsd(*student, *inputs[2:5], **options)
     return loss, *torch.autograd.grad(loss, student)

@@ -5,8 +5,8 @@
 
 namespace {
 
-constexpr int TILE = WARP * 8;  // logits that a warp takes at once
-constexpr int MAX_TILES = 2048;  // also the room for candidates
+constexpr int TILE = WARP * 8;   // logits that a warp takes at once
+constexpr int MAX_TILES = 2048;  // also the most candidates that shared memory holds
 constexpr int MAX_K = MAX_TILES / 2;
 
 // A lane's eight logits of a tile. Each of the warp's two loads is contiguous.
@@ -15,14 +15,16 @@ struct Tile {
     int start;
 
     __device__ Tile(const float* row, int width, int tile) : start(tile * TILE + threadIdx.x % WARP * 4) {
-        half[0] = load_four(row, id(0), width);
-        half[1] = load_four(row, id(4), width);
+        half[0] = load_four(row, column(0), width);
+        half[1] = load_four(row, column(4), width);
     }
-    __device__ int id(int i) const { return start + i / 4 * (TILE / 2) + i % 4; }
+    // Where in the row this lane's i-th logit is.
+    __device__ int column(int i) const { return start + i / 4 * (TILE / 2) + i % 4; }
     __device__ float operator[](int i) const { return half[i / 4].at[i % 4]; }
 };
 
-// Bitonic sort, best first; returns the k-th best. There is a barrier before the first read and after the last.
+// Sorts `count` keys in shared memory, best first, by a bitonic sort. Returns the k-th best, or NO_KEY.
+// There is a barrier before the first read and after the last.
 __device__ Key sort_keys(Key* keys, int count, int k) {
     int size = 1;
     while (size < count) size *= 2;
@@ -32,8 +34,12 @@ __device__ Key sort_keys(Key* keys, int count, int k) {
         for (int gap = run / 2; gap; gap /= 2) {
             for (int pair = threadIdx.x; pair < size / 2; pair += THREADS) {
                 int i = 2 * pair - (pair & (gap - 1));
-                Key a = keys[i], b = keys[i + gap];
-                if ((a < b) == ((i & run) == 0)) keys[i] = b, keys[i + gap] = a;
+                Key a = keys[i];
+                Key b = keys[i + gap];
+                if ((a < b) == ((i & run) == 0)) {
+                    keys[i] = b;
+                    keys[i + gap] = a;
+                }
             }
             __syncthreads();
         }
@@ -43,154 +49,195 @@ __device__ Key sort_keys(Key* keys, int count, int k) {
     return kth;
 }
 
-// Reads the row once, keeping three numbers a tile. The k-th best of the tiles' maxima is a floor under the
-// top k, so only the k tiles that reach it are read again. Asked for more than two blocks a
-// multiprocessor, the compiler spills registers.
+// Ops.scan. It reads the row once, and keeps three numbers a tile: its maximum, its mass (the sum of
+// exp(logit - maximum)) and its moment (the same sum, weighted by logit - maximum, for the entropy).
+// The k-th best of the tiles' maxima is a threshold under the top k, so only the k tiles that reach it are
+// read again. Asked for more than two blocks a multiprocessor, the compiler spills registers.
 __global__ void __launch_bounds__(THREADS, 2)
-scan(const float* logits, int width, int first, const int64_t* token_ids, int k, float* summaries, Key* top) {
-    __shared__ float peaks[MAX_TILES], masses[MAX_TILES], moments[MAX_TILES];
+scan(const float* logits, int width, int vocab_start, const int64_t* token_ids, int k, float* summaries,
+     Key* top_keys) {
+    __shared__ float maxima[MAX_TILES];
+    __shared__ float masses[MAX_TILES];
+    __shared__ float moments[MAX_TILES];
     __shared__ Key keys[MAX_TILES];
-    __shared__ int found;
+    __shared__ int candidates_found;
     const int64_t row_index = blockIdx.x;
     const float* row = logits + row_index * width;
-    const int tiles = (width + TILE - 1) / TILE, warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
+    const int tiles = (width + TILE - 1) / TILE;
+    const int warp = threadIdx.x / WARP;
+    const int lane = threadIdx.x % WARP;
 
+    // Each tile's three numbers.
     for (int t = warp; t < tiles; t += WARPS) {
         Tile tile(row, width, t);
-        float peak = NOTHING, mass = 0, moment = 0;
+        float maximum = ABSENT_LOGIT;
+        float mass = 0;
+        float moment = 0;
 #pragma unroll
-        for (int i = 0; i < 8; ++i) peak = fmaxf(peak, tile[i]);
-        peak = over_warp(peak, Max());
+        for (int i = 0; i < 8; ++i) maximum = fmaxf(maximum, tile[i]);
+        maximum = warp_reduce(maximum, Max());
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            float shifted = tile[i] - peak, e = __expf(shifted);
-            mass += e, moment += e * shifted;
+            float shifted = tile[i] - maximum;
+            float exponential = __expf(shifted);
+            mass += exponential;
+            moment += exponential * shifted;
         }
-        mass = over_warp(mass, Sum()), moment = over_warp(moment, Sum());
-        if (lane == 0) peaks[t] = peak, masses[t] = mass, moments[t] = moment;
+        mass = warp_reduce(mass, Sum());
+        moment = warp_reduce(moment, Sum());
+        if (lane == 0) {
+            maxima[t] = maximum;
+            masses[t] = mass;
+            moments[t] = moment;
+        }
     }
-    __syncthreads();  // the tiles' figures are in
+    __syncthreads();  // every tile's numbers are written
 
-    float peak = NOTHING, mass = 0, moment = 0;
-    for (int t = threadIdx.x; t < tiles; t += THREADS) peak = fmaxf(peak, peaks[t]);
-    peak = over_block(peak, Max());
+    // The same three for the whole row.
+    float maximum = ABSENT_LOGIT;
+    float mass = 0;
+    float moment = 0;
+    for (int t = threadIdx.x; t < tiles; t += THREADS) maximum = fmaxf(maximum, maxima[t]);
+    maximum = block_reduce(maximum, Max());
     for (int t = threadIdx.x; t < tiles; t += THREADS) {
-        float shift = peaks[t] - peak, scale = expf(shift);
-        mass += scale * masses[t], moment += scale * moments[t] + scale * shift * masses[t];
+        float shift = maxima[t] - maximum;
+        float scale = expf(shift);
+        mass += scale * masses[t];
+        moment += scale * moments[t] + scale * shift * masses[t];
     }
-    mass = over_block(mass, Sum()), moment = over_block(moment, Sum());
+    mass = block_reduce(mass, Sum());
+    moment = block_reduce(moment, Sum());
 
-    float rest = mass;
+    float tail_mass = mass;
     if (k) {
         // With the tile's last id, this key is no better than that of the tile's best logit.
-        for (int t = threadIdx.x; t < tiles; t += THREADS) keys[t] = pack(peaks[t], first + (t + 1) * TILE - 1);
-        Key floor = sort_keys(keys, tiles, k);
-        // If candidates overflow, those that fitted give a higher floor, and we go again. Which ones fitted
-        // depends on timing; the final top k does not.
+        for (int t = threadIdx.x; t < tiles; t += THREADS)
+            keys[t] = pack_key(maxima[t], vocab_start + (t + 1) * TILE - 1);
+        Key threshold = sort_keys(keys, tiles, k);
+
+        // Collect the logits that reach the threshold. If they overflow `keys`, those that fitted give a higher
+        // threshold, and we go again. Which ones fitted depends on timing; the final top k does not.
         int count;
         do {
-            if (threadIdx.x == 0) found = 0;
+            if (threadIdx.x == 0) candidates_found = 0;
             __syncthreads();
             for (int t = warp; t < tiles; t += WARPS) {
-                if (pack(peaks[t], first + t * TILE) < floor) continue;
+                if (pack_key(maxima[t], vocab_start + t * TILE) < threshold) continue;
                 Tile tile(row, width, t);
 #pragma unroll
                 for (int i = 0; i < 8; ++i) {
-                    Key key = pack(tile[i], first + tile.id(i));
-                    if (tile.id(i) >= width || key < floor) continue;
-                    int slot = atomicAdd(&found, 1);
+                    Key key = pack_key(tile[i], vocab_start + tile.column(i));
+                    if (tile.column(i) >= width || key < threshold) continue;
+                    int slot = atomicAdd(&candidates_found, 1);
                     if (slot < MAX_TILES) keys[slot] = key;
                 }
             }
             __syncthreads();
-            count = found;
-            floor = sort_keys(keys, count < MAX_TILES ? count : MAX_TILES, k);
+            count = candidates_found;
+            threshold = sort_keys(keys, count < MAX_TILES ? count : MAX_TILES, k);
         } while (count > MAX_TILES);
-        for (int i = threadIdx.x; i < k; i += THREADS) top[row_index * k + i] = i < count ? keys[i] : NO_KEY;
+        for (int i = threadIdx.x; i < k; i += THREADS) top_keys[row_index * k + i] = i < count ? keys[i] : NO_KEY;
 
+        // Sum the tiles that hold any of the top k again, without those.
         for (int t = warp; t < tiles; t += WARPS) {
-            if (pack(peaks[t], first + t * TILE) < floor) continue;
+            if (pack_key(maxima[t], vocab_start + t * TILE) < threshold) continue;
             Tile tile(row, width, t);
-            float left = 0;
+            float remaining = 0;
 #pragma unroll
             for (int i = 0; i < 8; ++i)
-                if (pack(tile[i], first + tile.id(i)) < floor) left += __expf(tile[i] - peaks[t]);
-            left = over_warp(left, Sum());
-            if (lane == 0) masses[t] = left;
+                if (pack_key(tile[i], vocab_start + tile.column(i)) < threshold)
+                    remaining += __expf(tile[i] - maxima[t]);
+            remaining = warp_reduce(remaining, Sum());
+            if (lane == 0) masses[t] = remaining;
         }
         __syncthreads();  // the masses now leave out the top k
-        rest = 0;
-        for (int t = threadIdx.x; t < tiles; t += THREADS) rest += expf(peaks[t] - peak) * masses[t];
-        rest = over_block(rest, Sum());
+        tail_mass = 0;
+        for (int t = threadIdx.x; t < tiles; t += THREADS) tail_mass += expf(maxima[t] - maximum) * masses[t];
+        tail_mass = block_reduce(tail_mass, Sum());
     }
 
     if (threadIdx.x == 0) {
         float* summary = summaries + row_index * 4;
-        int64_t token = token_ids[row_index] - first;
-        summary[0] = peak + logf(mass);
-        summary[1] = logf(mass) - moment / mass;
-        summary[2] = token >= 0 && token < width ? row[token] : 0.0f;
-        summary[3] = at_least(peak + logf(rest), NOTHING);
+        int64_t token_column = token_ids[row_index] - vocab_start;
+        summary[0] = maximum + logf(mass);        // the log-sum-exp
+        summary[1] = logf(mass) - moment / mass;  // the entropy
+        summary[2] = token_column >= 0 && token_column < width ? row[token_column] : 0.0f;
+        summary[3] = clamp_min(maximum + logf(tail_mass), ABSENT_LOGIT);
     }
 }
 
 // A log-sum-exp that takes its terms one by one.
-struct LogSum {
-    float peak = NOTHING, mass = 0;
+struct LogSumExp {
+    float maximum = ABSENT_LOGIT;
+    float mass = 0;  // the sum of exp(term - maximum)
 
     __device__ void add(float logit) {
-        float higher = fmaxf(peak, logit);
-        mass = mass * expf(peak - higher) + expf(logit - higher), peak = higher;
+        float new_maximum = fmaxf(maximum, logit);
+        mass = mass * expf(maximum - new_maximum) + expf(logit - new_maximum);
+        maximum = new_maximum;
     }
-    // Joins the lanes' sums.
-    __device__ void join() {
-        float highest = over_warp(peak, Max());
-        mass = over_warp(mass * expf(peak - highest), Sum()), peak = highest;
+    // Afterwards every lane holds the sum of all lanes' terms.
+    __device__ void reduce_over_warp() {
+        float warp_maximum = warp_reduce(maximum, Max());
+        mass = warp_reduce(mass * expf(maximum - warp_maximum), Sum());
+        maximum = warp_maximum;
     }
-    __device__ float total() const { return peak + logf(mass); }
-    __device__ float log_share(float logit) const { return logit - peak - logf(mass); }
+    __device__ float total() const { return maximum + logf(mass); }
+    __device__ float log_softmax(float logit) const { return logit - maximum - logf(mass); }
 };
 
-// One warp a row. Each shard's keys are sorted, so a key's place among all is found by bisection.
+// Ops.merge, with one warp a row. Each shard's keys are sorted, so a key's rank among all is found by bisection.
 __global__ void __launch_bounds__(WARP)
-merge(const float* summaries, const Key* keys, int shards, int k, float* figures, int64_t* ids, float* buckets) {
-    const int64_t row = blockIdx.x, rows = gridDim.x;
-    LogSum whole, tail;
+merge(const float* summaries, const Key* keys, int shards, int k, float* statistics, int64_t* top_ids,
+      float* buckets) {
+    const int64_t row = blockIdx.x;
+    const int64_t rows = gridDim.x;
+    LogSumExp whole;
+    LogSumExp tail;
     for (int shard = threadIdx.x; shard < shards; shard += WARP) {
         const float* summary = summaries + (shard * rows + row) * 4;
-        whole.add(summary[0]), tail.add(summary[3]);
+        whole.add(summary[0]);
+        tail.add(summary[3]);
     }
-    whole.join();
+    whole.reduce_over_warp();
 
     for (int i = threadIdx.x; i < shards * k; i += WARP) {
-        int own = i / k, place = i % k;
-        const Key key = keys[(own * rows + row) * k + place];
+        int own_shard = i / k;
+        int rank = i % k;
+        const Key key = keys[(own_shard * rows + row) * k + rank];
         for (int shard = 0; shard < shards; ++shard) {
             const Key* others = keys + (shard * rows + row) * k;
-            int low = 0, high = shard == own ? 0 : k;
+            int low = 0;
+            int high = shard == own_shard ? 0 : k;
             while (low < high) {
                 int middle = (low + high) / 2;
-                // Only NO_KEY repeats. Lower shards go first, so that every place is taken once.
-                if (others[middle] > key || (others[middle] == key && shard < own)) low = middle + 1;
+                // Only NO_KEY repeats. Lower shards go first, so that every rank is taken once.
+                if (others[middle] > key || (others[middle] == key && shard < own_shard)) low = middle + 1;
                 else high = middle;
             }
-            place += low;
+            rank += low;
         }
-        if (place < k) ids[row * k + place] = id_of(key), buckets[row * (k + 1) + place] = value_of(key);
-        else tail.add(value_of(key));
+        if (rank < k) {
+            top_ids[row * k + rank] = id_of(key);
+            buckets[row * (k + 1) + rank] = logit_of(key);
+        } else {
+            tail.add(logit_of(key));
+        }
     }
-    tail.join();
+    tail.reduce_over_warp();
 
     if (threadIdx.x == 0) {
-        float entropy = 0, token_logit = 0;
+        float entropy = 0;
+        float token_logit = 0;
         for (int shard = 0; shard < shards; ++shard) {
             const float* summary = summaries + (shard * rows + row) * 4;
-            float log_share = whole.log_share(summary[0]);
-            entropy += expf(log_share) * (summary[1] - log_share), token_logit += summary[2];
+            float log_share = whole.log_softmax(summary[0]);
+            entropy += expf(log_share) * (summary[1] - log_share);
+            token_logit += summary[2];
         }
-        figures[row * 3] = whole.total();
-        figures[row * 3 + 1] = entropy;
-        figures[row * 3 + 2] = token_logit - whole.total();
+        statistics[row * 3] = whole.total();
+        statistics[row * 3 + 1] = entropy;
+        statistics[row * 3 + 2] = token_logit - whole.total();
         buckets[row * (k + 1) + k] = tail.total();
     }
 }

@@ -44,7 +44,9 @@ inline void* scheduler[5];
 inline std::function<void()> kernel;
 
 inline void require(bool condition, const char* message) {
-    if (!condition) fprintf(stderr, "emulation: %s\n", message), abort();
+    if (condition) return;
+    fprintf(stderr, "emulation: %s\n", message);
+    abort();
 }
 
 // swapcontext costs a system call; these builtins cost nanoseconds.
@@ -55,12 +57,17 @@ inline void require(bool condition, const char* message) {
 
 inline void wait(State state, int line) {
     Fiber& self = fibers[threadIdx.x];
-    self.state = state, self.line = line;
+    self.state = state;
+    self.line = line;
     swap(self.jump, scheduler);
 }
 
-inline void live() {
-    for (;;) kernel(), wait(DONE, 0);
+// A fiber's whole life: it runs the current kernel once for each block.
+inline void run_fiber() {
+    for (;;) {
+        kernel();
+        wait(DONE, 0);
+    }
 }
 
 [[gnu::noipa]] inline void start() {
@@ -68,7 +75,7 @@ inline void live() {
     getcontext(&context);
     context.uc_stack.ss_size = 1 << 18;
     context.uc_stack.ss_sp = mmap(nullptr, 1 << 18, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    makecontext(&context, live, 0);
+    makecontext(&context, run_fiber, 0);
     setcontext(&context);
 }
 
@@ -82,7 +89,10 @@ inline void live() {
 inline void run_warp(int warp, bool backwards) {
     Fiber* lanes = fibers + warp * 32;
     do {
-        for (int i = 0; i < 32; ++i) threadIdx.x = warp * 32 + (backwards ? 31 - i : i), resume(fibers[threadIdx.x]);
+        for (int i = 0; i < 32; ++i) {
+            threadIdx.x = warp * 32 + (backwards ? 31 - i : i);
+            resume(fibers[threadIdx.x]);
+        }
         for (int i = 0; i < 32; ++i) {
             require(lanes[i].state == lanes[0].state && lanes[i].line == lanes[0].line, "a warp diverged");
             lanes[i].received = lanes[lanes[i].partner].sent;
@@ -108,7 +118,8 @@ inline void run_block(int warps, bool backwards) {
 inline float __shfl_xor_sync(unsigned mask, float value, int step) {
     emulation::require(mask == 0xffffffffu, "only whole warps are emulated");
     emulation::Fiber& self = emulation::fibers[threadIdx.x];
-    self.sent = value, self.partner = (threadIdx.x % 32) ^ step;
+    self.sent = value;
+    self.partner = (threadIdx.x % 32) ^ step;
     emulation::wait(emulation::SHUFFLE, step);
     return self.received;
 }
