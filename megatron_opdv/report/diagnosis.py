@@ -2,37 +2,51 @@
 
 from pathlib import Path
 
-from megatron_opdv.data.types import RowSource
+from megatron_opdv.data.types import Row, RowSource
 from megatron_opdv.evaluation.diagnosis.figures import margin_span
 from megatron_opdv.evaluation.diagnosis.verdict import FAULTS
-from megatron_opdv.report.cards import Card, Reply, make_card, spread
+from megatron_opdv.report.cards import Card, Reply, Section, make_card, sample_evenly
 from megatron_opdv.report.page import write_page
 from megatron_opdv.storage import Record
 
 _VERDICTS = {True: "right", False: "wrong", None: ""}
 
 
-def write_diagnosis(found: Record, rows: RowSource, output: Path) -> None:
-    """`found` is what diagnosis.json holds, and `rows` the data that it is about."""
-    verdict = found["verdict"]
-    answers = {each["row"]: each for each in verdict["answers"]}
+def write_diagnosis(diagnosis: Record, rows: RowSource, output: Path) -> None:
+    """Write the page of a diagnosis.
 
-    def card(index: int) -> Card:
-        row, each = rows[index], answers[index]
-        replies = [
-            Reply(label, each[key], _VERDICTS[each[f"{key}_correct"]])
-            for key, label in (("full", "Full image"), ("crop", "Crop"))
-        ]
-        return make_card(row, row.answers, replies, found["settings"]["positive_view"])
+    Args:
+        diagnosis: What diagnosis.json holds.
+        rows: The data that was diagnosed.
+        output: The HTML file to write.
+    """
+    spans = [margin_span(interval, "+.2f") for interval in diagnosis["intervals"]]
+    write_page("diagnosis", output, **diagnosis, sections=_sections(diagnosis, rows), spans=spans)
+
+
+def _sections(diagnosis: Record, rows: RowSource) -> list[Section]:
+    """Return the rows to look at: those of each fault, and unanswered ones whose two responses differ."""
+    verdict = diagnosis["verdict"]
+    crop_view = diagnosis["settings"]["positive_view"]
+    records = {record["row"]: record for record in verdict["answers"]}
 
     groups = {FAULTS[fault].capitalize(): indices for fault, indices in verdict["faulty_rows"].items()}
     groups["The responses disagree"] = [
-        index for index, each in answers.items() if each["full_correct"] is None and not each["agree"]
+        index for index, record in records.items() if record["full_correct"] is None and not record["agree"]
     ]
-    sections = [
-        (title, len(indices), list(map(card, shown)))
-        for (title, indices), shown in zip(groups.items(), spread(list(groups.values())), strict=True)
-        if indices
+
+    sections = []
+    shown_groups = sample_evenly(list(groups.values()))
+    for (title, indices), shown in zip(groups.items(), shown_groups, strict=True):
+        if indices:
+            cards = [_card(rows[index], records[index], crop_view) for index in shown]
+            sections.append(Section(title, len(indices), cards))
+    return sections
+
+
+def _card(row: Row, record: Record, crop_view: str) -> Card:
+    replies = [
+        Reply("Full image", record["full"], _VERDICTS[record["full_correct"]]),
+        Reply("Crop", record["crop"], _VERDICTS[record["crop_correct"]]),
     ]
-    spans = [margin_span(interval, "+.2f") for interval in found["intervals"]]
-    write_page("diagnosis", output, **found, sections=sections, spans=spans)
+    return make_card(row, row.answers, replies, crop_view)

@@ -1,13 +1,13 @@
 """The page of `opdv eval`: before and after, by category, and the rows that were fixed and broken."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_opdv.evaluation.intervals import SIGNIFICANT, show
 from megatron_opdv.evaluation.questions import Question
 from megatron_opdv.evaluation.results import COUNTS, Comparison, Graded
-from megatron_opdv.report.cards import Card, Reply, make_card, spread
+from megatron_opdv.report.cards import Card, Reply, Section, make_card, sample_evenly
 from megatron_opdv.report.page import write_page
 from megatron_opdv.storage import Record
 
@@ -15,16 +15,29 @@ MAX_CATEGORIES = 40  # of a set, the largest
 _VERDICTS = {True: "right", False: "wrong", None: "unread"}
 
 
+@dataclass(frozen=True)
+class _Group:
+    """The questions of one set that fall under one title."""
+
+    set_index: int
+    title: str
+    models: list[str]  # the names of those whose responses are shown
+    questions: list[Question]
+
+
 def write_evaluation(comparison: Comparison, output: Path) -> None:
+    """Write the page of an evaluation of one or more models to the HTML file `output`."""
     models = comparison.summary["models"]
     # Two models are before and after; more, or one, go by their names.
-    labels = dict(zip(models, ("Before", "After") if len(models) == 2 else models, strict=True))
+    titles = ["Before", "After"] if len(models) == 2 else list(models)
+    labels = dict(zip(models, titles, strict=True))
+
     sections = _sections(comparison, labels)
+    first_model = next(iter(models.values()))
     sets = []
-    for place, questions in enumerate(comparison.sets):
-        categories = next(iter(models.values()))["scores"][questions.name]["categories"]
-        largest = sorted(categories, key=lambda category: -categories[category]["rows"])[:MAX_CATEGORIES]
-        sets.append((questions, sorted(largest), sections[place]))
+    for set_index, question_set in enumerate(comparison.sets):
+        categories = _largest_categories(first_model["scores"][question_set.name]["categories"])
+        sets.append((question_set, categories, sections[set_index]))
     write_page(
         "evaluation",
         output,
@@ -33,44 +46,74 @@ def write_evaluation(comparison: Comparison, output: Path) -> None:
         sets=sets,
         counts=COUNTS,
         show=show,
-        change=_change,
+        describe_change=_describe_change,
     )
 
 
-def _change(paired: Record) -> str:
+def _largest_categories(scores: Record) -> list[str]:
+    """Return the names of the categories with the most rows, in alphabetical order."""
+    by_size = sorted(scores, key=lambda category: -scores[category]["rows"])
+    return sorted(by_size[:MAX_CATEGORIES])
+
+
+def _describe_change(paired: Record) -> str:
     if paired["p_value"] >= SIGNIFICANT:
         return "no clear change"
     return "better" if paired["gained"] > paired["lost"] else "worse"
 
 
-def _sections(comparison: Comparison, labels: dict[str, str]) -> dict[int, list[tuple[str, int, list[Card]]]]:
-    """For each set: a title, how many rows fall under it, and those that are shown."""
-    first, *others = comparison.graded
-    groups: list[tuple[int, str, list[str], list[Question]]] = []  # set, title, models, rows
-    for place, questions in enumerate(comparison.sets):
-        asked, before = questions.questions, comparison.graded[first][place]
-        if not others:
-            groups.append((place, "Wrong", [first], [q for q in asked if not before.is_right(q)]))
-        for name in others:
-            after, by = comparison.graded[name][place], f" by {name}" if len(others) > 1 else ""
-            changed = [q for q in asked if before.is_right(q) != after.is_right(q)]
-            groups.append((place, f"Broken{by}", [first, name], [q for q in changed if before.is_right(q)]))
-            groups.append((place, f"Fixed{by}", [first, name], [q for q in changed if after.is_right(q)]))
-    sections: dict[int, list[tuple[str, int, list[Card]]]] = defaultdict(list)
-    for (place, title, names, rows), shown in zip(groups, spread([g[-1] for g in groups]), strict=True):
-        graded = [(labels[name], comparison.graded[name][place]) for name in names]
-        cards = [
-            make_card(row, question.answers, _replies(question, graded))
-            for question, row in zip(shown, comparison.sets[place].read(shown), strict=True)
-        ]
-        sections[place] += [(title, len(rows), cards)] if rows else []
+def _sections(comparison: Comparison, labels: dict[str, str]) -> dict[int, list[Section]]:
+    """Return the sections of each set, by its index. The page's cards are shared among them all."""
+    groups = []
+    for set_index in range(len(comparison.sets)):
+        groups += _groups_of_set(comparison, set_index)
+
+    sections: dict[int, list[Section]] = defaultdict(list)
+    shown_groups = sample_evenly([group.questions for group in groups])
+    for group, shown in zip(groups, shown_groups, strict=True):
+        if group.questions:
+            cards = _cards(comparison, group, shown, labels)
+            sections[group.set_index].append(Section(group.title, len(group.questions), cards))
     return sections
 
 
-def _replies(question: Question, graded: Sequence[tuple[str, Graded]]) -> list[Reply]:
-    return [
-        Reply(label, one.response(question), _VERDICTS[one.verdicts[question.row]])
-        if question.row in one.records
-        else Reply(label, "", "skipped")
-        for label, one in graded
-    ]
+def _groups_of_set(comparison: Comparison, set_index: int) -> list[_Group]:
+    """Find what each later model broke and fixed against the first, or what a lone model got wrong."""
+    first, *later_models = comparison.graded
+    questions = comparison.sets[set_index].questions
+    before = comparison.graded[first][set_index]
+    right_before = [question for question in questions if before.is_right(question)]
+    wrong_before = [question for question in questions if not before.is_right(question)]
+    if not later_models:
+        return [_Group(set_index, "Wrong", [first], wrong_before)]
+
+    groups = []
+    for name in later_models:
+        after = comparison.graded[name][set_index]
+        broken = [question for question in right_before if not after.is_right(question)]
+        fixed = [question for question in wrong_before if after.is_right(question)]
+        by_whom = f" by {name}" if len(later_models) > 1 else ""
+        groups.append(_Group(set_index, f"Broken{by_whom}", [first, name], broken))
+        groups.append(_Group(set_index, f"Fixed{by_whom}", [first, name], fixed))
+    return groups
+
+
+def _cards(
+    comparison: Comparison, group: _Group, shown: list[Question], labels: dict[str, str]
+) -> list[Card]:
+    """Read the rows of a group's questions in `shown`, and give each a card with the models' responses."""
+    rows = comparison.sets[group.set_index].read(shown)
+    cards = []
+    for question, row in zip(shown, rows, strict=True):
+        replies = []
+        for name in group.models:
+            graded = comparison.graded[name][group.set_index]
+            replies.append(_reply(labels[name], graded, question))
+        cards.append(make_card(row, question.answers, replies))
+    return cards
+
+
+def _reply(label: str, graded: Graded, question: Question) -> Reply:
+    if question.row not in graded.records:
+        return Reply(label, "", "skipped")
+    return Reply(label, graded.response(question), _VERDICTS[graded.verdicts[question.row]])

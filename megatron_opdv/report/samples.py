@@ -1,108 +1,173 @@
-"""The few rows that a run keeps with their views and the margin of each token."""
+"""Reads the few rows that a run keeps with their views and the margin of each token."""
 
 import base64
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from megatron_opdv.run.reader import Run
 from megatron_opdv.run.warnings import number
-from megatron_opdv.storage import RUN_FOLDER, parse_object
+from megatron_opdv.storage import RUN_FOLDER, Record, parse_object
 
 # These bound the page's size, however long the run.
-MAX_STEPS, MAX_ROWS, MAX_RESPONSES, MAX_TOKENS, MAX_CHARACTERS, MAX_IMAGE_BYTES = 4, 4, 8, 1024, 4000, 500_000
-VIEWS = {"student": "Student", "positive": "Positive Teacher", "negative": "Negative Teacher"}
-LEVELS = (0.02, 0.1, 0.5, 2.0)  # sizes of margin, in nats, at which the colour deepens
+MAX_STEPS = 4
+MAX_ROWS = 4  # of a step
+MAX_RESPONSES = 8  # of a row
+MAX_TOKENS = 1024  # of a response
+MAX_CHARACTERS = 4000  # of any one text
+MAX_IMAGE_BYTES = 500_000
+MAX_SAMPLE_BYTES = 2**26
+
+VIEW_CAPTIONS = {"student": "Student", "positive": "Positive Teacher", "negative": "Negative Teacher"}
+MARGIN_LEVELS = (0.02, 0.1, 0.5, 2.0)  # sizes of margin, in nats, at which the colour deepens
 
 
 @dataclass(frozen=True)
 class Token:
+    """One token of a response."""
+
     text: str
-    margin: float | None
+    margin: float | None  # None where the method has no margins
 
     @property
-    def shade(self) -> str:
+    def css_classes(self) -> str:
+        """The classes that colour the token by its margin's sign and size, such as "up l2"."""
         if self.margin is None:
             return ""
-        return f"{'up' if self.margin > 0 else 'down'} l{sum(abs(self.margin) >= level for level in LEVELS)}"
+        direction = "up" if self.margin > 0 else "down"
+        depth = sum(abs(self.margin) >= level for level in MARGIN_LEVELS)
+        return f"{direction} l{depth}"
 
 
 @dataclass
 class ShownResponse:
+    """A response, which stands for all of a row's responses that have the same tokens."""
+
     tokens: list[Token]
-    left_out: int
-    correct: bool | None
-    count: int = 0  # equal responses are shown once
+    left_out: int  # the number of tokens beyond MAX_TOKENS
+    correct: bool | None  # None where the row has no answer
+    count: int = 0  # of the responses that it stands for
 
 
 @dataclass(frozen=True)
 class ShownRow:
-    row: str
+    """A training row, with what the models saw and what the student answered."""
+
+    row: str  # its index in the data
     problem: str
     answer: str | None
-    views: list[tuple[str, str]]  # caption, base64 of a JPEG
-    responses: list[ShownResponse]
+    views: list[tuple[str, str]]  # a caption and the base64 of a JPEG
+    responses: list[ShownResponse]  # the most frequent first
 
 
 def read_samples(run: Run) -> list[tuple[int, list[ShownRow]]]:
-    """Steps from the newest to the oldest, evenly spread. A sample that is half written is left out."""
-    last = run.metrics[-1]["step"] if run.metrics else 0
-    steps = [(step, path) for step, path in _numbered(run.folder / "samples", "step_") if step <= last][::-1]
+    """Read the samples of a few evenly spread steps. A sample that is half written is left out.
+
+    Returns:
+        Each step's number and rows, the newest step first.
+    """
+    last_step = run.metrics[-1]["step"] if run.metrics else 0
+    folders = _numbered_folders(run.folder / "samples", prefix="step_")
+    steps = sorted((step for step in folders if step <= last_step), reverse=True)
     if len(steps) > MAX_STEPS:
-        steps = [steps[round(i * (len(steps) - 1) / (MAX_STEPS - 1))] for i in range(MAX_STEPS)]
-    found = [(step, [_read_sample(row) for _, row in _numbered(path, "")[:MAX_ROWS]]) for step, path in steps]
-    return [(step, list(filter(None, samples))) for step, samples in found if any(samples)]
+        positions = [index * (len(steps) - 1) / (MAX_STEPS - 1) for index in range(MAX_STEPS)]
+        steps = [steps[round(position)] for position in positions]
+
+    samples = []
+    for step in steps:
+        rows = _read_step(folders[step])
+        if rows:
+            samples.append((step, rows))
+    return samples
 
 
-def _numbered(folder: Path, prefix: str) -> list[tuple[int, Path]]:
-    paths = (path for path in folder.glob("*") if re.fullmatch(rf"{prefix}[0-9]+", path.name))
-    return sorted((int(path.name.removeprefix(prefix)), path) for path in paths)
+def _numbered_folders(parent: Path, prefix: str = "") -> dict[int, Path]:
+    """Return the entries of a folder that are named `prefix` and a number, by that number."""
+    folders = {}
+    for path in parent.glob("*"):
+        if re.fullmatch(rf"{prefix}[0-9]+", path.name):
+            folders[int(path.name.removeprefix(prefix))] = path
+    return folders
 
 
-def _read(path: Path, limit: int) -> bytes:
-    try:
-        return path.read_bytes() if path.is_file() and path.stat().st_size <= limit else b""
-    except OSError:
-        return b""
+def _read_step(folder: Path) -> list[ShownRow]:
+    row_folders = _numbered_folders(folder)
+    rows = [_read_row(row_folders[index]) for index in sorted(row_folders)[:MAX_ROWS]]
+    return [row for row in rows if row]
 
 
-def _read_sample(folder: Path) -> ShownRow | None:
-    content = parse_object(_read(folder / "sample.json", 2**26))
-    if content is None:
+def _read_row(folder: Path) -> ShownRow | None:
+    path = folder / "sample.json"
+    sample = parse_object(_read_or_empty(path, MAX_SAMPLE_BYTES))
+    if sample is None:
         return None
-    RUN_FOLDER.check(content, folder / "sample.json")
-    responses: dict[tuple[Token, ...], ShownResponse] = {}
-    for response in _list(content.get("responses")):
-        if not isinstance(response, dict):
-            continue
-        texts, margins = _list(response.get("tokens")), _list(response.get("margins"))
-        if len(margins) != len(texts):
-            margins = [None] * len(texts)
-        tokens = [Token(_cut(text), number(margin)) for text, margin in zip(texts, margins, strict=True)]
-        key = tuple(Token(token.text, None) for token in tokens)
-        correct = None if response.get("correct") is None else bool(response["correct"])
-        shown = ShownResponse(tokens[:MAX_TOKENS], max(0, len(tokens) - MAX_TOKENS), correct)
-        responses.setdefault(key, shown).count += 1
-    images = {caption: _read(folder / f"{name}.jpg", MAX_IMAGE_BYTES) for name, caption in VIEWS.items()}
-    views = [(caption, base64.b64encode(data).decode()) for caption, data in images.items() if _is_jpeg(data)]
+    RUN_FOLDER.check(sample, path)
+    problem = _truncated(sample.get("problem") or "")
+    answer = sample.get("answer")
     return ShownRow(
         row=folder.name,
-        problem=_cut(content.get("problem") or "").replace("<image>", "").strip(),
-        answer=None if content.get("answer") is None else _cut(content["answer"]),
-        views=views,
-        responses=sorted(responses.values(), key=lambda each: -each.count)[:MAX_RESPONSES],
+        problem=problem.replace("<image>", "").strip(),
+        answer=None if answer is None else _truncated(answer),
+        views=_read_views(folder),
+        responses=_distinct_responses(_list_or_empty(sample.get("responses"))),
     )
 
 
-def _is_jpeg(data: bytes) -> bool:
+def _read_views(folder: Path) -> list[tuple[str, str]]:
+    views = []
+    for name, caption in VIEW_CAPTIONS.items():
+        data = _read_or_empty(folder / f"{name}.jpg", MAX_IMAGE_BYTES)
+        if _is_whole_jpeg(data):
+            views.append((caption, base64.b64encode(data).decode()))
+    return views
+
+
+def _distinct_responses(records: list[Any]) -> list[ShownResponse]:
+    """Merge the responses that have the same tokens, and return the most frequent ones."""
+    responses: dict[tuple[str, ...], ShownResponse] = {}
+    for record in records:
+        if not isinstance(record, dict):
+            continue
+        tokens = _tokens(record)
+        texts = tuple(token.text for token in tokens)
+        if texts not in responses:
+            correct = record.get("correct")
+            responses[texts] = ShownResponse(
+                tokens=tokens[:MAX_TOKENS],
+                left_out=max(0, len(tokens) - MAX_TOKENS),
+                correct=None if correct is None else bool(correct),
+            )
+        responses[texts].count += 1
+    by_frequency = sorted(responses.values(), key=lambda response: -response.count)
+    return by_frequency[:MAX_RESPONSES]
+
+
+def _tokens(response: Record) -> list[Token]:
+    texts = _list_or_empty(response.get("tokens"))
+    margins = _list_or_empty(response.get("margins"))
+    if len(margins) != len(texts):
+        margins = [None] * len(texts)
+    return [Token(_truncated(text), number(margin)) for text, margin in zip(texts, margins, strict=True)]
+
+
+def _read_or_empty(path: Path, max_bytes: int) -> bytes:
+    """Return a file's content, or nothing if it is missing, unreadable or too large."""
+    with suppress(OSError):
+        if path.is_file() and path.stat().st_size <= max_bytes:
+            return path.read_bytes()
+    return b""
+
+
+def _is_whole_jpeg(data: bytes) -> bool:
     return data.startswith(b"\xff\xd8") and data.endswith(b"\xff\xd9")
 
 
-def _list(value: Any) -> list[Any]:
+def _list_or_empty(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _cut(value: Any) -> str:
+def _truncated(value: Any) -> str:
     text = str(value)
     return text if len(text) <= MAX_CHARACTERS else text[:MAX_CHARACTERS] + "…"

@@ -5,14 +5,14 @@ from hypothesis import strategies as st
 
 from megatron_opdv.cli import main
 from megatron_opdv.report import write_report
-from megatron_opdv.report.charts import figure, line_chart
-from megatron_opdv.report.page import CURVES, MORE_CURVES
+from megatron_opdv.report.charts import format_number, line_chart
+from megatron_opdv.report.run import CURVES, MORE_CURVES
 from megatron_opdv.run.reader import read_runs
 from tests.report.runs import HOSTILE, healthy, write_run, write_sample
 
 
 def test_points_lie_where_the_axes_say():
-    chart = line_chart([[(1, 2.0), (5, -1.0), (10, 3.0)], []], figure)
+    chart = line_chart([[(1, 2.0), (5, -1.0), (10, 3.0)], []], format_number)
     xs, ys = ({label: place for place, label in ticks} for ticks in (chart.x_ticks, chart.y_ticks))
     assert (xs["0"], xs["10"], ys["3"], ys["-1"]) == (0, 100, 0, 100)
     assert [curve.points for curve in chart.curves] == [[(10, ys["2"]), (50, ys["-1"]), (100, ys["3"])]]
@@ -32,7 +32,7 @@ def test_a_long_run_stays_small_and_keeps_its_spike(tmp_path):
         "3400",
         "100",
     ]
-    chart = line_chart([read_runs([run])[0].series("loss")], figure)
+    chart = line_chart([read_runs([run])[0].series("loss")], format_number)
     assert chart.y_ticks[-1] == (0, "10") and min(y for _, y in chart.curves[0].band) == 10
 
 
@@ -109,8 +109,8 @@ def test_two_runs_in_a_browser(visit, tmp_path):
 
     loss = page.locator(".chart", has_text="Loss")
     assert loss.locator("polyline").count() == 2
-    loss.locator(".probe").nth(3).hover()
-    assert loss.locator(".probe p:visible").inner_text() == "step 4\na/run 0.25\nb/run 0.25"
+    loss.locator(".tooltip").nth(3).hover()
+    assert loss.locator(".tooltip p:visible").inner_text() == "step 4\na/run 0.25\nb/run 0.25"
     assert "b/run · From step 10, last at step 12" in page.locator(".warning").inner_text()
     assert page.locator(".bars p").all_inner_texts()[::2] == [
         "6 s 60% · a/run",

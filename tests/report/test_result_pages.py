@@ -11,7 +11,7 @@ from megatron_opdv.evaluation.diagnosis.figures import Trajectory, diagnose
 from megatron_opdv.evaluation.diagnosis.verdict import Answers
 from megatron_opdv.evaluation.questions import Question, QuestionSet
 from megatron_opdv.evaluation.results import Comparison, Graded, summarise
-from megatron_opdv.report.cards import MAX_CARDS, spread
+from megatron_opdv.report.cards import MAX_CARDS, sample_evenly
 from megatron_opdv.report.diagnosis import write_diagnosis
 from megatron_opdv.report.evaluation import write_evaluation
 from tests.evaluation.benchmark_files import png
@@ -27,7 +27,9 @@ REDS = """all => all.map(image => {
 
 
 def cells(page, table):
-    return [row.locator("th, td").all_inner_texts() for row in page.locator(f"{table} tr").all()]
+    """Return the texts of the table that a selector finds, row by row."""
+    rows = page.locator(f"{table} tr").all()
+    return [row.locator("th, td").all_inner_texts() for row in rows]
 
 
 def test_before_and_after_in_a_browser(visit, evaluate, engine, copies, tiny_model, tmp_path):  # noqa: F811
@@ -61,16 +63,25 @@ def test_before_and_after_in_a_browser(visit, evaluate, engine, copies, tiny_mod
 
 
 def compared(count, text, category, image, *models):
-    """Each model is a name, and a function from a row's number to its verdict, or to "skipped"."""
-    questions = [Question(i, text, (text,), {}, i, (category(i),)) for i in range(count)]
+    """Build a comparison on one set of `count` rows, in which every question, answer and response is `text`.
+
+    Args:
+        category: A function from a row's index to its category.
+        image: Every row's image, as bytes.
+        models: Each is a name, and a function from a row's index to its verdict, or to "skipped".
+    """
+    questions = [Question(index, text, (text,), {}, index, (category(index),)) for index in range(count)]
 
     def read(wanted):
-        return (Row(q.row, text, f"<image>{text}", (image,), bbox=(2, 2, 12, 12)) for q in wanted)
+        for question in wanted:
+            yield Row(question.row, text, f"<image>{text}", (image,), bbox=(2, 2, 12, 12))
 
-    sets, graded = [QuestionSet("set", text, "set", questions, "", read)], {}
+    sets = [QuestionSet("set", text, "set", questions, "", read)]
+    graded = {}
     for name, verdict in models:
-        verdicts = {i: verdict(i) for i in range(count) if verdict(i) != "skipped"}
-        graded[name] = [Graded({i: {"response": text, "truncated": False} for i in verdicts}, verdicts)]
+        verdicts = {index: verdict(index) for index in range(count) if verdict(index) != "skipped"}
+        records = {index: {"response": text, "truncated": False} for index in verdicts}
+        graded[name] = [Graded(records, verdicts)]
     return Comparison(sets, graded, summarise(sets, graded), {})
 
 
@@ -105,7 +116,7 @@ def test_the_page_does_not_grow_with_the_rows(tmp_path):
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.integers(0, 90), max_size=60))
 def test_cards_are_shared_fairly(sizes):
-    shown = spread([range(size) for size in sizes])
+    shown = sample_evenly([range(size) for size in sizes])
     assert sum(map(len, shown)) == min(MAX_CARDS, sum(sizes))
     for size, rows in zip(sizes, shown, strict=True):
         assert rows == sorted(set(rows)) and len(rows) >= min(size, max(map(len, shown)) - 1)
