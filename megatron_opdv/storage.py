@@ -4,32 +4,47 @@ import fcntl
 import json
 import math
 import os
+import shutil
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from megatron_opdv.errors import UserError
 
-type Record = dict[str, Any]
+type Record = dict[str, Any]  # a JSON object
+
+
+class NewerFormatError(UserError):
+    """A later release wrote this record, in a format that this one cannot read."""
 
 
 @dataclass(frozen=True)
 class Format:
-    version: int  # the one that this release writes, and the newest that it reads
+    """One kind of stored record. `megatron_opdv.migrations` turns its older forms into today's."""
+
+    version: int  # the newest that this release writes and reads
 
     def stamp(self, record: Record) -> Record:
+        """Return the record with `format_version` as its first key. A version that it already has stays."""
         return {"format_version": self.version, **record}
 
     def check(self, record: Record, where: str | Path) -> None:
-        version = record.get("format_version", 1)
+        """Raise NewerFormatError, naming `where`, unless this release can read the record's version."""
+        version = record.get("format_version", 1)  # rollouts that users write need not have one
         if type(version) is not int or version > self.version:
-            raise UserError(
+            raise NewerFormatError(
                 f"{where} has format version {version!r}, and this release reads up to {self.version}. "
                 "Upgrade megatron-opdv."
             )
 
     def read(self, path: Path) -> Record:
+        """Return the record in a JSON file.
+
+        Raises:
+            UserError: If the file is unreadable, is not ours, or is of a later release.
+        """
         try:
             record = json.loads(path.read_bytes())
         except (OSError, ValueError) as error:
@@ -40,7 +55,9 @@ class Format:
         return record
 
     def write(self, path: Path, record: Record) -> None:
-        write_whole(path, json.dumps(self.stamp(record), indent=1) + "\n")
+        """Write the record, with its version, as a JSON file. The file is replaced atomically."""
+        text = json.dumps(self.stamp(record), indent=1)
+        write_whole(path, text + "\n")
 
 
 RUN_FOLDER = Format(1)  # config.json, and the metrics, validations and samples beside it
@@ -57,13 +74,16 @@ EXPORT_SPLIT_KEY = "opdv_split"
 
 
 class Line(NamedTuple):
+    """One line of a JSON lines file."""
+
     number: int  # from 1
-    offset: int
-    record: Record | None  # None where it is no JSON object
+    offset: int  # of its first byte in the file
+    record: Record | None  # None if the line is not a JSON object
     ended: bool  # False for a last line that a crash has cut, or that is still being written
 
 
 def parse_object(text: bytes) -> Record | None:
+    """Return the JSON object in `text`, or None if it holds anything else."""
     try:
         content = json.loads(text)
     except (ValueError, RecursionError):
@@ -72,43 +92,75 @@ def parse_object(text: bytes) -> Record | None:
 
 
 def read_lines(path: Path) -> Iterator[Line]:
-    """The lines of a JSON lines file that are not blank."""
+    """Yield each line of a JSON lines file that is not blank, damaged ones included."""
+    offset = 0
     with path.open("rb") as file:
-        for number, text in enumerate(iter(file.readline, b""), start=1):
+        for number, text in enumerate(file, start=1):
             if text.strip():
-                yield Line(number, file.tell() - len(text), parse_object(text), text.endswith(b"\n"))
+                yield Line(number, offset, parse_object(text), ended=text.endswith(b"\n"))
+            offset += len(text)
 
 
 def read_records(path: Path) -> list[Record]:
-    """The whole records of a JSON lines file; none if it does not exist."""
-    return [line.record for line in read_lines(path) if line.record] if path.exists() else []
+    """Return the records of a JSON lines file, without its damaged lines. A missing file has none."""
+    if not path.exists():
+        return []
+    return [line.record for line in read_lines(path) if line.record]
 
 
 def write_records(path: Path, records: Iterable[Record]) -> None:
-    write_whole(path, "".join(map(json_line, records)))
+    """Write the records as a JSON lines file. The file is replaced atomically."""
+    lines = [json_line(record) for record in records]
+    write_whole(path, "".join(lines))
 
 
-def json_line(record: dict[str, Any]) -> str:
-    """JSON has no NaN, so a number that is not finite becomes null."""
+def json_line(record: Record) -> str:
+    """Return the record as one line of JSON. JSON has no NaN, so a number that is not finite becomes null."""
+    finite = {key: _null_if_not_finite(value) for key, value in record.items()}
+    return json.dumps(finite) + "\n"
 
-    def finite(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [finite(item) for item in value]
-        return None if isinstance(value, float) and not math.isfinite(value) else value
 
-    return json.dumps({key: finite(value) for key, value in record.items()}) + "\n"
+def _null_if_not_finite(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_null_if_not_finite(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """Yield a hidden path to write. When the block ends, that file atomically takes the place of `target`.
+
+    If the block raises, `target` stays as it was. If `target` is a link, the file behind it is not changed.
+    """
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name}.partial")
+    try:
+        yield partial
+        flush(partial)
+        partial.replace(target)
+    except BaseException:
+        partial.unlink(missing_ok=True)
+        raise
 
 
 def write_whole(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    flush(partial)
-    partial.replace(path)
+    """Write a text file atomically: after a crash, `path` holds either all of `text` or what it held."""
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def copy_whole(source: Path, target: Path) -> None:
+    """Copy a file atomically, into a file that has no other hard link. `source` may be `target` itself."""
+    if source.resolve() == target.resolve() and target.stat().st_nlink == 1:
+        return
+    with replacing(target) as partial:
+        shutil.copyfile(source, partial)
 
 
 def lock_or_refuse(file: BinaryIO, refusal: str) -> None:
-    """Lock a file until it is closed. `refusal` is the error if another process holds the lock."""
+    """Lock a file until it is closed. If another process holds the lock, raise `UserError(refusal)`."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

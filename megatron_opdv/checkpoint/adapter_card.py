@@ -36,14 +36,16 @@ vLLM reads only the weights from this folder, so its command must carry the limi
 """
 
 
-def vllm_command(base: str, adapter: str, rank: int, processor_kwargs: dict[str, Any]) -> str:
-    """Return the shell command that serves `adapter` on `base`, with these settings of the processor."""
-    words = ["vllm", "serve", base, "--enable-lora", "--lora-modules", f"adapter={adapter}"]
-    words += ["--max-lora-rank", str(lora_rank_limit(rank) or rank)]
+def adapter_card(base_model: str, rank: int, processor_kwargs: dict[str, Any]) -> str:
+    """Return the text of an exported adapter's README.md.
+
+    Args:
+        base_model: The name or the folder of the model that the adapter is for.
+        rank: The adapter's LoRA rank.
+        processor_kwargs: The settings with which the base model's processor resizes images as in training.
+    """
+    command = ["vllm", "serve", base_model, "--enable-lora", "--lora-modules", "adapter=ADAPTER"]
+    command += ["--max-lora-rank", str(lora_rank_limit(rank) or rank)]
     if processor_kwargs:
-        words += ["--mm-processor-kwargs", json.dumps(processor_kwargs)]
-    return shlex.join(words)
-
-
-def adapter_card(base: str, rank: int, processor_kwargs: dict[str, Any]) -> str:
-    return _CARD.format(command=vllm_command(base, "ADAPTER", rank, processor_kwargs))
+        command += ["--mm-processor-kwargs", json.dumps(processor_kwargs)]
+    return _CARD.format(command=shlex.join(command))

@@ -8,144 +8,216 @@ import shutil
 import zlib
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from megatron_opdv.errors import UserError
 from megatron_opdv.migrations.checkpoint import upgrade_manifest
-from megatron_opdv.storage import CHECKPOINT, flush, write_whole
+from megatron_opdv.storage import CHECKPOINT, NewerFormatError, Record, flush, write_whole
 
 log = logging.getLogger(__name__)
 
-TRACKER = "latest_checkpointed_iteration.txt"
+TRACKER = "latest_checkpointed_iteration.txt"  # as in Megatron: it holds the step to resume from
 MANIFEST = "opdv.json"
 BEST = "best"  # a link to one of the checkpoints
 
+_VERIFY_THREADS = 8
+_CHECKSUM_BLOCK_BYTES = 2**22
+
 
 class Keeping(NamedTuple):
-    """Which checkpoints stay."""
+    """Which checkpoints stay when a new one is saved. That of step 0 always does."""
 
-    latest: int = 0  # how many; 0 is all
-    spared: Collection[int] = ()
-    best: int | None = None
+    latest: int = 0  # how many of the newest; 0 keeps all
+    spared: Collection[int] = ()  # steps that stay, and do not count towards `latest`
+    best: int | None = None  # the step with the best held-out score, which gets the link `best`
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """An `iter_*` folder, as its manifest describes it."""
+
     path: Path
     step: int
-    updates: int  # steps that were not skipped
-    kinds: list[str]  # of student, teacher, exp_avg and exp_avg_sq
-    identity: dict[str, Any]  # what a run that resumes from it must share
-    files: dict[str, int]  # each one's CRC-32
+    updates: int  # optimizer updates so far: the steps that were not skipped
+    kinds: list[str]  # the sets of tensors that it holds: student, teacher, exp_avg and exp_avg_sq
+    identity: Record  # what a run that resumes from it must share; see run/identity.py
+    files: dict[str, int]  # each file's CRC-32, by name
     left_out: list[int] | None = None  # the bad rows that the run's order was made without
-    image_limits: dict[str, Any] | None = None
-    lora: dict[str, Any] | None = None  # where the tensors are adapters: their rank, alpha and modules
+    image_limits: Record | None = None  # the fields of the `ImageLimits` that it was trained with
+    lora: Record | None = None  # if the tensors are adapters: their rank, alpha and modules
 
     @staticmethod
     def read(path: Path) -> Checkpoint:
+        """Read the manifest of the checkpoint folder `path`. No tensor is read.
+
+        Raises:
+            UserError: If the manifest is damaged, or is of a later release.
+        """
         try:
-            record = upgrade_manifest(CHECKPOINT.read(path / MANIFEST))
-            names = [field.name for field in fields(Checkpoint) if field.name != "path"]
-            return Checkpoint(path, **{name: record[name] for name in names})
-        except (UserError, KeyError) as error:
-            if "format version" in str(error):
-                raise
+            manifest = upgrade_manifest(CHECKPOINT.read(path / MANIFEST))
+            return Checkpoint(
+                path=path,
+                step=manifest["step"],
+                updates=manifest["updates"],
+                kinds=manifest["kinds"],
+                identity=manifest["identity"],
+                files=manifest["files"],
+                left_out=manifest["left_out"],
+                image_limits=manifest["image_limits"],
+                lora=manifest["lora"],
+            )
+        except NewerFormatError:
+            raise
+        except (UserError, KeyError):
             raise _damaged(path, MANIFEST) from None
 
     def belongs_to(self, run: Path) -> bool:
+        """Return whether this checkpoint lies in the run folder `run`."""
         return self.path.parent.resolve() == run.resolve()
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
-        """Check this rank's share of the files."""
+        """Compare this rank's share of the files with their checksums, and raise UserError if one differs."""
+        names = sorted(self.files)[rank::ranks]
+        with ThreadPoolExecutor(_VERIFY_THREADS) as pool:
+            list(pool.map(self._verify_file, names))
 
-        def check(name: str) -> None:
-            if not (self.path / name).is_file() or checksum(self.path / name) != self.files[name]:
-                raise _damaged(self.path, name)
-
-        with ThreadPoolExecutor(8) as pool:
-            list(pool.map(check, sorted(self.files)[rank::ranks]))
+    def _verify_file(self, name: str) -> None:
+        file = self.path / name
+        if not file.is_file() or checksum(file) != self.files[name]:
+            raise _damaged(self.path, name)
 
 
 def latest(folder: Path) -> Checkpoint | None:
-    """The checkpoint that a run folder's tracker names, or the one that `folder` itself is."""
+    """Return the checkpoint to go on from, or None if there is none.
+
+    If `folder` is itself a checkpoint, that is the one. In a run folder it is the one that the tracker file
+    names, or else the newest.
+    """
     if (folder / MANIFEST).exists():
         return Checkpoint.read(folder)
-    named = (folder / TRACKER).read_text(errors="replace").strip() if (folder / TRACKER).is_file() else ""
-    step = int(named) if named.isdecimal() else max(saved_steps(folder), default=None)
-    return None if step is None else Checkpoint.read(path_of(folder, step))
+    step = _tracked_step(folder)
+    if step is None:
+        step = max(saved_steps(folder), default=None)
+    if step is None:
+        return None
+    return Checkpoint.read(path_of(folder, step))
 
 
 def require_latest(folder: Path) -> Checkpoint:
+    """Return `latest(folder)`, and raise UserError if there is no checkpoint."""
     if checkpoint := latest(folder):
         return checkpoint
     raise UserError(f"--load: {folder} holds no checkpoint. Name a run folder, or one of its iter_ folders.")
 
 
-def path_of(folder: Path, step: int) -> Path:
-    return folder / f"iter_{step:07d}"
+def path_of(run: Path, step: int) -> Path:
+    """Return the folder of a run's checkpoint at `step`, whether or not it exists."""
+    return run / f"iter_{step:07d}"
 
 
-def partial_path(folder: Path) -> Path:
-    return folder / ".checkpoint.partial"
+def partial_path(run: Path) -> Path:
+    """Return the hidden folder that a checkpoint is written in, until `commit` gives it its name."""
+    return run / ".checkpoint.partial"
 
 
-def saved_steps(folder: Path) -> list[int]:
-    return sorted(
-        int(path.name[5:]) for path in folder.glob("iter_*") if re.fullmatch(r"iter_\d{7,}", path.name)
-    )
+def saved_steps(run: Path) -> list[int]:
+    """Return the steps that have a checkpoint folder in `run`, ascending."""
+    steps = []
+    for path in run.glob("iter_*"):
+        if match := re.fullmatch(r"iter_(\d{7,})", path.name):
+            steps.append(int(match[1]))
+    return sorted(steps)
 
 
 def checksum(path: Path) -> int:
+    """Return a file's CRC-32."""
     value = 0
     with path.open("rb") as file:
-        while block := file.read(1 << 22):
+        while block := file.read(_CHECKSUM_BLOCK_BYTES):
             value = zlib.crc32(block, value)
     return value
 
 
-def commit(folder: Path, manifest: dict[str, Any], keeping: Keeping) -> None:
-    """Make the partial checkpoint the latest, and only then prune, so that any crash leaves a whole one."""
-    partial, step = partial_path(folder), manifest["step"]
-    CHECKPOINT.write(partial / MANIFEST, manifest | ({} if "lora" in manifest else {"format_version": 1}))
-    for path in [*partial.iterdir(), partial]:
+def commit(run: Path, manifest: Record, keeping: Keeping) -> None:
+    """Make the partial checkpoint the run's latest, and only then delete old ones.
+
+    In this order, a crash at any moment leaves a whole checkpoint.
+
+    Args:
+        run: The run folder. Its `partial_path` holds all the tensors.
+        manifest: The fields of `Checkpoint`, without `path`.
+        keeping: Which of the earlier checkpoints stay.
+    """
+    partial = partial_path(run)
+    step = manifest["step"]
+    if "lora" not in manifest:
+        manifest = manifest | {"format_version": 1}  # the lowest that describes it, so more releases read it
+    CHECKPOINT.write(partial / MANIFEST, manifest)
+    for path in partial.iterdir():
         flush(path)
-    _remove(path_of(folder, step))  # left by a run that was taken back to an earlier step
-    partial.rename(path_of(folder, step))
+    flush(partial)
+
+    _remove(path_of(run, step))  # left by a run that was taken back to an earlier step
+    partial.rename(path_of(run, step))
     if keeping.best is not None:
-        point_at_best(folder, keeping.best)
-    if step or not (folder / TRACKER).exists():  # a run that is under way may add its step 0
-        write_whole(folder / TRACKER, str(step))
-    flush(folder)
-    trained = [each for each in saved_steps(folder) if 0 < each <= step and each not in keeping.spared]
-    for old in trained[: -keeping.latest] if keeping.latest else []:
-        if old != keeping.best and path_of(folder, old).resolve() != (folder / BEST).resolve():
-            _remove(path_of(folder, old))
+        point_at_best(run, keeping.best)
+    if step or not (run / TRACKER).exists():  # a run that is under way may add its step 0
+        write_whole(run / TRACKER, str(step))
+    flush(run)
+    _prune(run, step, keeping)
 
 
-def point_at_best(folder: Path, step: int) -> None:
-    link = folder / f".{BEST}.partial"
+def point_at_best(run: Path, step: int) -> None:
+    """Atomically point the run's link `best` at the checkpoint of `step`."""
+    checkpoint = path_of(run, step)
+    link = run / f".{BEST}.partial"
     try:
         link.unlink(missing_ok=True)
-        link.symlink_to(path_of(folder, step).name)
-        link.replace(folder / BEST)
+        link.symlink_to(checkpoint.name)
+        link.replace(run / BEST)
     except OSError as error:  # some file systems have no links, which must not end the run
-        log.warning("no link %s was made (%s); the best is %s", BEST, error.strerror, path_of(folder, step))
+        log.warning("no link %s was made (%s); the best is %s", BEST, error.strerror, checkpoint)
+
+
+def _tracked_step(run: Path) -> int | None:
+    """Return the step in the tracker file; None if the file is missing or holds no number."""
+    tracker = run / TRACKER
+    if not tracker.is_file():
+        return None
+    text = tracker.read_text(errors="replace").strip()
+    return int(text) if text.isdecimal() else None
+
+
+def _prune(run: Path, newest: int, keeping: Keeping) -> None:
+    """Delete the checkpoints up to step `newest` that `keeping` does not keep."""
+    if not keeping.latest:
+        return
+    steps = [step for step in saved_steps(run) if 0 < step <= newest and step not in keeping.spared]
+    linked = (run / BEST).resolve()
+    for step in steps[: -keeping.latest]:
+        path = path_of(run, step)
+        if step != keeping.best and path.resolve() != linked:
+            _remove(path)
 
 
 def _remove(path: Path) -> None:
-    """Rename first, so that no half-deleted folder looks like a checkpoint."""
-    doomed = path.with_name(".checkpoint.removed")
-    shutil.rmtree(doomed, ignore_errors=True)
+    """Delete a checkpoint if it exists. It is renamed first, so that no half-deleted one looks whole."""
+    hidden = path.with_name(".checkpoint.removed")
+    shutil.rmtree(hidden, ignore_errors=True)
     if path.exists():
-        shutil.rmtree(path.rename(doomed))
+        path.rename(hidden)
+        shutil.rmtree(hidden)
 
 
-def _damaged(path: Path, name: str) -> UserError:
-    earlier = [step for step in saved_steps(path.parent) if path_of(path.parent, step).name < path.name]
-    cure = "No earlier checkpoint is there; restore this one from a copy, or start a new run."
+def _damaged(path: Path, file_name: str) -> UserError:
+    """Return the error for a damaged file of the checkpoint `path`. It offers the checkpoint before."""
+    run = path.parent
+    earlier = [step for step in saved_steps(run) if path_of(run, step).name < path.name]
     if earlier:
         step = earlier[-1]
-        cure = f"To use {path_of(path.parent, step).name}, write {step} into {path.parent / TRACKER}."
-    return UserError(f"the checkpoint {path} is damaged: {name} is missing or has changed. {cure}")
+        fix = f"To use {path_of(run, step).name}, write {step} into {run / TRACKER}."
+    else:
+        fix = "No earlier checkpoint is there; restore this one from a copy, or start a new run."
+    return UserError(f"the checkpoint {path} is damaged: {file_name} is missing or has changed. {fix}")

@@ -17,6 +17,15 @@ from megatron_opdv.models.weights import check_tensors
 
 
 def import_model(name: str, folder: Path) -> None:
+    """Write a Hugging Face model as a run folder that holds a checkpoint of step 0, for --load.
+
+    Args:
+        name: The model's folder, or its name on the hub.
+        folder: The run folder to write. It must be new or empty.
+
+    Raises:
+        UserError: If the model is not supported, the folder is taken, or there are several processes.
+    """
     source = find_model(name)
     family = family_of(source.config)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -25,16 +34,26 @@ def import_model(name: str, folder: Path) -> None:
     world = World(Layout(), timedelta(hours=1))
     if world.size > 1:
         raise UserError("the conversion runs in one process; start it with python, not torchrun.")
-    parts = {part.name: part for rule in family.rules(1).values() for part in rule.parts}
     with world.failing_together():
         model_copy.keep_source(folder, source, Trainable(family), source.fingerprint)
-    manifest = {"step": 0, "updates": 0, "kinds": ["student"], "identity": {"hf_model": source.fingerprint}}
-    store.save(
-        folder, (("student", _read(source, part)) for part in parts.values()), manifest, world, Keeping()
-    )
+
+    parts = {}
+    for rule in family.rules(1).values():
+        for part in rule.parts:
+            parts[part.name] = part  # tied weights name one part twice
+    blocks = (("student", _read_whole(source, part)) for part in parts.values())
+    manifest = {
+        "step": 0,
+        "updates": 0,
+        "kinds": ["student"],
+        "identity": {"hf_model": source.fingerprint},
+    }
+    store.save(folder, blocks, manifest, world, Keeping())
 
 
-def _read(source: HfModel, part: Part) -> Block:
-    with source.reading() as tensor:
-        whole = read_rows(part, slice(0, part.shape[0]), source.expert_form, tensor)
-        return Block(part, 0, 0, whole.reshape(part.matrix))
+def _read_whole(source: HfModel, part: Part) -> Block:
+    """Read one of the source's tensors as a block that covers its whole matrix."""
+    all_rows = slice(0, part.shape[0])
+    with source.reading() as open_tensor:
+        values = read_rows(part, all_rows, source.expert_form, open_tensor)
+        return Block(part, row=0, column=0, data=values.reshape(part.matrix))

@@ -1,32 +1,39 @@
 """A run folder's `model/`: all that an export needs besides a checkpoint, so that the source may go away."""
 
-import json
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from megatron_opdv.checkpoint.folders import checksum
 from megatron_opdv.errors import RunError, UserError
-from megatron_opdv.migrations.fingerprints import quick_part, upgrade_fingerprint
+from megatron_opdv.migrations import model_copy as migrations
+from megatron_opdv.migrations.fingerprints import upgrade_fingerprint
 from megatron_opdv.models.experts.forms import stored_as
-from megatron_opdv.models.fingerprint import tensor_hashes
-from megatron_opdv.models.hub import HfModel, load_prompt_builder
+from megatron_opdv.models.hub import HfModel
 from megatron_opdv.models.trainable import Trainable
 from megatron_opdv.models.weight_map import Part
-from megatron_opdv.storage import MODEL_COPY, Record, flush
+from megatron_opdv.storage import MODEL_COPY, Record, copy_whole, replacing
 
 FOLDER = "model"
-INDEX = "opdv_tensors.json"  # each source tensor's file, shape and type
+INDEX = "opdv_tensors.json"
 UNTRAINED = "untrained.safetensors"  # the vision encoder, and tensors that we do not use, such as MTP's
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack", ".index.json")
 
 
+def read_index(folder: Path) -> Record:
+    """Return the index of the copy in `folder`.
+
+    It holds the source's `fingerprint`; the file, shape and type of each of the source's `tensors`; and the
+    checksum of each of the copy's `files`.
+    """
+    return migrations.upgrade_index(MODEL_COPY.read(folder / INDEX))
+
+
 def keep_source(run: Path, source: HfModel, trainable: Trainable, fingerprint: str) -> None:
-    """Make the run's copy of the source, or repair it.
+    """Make the run's copy of the source model, or repair it.
 
     The source may be the copy itself, and the only one left. So files are replaced one at a time, and
     the folder is never emptied.
@@ -34,36 +41,37 @@ def keep_source(run: Path, source: HfModel, trainable: Trainable, fingerprint: s
     Args:
         run: The run folder.
         source: The model that the run starts from.
-        trainable: With adapters the copy has all the weights, and else those that never train.
-        fingerprint: The source's.
+        trainable: What trains. With adapters the copy has all the weights, and else those that never train.
+        fingerprint: The source's fingerprint.
     """
     folder = run / FOLDER
-    whole = bool(trainable.lora)
-    before = MODEL_COPY.read(folder / INDEX) if (folder / INDEX).exists() else {}
-    weight_files = sorted(set(source.tensor_files.values()))
-    same_model = upgrade_fingerprint(before.get("fingerprint"), fingerprint) == fingerprint
-    if same_model and whole != _has_untrained(before):
-        with suppress(UserError):  # a damaged copy is repaired, while the source is at hand
-            verify(folder)
-            _end_hard_links(folder, before)
+    needs_all_weights = bool(trainable.lora)
+    other_models_files: Collection[str] = ()
+    if (folder / INDEX).exists():
+        old_index = read_index(folder)
+        has_all_weights = UNTRAINED not in old_index["files"]
+        if upgrade_fingerprint(old_index.get("fingerprint"), fingerprint) != fingerprint:
+            other_models_files = old_index["files"]  # from a start that took no step
+        elif has_all_weights == needs_all_weights and _is_intact(folder):
+            migrations.end_hard_links(_weight_files(folder, old_index))
             return
-    names = copy_assets(source.folder, folder)
+
+    source_files = _source_files(source)
     tensors, frozen = _describe_tensors(source, trainable)
-    if whole:
-        for path in weight_files:
-            _copy(path, folder / path.name)
+    names = copy_assets(source.folder, folder)
+    if needs_all_weights:
+        for path in source_files:
+            copy_whole(path, folder / path.name)
             names.append(path.name)
     else:
         _write_untrained(folder, source, frozen)
         names.append(UNTRAINED)
-    # What is left of another model, from a start that took no step, would be exported with this one.
-    sources = [path.resolve() for path in weight_files]
-    for path in folder.iterdir():
-        is_left_over = path.name in before.get("files", {}) and path.name not in names
-        if is_left_over and not same_model and path.resolve() not in sources:
-            path.unlink()
+    # What is left of another model would be exported with this one.
+    _remove_files(folder, set(other_models_files) - set(names), source_files)
+
+    has_converted_experts = any("part_of" in entry for entry in tensors.values())
     index = {
-        "format_version": 2 if any("part_of" in entry for entry in tensors.values()) else 1,
+        "format_version": 2 if has_converted_experts else 1,
         "fingerprint": fingerprint,
         "tensors": tensors,
         "files": {name: checksum(folder / name) for name in names},
@@ -72,11 +80,11 @@ def keep_source(run: Path, source: HfModel, trainable: Trainable, fingerprint: s
 
 
 def bytes_to_copy(run: Path, source: HfModel, trainable: Trainable) -> int:
-    """Return the room that `keep_source` will take for the frozen weights of a run with adapters."""
+    """Return the disk space that `keep_source` will take for the frozen weights of a run with adapters."""
     if not trainable.lora:
         return 0
     total = 0
-    for path in set(source.tensor_files.values()):
+    for path in _source_files(source):
         copy = run / FOLDER / path.name
         if not copy.exists() or copy.stat().st_nlink > 1:
             total += path.stat().st_size
@@ -84,140 +92,117 @@ def bytes_to_copy(run: Path, source: HfModel, trainable: Trainable) -> int:
 
 
 def differs_from_copy(run: Path, source: HfModel, fingerprint: str) -> bool:
-    """Whether a run's copy shows that `source` is not the model that the run began with.
-
-    This stands in for the whole fingerprint, where a checkpoint has stored only its quick part.
-    """
+    """Return whether a run's copy proves that `source` is not the model that the run began with."""
     folder = run / FOLDER
     if not (folder / INDEX).exists():
         return False
-    index = MODEL_COPY.read(folder / INDEX)
-    if index["fingerprint"] != quick_part(fingerprint):
-        return index["fingerprint"] != fingerprint
-    source_files = sorted(set(source.tensor_files.values()))
-    kept_files = _weight_files(folder, index)
-    checksums = index.get("files", {})
-    # The checksums still hold after a write through a hard link has changed the copy.
-    if all(path.name in checksums and checksum(path) == checksums[path.name] for path in source_files):
-        return False
-    try:
-        verify(folder)
-    except UserError:
-        return not _has_untrained(index)  # the adapters' weights are then neither there nor in the source
-    return not tensor_hashes(kept_files).items() <= tensor_hashes(source_files).items()
-
-
-def _has_untrained(index: Record) -> bool:
-    return UNTRAINED in index.get("files", [UNTRAINED])  # the first release listed no files
-
-
-def _weight_files(folder: Path, index: Record) -> list[Path]:
-    if _has_untrained(index):
-        return [folder / UNTRAINED]
-    return [folder / name for name in index["files"] if name.endswith(".safetensors")]
-
-
-def _describe_tensors(source: HfModel, trainable: Trainable) -> tuple[Record, list[str]]:
-    """Return the index's entry for each tensor, and the names of those that only adapters can change."""
-    # The copy is the same whether or not the encoder trains, so that a new start can keep it.
-    parts = (Part(name, shape) for name, shape in Trainable(trainable.family).tensors().items())
-    always_trained = {piece.name: piece for part in parts for piece in stored_as(part, source.expert_form)}
-    tensors: Record = {}
-    frozen = []
-    with source.reading() as tensor:
-        for name, path in source.tensor_files.items():
-            stored = tensor(name)
-            tensors[name] = {"file": path.name, "shape": stored.get_shape(), "dtype": stored.get_dtype()}
-            piece = always_trained.get(name)
-            if source.tied and name == "lm_head.weight":
-                tensors[name]["same_as"] = next(other for other in always_trained if "embed_tokens" in other)
-            elif not piece:
-                frozen.append(name)
-            elif piece.transposed or piece.expert is not None:
-                place = "within", "transposed", "expert", "row"
-                tensors[name]["part_of"] = {key: getattr(piece, key) for key in place}
-    return tensors, frozen
-
-
-def _write_untrained(folder: Path, source: HfModel, names: list[str]) -> None:
-    try:
-        with source.reading() as tensor, _replacing(folder / UNTRAINED) as partial:
-            save_file({name: tensor(name)[...] for name in names}, partial)
-            shutil.copymode(folder / "config.json", partial)  # safetensors makes it private
-    except SafetensorError as error:
-        raise RunError(f"cannot write {folder / UNTRAINED}; is the disk full? ({error})") from None
-
-
-def _end_hard_links(folder: Path, index: Record) -> None:
-    """Earlier releases linked to the source's weights, so that writing over those changed the run."""
-    for path in _weight_files(folder, index):
-        _copy(path, path)
-
-
-def _copy(source: Path, target: Path) -> None:
-    """Give `target` the content of `source`, in a file that no other name shares."""
-    if source.resolve() == target.resolve() and target.stat().st_nlink == 1:
-        return
-    with _replacing(target) as partial:
-        shutil.copyfile(source, partial)
-
-
-@contextmanager
-def _replacing(target: Path) -> Iterator[Path]:
-    """Yield a path to write, which then takes the place of `target`. Nothing is written through a link."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{target.name}.partial")
-    try:
-        yield partial
-        flush(partial)
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def verify(folder: Path) -> None:
-    """Raise UserError, with the file's name, unless the copy is as it was written."""
-    files = MODEL_COPY.read(folder / INDEX).get("files")
-    for name, value in (files or {}).items():
-        if not (folder / name).is_file() or checksum(folder / name) != value:
-            raise _damaged(folder / name)
-    if files is None:
-        _verify_by_reading(folder)
-
-
-def _verify_by_reading(folder: Path) -> None:
-    """The first release kept no checksums."""
-    for path in [folder / "config.json", folder / UNTRAINED, *folder.glob("*.json")]:
-        try:
-            json.loads(path.read_bytes()) if path.suffix == ".json" else safe_open(path, "pt")
-        except (OSError, ValueError, SafetensorError):
-            raise _damaged(path) from None
-    try:
-        prompts = load_prompt_builder(folder)
-        whole = prompts.fingerprint and len(prompts.tokenizer) > 256  # with no vocabulary it still loads
-    except Exception:  # a template or a tokenizer raises many types
-        whole = False
-    if not whole:
-        raise _damaged(folder / "{chat_template,tokenizer,*processor_config}.*")
-
-
-def _damaged(path: Path) -> UserError:
-    if path.is_file() and path.stat().st_nlink > 1:
-        return UserError(
-            f"{path} has changed: it is a hard link to the source model's file, which was written over. "
-            f"First delete {path}, as copying onto it would overwrite that file too. Then put the weights "
-            "that the run began with in its place."
-        )
-    return UserError(
-        f"{path} is missing or damaged. Restore it from a copy of the run, or from the source model."
+    index = read_index(folder)
+    return migrations.copy_shows_other_weights(
+        index,
+        _weight_files(folder, index),
+        _source_files(source),
+        fingerprint,
+        checksum=checksum,
+        copy_is_intact=lambda: _is_intact(folder),
     )
 
 
+def verify(folder: Path) -> None:
+    """Raise UserError, with the file's name, unless the copy in `folder` is as it was written."""
+    index = read_index(folder)
+    if unreadable := migrations.find_unreadable_file(folder, index):
+        raise _damaged(unreadable)
+    for name, expected in index["files"].items():
+        path = folder / name
+        if not path.is_file():
+            raise _damaged(path)
+        if expected is not None and checksum(path) != expected:
+            raise _damaged(path)
+
+
 def copy_assets(source: Path, target: Path) -> list[str]:
-    """Copy every file but the weights: configs, tokenizer, processor and licence. Return their names."""
+    """Copy a model's files but its weights: configs, tokenizer, processor and licence. Return their names."""
+    skipped_endings = (*_WEIGHT_SUFFIXES, INDEX, ".partial")
     names = []
     for path in [*source.iterdir(), *source.glob("additional_chat_templates/*")]:
-        if path.is_file() and not path.name.endswith((*_WEIGHT_SUFFIXES, INDEX, ".partial")):
-            names.append(str(path.relative_to(source)))
-            _copy(path, target / names[-1])
+        if path.is_file() and not path.name.endswith(skipped_endings):
+            name = str(path.relative_to(source))
+            copy_whole(path, target / name)
+            names.append(name)
     return names
+
+
+def _is_intact(folder: Path) -> bool:
+    try:
+        verify(folder)
+    except UserError:
+        return False
+    return True
+
+
+def _damaged(path: Path) -> UserError:
+    message = f"{path} is missing or damaged. Restore it from a copy of the run, or from the source model."
+    return UserError(migrations.explain_hard_link(path) or message)
+
+
+def _source_files(source: HfModel) -> list[Path]:
+    return sorted(set(source.tensor_files.values()))
+
+
+def _weight_files(folder: Path, index: Record) -> list[Path]:
+    return [folder / name for name in index["files"] if name.endswith(".safetensors")]
+
+
+def _remove_files(folder: Path, names: Collection[str], source_files: list[Path]) -> None:
+    """Delete the folder's files of these names, except any that is one of the source's own."""
+    protected = [path.resolve() for path in source_files]
+    for path in folder.iterdir():
+        if path.name in names and path.resolve() not in protected:
+            path.unlink()
+
+
+def _describe_tensors(source: HfModel, trainable: Trainable) -> tuple[Record, list[str]]:
+    """Return the index's entry for each of the source's tensors, and the names of the frozen tensors.
+
+    Frozen here means that only adapters or a trained vision encoder can change the tensor. So the copy is
+    the same whether or not the encoder trains, and a new start can keep it.
+    """
+    always_trained = {}
+    for name, shape in Trainable(trainable.family).tensors().items():
+        for piece in stored_as(Part(name, shape), source.expert_form):
+            always_trained[piece.name] = piece
+
+    entries = {}
+    frozen = []
+    with source.reading() as open_tensor:
+        for name, path in source.tensor_files.items():
+            tensor = open_tensor(name)
+            entry = {"file": path.name, "shape": tensor.get_shape(), "dtype": tensor.get_dtype()}
+            entries[name] = entry
+            if source.tied and name == "lm_head.weight":
+                entry["same_as"] = next(other for other in always_trained if "embed_tokens" in other)
+                continue
+            if name not in always_trained:
+                frozen.append(name)
+                continue
+            piece = always_trained[name]
+            if piece.transposed or piece.expert is not None:
+                entry["part_of"] = {
+                    "within": piece.within,
+                    "transposed": piece.transposed,
+                    "expert": piece.expert,
+                    "row": piece.row,
+                }
+    return entries, frozen
+
+
+def _write_untrained(folder: Path, source: HfModel, names: list[str]) -> None:
+    """Copy the source's tensors of these names into one file."""
+    target = folder / UNTRAINED
+    try:
+        with source.reading() as open_tensor, replacing(target) as partial:
+            tensors = {name: open_tensor(name)[...] for name in names}
+            save_file(tensors, partial)
+            shutil.copymode(folder / "config.json", partial)  # safetensors makes it private
+    except SafetensorError as error:
+        raise RunError(f"cannot write {target}; is the disk full? ({error})") from None

@@ -6,21 +6,31 @@ Tensors are stored as `<kind>/<Hugging Face name>`, each as a matrix, so a check
 import shutil
 import warnings
 from pathlib import Path
-from typing import Any
 
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing import ShardedTensor
 
 from megatron_opdv.checkpoint import folders
-from megatron_opdv.checkpoint.writer import Blocks, write_index, write_share
+from megatron_opdv.checkpoint.writer import Blocks, tensor_key, write_index, write_rank_files
 from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import RunError
+from megatron_opdv.storage import Record
 
 
-def save(
-    folder: Path, blocks: Blocks, manifest: dict[str, Any], world: World, keeping: folders.Keeping
-) -> None:
-    partial = folders.partial_path(folder)
+def save(run: Path, blocks: Blocks, manifest: Record, world: World, keeping: folders.Keeping) -> None:
+    """Write a checkpoint, and make it the run's latest. Every rank calls this.
+
+    Args:
+        run: The run folder.
+        blocks: The blocks that this rank writes. Together, the ranks give each element exactly once.
+        manifest: The fields of `folders.Checkpoint`, without `path` and `files`.
+        world: The ranks that save together.
+        keeping: Which of the earlier checkpoints stay.
+
+    Raises:
+        RunError: On every rank, if one cannot write. The earlier checkpoints are then untouched.
+    """
+    partial = folders.partial_path(run)
     try:
         with world.failing_together():
             if world.rank == 0:
@@ -28,27 +38,25 @@ def save(
                 partial.mkdir(parents=True)
         with world.failing_together():
             try:
-                own = write_share(partial, blocks, world.rank)
+                written = write_rank_files(partial, blocks, world.rank)
             except (OSError, RuntimeError) as error:  # torch.save turns the first into the second
-                raise _not_written(folder, error.__context__ or error) from None
-        shares = world.gather(own)
+                raise _not_written(run, error.__context__ or error) from None
+        written_by_rank = world.gather(written)
         with world.failing_together():
             if world.rank == 0:
-                folders.commit(folder, manifest | {"files": write_index(partial, shares)}, keeping)
+                checksums = write_index(partial, written_by_rank)
+                folders.commit(run, manifest | {"files": checksums}, keeping)
     finally:
         if world.rank == 0:
             shutil.rmtree(partial, ignore_errors=True)
 
 
 def load(path: Path, blocks: Blocks) -> None:
-    with warnings.catch_warnings(action="ignore"):  # torch warns of how Megatron calls it
-        dist_checkpointing.load(_sharded(blocks), str(path), validate_access_integrity=False)
-
-
-def _sharded(blocks: Blocks) -> dict[str, ShardedTensor]:
-    return {
-        str(index): ShardedTensor(
-            key=f"{kind}/{block.part.name}",
+    """Fill this rank's blocks, in place, from the checkpoint folder `path`. Every rank calls this."""
+    sharded_state_dict = {}
+    for index, (kind, block) in enumerate(blocks):
+        sharded_state_dict[str(index)] = ShardedTensor(
+            key=tensor_key(kind, block),
             data=block.data,
             dtype=block.data.dtype,
             local_shape=tuple(block.data.shape),
@@ -56,14 +64,14 @@ def _sharded(blocks: Blocks) -> dict[str, ShardedTensor]:
             global_offset=(block.row, block.column),
             axis_fragmentations=None,
         )
-        for index, (kind, block) in enumerate(blocks)
-    }
+    with warnings.catch_warnings(action="ignore"):  # torch warns of how Megatron calls it
+        dist_checkpointing.load(sharded_state_dict, str(path), validate_access_integrity=False)
 
 
-def _not_written(folder: Path, cause: BaseException) -> RunError:
-    free = shutil.disk_usage(folder).free / 2**30
+def _not_written(run: Path, cause: BaseException) -> RunError:
+    free_gib = shutil.disk_usage(run).free / 2**30
     return RunError(
-        f"the checkpoint could not be written in {folder}, most likely because the disk or its quota is full "
-        f"({free:.1f} GiB free; {cause}). The last whole checkpoint is kept: make room, or lower "
+        f"the checkpoint could not be written in {run}, most likely because the disk or its quota is full "
+        f"({free_gib:.1f} GiB free; {cause}). The last whole checkpoint is kept: free some space, or lower "
         "--keep-checkpoints, and run the same command again."
     )

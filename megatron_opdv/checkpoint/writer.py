@@ -20,23 +20,34 @@ from torch.distributed.checkpoint.default_planner import create_default_global_s
 from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.storage import WriteResult
 
 from megatron_opdv.checkpoint.folders import checksum
 from megatron_opdv.models.weight_map import Block
 
-type Blocks = Iterable[tuple[str, Block]]  # each with its kind
-type _Piece = tuple[WriteItem, Any]
+type Blocks = Iterable[tuple[str, Block]]  # each with its kind: student, teacher, exp_avg or exp_avg_sq
 
 FILE_BYTES = 2**31  # PyTorch holds a file's tensors in host memory until it is written
 
 
 class Written(NamedTuple):
-    items: list[WriteItem]
-    results: list[Any]
-    checksums: dict[str, int]
+    """What one rank has written."""
+
+    items: list[WriteItem]  # which part of which tensor
+    results: list[WriteResult]  # where in which file
+    checksums: dict[str, int]  # each file's CRC-32, by name
 
 
-class _SummingFile(io.BufferedWriter):
+class _Entry(NamedTuple):
+    """One thing to write, and PyTorch's description of it."""
+
+    item: WriteItem
+    data: torch.Tensor | io.BytesIO
+
+
+class _ChecksumFile(io.BufferedWriter):
+    """A file that keeps the CRC-32 of all that is written to it."""
+
     checksum = 0
 
     def write(self, data: Any, /) -> int:
@@ -44,65 +55,112 @@ class _SummingFile(io.BufferedWriter):
         return super().write(data)
 
 
-class _SummingFiles(FileSystem):
+class _ChecksumFileSystem(FileSystem):
+    """Opens the files of PyTorch's writer, and collects their checksums by name."""
+
     def __init__(self) -> None:
         self.checksums: dict[str, int] = {}
 
     @contextmanager
     def create_stream(self, path: Any, mode: str) -> Any:
-        with _SummingFile(io.FileIO(path, mode)) as file:
+        with _ChecksumFile(io.FileIO(path, mode)) as file:
             yield file
         self.checksums[Path(path).name] = file.checksum
 
 
-class _Source(dcp.DefaultSavePlanner):
-    def __init__(self, pieces: list[_Piece]) -> None:
-        self._data = {item.index: data for item, data in pieces}
+class _EntryPlanner(dcp.DefaultSavePlanner):
+    """Gives PyTorch's writer the data of each item that it asks for."""
 
-    def resolve_data(self, write_item: WriteItem) -> Any:
+    def __init__(self, entries: list[_Entry]) -> None:
+        self._data = {entry.item.index: entry.data for entry in entries}
+
+    def resolve_data(self, write_item: WriteItem) -> torch.Tensor | io.BytesIO:
         return self._data[write_item.index]
 
 
-def write_share(folder: Path, blocks: Blocks, rank: int) -> Written:
-    """Blocks are asked for only as they are written."""
-    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)  # or it would use the GPU from this thread
-    writer.fs = files = _SummingFiles()
-    (blank,), written = writer.prepare_global_plan([dcp.SavePlan([])]), Written([], [], files.checksums)
-    for index, pieces in enumerate(_by_file(blocks, rank)):
-        prefix = replace(blank.storage_data, prefix=f"__{rank}_{index or ''}")
-        plan = dcp.SavePlan([item for item, _ in pieces], prefix)
-        written.results.extend(writer.write_data(plan, _Source(pieces)).wait())
-        written.items.extend(plan.items)
-        pieces.clear()
-    return written
+def tensor_key(kind: str, block: Block) -> str:
+    """Return the name under which a checkpoint stores the tensor that `block` is a part of."""
+    return f"{kind}/{block.part.name}"
 
 
-def write_index(folder: Path, shares: list[Written]) -> dict[str, int]:
-    """Once every rank has written its share. Returns the checksums of all the files."""
-    _, metadata = create_default_global_save_plan([dcp.SavePlan(share.items) for share in shares])
-    dcp.FileSystemWriter(folder).finish(metadata, [share.results for share in shares])
+def write_rank_files(folder: Path, blocks: Blocks, rank: int) -> Written:
+    """Write this rank's blocks into files of about FILE_BYTES each. No other rank is involved.
+
+    `blocks` is consumed one file at a time, so a generator needs memory for only one file's tensors.
+    """
+    # With copying ahead, the writer would use the GPU from this thread, which may be a background one.
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+    file_system = _ChecksumFileSystem()
+    writer.fs = file_system
+    (empty_plan,) = writer.prepare_global_plan([dcp.SavePlan([])])
+
+    items: list[WriteItem] = []
+    results: list[WriteResult] = []
+    for file_index, entries in enumerate(_entries_by_file(blocks, rank)):
+        prefix = f"__{rank}_{file_index}" if file_index else f"__{rank}_"
+        storage_data = replace(empty_plan.storage_data, prefix=prefix)
+        plan = dcp.SavePlan([entry.item for entry in entries], storage_data)
+        results += writer.write_data(plan, _EntryPlanner(entries)).wait()
+        items += plan.items
+        entries.clear()  # frees these tensors before the next file's are made
+    return Written(items, results, file_system.checksums)
+
+
+def write_index(folder: Path, written_by_rank: list[Written]) -> dict[str, int]:
+    """Write the checkpoint's metadata, once every rank has written its files.
+
+    Returns:
+        The CRC-32 of every file in the folder, by name.
+    """
+    plans = [dcp.SavePlan(written.items) for written in written_by_rank]
+    results = [written.results for written in written_by_rank]
+    _, metadata = create_default_global_save_plan(plans)
+    dcp.FileSystemWriter(folder).finish(metadata, results)
     save_config(CheckpointingConfig("torch_dist"), str(folder))
-    checksums = {name: value for share in shares for name, value in share.checksums.items()}
-    return checksums | {path.name: checksum(path) for path in folder.iterdir() if path.name not in checksums}
+
+    checksums: dict[str, int] = {}
+    for written in written_by_rank:
+        checksums.update(written.checksums)
+    for path in folder.iterdir():
+        if path.name not in checksums:
+            checksums[path.name] = checksum(path)
+    return checksums
 
 
-def _by_file(blocks: Blocks, rank: int) -> Iterator[list[_Piece]]:
-    pieces, size = [_no_common_state()] * (rank == 0), 0
+def _entries_by_file(blocks: Blocks, rank: int) -> Iterator[list[_Entry]]:
+    """Yield the entries of each of this rank's files. A file ends once it has FILE_BYTES."""
+    entries = []
+    if rank == 0:
+        entries.append(_empty_common_state())
+    size = 0
     for kind, block in blocks:
-        corner = torch.Size((block.row, block.column))
-        chunk = dcp.ChunkStorageMetadata(corner, block.data.shape)
-        tensor = TensorWriteData(chunk, TensorProperties(block.data.dtype), torch.Size(block.part.matrix))
-        index = MetadataIndex(f"{kind}/{block.part.name}", corner)
-        pieces.append((WriteItem(index, WriteItemType.SHARD, tensor_data=tensor), block.data))
-        if (size := size + block.data.nbytes) >= FILE_BYTES:
-            yield pieces
-            pieces, size = [], 0
-    if pieces:
-        yield pieces
+        entries.append(_block_entry(kind, block))
+        size += block.data.nbytes
+        if size >= FILE_BYTES:
+            yield entries
+            entries = []
+            size = 0
+    if entries:
+        yield entries
 
 
-def _no_common_state() -> _Piece:
-    """Megatron's loader wants this entry, for what is no tensor."""
-    torch.save([{}], content := io.BytesIO())
+def _block_entry(kind: str, block: Block) -> _Entry:
+    """Describe a block as a shard of its whole matrix."""
+    offsets = torch.Size((block.row, block.column))
+    tensor_data = TensorWriteData(
+        chunk=dcp.ChunkStorageMetadata(offsets, block.data.shape),
+        properties=TensorProperties(block.data.dtype),
+        size=torch.Size(block.part.matrix),
+    )
+    index = MetadataIndex(tensor_key(kind, block), offsets)
+    item = WriteItem(index, WriteItemType.SHARD, tensor_data=tensor_data)
+    return _Entry(item, block.data)
+
+
+def _empty_common_state() -> _Entry:
+    """Return the entry for state that is not a tensor. We have none, but Megatron's loader wants it."""
+    content = io.BytesIO()
+    torch.save([{}], content)
     name = ShardedObject("common_state", None, (1,), (0,)).unique_key
-    return WriteItem(MetadataIndex(name), WriteItemType.BYTE_IO), content
+    item = WriteItem(MetadataIndex(name), WriteItemType.BYTE_IO)
+    return _Entry(item, content)

@@ -1,4 +1,4 @@
-"""The split of runs that were begun before rows were split by content. Such a run keeps it."""
+"""The --split of runs that were begun before rows were split by content. Such a run keeps its split."""
 
 import os
 from pathlib import Path
@@ -13,29 +13,55 @@ from megatron_opdv.data.collection.split import RowSplit
 from megatron_opdv.data.types import Row
 
 
-def split_by_order(rows: RowSet, split: str) -> RowSplit:
-    """Shuffle the groups of rows that name one image, and give each side those nearest to its share."""
+def split_by_order(rows: RowSet, split: str | None) -> RowSplit:
+    """Return the training rows and the held-out rows as earlier releases chose them.
+
+    Rows that name one image form a group. The groups are shuffled; the first are held out, the next are
+    unused, and the rest are trained on. Each part ends where its size is nearest to its share.
+
+    Args:
+        rows: Those of --data-path.
+        split: The value of --split. Without one, every row is trained on.
+    """
+    if not split:
+        return RowSplit(np.arange(len(rows)), np.arange(0))
     _, held_out_share, unused_share = split_shares(split)
-    found = map_rows(_name_keys, rows.read_as(box_format=None), threads=1, batch=256, quiet=True)
-    group_of_row = np.array(group_by_keys(() if isinstance(keys, Fault) else keys for keys in found))
+    group_of_row = _group_rows(rows)
     groups, sizes = np.unique(group_of_row, return_counts=True)
     order = np.random.RandomState(0).permutation(len(groups))
+    groups = groups[order]
+    sizes = sizes[order]
 
-    def take(share: float, start: int, spare: int) -> int:
-        if not share:
-            return start
-        totals = sizes[order[start : len(order) - spare]].cumsum()
-        return start + int(np.abs(totals - share * len(rows)).argmin()) + 1
+    # Each later part must be left at least one group.
+    later_parts = 2 if unused_share else 1
+    held_out_end = _count_groups(sizes[:-later_parts], held_out_share * len(rows))
+    unused_end = held_out_end + _count_groups(sizes[held_out_end:-1], unused_share * len(rows))
 
-    held_out_end = take(held_out_share, start=0, spare=2 if unused_share else 1)
-    unused_end = take(unused_share, start=held_out_end, spare=1)
-    training = np.isin(group_of_row, groups[order[unused_end:]])
-    held_out = np.isin(group_of_row, groups[order[:held_out_end]])
-    return RowSplit(np.flatnonzero(training), np.flatnonzero(held_out))
+    is_training = np.isin(group_of_row, groups[unused_end:])
+    is_held_out = np.isin(group_of_row, groups[:held_out_end])
+    return RowSplit(np.flatnonzero(is_training), np.flatnonzero(is_held_out))
+
+
+def _count_groups(sizes: np.ndarray, wanted_rows: float) -> int:
+    """Return how many of the first groups come nearest to `wanted_rows`: at least one, if any are wanted."""
+    if not wanted_rows:
+        return 0
+    distances = np.abs(sizes.cumsum() - wanted_rows)
+    return int(distances.argmin()) + 1
+
+
+def _group_rows(rows: RowSet) -> np.ndarray:
+    """Return each row's group. A row that cannot be read is a group of its own."""
+    found = map_rows(_name_keys, rows.read_as(box_format=None), threads=1, batch=256, quiet=True)
+    keys_of_rows = (() if isinstance(keys, Fault) else keys for keys in found)
+    return np.array(group_by_keys(keys_of_rows))
 
 
 def _name_keys(row: Row) -> Keys:
-    keys = [make_key("source", row.source.encode())] if row.source else []
+    """Return keys for the row's `source`, and for each image's path, or its bytes if it is embedded."""
+    keys = []
+    if row.source:
+        keys.append(make_key("source", row.source.encode()))
     for image in row.images:
         content = os.fsencode(os.path.realpath(image)) if isinstance(image, Path) else image
         keys.append(make_key("image", content))

@@ -9,13 +9,15 @@ from typing import NamedTuple
 
 from megatron_opdv.checkpoint import folders
 from megatron_opdv.errors import UserError
-from megatron_opdv.storage import Record, read_records
+from megatron_opdv.storage import read_records
 
-HELD_OUT = "validation"  # the folders of the two kinds of check
-PROBE = "probe"
+# The two kinds of check. Each is the name of a folder in the run, with a file for each checked step.
+HELD_OUT = "validation"  # answers to the held-out rows
+PROBE = "probe"  # answers to a few training rows
 
 _SIGNIFICANT = 0.05
 _SIGNIFICANT_TO_STOP = 0.01  # a run is checked many times, and each check could fail by chance
+# By kind of check and criterion: what it means that rows pass.
 _MEANINGS = {
     (HELD_OUT, "correct"): "held-out rows are right",
     (PROBE, "correct"): "training rows are right",
@@ -25,67 +27,80 @@ _MEANINGS = {
 
 
 class Change(NamedTuple):
-    """In how many rows something held at the start, and at a later step."""
+    """How many rows met one criterion at a run's first check, and how that had changed at a later one."""
 
-    kind: str
-    mark: str
-    step: int
-    rows: int
-    before: int
-    lost: int
-    gained: int
+    kind: str  # HELD_OUT or PROBE
+    criterion: str  # the key of a check's record that says whether its row passed
+    step: int  # of the later check
+    rows: int  # that are in both checks
+    before: int  # rows that passed at first
+    lost: int  # rows that passed at first, and fail now
+    gained: int  # rows that failed at first, and pass now
 
     @property
     def after(self) -> int:
+        """The number of rows that pass at the later check."""
         return self.before - self.lost + self.gained
 
     @property
     def p_value(self) -> float:
-        """The chance of so many losses, if a change were as likely to be a gain."""
+        """The chance of at least so many losses, if a row that changed were as likely to be a gain."""
         changed = self.lost + self.gained
-        return sum(math.comb(changed, gains) for gains in range(self.gained + 1)) / 2**changed
+        outcomes_as_bad = sum(math.comb(changed, gains) for gains in range(self.gained + 1))
+        return outcomes_as_bad / 2**changed
 
     def __str__(self) -> str:
+        meaning = _MEANINGS[self.kind, self.criterion]
         return (
-            f"at step {self.step}, {self.after} of {self.rows} {_MEANINGS[self.kind, self.mark]}, "
-            f"against {self.before} at the start"
+            f"at step {self.step}, {self.after} of {self.rows} {meaning}, against {self.before} at the start"
         )
 
 
 def check_path(run: Path, kind: str, step: int) -> Path:
+    """Return the file of a run's HELD_OUT or PROBE check after `step`, whether or not it exists."""
     return run / kind / f"step_{step:06d}.jsonl"
 
 
 def checked_steps(run: Path, kind: str) -> list[int]:
-    return sorted(
-        int(path.stem[5:]) for path in run.glob(f"{kind}/step_[0-9]*.jsonl") if path.stem[5:].isdecimal()
-    )
+    """Return the steps at which the run has a HELD_OUT or a PROBE check, ascending."""
+    steps = []
+    for path in run.glob(f"{kind}/step_[0-9]*.jsonl"):
+        digits = path.stem.removeprefix("step_")
+        if digits.isdecimal():
+            steps.append(int(digits))
+    return sorted(steps)
 
 
 def find_decline(run: Path, step: int, to_stop: bool = False) -> Change | None:
-    """The evidence that the model of `step` is clearly worse, from the last checks up to that step.
+    """Return the evidence that the model of `step` is clearly worse than at the start, or None.
 
     Args:
+        run: The run folder.
+        step: The last check of each kind up to this step is compared with the first.
         to_stop: Ask for the stronger evidence that ends a run.
     """
-    changes = [change for key in _MEANINGS if (change := _latest_change(run, *key, step))]
+    changes = []
+    for kind, criterion in _MEANINGS:
+        if change := _latest_change(run, kind, criterion, step):
+            changes.append(change)
     held_out = next((change for change in changes if change.kind == HELD_OUT), None)
-    for change in sorted(changes, key=lambda change: -change.step):
+
+    newest_first = sorted(changes, key=lambda change: change.step, reverse=True)
+    for change in newest_first:
         if change.kind == HELD_OUT:
-            lost_half = 2 * (change.before - change.after) >= change.rows
-            if change.p_value <= (_SIGNIFICANT_TO_STOP if to_stop else _SIGNIFICANT):
-                return change
-            if lost_half and not to_stop:  # so few rows that no change could be significant
-                return change
-        elif held_out and held_out.step >= change.step and held_out.after > held_out.before:
-            continue  # true answers to unseen rows outweigh the probe
-        elif change.p_value <= _SIGNIFICANT_TO_STOP and 3 * change.after <= 2 * change.before:
+            declined = _held_out_declined(change, to_stop)
+        else:
+            declined = _probe_declined(change, held_out)
+        if declined:
             return change
     return None
 
 
 def find_lasting_decline(run: Path, step: int) -> Change | None:
-    """The evidence to stop a run, at two checks in a row: a model may dip in its first steps and recover."""
+    """Return the evidence to stop a run at `step`, or None.
+
+    It takes a decline at two checks in a row, because a model may dip in its first steps and recover.
+    """
     latest = find_decline(run, step, to_stop=True)
     if latest and find_decline(run, latest.step - 1, to_stop=True):
         return latest
@@ -93,44 +108,70 @@ def find_lasting_decline(run: Path, step: int) -> Change | None:
 
 
 def refuse_worse_model(load: Path) -> None:
-    """Refuse a run folder whose last checkpoint is clearly worse. A checkpoint that is named passes."""
+    """Raise UserError if `load` is a run folder whose last checkpoint is clearly worse than its start.
+
+    A checkpoint that the user names, as `RUN/iter_*`, always passes.
+    """
     checkpoint = folders.require_latest(load)
-    if checkpoint.path == load or not (decline := find_decline(load, checkpoint.step)):
+    if checkpoint.path == load:
         return
-    raise UserError(
-        f"the last checkpoint of {load} is clearly worse than the model that it began with: {decline}. "
-        f"{advice(load, checkpoint.step)} To use this one all the same, name it: {checkpoint.path}"
-    )
+    if decline := find_decline(load, checkpoint.step):
+        raise UserError(
+            f"the last checkpoint of {load} is clearly worse than the model that it began with: {decline}. "
+            f"{advice(load, checkpoint.step)} To use this one all the same, name it: {checkpoint.path}"
+        )
 
 
 def advice(run: Path, step: int) -> str:
-    """What to do about a decline at `step`."""
+    """Return what to tell the user about a decline at `step`, with the last good checkpoint if any."""
+    train_again = "Train again in a new --save with a lower --lr, and check the crops with `opdv diagnose`."
     checked = {*checked_steps(run, HELD_OUT), *checked_steps(run, PROBE)}
-    earlier = [saved for saved in folders.saved_steps(run) if 0 < saved < step and saved in checked]
-    sound = [saved for saved in earlier if not find_decline(run, saved)]
-    again = "Train again in a new --save with a lower --lr, and check the crops with `opdv diagnose`."
-    return f"{folders.path_of(run, sound[-1])} was not yet worse. {again}" if sound else again
+    for saved in reversed(folders.saved_steps(run)):
+        if 0 < saved < step and saved in checked and not find_decline(run, saved):
+            return f"{folders.path_of(run, saved)} was not yet worse. {train_again}"
+    return train_again
 
 
-def _latest_change(run: Path, kind: str, mark: str, step: int) -> Change | None:
+def _held_out_declined(change: Change, to_stop: bool) -> bool:
+    if to_stop:
+        return change.p_value <= _SIGNIFICANT_TO_STOP
+    # With very few rows no change could be significant, so the loss of half of them counts too.
+    lost_half = 2 * (change.before - change.after) >= change.rows
+    return change.p_value <= _SIGNIFICANT or lost_half
+
+
+def _probe_declined(change: Change, held_out: Change | None) -> bool:
+    if held_out and held_out.step >= change.step and held_out.after > held_out.before:
+        return False  # true answers to unseen rows outweigh the probe
+    lost_a_third = 3 * change.after <= 2 * change.before
+    return change.p_value <= _SIGNIFICANT_TO_STOP and lost_a_third
+
+
+def _latest_change(run: Path, kind: str, criterion: str, step: int) -> Change | None:
+    """Compare the first check of this kind with the last up to `step`. None without two such checks."""
     steps = [checked for checked in checked_steps(run, kind) if checked <= step]
     if len(steps) < 2:
         return None
-    first = _marks(read_records(check_path(run, kind, steps[0])), mark)
-    last = _marks(read_records(check_path(run, kind, steps[-1])), mark)
-    rows = first.keys() & last.keys()
+    passed_first = _passed_by_row(check_path(run, kind, steps[0]), criterion)
+    passed_last = _passed_by_row(check_path(run, kind, steps[-1]), criterion)
+    rows = passed_first.keys() & passed_last.keys()
     if not rows:
         return None
     return Change(
-        kind,
-        mark,
-        steps[-1],
+        kind=kind,
+        criterion=criterion,
+        step=steps[-1],
         rows=len(rows),
-        before=sum(first[row] for row in rows),
-        lost=sum(first[row] and not last[row] for row in rows),
-        gained=sum(last[row] and not first[row] for row in rows),
+        before=sum(passed_first[row] for row in rows),
+        lost=sum(passed_first[row] and not passed_last[row] for row in rows),
+        gained=sum(passed_last[row] and not passed_first[row] for row in rows),
     )
 
 
-def _marks(records: list[Record], mark: str) -> dict[int, bool]:
-    return {record["row"]: record[mark] for record in records if isinstance(record.get(mark), bool)}
+def _passed_by_row(path: Path, criterion: str) -> dict[int, bool]:
+    """Return whether each row of a check met the criterion. Rows that it does not apply to are left out."""
+    passed = {}
+    for record in read_records(path):
+        if isinstance(record.get(criterion), bool):
+            passed[record["row"]] = record[criterion]
+    return passed

@@ -14,23 +14,36 @@ from megatron_opdv.migrations.rows import dialect_entry
 from megatron_opdv.migrations.run_folder import with_chat_template
 from megatron_opdv.storage import Record
 
-_BY_CONTENT = {
+# The keys that hold a fingerprint, with what to tell the user when it differs.
+_FINGERPRINT_CHANGES = {
     "hf_model": "--hf-model has other content",
     "teacher_hf_model": "--teacher-hf-model is another, or was added or removed",
     "data_path": "--data-path has other content",
     "chat_template": "--hf-model has another chat template or tokenizer",
 }
-_FIXED = {name: each.default for name, each in flags_of(Settings).items() if each.fixed}
-# What --load into a new folder must still share.
-FOR_WEIGHTS = "hf_model", "vision_encoder", "lora_rank", "lora_alpha", "lora_targets"
+_FIXED_FLAGS = [name for name, flag in flags_of(Settings).items() if flag.fixed]
+
+FOR_RESUME = (*_FINGERPRINT_CHANGES, *_FIXED_FLAGS)  # the keys that must match to resume in the same folder
+FOR_WEIGHTS = ("hf_model", "vision_encoder", "lora_rank", "lora_alpha", "lora_targets")  # and to --load
 
 
 def identity(settings: Settings, model: str | None, data: str, template: str, dialect: Dialect) -> Record:
-    """Given fingerprints. A dry run reads no weights, so it has none of the model."""
-    fixed = {name: _stored(getattr(settings, name)) for name in _FIXED}
+    """Return a run's identity, as its config.json and its checkpoints store it.
+
+    Args:
+        settings: Gives the flags that are declared `fixed`.
+        model: The fingerprint of --hf-model. A dry run reads no weights, so it gives None.
+        data: The fingerprint of --data-path.
+        template: The fingerprint of the chat template and the tokenizer.
+        dialect: How the rows are read.
+    """
+    fixed = {}
+    for name in _FIXED_FLAGS:
+        value = getattr(settings, name)
+        fixed[name] = sorted(value) if isinstance(value, tuple) else value
     return fixed | {
         "hf_model": model,
-        "teacher_hf_model": "",
+        "teacher_hf_model": "",  # the planner fills it in if there is a frozen teacher
         "data_path": data,
         "chat_template": template,
         "bf16": settings.layout.bf16,
@@ -38,30 +51,38 @@ def identity(settings: Settings, model: str | None, data: str, template: str, di
     }
 
 
-def changes(
-    before: Record, now: Record, run: Path, names: Collection[str] = (*_BY_CONTENT, *_FIXED)
-) -> list[str]:
-    """How `now` differs from what the folder `run` has stored."""
+def changes(stored: Record, current: Record, run: Path, names: Collection[str] = FOR_RESUME) -> list[str]:
+    """Return a phrase for the user about each way in which two identities differ.
+
+    Args:
+        stored: The identity that a run folder has stored. An imported model's has only `hf_model`.
+        current: The identity of the command at hand.
+        run: That run folder.
+        names: The keys to compare.
+    """
     if "chat_template" in names:
-        before = with_chat_template(before, run / model_copy.FOLDER)
-    return [
-        _BY_CONTENT.get(name) or f"{dashed(name)} was {_shown(before[name])} and is {_shown(now[name])}"
-        for name in names
-        if name in before and not _is_same(name, before[name], now[name])
-    ]
+        stored = with_chat_template(stored, run / model_copy.FOLDER)
+    found = []
+    for name in names:
+        if name not in stored or _is_same(name, stored[name], current[name]):
+            continue
+        if name in _FINGERPRINT_CHANGES:
+            found.append(_FINGERPRINT_CHANGES[name])
+        else:
+            found.append(f"{dashed(name)} was {_describe(stored[name])} and is {_describe(current[name])}")
+    return found
 
 
-def _is_same(name: str, before: Any, now: Any) -> bool:
-    if name in _BY_CONTENT and now is None:  # not known to a dry run
+def _is_same(name: str, stored: Any, current: Any) -> bool:
+    if name in _FINGERPRINT_CHANGES and current is None:  # a dry run does not know it
         return True
     if name in ("hf_model", "teacher_hf_model"):
-        return bool(upgrade_fingerprint(before, now) == now)
-    return bool(before == now)
+        stored = upgrade_fingerprint(stored, current)
+    return bool(stored == current)
 
 
-def _shown(value: Any) -> str:
-    return "not set" if value in (None, [], "") else textwrap.shorten(str(value), 120)
-
-
-def _stored(value: Any) -> Any:
-    return sorted(value) if isinstance(value, tuple) else value
+def _describe(value: Any) -> str:
+    """Return a flag's value as a message shows it."""
+    if value in (None, [], ""):
+        return "not set"
+    return textwrap.shorten(str(value), 120)

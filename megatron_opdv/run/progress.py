@@ -6,13 +6,15 @@ import time
 from collections import deque
 from collections.abc import Collection, Iterator
 from statistics import fmean
-from typing import Any
 
 from tqdm import tqdm
 
+from megatron_opdv.storage import Record
+
 log = logging.getLogger(__name__)
 
-_SHOWN = {
+# The metrics in a step's line, with their labels there.
+_LABELS = {
     "loss": "loss",
     "grad_norm": "grad",
     "trust_fraction": "trust",
@@ -20,49 +22,73 @@ _SHOWN = {
     "accuracy": "accuracy",
     "eval/accuracy": "held-out",
 }
+_STEPS_FOR_TIME_LEFT = 8
+_SECONDS_BETWEEN_LINES = 60
 
 
 class _AboveTheBar(logging.Handler):
+    """Prints log records without breaking a progress bar. Warnings go to stderr, and the rest to stdout."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        warning = record.levelno >= logging.WARNING
-        stream = sys.stderr if warning else sys.stdout
-        tqdm.write("warning: " * warning + record.getMessage(), file=stream)
+        message = record.getMessage()
+        stream = sys.stdout
+        if record.levelno >= logging.WARNING:
+            message = f"warning: {message}"
+            stream = sys.stderr
+        tqdm.write(message, file=stream)
         stream.flush()
 
 
 def start_logging(rank: int) -> None:
+    """Print the package's log: all of it on rank 0, and only errors on the other ranks."""
     logger = logging.getLogger("megatron_opdv")
-    logger.handlers, logger.propagate = [_AboveTheBar()], False
-    logger.setLevel(logging.ERROR if rank else logging.INFO)
+    logger.handlers = [_AboveTheBar()]
+    logger.propagate = False
+    logger.setLevel(logging.INFO if rank == 0 else logging.ERROR)
 
 
 def progress_bar(items: Collection[int], name: str, rank: int) -> tqdm:
-    return tqdm(items, name, leave=False, disable=bool(rank) or None)
+    """Return a bar over `items`, which shows only on rank 0 and on a terminal."""
+    disable = None if rank == 0 else True  # with None, tqdm tests for a terminal
+    return tqdm(items, name, leave=False, disable=disable)
 
 
 def with_time_left(items: Collection[int], name: str, rank: int) -> Iterator[int]:
-    """A bar on a terminal; in a log file, a line each minute."""
+    """Yield `items` and show the progress: as a bar on a terminal, and in a log file as a line a minute."""
     bar = progress_bar(items, name, rank)
-    started = shown = time.monotonic()
+    started = time.monotonic()
+    last_line = started
     for done, item in enumerate(bar):
-        if bar.disable and (now := time.monotonic()) > shown + 60:
-            left = tqdm.format_interval((now - started) * (len(items) - done) / done)
-            log.info("%s: %d%% done, %s left", name, 100 * done // len(items), left)
-            shown = now
+        now = time.monotonic()
+        if bar.disable and now > last_line + _SECONDS_BETWEEN_LINES:
+            seconds_left = (now - started) * (len(items) - done) / done
+            percent = 100 * done // len(items)
+            log.info("%s: %d%% done, %s left", name, percent, tqdm.format_interval(seconds_left))
+            last_line = now
         yield item
 
 
 class StepLog:
+    """Logs a line for each step, with the time left until `last_step`."""
+
     def __init__(self, last_step: int) -> None:
         self._last_step = last_step
-        self._seconds: deque[float] = deque(maxlen=8)
+        self._recent_seconds: deque[float] = deque(maxlen=_STEPS_FOR_TIME_LEFT)
 
-    def show(self, metrics: dict[str, Any]) -> None:
-        step, seconds = metrics["step"], metrics["time/step"]
-        self._seconds.append(seconds)
-        left = tqdm.format_interval(fmean(self._seconds) * (self._last_step - step))
-        shown = {name: metrics.get(key) for key, name in _SHOWN.items()}
-        figures = "  ".join(f"{name} {value:.3g}" for name, value in shown.items() if value is not None)
-        figures += f"  {metrics['tokens_per_second']:,.0f} tokens/s"
-        figures += "" if metrics["mfu"] is None else f"  mfu {metrics['mfu']:.1%}"
-        log.info("step %d/%d  %s  %.1f s  %s left", step, self._last_step, figures, seconds, left)
+    def show(self, metrics: Record) -> None:
+        """Log the line of a step, given its record of metrics.jsonl."""
+        step = metrics["step"]
+        seconds = metrics["time/step"]
+        self._recent_seconds.append(seconds)
+        seconds_left = fmean(self._recent_seconds) * (self._last_step - step)
+
+        figures = []
+        for key, label in _LABELS.items():
+            if metrics.get(key) is not None:
+                figures.append(f"{label} {metrics[key]:.3g}")
+        figures.append(f"{metrics['tokens_per_second']:,.0f} tokens/s")
+        if metrics["mfu"] is not None:
+            figures.append(f"mfu {metrics['mfu']:.1%}")
+        figures.append(f"{seconds:.1f} s")
+        figures.append(f"{tqdm.format_interval(seconds_left)} left")
+        log.info("step %d/%d  %s", step, self._last_step, "  ".join(figures))

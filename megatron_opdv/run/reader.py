@@ -3,44 +3,66 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from megatron_opdv.errors import UserError
 from megatron_opdv.run.decline import HELD_OUT, check_path
 from megatron_opdv.run.warnings import number
 from megatron_opdv.storage import RUN_FOLDER, Record, parse_object, read_lines, read_records
 
+_STEP_LIMIT = 2**53  # a float holds every integer below this
+
 
 @dataclass(frozen=True)
 class Run:
-    name: str
+    """What a run folder says of its run."""
+
+    name: str  # the end of its path
     folder: Path
-    settings: dict[str, Any]
-    versions: dict[str, Any]
-    metrics: list[dict[str, Any]]  # by rising step
-    damaged_lines: int
-    before_training: dict[str, Any]  # the figures of step 0, which metrics.jsonl does not have
+    settings: Record  # the flags of its latest start
+    versions: Record  # of this package and of the main libraries, by name
+    metrics: list[Record]  # one for each step, ascending
+    damaged_lines: int  # of metrics.jsonl
+    before_training: Record  # the figures of step 0, which metrics.jsonl does not have
 
     def series(self, key: str) -> list[tuple[int, float]]:
-        lines = [self.before_training, *self.metrics]
-        return [(line["step"], value) for line in lines if (value := number(line.get(key))) is not None]
+        """Return (step, value) for each step, from 0, at which the metric `key` is a finite number."""
+        points = []
+        for metrics in [self.before_training, *self.metrics]:
+            value = number(metrics.get(key))
+            if value is not None:
+                points.append((metrics["step"], value))
+        return points
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
-    """Runs are named by the last parts of their paths, with as many parts as make the names differ."""
+    """Read each run folder once. Runs are named by as many last parts of their paths as make them differ.
+
+    Raises:
+        UserError: If a folder is not a run's, or cannot be read.
+    """
     paths = list(dict.fromkeys(Path(folder).resolve() for folder in folders))
     depth = 1
     while len({path.parts[-depth:] for path in paths}) < len(paths):
         depth += 1
-    return [_read_run(str(Path(*path.parts[-depth:])), path) for path in paths]
+    runs = []
+    for path in paths:
+        name = str(Path(*path.parts[-depth:]))
+        runs.append(_read_run(name, path))
+    return runs
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    """A run's config.json, whose `settings` and `versions` are sure to be dictionaries."""
+def read_config(folder: Path) -> Record:
+    """Return the config.json of a folder that the user named as a run.
+
+    Its `settings` and `versions` are sure to be dictionaries.
+
+    Raises:
+        UserError: If the folder is not a run's, or the file is damaged or of a later release.
+    """
     path = folder / "config.json"
     if not path.is_file():
-        inner = min((file.parent for file in folder.glob("*/metrics.jsonl")), default=None)
-        example = f", such as {inner}" if inner else ""
+        runs_inside = [file.parent for file in folder.glob("*/metrics.jsonl")]
+        example = f", such as {min(runs_inside)}" if runs_inside else ""
         raise UserError(f"{folder} is not a run folder: it has no config.json. Give a run's --save{example}.")
     config = parse_object(path.read_bytes())
     if config is None:
@@ -48,43 +70,73 @@ def read_config(folder: Path) -> dict[str, Any]:
     if "format_version" not in config:
         raise UserError(f"{folder} is not a run folder, but perhaps a model's. Give a run's --save.")
     RUN_FOLDER.check(config, path)
-    return config | {key: {} for key in ("settings", "versions") if not isinstance(config.get(key), dict)}
+    for key in ("settings", "versions"):
+        if not isinstance(config.get(key), dict):
+            config[key] = {}
+    return config
 
 
 def accuracy(validation: Sequence[Record]) -> float | None:
-    """The share of a validation's rows that were answered rightly."""
-    marks = [record["correct"] is True for record in validation if "correct" in record]
-    return sum(marks) / len(marks) if marks else None
+    """Return the share of a validation's scored rows that are correct, or None if none is scored."""
+    verdicts = [record["correct"] is True for record in validation if "correct" in record]
+    if not verdicts:
+        return None
+    return sum(verdicts) / len(verdicts)
 
 
 def validation_path(folder: Path, step: int) -> Path:
+    """Return the file of a run's answers to its held-out rows after `step`, whether or not it exists."""
     return check_path(folder, HELD_OUT, step)
 
 
 def first_and_last_validation(folder: Path) -> tuple[dict[int, Record], dict[int, Record]]:
-    """The records of the first and of the last validation, by row, for the rows that are in both."""
-    paths = sorted(folder.glob("validation/step_*.jsonl"))
-    first, last = ({each["row"]: each for each in read_records(path)} for path in (paths[0], paths[-1]))
-    rows = sorted(first.keys() & last.keys()) if len(paths) > 1 else []
+    """Return the records of a run's first and last validation, by row, for the rows that are in both.
+
+    The run must have a validation. If it has only one, both results are empty.
+    """
+    paths = sorted(folder.glob(f"{HELD_OUT}/step_*.jsonl"))
+    if len(paths) == 1:
+        return {}, {}
+    first = {record["row"]: record for record in read_records(paths[0])}
+    last = {record["row"]: record for record in read_records(paths[-1])}
+    rows = sorted(first.keys() & last.keys())
     return {row: first[row] for row in rows}, {row: last[row] for row in rows}
 
 
 def _read_run(name: str, folder: Path) -> Run:
-    path = folder / "metrics.jsonl"
     try:
-        config, lines = read_config(folder), list(read_lines(path)) if path.exists() else []
-        before = {"step": 0, "eval/accuracy": accuracy(read_records(validation_path(folder, 0)))}
+        config = read_config(folder)
+        metrics, damaged_lines = _read_metrics(folder / "metrics.jsonl")
+        first_validation = read_records(validation_path(folder, 0))
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}") from None
+    return Run(
+        name=name,
+        folder=folder,
+        settings=config["settings"],
+        versions=config["versions"],
+        metrics=metrics,
+        damaged_lines=damaged_lines,
+        before_training={"step": 0, "eval/accuracy": accuracy(first_validation)},
+    )
+
+
+def _read_metrics(path: Path) -> tuple[list[Record], int]:
+    """Return the records of a metrics.jsonl by ascending step, and the number of its damaged lines."""
+    if not path.exists():
+        return [], 0
     metrics: list[Record] = []
-    damaged = 0
-    for _, _, line, ended in lines:
-        if line is None or type(line.get("step")) is not int or not 0 <= line["step"] < 2**53:
-            damaged += ended
+    damaged_lines = 0
+    for line in read_lines(path):
+        record = line.record or {}
+        step = record.get("step")
+        if type(step) is not int or not 0 <= step < _STEP_LIMIT:
+            if line.ended:  # else the run may still be writing it
+                damaged_lines += 1
             continue
-        RUN_FOLDER.check(line, path)
+        RUN_FOLDER.check(record, path)
         # A resumed run repeats the steps after its checkpoint; the newer lines replace the older.
-        while metrics and metrics[-1]["step"] >= line["step"]:
+        while metrics and metrics[-1]["step"] >= step:
             metrics.pop()
-        metrics.append(line)
-    return Run(name, folder, config["settings"], config["versions"], metrics, damaged, before)
+        metrics.append(record)
+    return metrics, damaged_lines

@@ -1,4 +1,4 @@
-"""Writes a run's settings, metrics, rollouts and bad rows into its folder. Only the first rank has one."""
+"""Writes a run's settings, metrics, rollouts and bad rows into its folder."""
 
 import logging
 import re
@@ -7,15 +7,17 @@ import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import metadata
+from pathlib import Path
 
 from megatron_opdv import __version__
 from megatron_opdv.config.files import as_yaml
 from megatron_opdv.config.flags import dashed
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.migrations.run_folder import read_run_config
-from megatron_opdv.run.decline import PROBE, advice, check_path, find_decline
+from megatron_opdv.run.decline import HELD_OUT, PROBE, advice, check_path, find_decline
 from megatron_opdv.run.progress import StepLog
-from megatron_opdv.run.reader import accuracy, read_runs, validation_path
+from megatron_opdv.run.reader import accuracy, read_runs
+from megatron_opdv.run.stale_scores import BAD_HELD_OUT_ROWS
 from megatron_opdv.run.trackers import Trackers
 from megatron_opdv.run.warnings import WINDOW, find_warnings, got_worse, learnt_nothing
 from megatron_opdv.storage import (
@@ -30,65 +32,93 @@ from megatron_opdv.storage import (
 
 log = logging.getLogger(__name__)
 
-_PACKAGES = "torch", "megatron-core", "transformers", "transformer-engine", "flash-linear-attention"
+_PACKAGES = ("torch", "megatron-core", "transformers", "transformer-engine", "flash-linear-attention")
+_FOLDERS_BY_STEP = ("rollouts", "samples", HELD_OUT, PROBE)
 
 
 class Recorder:
+    """Writes a run's records, and logs what the user should know of them. Only rank 0 has one."""
+
     def __init__(self, settings: Settings, identity: Record, spared: Sequence[int], done: int) -> None:
-        self._folder, self._metrics = settings.save, settings.save / "metrics.jsonl"
+        """Write config.json and settings.yaml, and delete the records of the steps after `done`.
+
+        Args:
+            settings: The run's settings. `save` is its folder.
+            identity: What a resume must share; see run/identity.py.
+            spared: The steps whose checkpoints are never deleted.
+            done: The step of the checkpoint that the run goes on from; 0 for a new run.
+        """
+        self._folder = settings.save
+        self._metrics_path = settings.save / "metrics.jsonl"
         run_id = _write_config(settings, identity, spared)
-        self._history = self._forget_after(done)
-        self._warned: set[str] = set()
-        self._faults = 0
+        self._history = self._forget_after(done)  # later only the first and last steps, for the warnings
+        self._warnings_shown: set[str] = set()
+        self._bad_rows_listed = 0
         self._last_step = max(done, settings.train_iters)
-        self._log, self._trackers = StepLog(settings.train_iters), Trackers(settings, run_id, done)
+        self._step_log = StepLog(settings.train_iters)
+        self._trackers = Trackers(settings, run_id, done)
 
     def write_rollouts(self, step: int, records: list[Record]) -> None:
+        """Store a step's rollouts, a record for each response."""
         write_records(self._folder / f"rollouts/step_{step:06d}.jsonl", records)
 
     def write_validation(self, step: int, records: list[Record], faults: dict[int, str]) -> None:
+        """Store the answers to the held-out rows after `step`, and log their score.
+
+        Args:
+            step: 0 before training.
+            records: One for each scored row, with its `row` and whether it is `correct`.
+            faults: By row, why each of the others is not scored.
+        """
         if faults:
-            path = self._list("bad_held_out_rows.jsonl", faults)
+            path = self._folder / BAD_HELD_OUT_ROWS
+            _add_bad_rows(path, faults)
             log.warning("%d held-out row(s) are not scored, and are listed in %s", len(faults), path)
-        lines = (RUN_FOLDER.stamp({"step": step, **record}) for record in records)
-        write_records(validation_path(self._folder, step), lines)
-        right = sum(each["correct"] for each in records)
-        log.info("held-out rows after step %d: %d of %d right", step, right, len(records))
+        self._write_check(HELD_OUT, step, records)
+        correct = sum(record["correct"] for record in records)
+        log.info("held-out rows after step %d: %d of %d right", step, correct, len(records))
         if step == 0:  # later ones come with their step's metrics
             self._trackers.add({"step": 0, "eval/accuracy": accuracy(records)})
 
     def write_probe(self, step: int, records: list[Record]) -> None:
-        lines = (RUN_FOLDER.stamp({"step": step, **record}) for record in records)
-        write_records(check_path(self._folder, PROBE, step), lines)
+        """Store the answers to the probe's training rows after `step`."""
+        self._write_check(PROBE, step, records)
 
     def write_faults(self, faults: dict[int, str]) -> None:
-        if len(faults) > self._faults:
-            path, latest = self._list("bad_rows.jsonl", faults), [*faults.values()][-1]
-            log.warning("skipping %d bad row(s), listed in %s; the latest: %s", len(faults), path, latest)
-            self._faults = len(faults)
+        """List the bad training rows, and warn, if there are new ones. `faults` has all so far, by row."""
+        if len(faults) <= self._bad_rows_listed:
+            return
+        path = self._folder / "bad_rows.jsonl"
+        _add_bad_rows(path, faults)
+        latest = list(faults.values())[-1]
+        log.warning("skipping %d bad row(s), listed in %s; the latest: %s", len(faults), path, latest)
+        self._bad_rows_listed = len(faults)
 
     def write_metrics(self, metrics: Record) -> None:
-        with self._metrics.open("a") as file:
+        """Store and show one step's metrics. Each sign that the run is going wrong is warned of once."""
+        with self._metrics_path.open("a") as file:
             file.write(json_line(metrics))
         self._trackers.add(metrics)
-        self._log.show(metrics)
-        self._history = [*self._history[:WINDOW], *self._history[WINDOW:][-WINDOW:], metrics]
+        self._step_log.show(metrics)
+
+        self._history.append(metrics)
+        del self._history[WINDOW:-WINDOW]
         for kind, message in find_warnings(self._history).items():
-            if kind not in self._warned:
-                self._warned.add(kind)
+            if kind not in self._warnings_shown:
+                self._warnings_shown.add(kind)
                 log.warning("%s", message)
 
     def flush(self) -> None:
-        """A checkpoint must never be ahead of the metrics on the disk."""
-        flush(self._metrics)
+        """Wait until the metrics are on the disk. A checkpoint must never be ahead of them."""
+        flush(self._metrics_path)
         self._trackers.flush()
 
     def finish(self) -> None:
         """Mark the run as finished, and say what its last checkpoint is worth."""
         (self._folder / "finished").touch()
         (run,) = read_runs([self._folder])
-        if nothing := learnt_nothing(run.metrics):
-            log.warning("%s", nothing)
+        if warning := learnt_nothing(run.metrics):
+            log.warning("%s", warning)
         elif decline := find_decline(self._folder, self._last_step):
             log.warning(
                 "The last checkpoint is clearly worse than the starting model, and is exported only if you "
@@ -96,56 +126,84 @@ class Recorder:
                 decline,
                 advice(self._folder, self._last_step),
             )
-        elif worse := got_worse(run.series("eval/accuracy"), self._folder):
-            log.warning("%s", worse)
+        elif warning := got_worse(run.series("eval/accuracy"), self._folder):
+            log.warning("%s", warning)
         else:
             log.info("Done. Export with: opdv export --load %s --output DIR", self._folder)
 
     def close(self) -> None:
+        """Close TensorBoard's files and the Weights & Biases run."""
         with suppress(OSError):  # a full disk must not hide the reason why the run stopped
             self._trackers.close()
 
-    def _list(self, name: str, faults: dict[int, str]) -> str:
-        path = self._folder / name
-        known = {each["row"]: each["message"] for each in read_records(path)} | faults
-        write_records(path, ({"row": row, "message": known[row]} for row in sorted(known)))
-        return str(path)
+    def _write_check(self, kind: str, step: int, records: list[Record]) -> None:
+        lines = [RUN_FOLDER.stamp({"step": step, **record}) for record in records]
+        write_records(check_path(self._folder, kind, step), lines)
 
     def _forget_after(self, done: int) -> list[Record]:
-        """Steps after the checkpoint will be taken again."""
-        kept = [each for each in read_records(self._metrics) if each["step"] <= done]
-        write_records(self._metrics, kept)
-        for name in ("rollouts", "samples", "validation", PROBE):
-            for path in self._folder.glob(f"{name}/step_*"):
-                if (step := re.match(r"step_(\d+)", path.name)) and int(step[1]) > done:
-                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+        """Delete the records of the steps after `done`, which are taken again. Return the metrics left."""
+        kept = [metrics for metrics in read_records(self._metrics_path) if metrics["step"] <= done]
+        write_records(self._metrics_path, kept)
+        for name in _FOLDERS_BY_STEP:
+            _remove_steps_after(self._folder / name, done)
         for name in ("finished", "stop"):
             (self._folder / name).unlink(missing_ok=True)
         return kept
 
 
 def changed_settings(settings: Settings) -> list[str]:
-    """Describe each flag that differs from the last start in this run folder."""
-    before = read_run_config(settings.save).get("settings", {})
-    now = settings.as_json()
-    return [
-        f"{dashed(name)} was {value}, and is now {now[name]}"
-        for name, value in before.items()
-        if now.get(name, value) != value
-    ]
+    """Return a phrase for the user about each flag that differs from the last start in this run folder."""
+    stored = read_run_config(settings.save).get("settings", {})
+    current = settings.as_json()
+    changes = []
+    for name, value in stored.items():
+        if name in current and current[name] != value:
+            changes.append(f"{dashed(name)} was {value}, and is now {current[name]}")
+    return changes
 
 
 def _write_config(settings: Settings, identity: Record, spared: Sequence[int]) -> str:
-    """Return the run's id."""
-    before, now = read_run_config(settings.save), settings.as_json()
+    """Write config.json and settings.yaml, and log what has changed. Return the run's id, which stays."""
     for change in changed_settings(settings):
         log.info("%s", change)
     if spared:
         log.info("An earlier start kept the checkpoints of steps %s; they stay.", list(spared))
-    versions = {"megatron-opdv": __version__}
-    versions |= {name: each.version for name in _PACKAGES for each in metadata.distributions(name=name)}
-    run_id = before.get("run_id") or uuid.uuid4().hex
-    config = {"run_id": run_id, "settings": now, "identity": identity, "versions": versions}
-    RUN_FOLDER.write(settings.save / "config.json", config | {"spared_steps": spared})
+    run_id = read_run_config(settings.save).get("run_id") or uuid.uuid4().hex
+    config = {
+        "run_id": run_id,
+        "settings": settings.as_json(),
+        "identity": identity,
+        "versions": _installed_versions(),
+        "spared_steps": spared,
+    }
+    RUN_FOLDER.write(settings.save / "config.json", config)
     write_whole(settings.save / "settings.yaml", as_yaml(settings.given))
     return run_id
+
+
+def _installed_versions() -> dict[str, str]:
+    versions = {"megatron-opdv": __version__}
+    for name in _PACKAGES:
+        for distribution in metadata.distributions(name=name):
+            versions[name] = distribution.version
+    return versions
+
+
+def _add_bad_rows(path: Path, faults: dict[int, str]) -> None:
+    """Add rows, each with its message, to a file that may list some from an earlier start."""
+    messages = {record["row"]: record["message"] for record in read_records(path)}
+    messages.update(faults)
+    records = [{"row": row, "message": messages[row]} for row in sorted(messages)]
+    write_records(path, records)
+
+
+def _remove_steps_after(folder: Path, last_kept: int) -> None:
+    """Delete each file or folder named `step_N` in `folder` whose N is above `last_kept`."""
+    for path in folder.glob("step_*"):
+        match = re.match(r"step_(\d+)", path.name)
+        if not match or int(match[1]) <= last_kept:
+            continue
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()

@@ -9,26 +9,51 @@ from PIL import ImageOps
 from megatron_opdv.data.types import Row, View
 from megatron_opdv.storage import RUN_FOLDER, Record, write_records
 
-_STEPS, _THUMBNAIL = 8, (512, 512)
+_SAMPLED_STEPS = 8  # about so many in a run
+_ROWS_PER_STEP = 2
+_THUMBNAIL_SIDE = 512  # pixels
+_VIEW_NAMES = ("student", "positive", "negative")
 
 
 def rows_to_keep(step: int, last: int) -> int:
-    return 2 if step in (1, last) or step % max(1, last // _STEPS) == 0 else 0
+    """Return how many rows of `step` to keep as samples, in a run whose last step is `last`."""
+    interval = max(1, last // _SAMPLED_STEPS)
+    if step in (1, last) or step % interval == 0:
+        return _ROWS_PER_STEP
+    return 0
 
 
 def write_sample(
     run: Path, step: int, row: Row, views: Sequence[View], rollouts: list[Record], tokenizer: Any
 ) -> None:
-    """`views` are the student's, and then the teachers'."""
+    """Store one row's responses token by token, and a thumbnail of each view's first image.
+
+    Args:
+        run: The run folder.
+        step: The step that trained on the row.
+        row: The row.
+        views: The student's view, and then those of the teacher that the method has: positive, negative.
+        rollouts: The row's records of the step's rollouts file.
+        tokenizer: Decodes the responses' ids.
+    """
     folder = run / f"samples/step_{step:06d}/{row.index}"
-    responses = [
-        {"tokens": [tokenizer.decode([token]) for token in record["response_ids"]]}
-        | {key: record[key] for key in ("margins", "correct")}
-        for record in rollouts
-    ]
-    sample = {"step": step, "row": row.index, "problem": row.problem, "answer": row.answer}
-    write_records(folder / "sample.json", [RUN_FOLDER.stamp(sample | {"responses": responses})])
-    for name, view in zip(("student", "positive", "negative"), views, strict=False):
-        for image in view.images[:1]:
-            small = ImageOps.contain(image, _THUMBNAIL) if max(image.size) > _THUMBNAIL[0] else image
-            small.save(folder / f"{name}.jpg", quality=85)
+    responses = []
+    for rollout in rollouts:
+        tokens = [tokenizer.decode([token_id]) for token_id in rollout["response_ids"]]
+        responses.append({"tokens": tokens, "margins": rollout["margins"], "correct": rollout["correct"]})
+    sample = {
+        "step": step,
+        "row": row.index,
+        "problem": row.problem,
+        "answer": row.answer,
+        "responses": responses,
+    }
+    write_records(folder / "sample.json", [RUN_FOLDER.stamp(sample)])
+
+    for name, view in zip(_VIEW_NAMES, views, strict=False):
+        if not view.images:
+            continue
+        image = view.images[0]
+        if max(image.size) > _THUMBNAIL_SIDE:
+            image = ImageOps.contain(image, (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+        image.save(folder / f"{name}.jpg", quality=85)

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,58 +16,76 @@ from megatron_opdv.storage import RUN_FOLDER, Record, read_records, write_record
 log = logging.getLogger(__name__)
 
 BASIS = "validation/basis.json"  # the rows and the rule of the scores beside it
-_BAD_ROWS = "bad_held_out_rows.jsonl"
+BAD_HELD_OUT_ROWS = "bad_held_out_rows.jsonl"
 
 
 class ScoredRows(NamedTuple):
-    rows: RowSet
-    indices: list[int]
+    """The held-out rows that a run scores."""
+
+    rows: RowSet  # the set that they are in
+    indices: list[int]  # in `rows`, ascending
     fingerprint: str  # of their questions, answers and images
     modified: float  # when --valid-data-path last changed; 0 with --split, whose rows cannot change
 
 
 def scores_are_current(run: Path, scored: ScoredRows) -> bool:
-    """Whether the folder's validations are of these rows, and marked by today's rule."""
-    return _read_basis(run) == _basis(scored)
+    """Return whether the run's stored validations are of these rows, and scored by today's rule."""
+    return _read_basis(run) == _basis_of(scored)
 
 
 def refresh_scores(run: Path, scored: ScoredRows) -> None:
-    """Mark the stored responses to these rows by today's rule, or move those to other rows aside."""
+    """Make the run's stored validations, and their scores in metrics.jsonl, comparable with new ones.
+
+    Responses to these same rows are scored again by today's rule. Responses to other rows are moved aside.
+    """
     if scores_are_current(run, scored):
         return
     paths = sorted(run.glob("validation/step_*.jsonl"))
     if paths and _are_of_these_rows(run, paths, scored):
-        rows = {index: scored.rows[index] for index in scored.indices}
-        _replace_in_metrics(run, {int(path.stem[5:]): _mark_again(path, rows) for path in paths})
+        _score_all_again(run, paths, scored)
     elif paths:
-        _replace_in_metrics(run, {})
-        aside = next(
-            path for number in count(1) if not (path := run / f"validation/earlier_{number}").exists()
-        )
-        aside.mkdir()
-        for path in [*paths, run / _BAD_ROWS]:
-            if path.exists():
-                path.rename(aside / path.name)
-        log.warning("the held-out rows have changed. Their earlier scores are now in %s.", aside)
-    RUN_FOLDER.write(run / BASIS, _basis(scored))
+        _move_aside(run, paths)
+    RUN_FOLDER.write(run / BASIS, _basis_of(scored))
 
 
-def _basis(scored: ScoredRows) -> Record:
+def add_to_metrics(run: Path, step: int, scores: Record) -> None:
+    """Add held-out scores to the line of metrics.jsonl of a step that was taken earlier."""
+    path = run / "metrics.jsonl"
+    lines = read_records(path)
+    for line in lines:
+        if line["step"] == step:
+            line.update(scores)
+    write_records(path, lines)
+
+
+def _basis_of(scored: ScoredRows) -> Record:
     return RUN_FOLDER.stamp({"rows": scored.fingerprint, "rule": RULE_VERSION})
 
 
 def _read_basis(run: Path) -> Record:
-    return RUN_FOLDER.read(run / BASIS) if (run / BASIS).exists() else {}
+    path = run / BASIS
+    return RUN_FOLDER.read(path) if path.exists() else {}
 
 
 def _are_of_these_rows(run: Path, paths: list[Path], scored: ScoredRows) -> bool:
+    """Return whether the validation files `paths` answer the rows that are scored now."""
     if basis := _read_basis(run):
         return basis.get("rows") == scored.fingerprint
     answers = [(index, scored.rows[index].answer) for index in scored.indices]
     return validations_match(paths, answers, scored.modified)
 
 
-def _mark_again(path: Path, rows: Mapping[int, Row]) -> Record:
+def _score_all_again(run: Path, paths: list[Path], scored: ScoredRows) -> None:
+    rows = {index: scored.rows[index] for index in scored.indices}
+    scores_by_step = {}
+    for path in paths:
+        step = int(path.stem.removeprefix("step_"))
+        scores_by_step[step] = _score_again(path, rows)
+    _replace_in_metrics(run, scores_by_step)
+
+
+def _score_again(path: Path, rows: Mapping[int, Row]) -> Record:
+    """Rewrite the verdicts in one validation file by today's rule, and return its metrics."""
     records = read_records(path)
     for record in records:
         record["correct"] = solves(record["text"], rows[record["row"]])
@@ -76,15 +93,25 @@ def _mark_again(path: Path, rows: Mapping[int, Row]) -> Record:
     return {"eval/accuracy": accuracy(records), "eval/rows": len(records)}
 
 
-def _replace_in_metrics(run: Path, scores: Mapping[int, Record]) -> None:
+def _move_aside(run: Path, paths: list[Path]) -> None:
+    """Move validation files into a new `validation/earlier_N`, and take their scores out of the metrics."""
+    _replace_in_metrics(run, {})
+    number = 1
+    while (run / f"validation/earlier_{number}").exists():
+        number += 1
+    folder = run / f"validation/earlier_{number}"
+    folder.mkdir()
+    for path in [*paths, run / BAD_HELD_OUT_ROWS]:
+        if path.exists():
+            path.rename(folder / path.name)
+    log.warning("the held-out rows have changed. Their earlier scores are now in %s.", folder)
+
+
+def _replace_in_metrics(run: Path, scores_by_step: Mapping[int, Record]) -> None:
+    """Remove every `eval/` metric from metrics.jsonl, and put these in."""
+    path = run / "metrics.jsonl"
     lines = []
-    for line in read_records(run / "metrics.jsonl"):
+    for line in read_records(path):
         others = {name: value for name, value in line.items() if not name.startswith("eval/")}
-        lines.append(others | scores.get(line["step"], {}))
-    write_records(run / "metrics.jsonl", lines)
-
-
-def add_to_metrics(run: Path, step: int, scores: Record) -> None:
-    """Give the line of a step that was taken earlier its held-out scores."""
-    lines = read_records(run / "metrics.jsonl")
-    write_records(run / "metrics.jsonl", (line | scores if line["step"] == step else line for line in lines))
+        lines.append(others | scores_by_step.get(line["step"], {}))
+    write_records(path, lines)

@@ -6,7 +6,7 @@ import logging
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from megatron_opdv.checkpoint import folders, model_copy
 from megatron_opdv.checkpoint.folders import Checkpoint
@@ -17,111 +17,165 @@ from megatron_opdv.migrations.rows import dialect_of
 from megatron_opdv.migrations.run_folder import read_run_config
 from megatron_opdv.models.hub import HfModel
 from megatron_opdv.run import identity
+from megatron_opdv.storage import Record
 
 log = logging.getLogger(__name__)
 
 
 def lock(folder: Path) -> IO[bytes]:
-    """Hold the folder until the file is closed or this process dies."""
+    """Make the run folder if it is new, and lock it until the returned file is closed or this process dies.
+
+    Raises:
+        UserError: If the folder cannot be written, or another job holds it.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
         file = (folder / ".lock").open("ab")
     except OSError as error:
-        raise UserError(
-            f"--save: cannot write in {folder} ({error.strerror}). Choose another folder."
-        ) from None
+        message = f"--save: cannot write in {folder} ({error.strerror}). Choose another folder."
+        raise UserError(message) from None
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         if error.errno in (errno.EAGAIN, errno.EACCES):
             file.close()
-            raise UserError(
-                f"--save: another job is running in {folder}. End it, or choose another folder."
-            ) from None
+            message = f"--save: another job is running in {folder}. End it, or choose another folder."
+            raise UserError(message) from None
         log.warning("%s cannot be locked (%s): take care that no second job uses it", folder, error.strerror)
     return file
 
 
-def find_start(settings: Settings, current: dict[str, Any]) -> Checkpoint | None:
-    """The checkpoint to go on from: the folder's own, else that of --load."""
-    folder, metrics, config = settings.save, settings.save / "metrics.jsonl", read_run_config(settings.save)
-    checkpoint = folders.latest(folder)
-    if checkpoint and checkpoint.path == folder:
-        raise UserError(f"--save: {folder} is a checkpoint. Name its run folder, or pass it as --load.")
-    if config and _lost_its_checkpoint(folder, config, checkpoint):
+def find_start(settings: Settings, current: Record) -> Checkpoint | None:
+    """Return the checkpoint to go on from: the latest in --save, else that of --load, else None.
+
+    Args:
+        settings: The settings of the command at hand.
+        current: Its identity; see run/identity.py.
+
+    Raises:
+        UserError: If the command does not fit the stored run, or would overwrite something in --save.
+    """
+    run = settings.save
+    config = read_run_config(run)
+    checkpoint = folders.latest(run)
+    if checkpoint and checkpoint.path == run:
+        raise UserError(f"--save: {run} is a checkpoint. Name its run folder, or pass it as --load.")
+    if config and _lost_its_checkpoint(run, config, checkpoint):
         raise UserError(
-            f"--save: the run in {folder} has lost its last checkpoint, and starting again would overwrite "
+            f"--save: the run in {run} has lost its last checkpoint, and starting again would overwrite "
             "its metrics and rollouts. Restore the checkpoint, or choose another folder."
         )
     if checkpoint:
-        _require_same(checkpoint.identity, current, folder)
+        _require_same_identity(checkpoint.identity, current, run)
         _refuse_going_back(settings, config, checkpoint)
         return checkpoint
-    if metrics.exists() and metrics.stat().st_size:
-        if not config:
-            raise UserError(f"--save: {folder} holds the metrics of something else. Choose another folder.")
-        _require_same(config["identity"], current, folder)
-    elif not config and (folder / model_copy.FOLDER).exists():
-        raise UserError(f"--save: {folder} has a model/ that a run would overwrite. Choose another folder.")
-    if settings.load is None or settings.load.resolve() == folder.resolve():
+
+    _refuse_overwriting(run, config, current)
+    if settings.load is None or settings.load.resolve() == run.resolve():
         return None
-    return _loaded(settings, folders.require_latest(settings.load), current)
+    return _start_from_load(settings, folders.require_latest(settings.load), current)
 
 
 def require_same_weights(start: Checkpoint, source: HfModel, fingerprint: str) -> None:
-    """Refuse another model than the run began with, where its checkpoint's fingerprint cannot tell."""
+    """Raise UserError if `source`, whose fingerprint is given, is not the model that the run began with.
+
+    `find_start` has compared the fingerprints. Where the stored one covers only a part of the weights, this
+    compares the source with the run's copy of it too.
+    """
+    if start.identity["hf_model"] == fingerprint:
+        return
     run = start.path.parent
-    if start.identity["hf_model"] != fingerprint and model_copy.differs_from_copy(run, source, fingerprint):
+    if model_copy.differs_from_copy(run, source, fingerprint):
         raise UserError(
             f"this command does not fit the run in {run}: --hf-model has other weights than the run began "
             "with. Give those, or choose another --save with no --load."
         )
 
 
-def row_dialect(settings: Settings, data: str) -> Dialect:
-    """Return how rows are read: as by the run that this one continues on the same rows, if there is one."""
+def continued_identity(settings: Settings, data: str) -> Record | None:
+    """Return the identity of the run that this command continues on the same rows, or None.
+
+    That is the run in --save, or else the one in --load unless --finetune starts anew from it.
+
+    Args:
+        settings: The settings of the command at hand.
+        data: The fingerprint of its --data-path.
+    """
     start = folders.latest(settings.save)
     if not start and settings.load and not settings.finetune:
         start = folders.latest(settings.load)
     if start and start.identity.get("data_path") == data:
-        return dialect_of(start.identity)
-    return STANDARD
+        return start.identity
+    return None
+
+
+def row_dialect(settings: Settings, data: str) -> Dialect:
+    """Return how to read the rows whose fingerprint is `data`: as the run that is continued read them."""
+    stored = continued_identity(settings, data)
+    return dialect_of(stored) if stored else STANDARD
 
 
 def spared_steps(settings: Settings) -> list[int]:
-    """The checkpoints that an earlier start meant to keep, and that this one would otherwise delete."""
-    config, present = read_run_config(settings.save), folders.saved_steps(settings.save)
-    before, now = (
-        keep or math.inf
-        for keep in (config.get("settings", {}).get("keep_checkpoints", 1), settings.keep_checkpoints)
-    )
-    return [step for step in present if now < before or step in config.get("spared_steps", ())]
+    """Return the steps of the checkpoints that an earlier start meant to keep, and this one must not delete.
+
+    A start that keeps fewer checkpoints than the last one did spares all that are there.
+    """
+    config = read_run_config(settings.save)
+    if not config:
+        return []
+    saved = folders.saved_steps(settings.save)
+    kept_before = config.get("settings", {}).get("keep_checkpoints", 1) or math.inf  # 0 keeps all
+    kept_now = settings.keep_checkpoints or math.inf
+    if kept_now < kept_before:
+        return saved
+    return [step for step in saved if step in config["spared_steps"]]
 
 
-def _lost_its_checkpoint(folder: Path, config: dict[str, Any], found: Checkpoint | None) -> bool:
-    if (folder / folders.TRACKER).exists():  # it names the step to go on from, and the user may set it
+def _lost_its_checkpoint(run: Path, config: Record, latest: Checkpoint | None) -> bool:
+    """Return whether the run's rollouts show that it once had a later checkpoint than `latest`."""
+    if (run / folders.TRACKER).exists():  # it names the step to go on from, and the user may set it
         return False
-    steps = len(list(folder.glob("rollouts/step_*.jsonl"))) - (found.step if found else 0)
-    interval = config["settings"]["save_interval"]
-    return steps > 0 and ((folder / "finished").exists() or (steps > interval and not found))
+    steps_taken = len(list(run.glob("rollouts/step_*.jsonl")))
+    steps_saved = latest.step if latest else 0
+    if steps_taken <= steps_saved:
+        return False
+    if (run / "finished").exists():
+        return True
+    return latest is None and steps_taken > config["settings"]["save_interval"]
 
 
-def _refuse_going_back(settings: Settings, config: dict[str, Any], latest: Checkpoint) -> None:
+def _refuse_overwriting(run: Path, config: Record, current: Record) -> None:
+    """Raise UserError if a folder with no checkpoint holds anything but an earlier try of this same run."""
+    metrics = run / "metrics.jsonl"
+    if metrics.exists() and metrics.stat().st_size:
+        if not config:
+            raise UserError(f"--save: {run} holds the metrics of something else. Choose another folder.")
+        _require_same_identity(config["identity"], current, run)
+    elif not config and (run / model_copy.FOLDER).exists():
+        raise UserError(f"--save: {run} has a model/ that a run would overwrite. Choose another folder.")
+
+
+def _refuse_going_back(settings: Settings, config: Record, latest: Checkpoint) -> None:
+    """Raise UserError if --load names an earlier checkpoint of --save, which a resume would ignore."""
     load = settings.load
-    if load is None or load.resolve().parent != settings.save.resolve() or load.name == latest.path.name:
+    if load is None or load.resolve().parent != settings.save.resolve():
         return
-    if config.get("settings", {}).get("load") != str(load):  # else this is the command that began there
-        raise UserError(
-            f"--load {load} would be ignored, as the run is at step {latest.step}. To go back to it, choose "
-            f"another --save; or write its step into {settings.save / folders.TRACKER}, which gives up "
-            "the later steps."
-        )
+    if load.name == latest.path.name:
+        return
+    if config.get("settings", {}).get("load") == str(load):  # this is the command that began there
+        return
+    raise UserError(
+        f"--load {load} would be ignored, as the run is at step {latest.step}. To go back to it, choose "
+        f"another --save; or write its step into {settings.save / folders.TRACKER}, which gives up "
+        "the later steps."
+    )
 
 
-def _loaded(settings: Settings, checkpoint: Checkpoint, current: dict[str, Any]) -> Checkpoint | None:
-    if changes := identity.changes(
-        checkpoint.identity, current, checkpoint.path.parent, identity.FOR_WEIGHTS
-    ):
+def _start_from_load(settings: Settings, checkpoint: Checkpoint, current: Record) -> Checkpoint | None:
+    """Return what a new run takes from the checkpoint of --load; None if it needs nothing of it."""
+    loaded_run = checkpoint.path.parent
+    changes = identity.changes(checkpoint.identity, current, loaded_run, identity.FOR_WEIGHTS)
+    if changes:
         raise UserError(f"this command does not fit --load {settings.load}: {'; '.join(changes)}.")
     if settings.has_adapters and not checkpoint.lora:  # an import, whose weights are those of --hf-model
         return None
@@ -133,14 +187,15 @@ def _loaded(settings: Settings, checkpoint: Checkpoint, current: dict[str, Any])
             "leaves nothing to train. Pass --finetune to start at step 0 with its weights, "
             "or raise --train-iters."
         )
-    for change in identity.changes(checkpoint.identity, current, checkpoint.path.parent):
+    for change in identity.changes(checkpoint.identity, current, loaded_run):
         log.warning("since --load %s, %s", settings.load, change)
-    same_rows = checkpoint.identity.get("data_path") == current["data_path"]
-    return checkpoint if same_rows else replace(checkpoint, left_out=None)
+    if checkpoint.identity.get("data_path") != current["data_path"]:
+        return replace(checkpoint, left_out=None)  # its bad rows are those of other data
+    return checkpoint
 
 
-def _require_same(before: dict[str, Any], now: dict[str, Any], run: Path) -> None:
-    if changes := identity.changes(before, now, run):
+def _require_same_identity(stored: Record, current: Record, run: Path) -> None:
+    if changes := identity.changes(stored, current, run):
         raise UserError(
             f"this command does not fit the run in {run}: {'; '.join(changes)}. Undo the change, or choose "
             f"another --save; with --load {run} it goes on from this run's checkpoint."
