@@ -137,7 +137,7 @@ def test_only_auto_falls_back_to_the_disk(fake_server, calls, tmp_path, monkeypa
     with pytest.raises(RunError, match=r"ncclCommInitRank failed: scripted.*--weight-push disk"):
         connect(server, folder=tmp_path, push="nccl").update_weights(iter(WEIGHTS), 0)
     engine = connect(server, folder=tmp_path)
-    engine._nccl = True  # as check() sets it on a GPU
+    engine._uses_nccl = True  # as check() sets it on a GPU
     engine.update_weights(iter(WEIGHTS), 0)
     assert "NCCL failed" in caplog.text
     assert set(server.files[0]) == {"a", "b"}

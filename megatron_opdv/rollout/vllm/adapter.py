@@ -7,10 +7,13 @@ from megatron_opdv.models.lora.spec import Lora
 from megatron_opdv.rollout.protocol import Weights
 from megatron_opdv.rollout.vllm.disk import DiskTransport
 from megatron_opdv.rollout.vllm.push import ADAPTER
-from megatron_opdv.rollout.vllm.servers import Refused, Server, Servers
+from megatron_opdv.rollout.vllm.server import Refused, Server
+from megatron_opdv.rollout.vllm.servers import Servers
 
 
 class AdapterTransport(DiskTransport):
+    """Writes the adapters under `root`, and has each server load them in place of its last ones."""
+
     def __init__(self, servers: Servers, root: Path, lora: Lora) -> None:
         super().__init__(servers, root)
         self._lora = lora
@@ -20,6 +23,6 @@ class AdapterTransport(DiskTransport):
 
     async def _load(self, server: Server, folder: Path) -> None:
         # Not `load_inplace`: vLLM keeps that with the adapter, and reads the folder again for every batch.
-        with suppress(Refused):  # it has none yet
+        with suppress(Refused):  # it has no adapter yet
             await server.send("/v1/unload_lora_adapter", {"lora_name": ADAPTER})
         await server.send("/v1/load_lora_adapter", {"lora_name": ADAPTER, "lora_path": str(folder)})

@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
-import secrets
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -26,11 +27,14 @@ from megatron_opdv.rollout.protocol import (
     StaleWeights,
     Weights,
 )
-from megatron_opdv.rollout.vllm import completions, preflight, push
+from megatron_opdv.rollout.vllm import preflight, push
 from megatron_opdv.rollout.vllm.adapter import AdapterTransport
+from megatron_opdv.rollout.vllm.completions import CHAT_PATH, read_reply, request_body
 from megatron_opdv.rollout.vllm.disk import DiskTransport
 from megatron_opdv.rollout.vllm.nccl import NcclTransport
-from megatron_opdv.rollout.vllm.servers import Server, Servers, concurrently
+from megatron_opdv.rollout.vllm.preflight import ServerInfo
+from megatron_opdv.rollout.vllm.server import Server
+from megatron_opdv.rollout.vllm.servers import Servers, concurrently
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +42,16 @@ log = logging.getLogger(__name__)
 class VllmEngine(Engine):
     """Draws responses from vLLM servers. Many engines may share them, of which one pushes weights.
 
-    A trainer gives `push_dir` on every rank. That says that weights will be pushed, and so `generate`
-    raises StaleWeights when a server lacks them, however they travel. An evaluation leaves it out.
+    Args:
+        model: The model that the servers must hold.
+        prompts: What built the prompts. The servers must make the same token ids of them.
+        push_dir: Where pushes through the disk are written, unless --weight-push-dir is given. A trainer
+            gives it on every rank. That says that weights will be pushed, and so `generate` raises
+            StaleWeights when a server lacks them, however they travel. An evaluation leaves it out.
+
+    Attributes:
+        needs_frozen: Whether the next push must hold the frozen tensors too. `check` finds that out.
+        lora_rank: The highest rank of adapters that every server can be pushed. `check` finds that out.
     """
 
     def __init__(
@@ -50,116 +62,165 @@ class VllmEngine(Engine):
             raise UserError(f"vLLM cannot shrink this model's tiles: --max-pixels must be {side**2} or more")
         if push_dir is None and (options.push in ("nccl", "disk") or options.push_dir):
             raise UserError("--weight-push and --weight-push-dir have no effect: this command pushes nothing")
-        self.needs_frozen = False  # whether the next push must hold the frozen tensors too
-        self.lora_rank = 0  # the highest of the adapters that every server can be pushed
-        self._options, self._model, self._prompts = options, model, prompts
+        self.needs_frozen = False
+        self.lora_rank = 0
+        self._options = options
+        self._model = model
+        self._prompts = prompts
         self._servers = Servers(options)
         self._push_dir = (options.push_dir or push_dir or Path()).resolve()
         self._pushing = push_dir is not None and options.push != "off"
-        self._nccl = options.push == "nccl"
+        self._uses_nccl = options.push == "nccl"
         self._transport: push.WeightTransport | None = None  # that of the last push, if it succeeded
         self._stamp: str | None = None  # of our latest push
 
     def check(self, prompt: Prompt, max_length: int | None = None) -> None:
-        """Raise UserError unless every server fits. `max_length` counts prompt and response tokens."""
-        request, sampling = Request(prompt, seed=0, row=0), Sampling(n=1, max_tokens=1)
-        body = completions.request_body(request, sampling, self._model, self._prompts)
+        """Check every server's settings, and have each answer `prompt` with one token.
 
-        async def inspect(server: Server) -> preflight.Facts:
-            facts = await preflight.inspect(server, self._model, self._pushing)
-            if max_length and facts.max_length and facts.max_length < max_length:
-                raise UserError(
-                    f"{server.url} takes {facts.max_length} tokens. Start it with "
-                    f"--max-model-len {max_length}, or lower the limits on prompt and response."
-                )
-            if self._nccl and not facts.has_nccl:
-                raise UserError(
-                    f"--weight-push nccl: {server.url} has no NCCL transfer engine. Start it with "
-                    "`opdv serve` on a GPU, or use --weight-push disk."
-                )
-            if facts.stamp != push.UNTOUCHED and not self._pushing and self._options.push != "off":
-                raise UserError(
-                    f"{server.url} holds weights that a training run pushed, not {self._model.name}'s. "
-                    "Start it again, or say `--weight-push off` to use it as it is."
-                )
-            if facts.stamp != push.LOADING:  # after a push that broke off, only another push wakes it
-                reply = await server.call("/v1/chat/completions", body)
-                completions.read_reply(reply, server.url, request, sampling, self._model, self._prompts)
-            elif not self._pushing:
-                raise UserError(f"{server.url} holds half of a weight push. Start it again.")
-            return facts
+        Args:
+            max_length: The most tokens of prompt and response that will be asked for.
 
+        Raises:
+            UserError: A server is down, or does not suit this use.
+        """
+        request = Request(prompt, seed=0, row=0)
+        sampling = Sampling(n=1, max_tokens=1)
+        body = request_body(request, sampling, self._model, self._prompts)
+
+        async def check_server(server: Server) -> ServerInfo:
+            info = await preflight.inspect(server, self._model, self._pushing)
+            self._require_suitable(server.url, info, max_length)
+            if info.stamp != push.LOADING:  # after a push that broke off, only another push resumes it
+                reply = await server.call(CHAT_PATH, body)
+                read_reply(reply, server.url, request, sampling, self._model, self._prompts)
+            return info
+
+        without_waiting = Servers(replace(self._options, wait=0))
         try:
-            found = Servers(replace(self._options, wait=0)).on_each(inspect)
+            infos = without_waiting.on_each(check_server)
         except RunError as error:
             raise UserError(f"--rollout-url: {error}") from None
+
         # Another run may have trained the tensors that this one freezes.
-        self.needs_frozen = any(not facts.stamp.endswith((push.UNTOUCHED, push.ADAPTER)) for facts in found)
-        self.lora_rank = min(facts.lora_rank for facts in found)
+        self.needs_frozen = not all(info.stamp.endswith((push.UNTOUCHED, push.ADAPTER)) for info in infos)
+        self.lora_rank = min(info.lora_rank for info in infos)
         if self._options.push == "auto":
-            self._nccl = torch.cuda.is_available() and all(facts.has_nccl for facts in found)
+            self._uses_nccl = torch.cuda.is_available() and all(info.has_nccl for info in infos)
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Response]]:
-        async def draw(request: Request, servers: list[Server], room: asyncio.Semaphore) -> list[Response]:
-            async def ask(server: Server) -> list[Response]:
-                adapted = (await self._require_current(server)).endswith(push.ADAPTER)
-                reply = await server.call(
-                    "/v1/chat/completions", body | ({"model": push.ADAPTER} if adapted else {})
-                )
-                await self._require_current(server)
-                return completions.read_reply(
-                    reply, server.url, request, sampling, self._model, self._prompts
-                )
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> Rollouts:
+        """Spread the requests over the servers, and return `sampling.n` responses for each, in order.
 
-            async with room:
-                body = await asyncio.to_thread(
-                    completions.request_body, request, sampling, self._model, self._prompts
-                )
-                return await self._servers.retry(servers, ask)
+        Raises:
+            StaleWeights: A server lacks the latest push.
+            RunError: A request failed beyond its retries.
+        """
+        if not requests:
+            return []
 
-        async def draw_all(servers: list[Server]) -> list[list[Response]]:
+        async def draw_all(servers: list[Server]) -> Rollouts:
             # Start at different servers, or every replica's few requests would go to the first.
             first = requests[0].row % len(servers)
-            servers = servers[first:] + servers[:first]
-            room = asyncio.Semaphore(self._options.concurrency * len(servers))
-            return await concurrently(draw(request, servers, room) for request in requests)
+            rotated = servers[first:] + servers[:first]
+            in_flight = asyncio.Semaphore(self._options.concurrency * len(servers))
+            draws = (self._draw(request, sampling, rotated, in_flight) for request in requests)
+            return await concurrently(draws)
 
-        return self._servers.run(draw_all) if requests else []
+        return self._servers.run(draw_all)
 
     def submit(self, requests: Sequence[Request], sampling: Sampling) -> Future[Rollouts]:
         """Send the requests from a background thread, and return the handle that `collect` takes."""
-        return in_background(lambda: self.generate(requests, sampling))
+        return in_background(partial(self.generate, requests, sampling))
 
     def update_weights(self, weights: Weights, version: int) -> None:
-        """Sample from these weights from now on. They are read once; `version` is the updates so far."""
+        """Have the servers sample from these weights from now on. Tensors that are left out stay as they are.
+
+        Args:
+            weights: They are read once; or not at all, under --weight-push off.
+            version: The number of updates that they have had.
+        """
         if not self._pushing:
             return
-        stamp = f"{push.STAMP_PREFIX}{version}-{secrets.token_hex(4)}"
-        transport, self._transport = self._connect(), None
-        transport.push(push.with_tied_head(weights) if self._model.tied else weights, stamp)
-        self._transport, self._stamp, self.needs_frozen = transport, stamp, False
+        if self._model.tied:
+            weights = push.with_tied_head(weights)
+        stamp = push.new_stamp(version)
+        transport = self._connect()
+        self._transport = None  # a transport whose push fails is not used again
+        transport.push(weights, stamp)
+        self._transport = transport
+        self._stamp = stamp
+        self.needs_frozen = False
 
     def update_adapters(self, adapters: Weights, lora: Lora, version: int) -> None:
-        """The same for adapters, on servers that hold the model as it was."""
-        if self._pushing:
-            stamp = f"{push.STAMP_PREFIX}{version}-{secrets.token_hex(4)}-{push.ADAPTER}"
-            AdapterTransport(self._servers, self._push_dir, lora).push(adapters, stamp)
-            self._stamp = stamp
+        """Like `update_weights`, but push only adapters. The servers must hold the unchanged base model."""
+        if not self._pushing:
+            return
+        stamp = f"{push.new_stamp(version)}-{push.ADAPTER}"
+        AdapterTransport(self._servers, self._push_dir, lora).push(adapters, stamp)
+        self._stamp = stamp
 
     def sleep(self) -> None:
-        """The servers move their weights to host memory, and drop their caches."""
+        """Have the servers move their weights to host memory, and drop their caches."""
         self._servers.on_each(lambda server: server.call("/sleep?level=1", {}))
 
     def wake(self) -> None:
+        """Undo `sleep`."""
         self._servers.on_each(lambda server: server.call("/wake_up", {}))
 
     def close(self) -> None:
+        """Close the weight transport. The servers keep running."""
         if self._transport:
             self._transport.close()
             self._transport = None
 
-    async def _require_current(self, server: Server) -> str:
-        """Return its stamp."""
+    def _require_suitable(self, url: str, info: ServerInfo, max_length: int | None) -> None:
+        """Raise UserError if what a server reports rules out this engine's use of it."""
+        if max_length and info.max_length and info.max_length < max_length:
+            raise UserError(
+                f"{url} takes {info.max_length} tokens. Start it with "
+                f"--max-model-len {max_length}, or lower the limits on prompt and response."
+            )
+        if self._uses_nccl and not info.has_nccl:
+            raise UserError(
+                f"--weight-push nccl: {url} has no NCCL transfer engine. Start it with "
+                "`opdv serve` on a GPU, or use --weight-push disk."
+            )
+        if self._pushing:
+            return  # whatever weights it holds will be replaced
+        if info.stamp != push.UNTOUCHED and self._options.push != "off":
+            raise UserError(
+                f"{url} holds weights that a training run pushed, not {self._model.name}'s. "
+                "Start it again, or say `--weight-push off` to use it as it is."
+            )
+        if info.stamp == push.LOADING:
+            raise UserError(f"{url} holds half of a weight push. Start it again.")
+
+    async def _draw(
+        self, request: Request, sampling: Sampling, servers: list[Server], in_flight: asyncio.Semaphore
+    ) -> list[Response]:
+        """Get one request's responses from any of the servers. `in_flight` limits how many go at once."""
+        async with in_flight:
+            body = await asyncio.to_thread(request_body, request, sampling, self._model, self._prompts)
+            ask = partial(self._ask, body=body, request=request, sampling=sampling)
+            return await self._servers.retry(servers, ask)
+
+    async def _ask(
+        self, server: Server, body: dict[str, Any], request: Request, sampling: Sampling
+    ) -> list[Response]:
+        """Post `body` to one server, which must have our weights both before and after it answers."""
+        stamp = await self._require_current_weights(server)
+        if stamp.endswith(push.ADAPTER):
+            body = body | {"model": push.ADAPTER}
+        reply = await server.call(CHAT_PATH, body)
+        await self._require_current_weights(server)
+        return read_reply(reply, server.url, request, sampling, self._model, self._prompts)
+
+    async def _require_current_weights(self, server: Server) -> str:
+        """Return the server's stamp; or an empty string, without asking, if no weights are pushed.
+
+        Raises:
+            StaleWeights: It has no stamp.
+            RunError: It has another stamp than that of this engine's latest push.
+        """
         if not self._pushing:
             return ""
         stamp = await push.read_stamp(server)
@@ -172,17 +233,26 @@ class VllmEngine(Engine):
         return stamp
 
     def _connect(self) -> push.WeightTransport:
-        if self._nccl and self._transport and set(self._servers.on_each(push.read_stamp)) != {self._stamp}:
-            self.close()  # a server that started again has left the group
-        if self._nccl and not self._transport:
-            device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else None
+        """Return the transport for the next push: the last one if it still works, or else a new one."""
+        if self._uses_nccl and self._transport:
+            stamps = self._servers.on_each(push.read_stamp)
+            if set(stamps) != {self._stamp}:
+                self.close()  # a server that restarted has left the group
+        if self._transport:
+            return self._transport
+        if self._uses_nccl:
             try:
-                return NcclTransport(self._servers, device or torch.device("cpu"))
+                return NcclTransport(self._servers, _current_device())
             except RunError as error:
                 if self._options.push == "nccl":
-                    raise RunError(
-                        f"cannot push weights over NCCL: {error}. Try --weight-push disk."
-                    ) from None
+                    message = f"cannot push weights over NCCL: {error}. Try --weight-push disk."
+                    raise RunError(message) from None
                 log.warning("pushing weights through %s, as NCCL failed: %s", self._push_dir, error)
-                self._nccl = False
-        return self._transport or DiskTransport(self._servers, self._push_dir)
+                self._uses_nccl = False
+        return DiskTransport(self._servers, self._push_dir)
+
+
+def _current_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")

@@ -1,4 +1,4 @@
-"""What a server must be before a run starts, and what it tells us of itself."""
+"""What a server must be before a run starts, and what it reports of itself."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,77 +7,94 @@ from typing import Any
 from megatron_opdv.errors import UserError
 from megatron_opdv.models.hub import HfModel, find_model
 from megatron_opdv.rollout.vllm.push import UNTOUCHED, read_stamp
-from megatron_opdv.rollout.vllm.servers import PassingError, Refused, Server
+from megatron_opdv.rollout.vllm.server import Refused, Server, TransientError
+
+type JsonObject = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Facts:
+class ServerInfo:
+    """What a server reports of itself.
+
+    Attributes:
+        max_length: The most tokens of prompt and response that it takes, if it says.
+        stamp: Its weight version; see `push.py`.
+        has_nccl: Whether it can take weights over NCCL. True where it does not say, as trying will tell.
+        lora_rank: The highest rank of adapters that it can be pushed, or 0 if it takes none.
+    """
+
     max_length: int | None
     stamp: str = UNTOUCHED
-    has_nccl: bool = True  # where it does not say, trying will tell
-    lora_rank: int = 0  # the highest of the adapters that it can be pushed
+    has_nccl: bool = True
+    lora_rank: int = 0
 
 
-async def inspect(server: Server, model: HfModel, pushing: bool) -> Facts:
-    cards = (await server.call("/v1/models")).get("data")
-    if not (isinstance(cards, list) and cards and all(isinstance(card, dict) for card in cards)):
-        raise PassingError(f"{server.url} lists no model, so it is no vLLM server")
-    if not _holds(cards, model):
-        raise UserError(
-            f"{server.url} holds {cards[0].get('root') or cards[0].get('id')}, not {model.name}. Start it "
-            f"with `opdv serve --hf-model {model.name}`, or give that name to vLLM's --served-model-name."
-        )
-    length = length if type(length := cards[0].get("max_model_len")) is int else None
+async def inspect(server: Server, model: HfModel, pushing: bool) -> ServerInfo:
+    """Ask a server about itself.
+
+    Args:
+        pushing: Whether it will be pushed weights, for which it must meet more conditions.
+
+    Raises:
+        UserError: It holds another model than `model`, or cannot serve a run that pushes.
+    """
+    card = await _model_card(server, model)
+    max_length = card.get("max_model_len")
+    if type(max_length) is not int:
+        max_length = None
+
     try:
         stamp = await read_stamp(server)
     except Refused as refusal:
         if refusal.status != 404:
             raise
         if not pushing:
-            return Facts(length)
+            return ServerInfo(max_length)
         raise UserError(
             f"{server.url} has no weight endpoints. Start it with `opdv serve`, or start vLLM 0.32 or later "
             "with VLLM_SERVER_DEV_MODE=1."
         ) from None
+
     try:
-        info = await server.call("/server_info?config_format=json")
-    except PassingError:  # It also lists the server's packages, which fails in some environments.
-        return Facts(length, stamp)
+        reply = await server.call("/server_info?config_format=json")
+    except TransientError:  # It also lists the server's packages, which fails in some environments.
+        return ServerInfo(max_length, stamp)
+    config = _section(reply, "vllm_config", server)
+    model_config = _section(config, "model_config", server)
+    transfer_config = _section(config, "weight_transfer_config", server)
+    environment = _section(reply, "vllm_env", server)
+    if pushing:
+        _require_fit_for_training(server.url, model_config, transfer_config, environment)
 
-    config = _section(info, "vllm_config", server)
-    settings, transfer = (
-        _section(config, name, server) for name in ("model_config", "weight_transfer_config")
-    )
-    reload_mode = _section(info, "vllm_env", server).get("VLLM_RELOAD_MODE", "layerwise")
-    problems = {
-        "reports log-probabilities after sampling settings; start it with --logprobs-mode raw_logprobs": (
-            settings.get("logprobs_mode", "raw_logprobs") != "raw_logprobs"
-        ),
-        "is quantized, so it cannot sample what the trainer computes; start it without --quantization": (
-            settings.get("quantization")
-        ),
-        "would refuse a push without the frozen tensors; start it with VLLM_RELOAD_MODE=layerwise": (
-            reload_mode == "direct" or (reload_mode == "auto" and transfer)
-        ),
-    }
-    for problem, found in problems.items():
-        if found and pushing:
-            raise UserError(f"{server.url} {problem}")
-    takes = _section(info, "vllm_env", server).get("VLLM_ALLOW_RUNTIME_LORA_UPDATING")
-    rank = _section(config, "lora_config", server).get("max_lora_rank") if takes else 0
-    return Facts(length, stamp, transfer.get("backend") == "nccl", rank if type(rank) is int else 0)
+    lora_rank = 0
+    if environment.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING"):
+        max_lora_rank = _section(config, "lora_config", server).get("max_lora_rank")
+        if type(max_lora_rank) is int:
+            lora_rank = max_lora_rank
+    has_nccl = transfer_config.get("backend") == "nccl"
+    return ServerInfo(max_length, stamp, has_nccl, lora_rank)
 
 
-def _section(info: dict[str, Any], name: str, server: Server) -> dict[str, Any]:
-    if not isinstance(section := info.get(name) or {}, dict):
+async def _model_card(server: Server, model: HfModel) -> JsonObject:
+    """Return the first entry of the server's list of models, after checking that it serves `model`."""
+    reply = await server.call("/v1/models")
+    cards = reply.get("data")
+    if not (isinstance(cards, list) and cards and all(isinstance(card, dict) for card in cards)):
+        raise TransientError(f"{server.url} lists no model, so it is no vLLM server")
+    if not _serves(cards, model):
+        served = cards[0].get("root") or cards[0].get("id")
         raise UserError(
-            f"{server.url}/server_info gives {name} in a form that we do not know. Use vLLM 0.32 to 0.35."
+            f"{server.url} holds {served}, not {model.name}. Start it with "
+            f"`opdv serve --hf-model {model.name}`, or give that name to vLLM's --served-model-name."
         )
-    return section
+    return cards[0]
 
 
-def _holds(cards: list[dict[str, Any]], model: HfModel) -> bool:
-    """Go by the files where we can see the server's folder, and by name where we cannot."""
+def _serves(cards: list[JsonObject], model: HfModel) -> bool:
+    """Return whether a server's model cards are those of `model`.
+
+    The files decide where we can see the server's folder, and the name where we cannot.
+    """
     root = Path(str(cards[0].get("root")))
     if root.is_absolute() and (root / "config.json").is_file():
         try:
@@ -85,3 +102,34 @@ def _holds(cards: list[dict[str, Any]], model: HfModel) -> bool:
         except UserError:
             return False
     return any(model.name in (card.get("id"), card.get("root")) for card in cards)
+
+
+def _require_fit_for_training(
+    url: str, model_config: JsonObject, transfer_config: JsonObject, environment: JsonObject
+) -> None:
+    """Raise UserError if these sections of /server_info show a setting that a training run cannot use."""
+    if model_config.get("logprobs_mode", "raw_logprobs") != "raw_logprobs":
+        raise UserError(
+            f"{url} reports log-probabilities after sampling settings; "
+            "start it with --logprobs-mode raw_logprobs"
+        )
+    if model_config.get("quantization"):
+        raise UserError(
+            f"{url} is quantized, so it cannot sample what the trainer computes; "
+            "start it without --quantization"
+        )
+    reload_mode = environment.get("VLLM_RELOAD_MODE", "layerwise")
+    if reload_mode == "direct" or (reload_mode == "auto" and transfer_config):
+        raise UserError(
+            f"{url} would refuse a push without the frozen tensors; start it with VLLM_RELOAD_MODE=layerwise"
+        )
+
+
+def _section(parent: JsonObject, name: str, server: Server) -> JsonObject:
+    """Return a nested object of /server_info. One that is missing counts as empty."""
+    section = parent.get(name) or {}
+    if not isinstance(section, dict):
+        raise UserError(
+            f"{server.url}/server_info gives {name} in a form that we do not know. Use vLLM 0.32 to 0.35."
+        )
+    return section

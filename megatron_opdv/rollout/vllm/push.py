@@ -1,50 +1,62 @@
 """What all ways of pushing weights to a server share.
 
 Each server carries a stamp in vLLM's weight version. It is taken off before the first tensor changes and
-put on after the caches are reset, and a restart loses it. So a stamp vouches for a whole push.
+put on after the caches are reset, and a restart loses it. So a server with a stamp has had a whole push.
 """
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Protocol
 
 from megatron_opdv.rollout.protocol import Weights
-from megatron_opdv.rollout.vllm.servers import PassingError, Server
+from megatron_opdv.rollout.vllm.server import Server, TransientError
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 type Bucket = list[tuple[str, Tensor]]
 
-UNTOUCHED = "default"  # vLLM's version until someone sets one
-LOADING = "opdv-loading"
+UNTOUCHED = "default"  # vLLM's weight version until someone sets one
+LOADING = "opdv-loading"  # the weight version during a push, and after one that broke off
 STAMP_PREFIX = "opdv:"
-ADAPTER = "opdv-adapter"  # its name; a stamp that ends with it says that the model itself is unchanged
+ADAPTER = "opdv-adapter"  # the adapter's name; a stamp that ends with it says that the model is unchanged
 
 
 class WeightTransport(Protocol):
     """One way for weights to reach the servers."""
 
     def push(self, weights: Weights, stamp: str) -> None:
-        """Read the weights once. Each server must get `begin`, then the weights, then `finish`."""
+        """Read the weights once. Each server must get `begin_push`, then the weights, then `finish_push`."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Free what the transport holds between pushes."""
+
+
+def new_stamp(version: int) -> str:
+    """Return a stamp for the weights after `version` updates. A random part tells it from another run's."""
+    return f"{STAMP_PREFIX}{version}-{secrets.token_hex(4)}"
 
 
 async def read_stamp(server: Server) -> str:
-    return str((await server.call("/weight_info")).get("weight_version"))
+    """Return the server's weight version: a stamp, UNTOUCHED or LOADING."""
+    info = await server.call("/weight_info")
+    return str(info.get("weight_version"))
 
 
-async def begin(server: Server) -> None:
+async def begin_push(server: Server) -> None:
+    """Take the server's stamp off, and pause it."""
     await server.call("/update_weight_version", {"new_version": LOADING})
     # This ends any request that we gave up on, and lets the reload borrow the KV cache's memory.
     await server.call("/pause?mode=abort", {})
 
 
-async def finish(server: Server, stamp: str) -> None:
-    if not (await server.call("/reset_prefix_cache?reset_running_requests=true", {})).get("success"):
-        raise PassingError(f"{server.url} could not reset its prefix cache")
+async def finish_push(server: Server, stamp: str) -> None:
+    """Reset the caches that the old weights filled, resume the server, and give it `stamp`."""
+    reset = await server.call("/reset_prefix_cache?reset_running_requests=true", {})
+    if not reset.get("success"):
+        raise TransientError(f"{server.url} could not reset its prefix cache")
     await server.call("/reset_mm_cache", {})
     await server.call("/reset_encoder_cache", {})
     await server.call("/resume", {})
@@ -52,7 +64,10 @@ async def finish(server: Server, stamp: str) -> None:
 
 
 def with_tied_head(weights: Weights) -> Iterator[tuple[str, Tensor]]:
-    """vLLM reloads a tied head as a layer of its own, and may keep a packed copy of it. So send it too."""
+    """Yield the weights of a tied model, with the embedding once more under the output layer's name.
+
+    vLLM reloads a tied head as a layer of its own, and may keep a packed copy of it.
+    """
     for name, tensor in weights:
         if name != "lm_head.weight":
             yield name, tensor
@@ -61,7 +76,10 @@ def with_tied_head(weights: Weights) -> Iterator[tuple[str, Tensor]]:
 
 
 def buckets(weights: Weights, limit: float) -> Iterator[Bucket]:
-    """Runs of at most `limit` bytes; a larger tensor goes alone. Each is emptied before the next."""
+    """Yield the weights in order, in lists of at most `limit` bytes. A larger tensor goes alone.
+
+    The same list is emptied and filled again, so that one bucket's tensors are freed before the next's.
+    """
     bucket: Bucket = []
     size = 0
     for name, tensor in weights:

@@ -1,4 +1,4 @@
-"""HTTP to a set of vLLM servers: even load, time limits, retries, and waiting for one that is lost."""
+"""Work on a set of vLLM servers: even load, retries, and waiting for one that is lost."""
 
 import asyncio
 import logging
@@ -6,169 +6,142 @@ import os
 import ssl
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
-from dataclasses import dataclass
-from email.utils import parsedate_to_datetime
 from typing import Any
 
 import httpx
 
 from megatron_opdv.config.servers import API_KEY_VARIABLE, ServerOptions
 from megatron_opdv.errors import RunError, UserError
-from megatron_opdv.storage import parse_object
+from megatron_opdv.rollout.vllm.server import Server, TransientError, Unreachable
 
 log = logging.getLogger(__name__)
 
-FIRST_PAUSE, LONGEST_PAUSE = 0.25, 8.0  # seconds between tries to reach a server
-_GROWTH, _LONGEST_REST = 10, 60.0  # so the pauses after errors are 0.25, 2.5 and 25 s
-
-
-class CallError(RunError):
-    def __init__(self, message: str, status: int = 0, retry_after: float = 0.0) -> None:
-        super().__init__(message)
-        self.status, self.retry_after = status, retry_after
-
-
-class PassingError(CallError):
-    """A failure that another try may cure."""
-
-
-class Unreachable(PassingError):
-    """The server is down, as while it starts again."""
-
-
-class Refused(CallError):
-    """The server understood the request and will never serve it."""
-
-
-@dataclass
-class Server:
-    url: str
-    client: httpx.AsyncClient
-    timeout: float
-    key: str
-    in_flight: int = 0
-    taken: int = 0
-    shunned_until: float = 0.0
-
-    async def call(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
-        """`send`, for a reply that must be a JSON object."""
-        reply = await self.send(path, body)
-        if (content := parse_object(reply or b"{}")) is None:
-            raise PassingError(f"{self.url}{path.partition('?')[0]} did not answer with a JSON object")
-        return content
-
-    async def send(self, path: str, body: dict[str, Any] | None = None) -> bytes:
-        """GET the path, or POST the body to it, once."""
-        where = self.url + path.partition("?")[0]
-        try:
-            async with asyncio.timeout(self.timeout):
-                reply = await self.client.request(
-                    "GET" if body is None else "POST",
-                    self.url + path,
-                    json=body,
-                    headers={"Authorization": f"Bearer {self.key}"} if self.key else None,
-                )
-        except TimeoutError:
-            raise PassingError(f"{where} gave no answer in {self.timeout:g} s (--rollout-timeout)") from None
-        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-            raise Unreachable(f"cannot connect to {self.url} ({error or 'timed out'})") from None
-        except httpx.RequestError as error:
-            raise PassingError(f"{where} broke off its answer ({type(error).__name__})") from None
-
-        status = reply.status_code
-        if status in (401, 403):
-            raise Refused(f"{where} answered {status}: set {API_KEY_VARIABLE} to the server's key", status)
-        if not reply.is_success:
-            text = reply.text.replace(self.key, "***") if self.key else reply.text
-            message = f"{where} answered {status}: {' '.join(text.split())[:600]}"
-            passing = status >= 500 or status in (408, 429)
-            raise PassingError(message, status, _retry_after(reply)) if passing else Refused(message, status)
-        return reply.content
-
-    async def require_health(self) -> None:
-        """A server whose engine has died answers errors for a while before it exits. That is no new try."""
-        try:
-            await self.call("/health")
-        except CallError as error:
-            if isinstance(error, Unreachable) or error.status == 503:
-                raise Unreachable(str(error)) from None
-
-
-def _retry_after(reply: httpx.Response) -> float:
-    """The seconds that the server asks us to wait; it gives them as a number or as a date."""
-    text = reply.headers.get("Retry-After", "").strip()[:40]
-    try:
-        return int(text) if text.isdecimal() else parsedate_to_datetime(text).timestamp() - time.time()
-    except (ValueError, OverflowError):
-        return 0.0
+# The pause between two tries doubles from the first to the longest, in seconds.
+FIRST_PAUSE = 0.25
+LONGEST_PAUSE = 8.0
+# Where no other server can take a job that met an error, it backs off faster: for 0.25, 2.5 and 25 s.
+_BACKOFF_FACTOR = 10
+_LONGEST_BACKOFF = 60.0
+_AVOID_SECONDS = 2 * LONGEST_PAUSE  # for which a server that failed is the last choice
 
 
 class Servers:
-    """Each `run` has an event loop and connections of its own, so any thread may call it."""
+    """A set of servers. Each `run` has its own event loop and connections, so any thread may call it."""
 
     def __init__(self, options: ServerOptions) -> None:
         self.options = options
         self._tls = ssl.create_default_context()
-        self._key = os.environ.get(API_KEY_VARIABLE, "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
+        self._api_key = os.environ.get(API_KEY_VARIABLE, "").strip()
+        if not (self._api_key.isascii() and self._api_key.isprintable()):
             raise UserError(f"{API_KEY_VARIABLE} holds characters that an HTTP header cannot carry")
 
     def run[T](self, work: Callable[[list[Server]], Awaitable[T]]) -> T:
-        async def session() -> T:
+        """Call the async function `work` with a `Server` for each address, wait, and return its result."""
+
+        async def connect_and_work() -> T:
             async with httpx.AsyncClient(
                 timeout=httpx.Timeout(None, connect=10),
                 limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
                 verify=self._tls,
                 trust_env=False,  # a cluster's web proxy cannot reach its nodes
             ) as client:
-                return await work(
-                    [Server(url, client, self.options.timeout, self._key) for url in self.options.urls]
-                )
+                timeout = self.options.timeout
+                servers = [Server(url, client, timeout, self._api_key) for url in self.options.urls]
+                return await work(servers)
 
-        return asyncio.run(session())
+        return asyncio.run(connect_and_work())
 
     def on_each[T](self, job: Callable[[Server], Awaitable[T]]) -> list[T]:
-        """Do the job on every server at once, with retries."""
-        return self.run(lambda servers: concurrently(self.retry([server], job) for server in servers))
+        """Do the job on every server at once, with retries. Return the results in the servers' order."""
+
+        async def on_all(servers: list[Server]) -> list[T]:
+            return await concurrently(self.retry([server], job) for server in servers)
+
+        return self.run(on_all)
 
     async def retry[T](self, servers: Sequence[Server], job: Callable[[Server], Awaitable[T]]) -> T:
-        """Do the job on the least busy of these servers, again and again until it works or the limits end."""
-        failures, pause, lost_at = 0, FIRST_PAUSE, None
+        """Do the job on the least busy of these servers, and try again after each TransientError.
+
+        Raises:
+            RunError: The job has used up --rollout-retries, or waited for --rollout-wait.
+        """
+        retries = _Retries(self.options)
         while True:
-            now = time.monotonic()
-            server = min(servers, key=lambda one: (max(one.shunned_until, now), one.in_flight, one.taken))
-            rest = 0.0
+            server = _least_busy(servers)
             server.in_flight += 1
-            server.taken += 1
+            server.assigned += 1
             try:
-                if failures:
+                if retries.errors:
                     await server.require_health()
                 return await job(server)
-            except PassingError as fault:
+            except TransientError as error:
                 now = time.monotonic()
-                if isinstance(fault, Unreachable):
-                    lost_at = lost_at or now
-                    if now - lost_at >= self.options.wait:
-                        raise RunError(f"{fault}; waited {self.options.wait:g} s (--rollout-wait)") from None
-                else:
-                    failures, lost_at = failures + 1, None
-                    if failures > self.options.retries:
-                        raise RunError(f"{fault}; tried {failures} times (--rollout-retries)") from None
-                    # Wait longer only if no other server can take it. The check at the start never waits.
-                    if self.options.wait and all(one is server or one.shunned_until > now for one in servers):
-                        rest = min(FIRST_PAUSE * _GROWTH ** min(failures - 1, 9), _LONGEST_REST)
-                        rest = min(max(rest, fault.retry_after), self.options.wait)
-                if server.shunned_until < now:  # one line for all the requests that fail together
-                    log.warning("%s; trying again", fault)
-                server.shunned_until = now + 2 * LONGEST_PAUSE
+                has_alternative = any(other is not server and other.avoid_until <= now for other in servers)
+                pause = retries.pause_after(error, now, has_alternative)
+                if server.avoid_until < now:  # one line for all the requests that fail together
+                    log.warning("%s; trying again", error)
+                server.avoid_until = now + _AVOID_SECONDS
             finally:
                 server.in_flight -= 1
-            await asyncio.sleep(max(pause, rest))
-            pause = min(2 * pause, LONGEST_PAUSE)
+            await asyncio.sleep(pause)
+
+
+class _Retries:
+    """The two limits on one job's failures: a count of errors, and a time for unreachable servers.
+
+    Attributes:
+        errors: The failures so far, other than those of an unreachable server.
+    """
+
+    def __init__(self, options: ServerOptions) -> None:
+        self.errors = 0
+        self._options = options
+        self._unreachable_since: float | None = None
+        self._next_pause = FIRST_PAUSE
+
+    def pause_after(self, error: TransientError, now: float, has_alternative: bool) -> float:
+        """Count a failure at the time `now`, and return the seconds to wait before the next try.
+
+        Args:
+            has_alternative: Whether another server, which has not failed lately, can take the job.
+
+        Raises:
+            RunError: A limit has been reached.
+        """
+        max_wait = self._options.wait
+        pause = self._next_pause
+        self._next_pause = min(2 * pause, LONGEST_PAUSE)
+
+        if isinstance(error, Unreachable):
+            if self._unreachable_since is None:
+                self._unreachable_since = now
+            if now - self._unreachable_since >= max_wait:
+                raise RunError(f"{error}; waited {max_wait:g} s (--rollout-wait)") from None
+            return pause
+
+        self._unreachable_since = None
+        self.errors += 1
+        if self.errors > self._options.retries:
+            raise RunError(f"{error}; tried {self.errors} times (--rollout-retries)") from None
+        if has_alternative:
+            return pause
+        exponent = min(self.errors - 1, 9)  # so that the power cannot overflow
+        backoff = min(FIRST_PAUSE * _BACKOFF_FACTOR**exponent, _LONGEST_BACKOFF)
+        backoff = max(backoff, error.retry_after)
+        return max(pause, min(backoff, max_wait))  # the check at a run's start has a `max_wait` of 0
+
+
+def _least_busy(servers: Sequence[Server]) -> Server:
+    """Prefer a server that has not failed lately, then the fewest jobs in flight, then the fewest in all."""
+    now = time.monotonic()
+    return min(servers, key=lambda server: (max(server.avoid_until, now), server.in_flight, server.assigned))
 
 
 async def concurrently[T](jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Run all at once. The first error cancels the rest, whereupon vLLM drops their requests."""
+    """Run all jobs at once, and return their results in order.
+
+    The first error is raised. It cancels the other jobs, whereupon vLLM drops their requests.
+    """
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(job) for job in jobs]

@@ -3,7 +3,6 @@
 import math
 from bisect import bisect_left
 from collections.abc import Container, Sequence
-from contextlib import nullcontext
 from functools import partial
 from itertools import chain, islice
 
@@ -17,96 +16,158 @@ from megatron_opdv.errors import UserError
 from megatron_opdv.rollout.replay import ReplayEngine
 
 _ALWAYS_CHECKED = 20_000  # of a longer file, only these and the rows that the run will reach are checked
+_FAULTS_SHOWN = 5
+_IGNORED_FIELDS_SHOWN = 20
 
 
 class CheckedRows:
-    """Rows with each one's prompt length, or its fault. The ranks share the work of checking them."""
+    """A set of rows, and what checking has found of them. The ranks divide the work of checking.
+
+    Args:
+        world: None to check in this process alone.
+
+    Attributes:
+        lengths: The prompt length of each good row that has been checked, by row index.
+        good: The whole result of each of those checks, by row index.
+        faults: Why each bad row is bad, by row index.
+    """
 
     def __init__(self, rows: RowSet, row_check: RowCheck, settings: Settings, world: World | None) -> None:
-        self.rows, self.row_check, self._settings, self._world = rows, row_check, settings, world
+        self.rows = rows
+        self.row_check = row_check
         self.lengths: dict[int, int] = {}
         self.good: dict[int, CheckedRow] = {}
         self.faults: dict[int, str] = {}
+        self._stops_at_bad_row = settings.on_bad_row == "error"
+        self._world = world
         self._has_images = False
 
     def check(self, indices: list[int]) -> None:
-        rank, size = (self._world.rank, self._world.size) if self._world else (0, 1)
-        own = sorted(indices)[rank::size]  # parquet is slow to read out of order
-        with self._world.failing_together() if self._world else nullcontext():
-            results = list(map_rows(self.row_check, self.rows, THREADS, 32, own, quiet=rank > 0))
-        for result in chain(*(self._world.all_gather(results) if self._world else [results])):
+        """Check these rows, and note the results. Every rank calls it, and learns of all the rows.
+
+        Raises:
+            UserError: Some row is bad, under --on-bad-row error.
+        """
+        for result in self._check_on_all_ranks(sorted(indices)):  # parquet is slow to read out of order
             if isinstance(result, Fault):
                 self.faults[result.index] = result.message
             else:
                 self.lengths[result.row_index] = result.length
                 self.good[result.row_index] = result
                 self._has_images |= bool(result.sizes)
-        if self.faults and self._settings.on_bad_row == "error":
-            listed = [self.faults[index] for index in sorted(self.faults)[:5]]
-            more = f"\n... and {len(self.faults) - 5} more" if len(self.faults) > 5 else ""
-            raise UserError(
-                "\n".join(listed)
-                + f"{more}{self._ignored()}\nSee all with `opdv data check`, or pass --on-bad-row skip."
-            )
+        if self.faults and self._stops_at_bad_row:
+            raise UserError(self._describe_faults())
 
     def require_a_good_row(self) -> None:
+        """Raise UserError if no checked row is good, or if none has an image where one is expected."""
         if not self.lengths:
-            first = next(iter(self.faults.values()), "")
-            raise UserError(f"{self.rows.name} has no usable row. {first}{self._ignored()}")
+            first_fault = next(iter(self.faults.values()), "")
+            raise UserError(f"{self.rows.name} has no usable row. {first_fault}{self._ignored_fields_hint()}")
         if not self._has_images:
             self.rows.refuse_without_images(always=self.row_check.positive_view is not None)
 
-    def _ignored(self) -> str:
-        """Where no row is good, a misnamed column is often the cause."""
-        names = [] if self.lengths else self.rows.ignored_fields()[:20]
-        return f"\nThese fields are ignored: {', '.join(map(repr, names))}" * bool(names)
+    def _check_on_all_ranks(self, indices: list[int]) -> list[CheckedRow | Fault]:
+        """Let the ranks take the rows in turn, and return the results of all of them."""
+        check_rows = partial(map_rows, self.row_check, self.rows, THREADS, 32)
+        world = self._world
+        if world is None:
+            return list(check_rows(indices, quiet=False))
+        with world.failing_together():
+            results = list(check_rows(indices[world.rank :: world.size], quiet=world.rank > 0))
+        return list(chain.from_iterable(world.all_gather(results)))
+
+    def _describe_faults(self) -> str:
+        """Return a message with the first few faults, and what to do about them."""
+        lines = [self.faults[index] for index in sorted(self.faults)[:_FAULTS_SHOWN]]
+        if len(self.faults) > _FAULTS_SHOWN:
+            lines.append(f"... and {len(self.faults) - _FAULTS_SHOWN} more")
+        listing = "\n".join(lines) + self._ignored_fields_hint()
+        return f"{listing}\nSee all with `opdv data check`, or pass --on-bad-row skip."
+
+    def _ignored_fields_hint(self) -> str:
+        """Return a line that lists unread fields if no row is good, as a misnamed column is often why."""
+        if self.lengths:
+            return ""
+        names = self.rows.ignored_fields()[:_IGNORED_FIELDS_SHOWN]
+        if not names:
+            return ""
+        return "\nThese fields are ignored: " + ", ".join(map(repr, names))
 
 
-class _Strand:
-    """Rows that are drawn in turn, in a new shuffle each time that they run out."""
+class _RowStream:
+    """An endless order of one part's rows: each epoch is a new shuffle of them.
 
-    def __init__(self, rows: np.ndarray, seed: list[int]) -> None:
-        self._rows, self._seed = rows, seed
+    Args:
+        rows: The row indices to shuffle.
+        part_index: Which part of the mixture they are, so that each part has shuffles of its own.
+
+    Attributes:
+        size: The number of rows in an epoch.
+    """
+
+    def __init__(self, rows: np.ndarray, seed: int, part_index: int) -> None:
+        self._rows = rows
+        self._seed = seed
+        self._part_index = part_index
         self.leave_out([])
 
     def leave_out(self, left_out: list[int]) -> None:
-        self._left_out, self._epoch = left_out, (-1, np.empty(0))
-        self.size = int((~np.isin(self._rows, left_out)).sum())
+        """Skip these rows in every epoch. The others keep their order."""
+        self._left_out = left_out
+        self._cached_epoch = -1
+        self._cached_order = np.empty(0)
+        is_kept = ~np.isin(self._rows, left_out)
+        self.size = int(is_kept.sum())
 
     def row(self, draw: int) -> int:
-        epoch, place = divmod(draw, self.size)
-        if self._epoch[0] != epoch:
+        """Return the row at position `draw` of the endless order, counted from 0."""
+        epoch, index = divmod(draw, self.size)
+        if epoch != self._cached_epoch:
             order = self.shuffled(epoch)
-            self._epoch = epoch, order[~np.isin(order, self._left_out)]
-        return int(self._epoch[1][place])
+            self._cached_order = order[~np.isin(order, self._left_out)]
+            self._cached_epoch = epoch
+        return int(self._cached_order[index])
 
     def shuffled(self, epoch: int) -> np.ndarray:
+        """Return all the rows, those left out too, in this epoch's order."""
+        seed = [self._seed, epoch]
+        if self._part_index > 0:  # the first part is shuffled as it would be on its own
+            seed.append(self._part_index)
         # Of NumPy's generators, only this one promises the same numbers in every release.
-        first, *rest = self._seed
-        return self._rows[np.random.RandomState([first, epoch, *rest]).permutation(len(self._rows))]
+        permutation = np.random.RandomState(seed).permutation(len(self._rows))
+        return self._rows[permutation]
 
 
 class Schedule:
-    """Each epoch is a new shuffle of the good rows, and a step may span two. A mixture has one a part."""
+    """The rows of each step. Each epoch is a new shuffle of the good rows, and a step may span two.
+
+    Each part of a mixture has epochs of its own. The constructor checks the rows that the run will reach.
+
+    Args:
+        training: The indices of the rows that are not held out.
+        replay: Saved rollouts, which then decide each step's rows.
+
+    Attributes:
+        size: The number of training rows, good or bad.
+        left_out: The rows that the order skips. A checkpoint stores them, so that a resume keeps its order.
+    """
 
     def __init__(
         self, checked: CheckedRows, training: np.ndarray, settings: Settings, replay: ReplayEngine | None
     ) -> None:
-        """`training` lists the rows that are not held out."""
-        self.checked, self._settings, self._replay = checked, settings, replay
-        self.size, self._parts = len(training), checked.rows.parts
-        self._strands = [
-            _Strand(
-                training[(training >= part.rows.start) & (training < part.rows.stop)],
-                [settings.seed, *[place] * bool(place)],
-            )
-            for place, part in enumerate(self._parts)
-        ]
+        self.checked = checked
+        self.size = len(training)
+        self._batch_size = settings.global_batch_size
+        self._train_iters = settings.train_iters
+        self._replay = replay
+        self._parts = checked.rows.parts
+        self._streams = []
+        for part_index, part in enumerate(self._parts):
+            in_part = (training >= part.rows.start) & (training < part.rows.stop)
+            self._streams.append(_RowStream(training[in_part], settings.seed, part_index))
+
         if replay:
-            replayed = sorted({row for step in replay.steps for row in replay.rows(step)})
-            if len(held_out := np.setdiff1d(replayed, training)):
-                raise UserError(f"--replay-rollouts trains on row {held_out[0]}, which --split holds out.")
-            checked.check(replayed)
+            self._check_replayed_rows(replay, training)
         else:
             self._check_as_far_as_needed(checked.faults)
         checked.require_a_good_row()
@@ -117,49 +178,79 @@ class Schedule:
         self.left_out = left_out
         if self._replay:
             return
-        for part, strand in zip(self._parts, self._strands, strict=True):
-            strand.leave_out(left_out)
-            if not strand.size:
+        for part, stream in zip(self._parts, self._streams, strict=True):
+            stream.leave_out(left_out)
+            if not stream.size:
                 raise UserError(f"{part.name} has no row to train on: all are bad or held out. Remove it.")
         self._check_as_far_as_needed(set(left_out))
 
     def rows(self, step: int) -> list[tuple[int, int]]:
-        """The slot and the row of each prompt. A bad row leaves its slot empty."""
-        size = self._settings.global_batch_size
-        draws = draws_between([part.weight for part in self._parts], (step - 1) * size, step * size)
-        rows = self._replay.rows(step) if self._replay else [self._strands[part].row(n) for part, n in draws]
+        """Return the slot and the row index of each prompt of `step`. A bad row leaves its slot empty."""
+        if self._replay:
+            rows = self._replay.rows(step)
+        else:
+            weights = [part.weight for part in self._parts]
+            draws = draws_between(weights, (step - 1) * self._batch_size, step * self._batch_size)
+            rows = [self._streams[part].row(draw) for part, draw in draws]
         return [(slot, row) for slot, row in enumerate(rows) if row in self.checked.lengths]
 
+    def _check_replayed_rows(self, replay: ReplayEngine, training: np.ndarray) -> None:
+        """Check the rows that saved rollouts answer, none of which may be held out."""
+        distinct: set[int] = set()
+        for step in replay.steps:
+            distinct.update(replay.rows(step))
+        replayed = sorted(distinct)
+        held_out = np.setdiff1d(replayed, training)
+        if len(held_out):
+            raise UserError(f"--replay-rollouts trains on row {held_out[0]}, which --split holds out.")
+        self.checked.check(replayed)
+
     def _check_as_far_as_needed(self, left_out: Container[int]) -> None:
-        checked, settings = self.checked, self._settings
-        total = max(_ALWAYS_CHECKED, settings.train_iters * settings.global_batch_size)
-        for part, strand in zip(self._parts, self._strands, strict=True):
-            order, wanted = strand.shuffled(0), math.ceil(part.weight * (total + len(self._parts))) + 1
-            while True:  # `left_out` may grow with each round
-                needed = islice((row for row in map(int, order) if row not in left_out), wanted)
-                if not (
-                    new := [row for row in needed if row not in checked.lengths and row not in checked.faults]
-                ):
+        """Check each part's rows in their first epoch's order, until it has enough that are not `left_out`.
+
+        `left_out` may be the dictionary of faults, which grows with each round of checking.
+        """
+        checked = self.checked
+        total = max(_ALWAYS_CHECKED, self._train_iters * self._batch_size)
+        for part, stream in zip(self._parts, self._streams, strict=True):
+            order = stream.shuffled(0)
+            needed_count = math.ceil(part.weight * (total + len(self._parts))) + 1
+            while True:
+                usable = (row for row in map(int, order) if row not in left_out)
+                needed = islice(usable, needed_count)
+                unchecked = [
+                    row for row in needed if row not in checked.lengths and row not in checked.faults
+                ]
+                if not unchecked:
                     break
-                checked.check(new)
+                checked.check(unchecked)
 
 
 def draws_between(weights: Sequence[float], start: int, stop: int) -> list[tuple[int, int]]:
-    """For these places in a run: the part that is drawn from, and how often it was before.
+    """Interleave the parts of a mixture, and return the run's draws number `start` to `stop - 1`.
 
-    A part's draw number n falls at the time (n + 1/2) / weight, so that every stretch has near its share.
+    A part's draw number n is due at the time (n + 1/2) / weight, and draws are taken in order of time. So any
+    run of draws has nearly each part's share.
+
+    Args:
+        weights: Each part's share of the draws. They add up to 1.
+
+    Returns:
+        For each draw, its part's index, and how many draws that part has had before.
     """
-    time = max(0, start - len(weights))  # by then, at most `start` draws have fallen
 
-    def falls(part: int, draw: int) -> float:
+    def due_time(part: int, draw: int) -> float:
         return (draw + 0.5) / weights[part]
 
-    counts = [
-        bisect_left(range(time + 1), float(time), key=partial(falls, part)) for part in range(len(weights))
-    ]
-    draws, skipped = [], sum(counts)
+    # Skip ahead to a time by which at most `start` draws were due.
+    time = max(0, start - len(weights))
+    parts = range(len(weights))
+    counts = [bisect_left(range(time + 1), float(time), key=partial(due_time, part)) for part in parts]
+    skipped = sum(counts)
+
+    draws = []
     for _ in range(skipped, stop):
-        part = min(range(len(weights)), key=lambda part: falls(part, counts[part]))
+        part = min(parts, key=lambda part: due_time(part, counts[part]))
         draws.append((part, counts[part]))
         counts[part] += 1
     return draws[start - skipped :]
