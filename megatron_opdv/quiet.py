@@ -13,7 +13,11 @@ log = logging.getLogger(__name__)
 
 
 def quiet_megatron() -> None:
-    """Its notes are about a missing GPU, Transformer Engine or Apex. The run's log says what it uses."""
+    """Prepare the process for importing Megatron. Call this first.
+
+    It silences Megatron's notes on a missing GPU, Transformer Engine or Apex, as the run's own log says what
+    is used.
+    """
     warnings.filterwarnings("ignore", module=r"megatron\..*")
     warnings.filterwarnings("ignore", message="Triton is not supported on current platform")
     warnings.filterwarnings(
@@ -29,7 +33,10 @@ def quiet_megatron() -> None:
 
 
 def _hide_broken_transformer_engine() -> None:
-    """Megatron imports it wherever it is installed, and survives only an ImportError."""
+    """Make an installed Transformer Engine that cannot load look absent.
+
+    Megatron imports it wherever it is installed, and survives only an ImportError.
+    """
     if find_spec("transformer_engine") is None:
         return
     try:

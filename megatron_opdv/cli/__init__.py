@@ -4,6 +4,7 @@ import argparse
 import importlib
 import sys
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from megatron_opdv import __version__
 from megatron_opdv.distributed.failures import show_once
@@ -11,37 +12,51 @@ from megatron_opdv.errors import OpdvError, RunError
 
 _OUT_OF_MEMORY = "out of memory. Scale the largest images down, or run with more memory."
 
+
+class Command(NamedTuple):
+    """A sub-command: the module of this package that has its `main`, and its line in --help."""
+
+    module: str
+    help: str
+
+
 COMMANDS = {
-    "train": ("train", "train in one process"),
-    "import": ("import_hf", "convert a Hugging Face model to a Megatron checkpoint"),
-    "export": ("export_hf", "convert a checkpoint to a Hugging Face folder"),
-    "data": ("data", "make, fetch or check a data set"),
-    "serve": ("serve", "start a vLLM rollout server"),
-    "eval": ("evaluate", "score a model on benchmarks"),
-    "diagnose": ("diagnose", "measure whether the crops carry signal"),
-    "report": ("report", "write the HTML report of one or more runs"),
-    "bench": ("bench", "measure speed and memory beside a baseline"),
-    "doctor": ("doctor", "check this machine"),
+    "train": Command("train", "train in one process"),
+    "import": Command("import_hf", "convert a Hugging Face model to a Megatron checkpoint"),
+    "export": Command("export_hf", "convert a checkpoint to a Hugging Face folder"),
+    "data": Command("data", "make, fetch or check a data set"),
+    "serve": Command("serve", "start a vLLM rollout server"),
+    "eval": Command("evaluate", "score a model on benchmarks"),
+    "diagnose": Command("diagnose", "measure whether the crops carry signal"),
+    "report": Command("report", "write the HTML report of one or more runs"),
+    "bench": Command("bench", "measure speed and memory beside a baseline"),
+    "doctor": Command("doctor", "check this machine"),
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run one sub-command and return the exit status."""
+    """Run the sub-command that `argv` starts with (default: the process's), and return the exit status."""
     arguments = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(
-        prog="opdv",
-        usage="opdv COMMAND [--help] ...",
-        epilog="commands:\n" + "\n".join(f"  {name:10}{text}" for name, (_, text) in COMMANDS.items()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("--version", action="version", version=__version__)
-    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of those below")
-    module, _ = COMMANDS[parser.parse_args(arguments[:1]).command]
+    command = COMMANDS[_parser().parse_args(arguments[:1]).command]
     try:
-        return importlib.import_module(f"{__name__}.{module}").main(arguments[1:]) or 0
+        module = importlib.import_module(f"{__name__}.{command.module}")
+        return module.main(arguments[1:]) or 0
     except OpdvError as error:
         return show_once(error)
     except MemoryError:
         return show_once(RunError(_OUT_OF_MEMORY))
     except KeyboardInterrupt:
         return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    lines = [f"  {name:10}{command.help}" for name, command in COMMANDS.items()]
+    parser = argparse.ArgumentParser(
+        prog="opdv",
+        usage="opdv COMMAND [--help] ...",
+        epilog="\n".join(["commands:", *lines]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of those below")
+    return parser

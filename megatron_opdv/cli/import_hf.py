@@ -8,6 +8,7 @@ from megatron_opdv.quiet import quiet_megatron
 
 
 def main(argv: Sequence[str]) -> None:
+    """Import the model that `argv` names."""
     parser = argparse.ArgumentParser(
         prog="opdv import",
         description="Convert a Hugging Face model to a Megatron checkpoint. Training does not need this.",

@@ -8,6 +8,7 @@ from megatron_opdv.errors import UserError
 
 
 def main(argv: Sequence[str]) -> None:
+    """Write the report of the runs that `argv` names, and print its path."""
     parser = argparse.ArgumentParser(prog="opdv report", description="Write one self-contained HTML file.")
     parser.add_argument(
         "runs", nargs="+", type=Path, metavar="RUN", help="run folders; they may still be running"
@@ -16,7 +17,8 @@ def main(argv: Sequence[str]) -> None:
         "--output", type=Path, metavar="FILE", help="default: RUN/report.html, or comparison.html for several"
     )
     args = parser.parse_args(argv)
-    output = args.output or (args.runs[0] / "report.html" if len(args.runs) == 1 else Path("comparison.html"))
+    default_output = args.runs[0] / "report.html" if len(args.runs) == 1 else Path("comparison.html")
+    output = args.output or default_output
     if output.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--output {output} must be a file name that ends in .html")
 

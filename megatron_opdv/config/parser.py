@@ -1,90 +1,158 @@
-"""The trainer's flags: those of Megatron's own parser that have an effect here, and ours."""
+"""Reads the trainer's flags from a command line or from Python keywords, and from the --config files."""
 
 from __future__ import annotations
 
 import argparse
 import difflib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
 
-from megatron_opdv.config.files import read_words
-from megatron_opdv.config.flags import add_flags, dashed, field_values, flags_of, given_in
+from megatron_opdv.config.files import flag_words, read_entries
+from megatron_opdv.config.flags import Flag, add_flags, dashed, field_values, flags_of, given_in, without_unset
 from megatron_opdv.config.layout import Layout
-from megatron_opdv.config.refused_flags import judge
+from megatron_opdv.config.refused_flags import sort_leftover_flags
 from megatron_opdv.config.servers import ServerOptions, add_server_arguments
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.errors import UserError
 
-# Two ways to say one thing. Either replaces both where a config file has them.
-_RIVALS = {"train_iters", "epochs"}, {"lr_warmup_iters", "lr_warmup_fraction"}, {"valid_data_path", "split"}
+# Each set is two ways to say one thing. Giving either replaces both where an earlier config file has them.
+_ALTERNATIVES = (
+    {"train_iters", "epochs"},
+    {"lr_warmup_iters", "lr_warmup_fraction"},
+    {"valid_data_path", "split"},
+)
 
 
 class _Parser(argparse.ArgumentParser):
+    """Raises UserError on a mistake, where argparse would exit."""
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See --help.")
 
 
+def parse_settings(argv: Sequence[str]) -> Settings:
+    """Return the validated settings of the trainer's command line."""
+    return Settings(**read_flags(argv))
+
+
 def read_flags(argv: Sequence[str]) -> dict[str, Any]:
-    """The flags that were given, by name. Each --config wins over those before, and `argv` over all."""
-    own = _parse(argv)
-    given: dict[str, Any] = {}
-    for level in (*map(_read_file, own.get("config", ())), own):
-        displaced = {name for rivals in _RIVALS if rivals & level.keys() for name in rivals}
-        given = {name: value for name, value in given.items() if name not in displaced} | level
-    return {name: value for name, value in given.items() if value is not False}
+    """Return the flags of a command line and of its --config files, by name with underscores."""
+    return _merge_with_config_files(_parse(argv))
 
 
-def _read_file(path: Path) -> dict[str, Any]:
-    parser, megatron = _parsers()
-    given: dict[str, Any] = {}
-    for where, name, words in read_words(
-        path.expanduser(), megatron._option_string_actions | parser._option_string_actions
-    ):
+def read_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Like `read_flags`, for Python keywords such as `train_iters=5`.
+
+    They go through the same parser. None leaves a flag out, and False turns off a config file's switch.
+    """
+    flags: dict[str, Any] = {}
+    for name, value in keywords.items():
+        if value is not None:
+            flags |= _parse_keyword(name, value)
+    return _merge_with_config_files(flags)
+
+
+def merge_flags(*levels: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge sets of flags, of which the later ones win. A switch that ends up False is left out."""
+    merged: dict[str, Any] = {}
+    for level in levels:
+        for alternatives in _ALTERNATIVES:
+            if alternatives & level.keys():
+                merged = {name: value for name, value in merged.items() if name not in alternatives}
+        merged |= level
+    return without_unset(merged)
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
+    """Return the flags of one YAML file. A mistake is reported with its line."""
+    flags: dict[str, Any] = {}
+    for entry in read_entries(path.expanduser(), _switches()):
+        if not entry.words:
+            flags[entry.flag.removeprefix("--").replace("-", "_")] = False
+            continue
         try:
-            found = _parse(words)
-            for kind in Settings, Layout, ServerOptions:
-                field_values(kind, found)
+            parsed = _parse(entry.words)
+            for settings_class in (Settings, Layout, ServerOptions):
+                field_values(settings_class, parsed)
         except UserError as error:
-            raise UserError(f"{where}: {error}") from None
-        given |= found if words else {name[2:].replace("-", "_"): False}
-    return given
+            raise UserError(f"{entry.where}: {error}") from None
+        flags |= parsed
+    return flags
+
+
+def _merge_with_config_files(flags: dict[str, Any]) -> dict[str, Any]:
+    """Each --config file wins over those before it, and `flags` win over all."""
+    from_files = [read_config_file(path) for path in flags.get("config", ())]
+    return merge_flags(*from_files, flags)
+
+
+def _parse_keyword(name: str, value: Any) -> dict[str, Any]:
+    flag = dashed(name)
+    if flag in _switches():
+        if not isinstance(value, bool):
+            raise UserError(f"{flag} is a switch; pass {name}=True or False, not {value!r}.")
+        return _parse([flag]) if value else {name: False}
+    if isinstance(value, bool) and flag in _trainer_parser()._option_string_actions:
+        raise UserError(f"{flag} takes a value, not {value}. Pass None to leave it out.")
+    items = value if isinstance(value, list | tuple) else [value]
+    return _parse(flag_words(flag, [str(item) for item in items]))
 
 
 def _parse(argv: Sequence[str]) -> dict[str, Any]:
-    parser, megatron = _parsers()
-    args, unknown = parser.parse_known_args(argv)
-    mistakes, unknown = judge(unknown, megatron)
-    for name in unknown:
-        close = difflib.get_close_matches(name, parser._option_string_actions, n=1)
-        mistakes.append(f"{name} is not a flag. " + (f"Did you mean {close[0]}?" if close else "See --help."))
+    """Return the flags that `argv` gives. Every unknown or refused flag is named in one error."""
+    parser = _trainer_parser()
+    args, leftover = parser.parse_known_args(argv)
+    mistakes, unknown_flags = sort_leftover_flags(leftover, _megatron_parser())
+    for name in unknown_flags:
+        similar = difflib.get_close_matches(name, parser._option_string_actions, n=1)
+        advice = f"Did you mean {similar[0]}?" if similar else "See --help."
+        mistakes.append(f"{name} is not a flag. {advice}")
     if mistakes:
         raise UserError("\n".join(mistakes))
     return given_in(args)
 
 
 @cache
-def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
-    from megatron.training.arguments import add_megatron_arguments  # it loads torch
+def _switches() -> frozenset[str]:
+    """Return the flags that take no value, ours and Megatron's."""
+    actions = _megatron_parser()._option_string_actions | _trainer_parser()._option_string_actions
+    return frozenset(name for name, action in actions.items() if action.nargs == 0)
 
+
+@cache
+def _megatron_parser() -> argparse.ArgumentParser:
+    from megatron.training.arguments import add_megatron_arguments  # this loads torch
+
+    return add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False))
+
+
+@cache
+def _trainer_parser() -> argparse.ArgumentParser:
+    """Build the parser of our flags, and of those flags of Megatron's that have an effect here."""
     parser = _Parser(
         prog="pretrain_opdv.py",
         usage="%(prog)s --hf-model M --data-path FILE --save DIR [...]",
         allow_abbrev=False,
     )
-    megatron = add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False))
     for topic in (*Settings.__bases__, Layout):
         group = parser.add_argument_group(topic.__name__.removesuffix("Settings").lower())
-        for each in flags_of(topic).values():
-            if each.megatron:
-                action = megatron._option_string_actions[dashed(each.name)]
-                action.default, action.help = None, replace(each, help=each.help or action.help or "").text
-                if action.nargs == "+" and not each.many:
-                    action.nargs = None
-                group._add_action(action)
+        for declared in flags_of(topic).values():
+            if declared.megatron:
+                group._add_action(_megatron_action(declared))
             else:
-                add_flags(group, [each], defaults=False)
+                add_flags(group, [declared], defaults=False)
     add_server_arguments(parser)
-    return parser, megatron
+    return parser
+
+
+def _megatron_action(declared: Flag) -> argparse.Action:
+    """Return Megatron's own argparse action for a flag, with our help text and no default."""
+    action = _megatron_parser()._option_string_actions[dashed(declared.name)]
+    action.default = None
+    action.help = replace(declared, help=declared.help or action.help or "").help_with_default
+    if action.nargs == "+" and not declared.takes_list:
+        action.nargs = None
+    return action

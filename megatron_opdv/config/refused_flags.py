@@ -6,17 +6,12 @@ import argparse
 import re
 from collections.abc import Sequence
 
-# What the trainer does in any case. An empty list is a switch.
-_ALREADY_SO: dict[str, list[str]] = {
-    **{
-        name: ["1"]
-        for name in (
-            "--expert-tensor-parallel-size",
-            "--num-distributed-optimizer-instances",
-            "--log-interval",
-            "--tensorboard-log-interval",
-        )
-    },
+# Flags that are accepted with these values, which are what the trainer does in any case. A switch has none.
+_ACCEPTED_VALUES: dict[str, list[str]] = {
+    "--expert-tensor-parallel-size": ["1"],
+    "--num-distributed-optimizer-instances": ["1"],
+    "--log-interval": ["1"],
+    "--tensorboard-log-interval": ["1"],
     "--optimizer-offload-fraction": ["1"],
     "--hidden-dropout": ["0"],
     "--attention-dropout": ["0"],
@@ -35,7 +30,7 @@ _ALREADY_SO: dict[str, list[str]] = {
     "--log-throughput": [],
     "--exit-signal-handler": [],
 }
-# The first pattern that fits a flag's name gives the reason.
+# Why a flag is refused: the first regular expression that matches its name gives the reason.
 _REASONS = {
     "fp16|fp8|fp4|loss-scale|hysteresis": "training is in float32, or with --bf16",
     "context-parallel|^--cp-": "context parallelism always exchanges heads for tokens (a2a)",
@@ -56,19 +51,43 @@ _REASONS = {
 }
 
 
-def judge(words: Sequence[str], megatron: argparse.ArgumentParser) -> tuple[list[str], list[str]]:
-    """A line for each of Megatron's flags among `words` that is refused; and the words that are not its."""
-    given: list[list[str]] = []
-    for word in words:
-        if word.startswith("--") or not given:
-            given.append(word.split("=", 1))
-        else:
-            given[-1].append(word)
-    refused, unknown = [], []
-    for name, *values in given:
+def sort_leftover_flags(
+    words: Sequence[str], megatron: argparse.ArgumentParser
+) -> tuple[list[str], list[str]]:
+    """Sort the command-line words that the trainer's parser did not take.
+
+    Args:
+        words: Those words.
+        megatron: A parser with all of Megatron's flags.
+
+    Returns:
+        A message for each flag of Megatron's that is refused, and the flags that Megatron lacks too.
+    """
+    refusals = []
+    unknown_flags = []
+    for name, *values in _group_by_flag(words):
         if name not in megatron._option_string_actions:
-            unknown.append(name)
-        elif [re.sub(r"\.0*$", "", value) for value in values] != _ALREADY_SO.get(name):
-            reason = next(text for pattern, text in _REASONS.items() if re.search(pattern, name))
-            refused.append(f"Megatron's {name} would have no effect here: {reason}. Remove it.")
-    return refused, unknown
+            unknown_flags.append(name)
+        elif not _is_accepted(name, values):
+            refusals.append(f"Megatron's {name} would have no effect here: {_reason(name)}. Remove it.")
+    return refusals, unknown_flags
+
+
+def _group_by_flag(words: Sequence[str]) -> list[list[str]]:
+    """Split words into lists that each hold a flag and its values."""
+    groups: list[list[str]] = []
+    for word in words:
+        if word.startswith("--") or not groups:
+            groups.append(word.split("=", 1))
+        else:
+            groups[-1].append(word)
+    return groups
+
+
+def _is_accepted(name: str, values: list[str]) -> bool:
+    whole_numbers = [re.sub(r"\.0*$", "", value) for value in values]  # "1.0" is "1"
+    return whole_numbers == _ACCEPTED_VALUES.get(name)
+
+
+def _reason(name: str) -> str:
+    return next(reason for pattern, reason in _REASONS.items() if re.search(pattern, name))

@@ -8,32 +8,48 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from megatron_opdv.config.flags import add_flags, dashed, field_values, flag, flags_of, refuse_idle
+from megatron_opdv.config.flags import (
+    Requirement,
+    add_flags,
+    dashed,
+    field_values,
+    flag,
+    flags_of,
+    refuse_ineffective_flags,
+)
 from megatron_opdv.errors import UserError
 
 API_KEY_VARIABLE = "VLLM_API_KEY"  # the one that vLLM itself reads
-_PUSHES = "auto", "nccl", "disk", "off"
+_PUSH_MODES = ("auto", "nccl", "disk", "off")
+# Nothing restarts a lost colocated server, so the run waits only briefly before it saves and stops.
+_COLOCATED_WAIT_SECONDS = 5.0
+
+_PUSHES = Requirement(lambda options: options.push != "off", "with --weight-push off")
+_PUSHES_BY_DISK = Requirement(
+    lambda options: options.push not in ("nccl", "off"), "with --weight-push nccl or off"
+)
 
 
 @dataclass(frozen=True)
 class ServerOptions:
+    """The addresses of the vLLM servers, the limits on requests, and how new weights reach them."""
+
     urls: tuple[str, ...] = flag(help="servers; see `opdv serve`", name="rollout_url", metavar="URL")
     timeout: float = flag(600.0, "seconds that one request may take", name="rollout_timeout")
-    retries: int = flag(3, "further tries after a failed request", name="rollout_retries", zero=True)
-    wait: float = flag(600.0, "seconds that a lost server may stay away", name="rollout_wait", zero=True)
+    retries: int = flag(3, "further tries after a failed request", name="rollout_retries", allow_zero=True)
+    wait: float = flag(
+        600.0, "seconds that a lost server may stay away", name="rollout_wait", allow_zero=True
+    )
     concurrency: int = flag(64, "requests in flight, for each server", name="rollout_concurrency")
-    push: str = flag("auto", f"how weights reach the servers: {', '.join(_PUSHES)}", name="weight_push")
+    push: str = flag("auto", f"how weights reach the servers: {', '.join(_PUSH_MODES)}", name="weight_push")
     push_dir: Path | None = flag(
         None,
         "a folder that the servers can read under the same path (default: in the run folder)",
         name="weight_push_dir",
-        needs=[(lambda s: s.push not in ("nccl", "off"), "with --weight-push nccl or off")],
+        requires=[_PUSHES_BY_DISK],
     )
     bucket_mb: float = flag(
-        512.0,
-        "weights held at once during a push",
-        name="weight_push_bucket_mb",
-        needs=[(lambda s: s.push != "off", "with --weight-push off")],
+        512.0, "weights held at once during a push", name="weight_push_bucket_mb", requires=[_PUSHES]
     )
 
     @property
@@ -43,49 +59,73 @@ class ServerOptions:
 
 
 def add_server_arguments(parser: Any) -> None:
-    add_flags(parser.add_argument_group("vLLM servers"), flags_of(ServerOptions).values(), defaults=False)
+    """Add the flags of `ServerOptions` to an argparse parser, as a group."""
+    group = parser.add_argument_group("vLLM servers")
+    add_flags(group, flags_of(ServerOptions).values(), defaults=False)
 
 
 def server_options(given: Mapping[str, Any]) -> ServerOptions | None:
-    """None without servers. Colocated ones have no addresses until they start."""
+    """Build validated server options from the flags that the user gave.
+
+    Returns:
+        None if no servers are used. With --colocate-rollouts, `urls` is empty until the servers start.
+    """
     values = field_values(ServerOptions, given)
     if "colocate_rollouts" in given:
-        if "urls" in values or values.get("push") == "nccl":
-            other = "--rollout-url" if "urls" in values else "--weight-push nccl, which cannot share a GPU,"
-            raise UserError(f"{other} does not go with --colocate-rollouts; remove one.")
-        # Nothing starts a lost one again, so the run had better save and stop.
-        values = (
-            {"urls": (), "wait": 5.0} | values | {"push": values.get("push", "disk").replace("auto", "disk")}
-        )
-    if "urls" not in values:
-        for name in values:
-            raise UserError(
-                f"{dashed(flags_of(ServerOptions)[name].name)} has no effect without --rollout-url"
-            )
+        values = _colocated_values(values)
+    if not values:
         return None
-    urls = values["urls"] = tuple(map(_base_url, values["urls"]))
+    if "urls" not in values:
+        first_flag = flags_of(ServerOptions)[next(iter(values))]
+        raise UserError(f"{dashed(first_flag.name)} has no effect without --rollout-url")
+
+    urls = tuple(_base_url(text) for text in values["urls"])
     for url in urls:
         if urls.count(url) > 1:
             raise UserError(f"--rollout-url names {url} twice")
+    values["urls"] = urls
     options = ServerOptions(**values)
-    if options.push not in _PUSHES:
-        raise UserError(f"--weight-push must be one of {', '.join(_PUSHES)}, not {options.push!r}")
-    refuse_idle(options, given)
+    if options.push not in _PUSH_MODES:
+        raise UserError(f"--weight-push must be one of {', '.join(_PUSH_MODES)}, not {options.push!r}")
+    refuse_ineffective_flags(options, given)
     return options
 
 
+def _colocated_values(values: dict[str, Any]) -> dict[str, Any]:
+    """Return the field values with the defaults of servers that share the trainer's GPUs."""
+    if "urls" in values:
+        raise UserError("--rollout-url does not go with --colocate-rollouts; remove one.")
+    push = values.get("push", "auto")
+    if push == "nccl":
+        raise UserError(
+            "--weight-push nccl, which cannot share a GPU, does not go with --colocate-rollouts; remove one."
+        )
+    if push == "auto":
+        push = "disk"
+    return {"urls": (), "wait": _COLOCATED_WAIT_SECONDS, **values, "push": push}
+
+
 def _base_url(text: str) -> str:
-    """Accept a server's address as people write it: with or without a scheme, a last slash or /v1."""
+    """Normalise a server's address, which may lack its scheme, or end in a slash or /v1."""
     if "@" in text or "?" in text:  # not echoed, as it may hold a secret
         raise UserError(f"--rollout-url takes no password or query: put the key in {API_KEY_VARIABLE}")
-    url = text.strip() if "://" in text else f"http://{text.strip()}"
-    try:
-        parts = urlsplit(url)
-        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid or not url.isprintable() or any(mark in url for mark in ", #"):
+    url = text.strip()
+    if "://" not in url:
+        url = f"http://{url}"
+    if not _is_http_url(url):
         raise UserError(
             f"--rollout-url {text!r} is no address like http://node7:8000; give several as separate arguments"
         )
-    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
+    parts = urlsplit(url)
+    path = parts.path.rstrip("/").removesuffix("/v1")
+    return f"{parts.scheme}://{parts.netloc}{path}"
+
+
+def _is_http_url(url: str) -> bool:
+    if not url.isprintable() or any(character in url for character in ", #"):
+        return False
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:  # a port that is no number, or out of range
+        return False

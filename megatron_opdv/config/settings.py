@@ -1,282 +1,37 @@
-"""The settings of a training run, a class for each topic. Each field declares the flag of its name."""
+"""The settings of a training run, which validate themselves."""
 
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megatron_opdv.config.flags import Need, add_flags, flag, flags_of, megatron_flag, with_flag
-from megatron_opdv.config.layout import Layout
-from megatron_opdv.config.servers import ServerOptions
-from megatron_opdv.errors import UserError
+from megatron_opdv.config.checks import check_combination
+from megatron_opdv.config.defaults import can_use_transformer_engine, dependent_defaults
+from megatron_opdv.config.flags import add_flags, field_values, flags_of, require_flags, require_known_flags, without_unset
+from megatron_opdv.config.layout import Layout, layout_of
+from megatron_opdv.config.registry import load_choices, require_known_choices
+from megatron_opdv.config.servers import ServerOptions, server_options
+from megatron_opdv.config.topics import (
+    ChatOptions,  # noqa: F401
+    ColocationSettings,
+    DataSettings,
+    ImageLimits,  # noqa: F401
+    LoraSettings,
+    MethodSettings,
+    OptimizerSettings,
+    RolloutSettings,
+    RunSettings,
+    split_shares,  # noqa: F401
+)
 
-_NOT_REPLAYED: Need = lambda s: not s.replay_rollouts, "with --replay-rollouts"
-_ADAPTERS: Need = lambda s: s.has_adapters, "without --lora-rank"
-_CONSTANT = "with --lr-decay-style constant"
-
-
-@dataclass(frozen=True)
-class ImageLimits:
-    """Overrides of the model's own processor settings; the defaults change nothing."""
-
-    max_pixels: int | None = None
-    min_pixels: int | None = None
-    splitting: bool = True  # False stops SmolVLM from cutting an image into tiles
-
-    @staticmethod
-    def of(flags: Mapping[str, Any]) -> ImageLimits:
-        """From a command's flags, or a run's stored settings."""
-        return ImageLimits(
-            flags.get("max_pixels"), flags.get("min_pixels"), not flags.get("no_image_splitting")
-        )
+CHAT_FLAGS = ("system_prompt", "enable_thinking")
+IMAGE_FLAGS = ("max_pixels", "min_pixels", "no_image_splitting")
 
 
-@dataclass(frozen=True)
-class ChatOptions:
-    system_prompt: str = ""  # for rows that have no system turn
-    enable_thinking: bool = False
-
-    @staticmethod
-    def of(flags: Mapping[str, Any]) -> ChatOptions:
-        return ChatOptions(flags.get("system_prompt") or "", bool(flags.get("enable_thinking")))
-
-
-def split_shares(text: str) -> tuple[float, float, float]:
-    """Megatron's --split as the shares for training, for validation, and for neither."""
-    words = re.split(r"\s*[,/]\s*", text.strip())
-    if len(words) not in (2, 3) or not all(re.fullmatch(r"\d{1,9}(\.\d*)?|\.\d+", word) for word in words):
-        raise UserError(f"--split must be the training and the held-out share, as in 95,5; not {text!r}.")
-    train, held_out, unused = (*map(float, words), 0.0)[:3]
-    if not train:
-        raise UserError(f"--split {text} leaves nothing to train on. The training share comes first.")
-    total = train + held_out + unused
-    return train / total, held_out / total, unused / total
-
-
-@dataclass(frozen=True, kw_only=True)
-class MethodSettings:
-    hf_model: str = flag(help="a Hugging Face hub name or folder")
-    method: str = flag("opd-v", "opd-v, vision-opd, seq-kd, opsd, va-opd, grpo or sft", fixed=True)
-    student_view: str = flag(
-        "original", "degrade needs no box: it worsens the image", choices=("original", "degrade"), fixed=True
-    )
-    positive_view: str = flag("zoom", "zoom, repeat or original (va-opd, degrade: original)", fixed=True)
-    negative_view: str = flag("mask", "mask, blur, prune or none", fixed=True)
-    distill_top_k: int = flag(100, "tokens compared one by one; the rest form one tail", fixed=True)
-    jsd_alpha: float = flag(0.5, "0 is KL(teacher, student), 1 the reverse", zero=True, most=1, fixed=True)
-    teacher_temperature: float = flag(1.0, "below 1 sharpens what the student learns", most=100, fixed=True)
-    teacher_hf_model: str = flag("", "a frozen teacher with the student's vocabulary", metavar="MODEL")
-    teacher_ema_rate: float = flag(
-        0.05,
-        "how far each step moves the teacher",
-        zero=True,
-        most=1,
-        needs=[(lambda s: not s.teacher_hf_model, "with --teacher-hf-model, which is frozen")],
-    )
-    moe_aux_loss_coeff: float = megatron_flag(
-        0.0, "weight of the experts' balancing loss", zero=True, fixed=True
-    )
-    loss_aggregation: str = flag(
-        "response", "mean over responses, or over tokens", choices=("response", "token"), fixed=True
-    )
-    vision_encoder: str = flag(
-        "shared", "one frozen encoder, or trained as in the paper", choices=("shared", "trained"), fixed=True
-    )
-    reward: str = flag("correct", "grpo's reward", fixed=True)
-    plugin: tuple[Path, ...] = flag((), "Python files that add methods, views or rewards")
-
-
-@dataclass(frozen=True, kw_only=True)
-class LoraSettings:
-    lora_rank: int | None = flag(
-        None, "train adapters of this rank, and freeze all else", most=4096, fixed=True
-    )
-    lora_alpha: float = flag(32.0, "an adapter adds alpha / rank times B A", fixed=True, needs=[_ADAPTERS])
-    lora_targets: tuple[str, ...] = flag(
-        (),
-        "Hugging Face module names (default: every linear layer of the language model's blocks)",
-        metavar="NAME",
-        fixed=True,
-        needs=[_ADAPTERS, (lambda s: not s.lora_init, "with --lora-init, whose adapters give the targets")],
-    )
-    lora_init: Path | None = flag(
-        None, "start from a PEFT adapter, with its rank, alpha and targets", metavar="DIR"
-    )
-
-    @property
-    def has_adapters(self) -> bool:
-        return bool(self.lora_rank or self.lora_init)
-
-
-@dataclass(frozen=True, kw_only=True)
-class DataSettings:
-    data_path: tuple[str, ...] = megatron_flag(help="files, folders or patterns; or each after its weight")
-    valid_data_path: tuple[str, ...] = megatron_flag((), "held-out rows with answers")
-    split: str | None = megatron_flag(
-        None,
-        "training and held-out shares of --data-path, as in 95,5",
-        fixed=True,
-        needs=[(lambda s: not s.valid_data_path, "with --valid-data-path")],
-    )
-    box_format: str = flag("xyxy", "xyxy, xywh or cxcywh; in pixels, or with -1 or -1000", fixed=True)
-    box_padding: float = flag(
-        0.0, "grow each side of a box by this share of its size", zero=True, most=100, fixed=True
-    )
-    system_prompt: str = flag("", "for rows with no system turn of their own", metavar="TEXT", fixed=True)
-    enable_thinking: bool = flag(False, "let the model think before it answers", fixed=True)
-    column: tuple[str, ...] = flag(
-        (),
-        "read a field from a column of another name, as in images=file_name",
-        metavar="FIELD=NAME",
-        fixed=True,
-    )
-    on_bad_row: str = flag("error", "stop, or list the row and go on", choices=("error", "skip"))
-    max_pixels: int | None = flag(None, "most pixels of an image (default: as many as fit prompt and GPU)")
-    min_pixels: int | None = flag(None, "fewest pixels of an image (Qwen models)")
-    teacher_max_pixels: int | None = flag(None, "--max-pixels for the teacher's views")
-    no_image_splitting: bool = flag(False, "one tile an image (SmolVLM)")
-    max_prompt_length: int = flag(8192, "most tokens in a prompt")
-    max_response_length: int = flag(1024, "most tokens in a response")
-    num_workers: int = megatron_flag(2, "threads that decode images ahead of the step")
-    feature_cache_mb: int = flag(
-        0,
-        "host memory for a frozen encoder's outputs, from step to step (embedded engine on a CPU: 2048)",
-        zero=True,
-        needs=[(lambda s: s.vision_encoder != "trained", "with --vision-encoder trained")],
-    )
-
-    @property
-    def has_held_out_rows(self) -> bool:
-        return bool(self.valid_data_path or (self.split and split_shares(self.split)[1]))
-
-    @property
-    def chat(self) -> ChatOptions:
-        return ChatOptions.of(vars(self))
-
-    @property
-    def image_limits(self) -> ImageLimits:
-        return ImageLimits.of(vars(self))
-
-    @property
-    def teacher_image_limits(self) -> ImageLimits:
-        return ImageLimits.of(vars(self) | {"max_pixels": self.teacher_max_pixels or self.max_pixels})
-
-
-@dataclass(frozen=True, kw_only=True)
-class RolloutSettings:
-    """A method that draws no responses refuses all of these."""
-
-    rollouts_per_prompt: int = flag(8, "responses drawn for each prompt")
-    temperature: float = flag(1.0, "of the responses that are trained on", most=100, needs=[_NOT_REPLAYED])
-    top_p: float = flag(
-        1.0, "draw only from the likeliest tokens that have this mass", most=1, needs=[_NOT_REPLAYED]
-    )
-    replay_rollouts: Path | None = flag(None, "train on saved rollouts: a file, or a run's rollouts/")
-    overlap_rollouts: bool = flag(
-        False,
-        "draw the next step's rollouts while this one trains",
-        needs=[_NOT_REPLAYED, (lambda s: s.servers and s.servers.urls, "without --rollout-url")],
-    )
-    max_logprob_gap: float = flag(0.1, "stop when rollout_logprob_gap passes this", needs=[_NOT_REPLAYED])
-
-
-@dataclass(frozen=True, kw_only=True)
-class ColocationSettings:
-    colocate_rollouts: bool = flag(False, "start vLLM on the trainer's GPUs, asleep while the trainer works")
-    vllm_flags: str = flag(
-        "", 'more flags for it, as in --vllm-flags="--enforce-eager"', needs=[with_flag("colocate_rollouts")]
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class OptimizerSettings:
-    seed: int = megatron_flag(
-        1234,
-        "orders the rows, places the masks and draws the responses",
-        zero=True,
-        most=2**32 - 1,
-        fixed=True,
-    )
-    train_iters: int = megatron_flag(130)
-    epochs: float | None = flag(
-        None, "passes over the training rows, in place of --train-iters", most=10**6, needs=[_NOT_REPLAYED]
-    )
-    global_batch_size: int = megatron_flag(48, "prompts in a step", fixed=True)
-    micro_batch_size: int | None = megatron_flag(None, "most prompts in a pack")
-    max_tokens_per_pack: int = flag(8192, "tokens in one forward pass; a longer group goes alone")
-    lr: float = megatron_flag(2e-6, "learning rate (grpo: 1e-6; with adapters, ten times as much)", zero=True)
-    min_lr: float = megatron_flag(
-        0.0, zero=True, needs=[(lambda s: s.lr_decay_style != "constant", _CONSTANT)]
-    )
-    lr_decay_style: str = megatron_flag("constant")
-    lr_decay_iters: int | None = megatron_flag(
-        None,
-        needs=[(lambda s: s.lr_decay_style != "constant" or s.lr_warmup_fraction is not None, _CONSTANT)],
-    )
-    lr_warmup_iters: int = megatron_flag(10, "by default at most a sixth of the steps", zero=True)
-    lr_warmup_fraction: float | None = megatron_flag(
-        None, "the warm-up as a share of the steps, in place of --lr-warmup-iters", zero=True, most=1
-    )
-    lr_warmup_init: float = megatron_flag(
-        0.0, zero=True, needs=[(lambda s: s.warmup_steps, "without a warm-up")]
-    )
-    weight_decay: float = megatron_flag(0.01, zero=True)
-    adam_beta1: float = megatron_flag(0.9, zero=True, most=0.999999)
-    adam_beta2: float = megatron_flag(0.999, zero=True, most=0.999999)
-    adam_eps: float = megatron_flag(1e-8)
-    clip_grad: float = megatron_flag(1.0, zero=True)
-
-    @property
-    def warmup_steps(self) -> float:
-        if self.lr_warmup_fraction is None:
-            return self.lr_warmup_iters
-        return self.lr_warmup_fraction * (self.lr_decay_iters or self.train_iters)
-
-
-@dataclass(frozen=True, kw_only=True)
-class RunSettings:
-    config: tuple[Path, ...] = flag(
-        (), "YAML files whose keys are flags; the command line wins", metavar="FILE"
-    )
-    save: Path = megatron_flag(help="the run folder; if it holds a checkpoint, the run resumes")
-    load: Path | None = megatron_flag(None, "a run or an imported model to start from")
-    finetune: bool = megatron_flag(
-        False, "take only the weights from --load, and start at step 0", needs=[with_flag("load")]
-    )
-    save_interval: int = megatron_flag(10)
-    async_save: bool = megatron_flag(
-        False, "copy the state to host memory, and write it while training goes on"
-    )
-    keep_checkpoints: int = flag(0, "checkpoints to keep; 0 is all (without --save-interval: 2)", zero=True)
-    keep_best_checkpoint: bool = flag(
-        False,
-        "also keep the one with the best held-out accuracy, as best/",
-        needs=[with_flag("eval_interval")],
-    )
-    on_worse: str = flag(
-        "stop", "what a run does when it is clearly worse than its start", choices=("stop", "continue")
-    )
-    exit_interval: int | None = megatron_flag(None)
-    exit_duration_in_mins: int | None = megatron_flag(None)
-    distributed_timeout_minutes: int = megatron_flag(60)
-    eval_interval: int | None = megatron_flag(
-        None, needs=[(lambda s: s.has_held_out_rows, "without --valid-data-path or --split")]
-    )
-    tensorboard_dir: Path | None = megatron_flag(None)
-    wandb_project: str | None = megatron_flag(None)
-    wandb_exp_name: str | None = megatron_flag(None, needs=[with_flag("wandb_project")])
-    wandb_entity: str | None = megatron_flag(None, needs=[with_flag("wandb_project")])
-    wandb_save_dir: Path | None = megatron_flag(None, needs=[with_flag("wandb_project")])
-    gpu_memory_gb: float | None = flag(None, "plan for a GPU of this many GiB, not for what is free here")
-    dry_run: bool = flag(False, "check flags, layout and data, estimate memory, load no weights")
-    world_size: int | None = flag(None, "the number of processes to plan for", needs=[with_flag("dry_run")])
-
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, init=False)
 class Settings(
     MethodSettings,
     LoraSettings,
@@ -286,28 +41,78 @@ class Settings(
     OptimizerSettings,
     RunSettings,
 ):
-    given: Mapping[str, Any] = field(default_factory=dict)  # the flags that the user set
+    """Every flag of a training run.
+
+    `Settings(hf_model=..., data_path=..., save=..., lora_rank=16)` has the same defaults and checks as the
+    command line. The planner derives further values with `dataclasses.replace`, which checks nothing.
+
+    Attributes:
+        given: The flags that the user set, by name.
+        layout: The flags for parallelism, precision and kernels.
+        servers: The flags for vLLM servers, or None if there are no servers.
+    """
+
+    given: Mapping[str, Any] = field(default_factory=dict)
     layout: Layout = field(default_factory=Layout)
     servers: ServerOptions | None = None
 
+    def __init__(self, **flags: Any) -> None:
+        """Take any of the trainer's flags as keywords, the layout's and the servers' too.
+
+        Raises:
+            UserError: A flag is unknown, missing, out of range, or has no effect beside the others.
+        """
+        is_copy = "given" in flags  # `dataclasses.replace` passes every field, with its final value
+        values = flags if is_copy else _resolve(without_unset(flags))
+        vars(self).update(values)  # a frozen dataclass allows no assignment
+        if not is_copy:
+            check_combination(self)
+
+    @staticmethod
+    def without_run(**flags: Any) -> Settings:
+        """Return settings for building rows' views and prompts, where no run exists. This loads no torch."""
+        placeholders = {"hf_model": "none", "data_path": "none", "save": Path()}
+        machine = {"feature_cache_mb": 0, "transformer_impl": "local"}
+        return Settings(**placeholders | machine | without_unset(flags))
+
     def as_json(self) -> dict[str, Any]:
+        """Return the settings as config.json stores them, with the layout's flags at the top level."""
         values = asdict(self)
         del values["given"]
-        for name in ("data_path", "valid_data_path"):  # one path is stored as the first release stored it
-            values[name] = values[name][0] if len(values[name]) == 1 else values[name] or None
-        return json.loads(json.dumps(values.pop("layout") | values, default=str))
-
-
-def view_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The teacher of a student with a degraded view sees the clean image, so that rows need no box."""
-    return {"positive_view": "original"} if given.get("student_view") == "degrade" else {}
+        for name in ("data_path", "valid_data_path"):
+            paths = values[name]
+            if len(paths) == 1:
+                values[name] = paths[0]
+            elif not paths:
+                values[name] = None
+        layout = values.pop("layout")
+        return json.loads(json.dumps(layout | values, default=str))
 
 
 def add_trainer_flags(parser: Any, *names: str) -> None:
-    """Give another command some of the trainer's flags, with their defaults."""
+    """Add the trainer's flags of these names, with their defaults, to another command's argparse parser."""
     flags = flags_of(Settings)
-    add_flags(parser, (flags[name] for name in names))
+    add_flags(parser, [flags[name] for name in names])
 
 
-CHAT_FLAGS = "system_prompt", "enable_thinking"
-IMAGE_FLAGS = "max_pixels", "min_pixels", "no_image_splitting"
+def _resolve(given: dict[str, Any]) -> dict[str, Any]:
+    """Return the value of every field of `Settings`, from the flags that the user gave."""
+    known_names = []
+    for settings_class in (Settings, Layout, ServerOptions):
+        known_names += [declared.name for declared in flags_of(settings_class).values()]
+    require_known_flags(given, known_names)
+    require_flags(given, ("hf_model", "data_path", "save"))
+
+    values = field_values(Settings, given)
+    load_choices(values.get("plugin", ()))
+    require_known_choices(values)
+
+    declared_defaults = {name: declared.default for name, declared in flags_of(Settings).items()}
+    return {
+        **declared_defaults,
+        **dependent_defaults(given, declared_defaults),
+        **values,
+        "given": given,
+        "layout": layout_of(given, can_use_transformer_engine(given)),
+        "servers": server_options(given),
+    }

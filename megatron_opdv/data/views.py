@@ -7,6 +7,7 @@ from itertools import cycle
 
 from PIL import Image, ImageFilter
 
+from megatron_opdv.config.registry import CHOICES
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.data.boxes import Size, crop_box, usable_size
 from megatron_opdv.data.degrade import degraded
@@ -45,8 +46,8 @@ class Sample:
 type PositiveView = Callable[[Sample], View]
 type NegativeView = Callable[[View, random.Random], View]
 
-POSITIVE_VIEWS: dict[str, PositiveView] = {}
-NEGATIVE_VIEWS: dict[str, NegativeView] = {}
+POSITIVE_VIEWS: dict[str, PositiveView] = CHOICES["positive_view"]
+NEGATIVE_VIEWS: dict[str, NegativeView] = CHOICES["negative_view"]
 
 
 def register_positive_view(name: str) -> Callable[[PositiveView], PositiveView]:

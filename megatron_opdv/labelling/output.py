@@ -139,7 +139,7 @@ def _require_whole(folder: Path) -> None:
 
 
 def _draw_sheet(folder: Path, rows: int) -> None:
-    defaults = Settings(hf_model="", data_path=(), save=folder)
+    defaults = Settings.without_run()
     views = views_at(1, partial(opd_v_views, defaults))
     contact_sheet(open_rows(folder / TRAIN), range(rows), views).save(folder / SHEET, compress_level=1)
 

@@ -1,95 +1,138 @@
-"""What a method decides: which views the teacher sees, and how scores become token weights and a loss."""
+"""What a method decides: which views the teacher sees, and how scores become token weights and a loss.
+
+The settings consult the methods before torch loads, so this package imports torch only inside functions.
+"""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
-import torch
-from torch import Tensor
-
+from megatron_opdv.config.registry import CHOICES
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.data.check import RowCheck
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import Row, View
 from megatron_opdv.data.views import Sample
-from megatron_opdv.loss import HeadOutput
 from megatron_opdv.scoring.answers import solves
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from megatron_opdv.loss import HeadOutput
 
 
 @dataclass(frozen=True)
 class Scores:
-    """What is known of one prompt's responses. Each list has an item for each response."""
+    """One prompt's responses, and the teacher's scores of them.
+
+    Attributes:
+        row: The data row that the prompt was built from.
+        texts: Each response as text.
+        lengths: Each response's number of tokens.
+        teacher_logprobs: For each of the teacher's views, a tensor [length] for each response, with the
+            teacher's log-probability of each of its tokens.
+    """
 
     row: Row
     texts: list[str]
     lengths: list[int]
-    teacher_logprobs: list[list[Tensor]]  # for each of the teacher's views
+    teacher_logprobs: list[list[Tensor]]
 
     @property
     def margins(self) -> list[Tensor]:
-        """How much better the first view likes each token than the second does."""
-        return [first - second for first, second in zip(*self.teacher_logprobs[:2], strict=True)]
+        """For each response, its tokens' log-probabilities on the first view less those on the second."""
+        first_view, second_view = self.teacher_logprobs[:2]
+        return [first - second for first, second in zip(first_view, second_view, strict=True)]
 
 
 class Head(Protocol):
-    """The student's output layer on a pack of weighted tokens. A method calls one of these, once."""
+    """The student's output layer on a pack of weighted tokens. A method's `loss` calls one of these, once."""
 
     def distill(self, top_k: int, alpha: float) -> HeadOutput:
-        """The top-K divergence from the teacher on its first view."""
+        """Compute the top-K Jensen-Shannon divergence between the student and the teacher's first view.
+
+        Args:
+            top_k: How many of the student's likeliest tokens are compared one by one. The rest form a tail.
+            alpha: The teacher's share of the mixture. 0 gives KL(teacher, student), and 1 the reverse.
+        """
 
     def policy(self, clip: tuple[float, float] | None = None) -> HeadOutput:
-        """Cross-entropy, or with `clip` the clipped policy gradient."""
+        """Compute the cross-entropy of the tokens; or with `clip` (below, above), the PPO-clipped loss."""
 
 
 class Method(ABC):
-    """By default: distil the teacher's first view on every token."""
+    """A training method. By default it distils the teacher's first view on every token.
+
+    Attributes:
+        uses: The flags that it obeys. A flag that only other methods obey is refused.
+        has_teacher: Whether a teacher is built.
+        samples: Whether responses are generated. If False, the row's answer is the response.
+        teacher_responds: Whether the one response is the teacher's, decoded greedily on its first view.
+        needs_answer: Whether every row must have an answer.
+        defaults: Its own defaults of flags, by name.
+    """
 
     uses: ClassVar[frozenset[str]] = frozenset(
         {"distill_top_k", "jsd_alpha", "teacher_ema_rate", "teacher_temperature", "teacher_max_pixels"}
     )
     has_teacher: ClassVar[bool] = True
-    samples: ClassVar[bool] = True  # False trains on the row's answer
-    teacher_responds: ClassVar[bool] = False  # True trains on the teacher's greedy response to its first view
+    samples: ClassVar[bool] = True
+    teacher_responds: ClassVar[bool] = False
     needs_answer: ClassVar[bool] = False
-    defaults: ClassVar[dict[str, Any]] = {}  # of settings, where they are not OPD-V's
+    defaults: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
 
     def row_check(self, prompts: PromptBuilder | None, teacher_prompts: PromptBuilder | None) -> RowCheck:
-        view = self.settings.positive_view if "positive_view" in self.uses else None
-        longest = self.settings.max_prompt_length
-        return RowCheck(view, self.needs_answer, not self.samples, prompts, teacher_prompts, longest)
+        """Return the check that a row must pass under this method. With no builders, it skips lengths."""
+        return RowCheck(
+            positive_view=self.settings.positive_view if "positive_view" in self.uses else None,
+            needs_answer=self.needs_answer,
+            trains_on_answer=not self.samples,
+            prompts=prompts,
+            teacher_prompts=teacher_prompts,
+            max_prompt_length=self.settings.max_prompt_length,
+        )
 
     @abstractmethod
-    def teacher_views(self, sample: Sample, step: int) -> list[View]: ...
+    def teacher_views(self, sample: Sample, step: int) -> list[View]:
+        """Return the views of a row on which the teacher scores responses. The first is the one distilled."""
 
     def token_weights(self, scores: Scores) -> list[Tensor]:
-        """A weight for each token of each response; the trainer then takes the mean. Zero costs nothing."""
+        """Return a tensor [length] of loss weights for each response. A token of weight 0 costs nothing."""
+        import torch
+
         return [torch.ones(length) for length in scores.lengths]
 
     def loss(self, head: Head) -> HeadOutput:
+        """Choose the per-token loss, by calling one method of `head`. The trainer applies the weights."""
         return head.distill(self.settings.distill_top_k, self.settings.jsd_alpha)
 
 
 class WithoutTeacher(Method):
+    """A method that learns from the rows' answers, and so builds no teacher."""
+
     uses: ClassVar[frozenset[str]] = frozenset()
     has_teacher = False
     needs_answer = True
 
     def teacher_views(self, sample: Sample, step: int) -> list[View]:
+        """Return no views."""
         return []
 
 
 type Reward = Callable[[str, Row], float]
 
-METHODS: dict[str, type[Method]] = {}
-REWARDS: dict[str, Reward] = {}
+METHODS: dict[str, type[Method]] = CHOICES["method"]
+REWARDS: dict[str, Reward] = CHOICES["reward"]
 
 
 def register_method[M: type[Method]](name: str) -> Callable[[M], M]:
-    """Make a subclass of Method a choice of --method."""
+    """Return a decorator that makes a subclass of Method the choice `name` of --method."""
 
     def register(method: M) -> M:
         METHODS[name] = method
@@ -99,7 +142,7 @@ def register_method[M: type[Method]](name: str) -> Callable[[M], M]:
 
 
 def register_reward(name: str) -> Callable[[Reward], Reward]:
-    """Make `function(response_text, row) -> float` a choice of --reward."""
+    """Return a decorator that makes `function(response_text, row) -> float` the choice `name` of --reward."""
 
     def register(reward: Reward) -> Reward:
         REWARDS[name] = reward
@@ -109,5 +152,6 @@ def register_reward(name: str) -> Callable[[Reward], Reward]:
 
 
 @register_reward("correct")
-def _correct(text: str, row: Row) -> float:
-    return float(solves(text, row) is True)
+def _correctness_reward(text: str, row: Row) -> float:
+    """Return 1 if the response gives the row's answer, and 0 if it does not or cannot be read."""
+    return 1.0 if solves(text, row) is True else 0.0

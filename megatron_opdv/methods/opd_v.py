@@ -1,18 +1,27 @@
 """OPD-V: learn from the Positive Teacher where it likes a token better than the Negative Teacher does."""
 
-from torch import Tensor
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from megatron_opdv.data.types import View
 from megatron_opdv.data.views import Sample, opd_v_views
 from megatron_opdv.methods.base import Method, Scores, register_method
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 
 @register_method("opd-v")
 class OpdV(Method):
+    """The paper's method: distillation from the positive view, weighted by each token's margin."""
+
     uses = Method.uses | {"student_view", "positive_view", "negative_view"}
 
     def teacher_views(self, sample: Sample, step: int) -> list[View]:
+        """Return the positive view, and the negative view that is made from it for this step."""
         return opd_v_views(self.settings, sample, step)
 
     def token_weights(self, scores: Scores) -> list[Tensor]:
+        """Weight each token by max(0, margin)."""
         return [margin.clamp(min=0) for margin in scores.margins]

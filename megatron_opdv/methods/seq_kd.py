@@ -12,6 +12,8 @@ from megatron_opdv.methods.vision_opd import VisionOpd
 
 @register_method("seq-kd")
 class SeqKd(VisionOpd):
+    """Forward KL from a frozen, sharpened teacher, on that teacher's greedy response."""
+
     teacher_responds = True
     defaults: ClassVar[dict[str, Any]] = {
         "rollouts_per_prompt": 1,

@@ -1,12 +1,21 @@
 """Supervised fine-tuning: cross-entropy on the row's answer."""
 
-from megatron_opdv.loss import HeadOutput
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from megatron_opdv.methods.base import Head, WithoutTeacher, register_method
+
+if TYPE_CHECKING:
+    from megatron_opdv.loss import HeadOutput
 
 
 @register_method("sft")
 class Sft(WithoutTeacher):
+    """The supervised baseline. It samples nothing."""
+
     samples = False
 
     def loss(self, head: Head) -> HeadOutput:
+        """Use the cross-entropy of the answer's tokens."""
         return head.policy()

@@ -7,7 +7,10 @@ from megatron_opdv.methods.base import Method, register_method
 
 @register_method("vision-opd")
 class VisionOpd(Method):
+    """On-policy distillation from the positive view, with no negative view and no trust region."""
+
     uses = Method.uses | {"student_view", "positive_view"}
 
     def teacher_views(self, sample: Sample, step: int) -> list[View]:
+        """Return the positive view alone."""
         return [positive_view(self.settings.positive_view, sample)]

@@ -18,7 +18,7 @@ from megatron_opdv.run import identity
 
 @dataclass(frozen=True)
 class Topic:
-    share: "float" = flags.flag(0.5, "a share", zero=True, most=1, needs=[flags.with_flag("folder")])
+    share: "float" = flags.flag(0.5, "a share", allow_zero=True, maximum=1, requires=[flags.with_flag("folder")])
     folder: "Path | None" = flags.flag(None, "a folder")
     names: "tuple[str, ...]" = flags.flag((), "some names")
 
@@ -26,9 +26,7 @@ class Topic:
 def parse(line):
     parser = argparse.ArgumentParser()
     flags.add_flags(parser, flags.flags_of(Topic).values(), defaults=False)
-    given = flags.given_in(parser.parse_args(line.split()))
-    flags.refuse_idle(topic := Topic(**flags.field_values(Topic, given)), given)
-    return topic
+    return flags.build_options(Topic, vars(parser.parse_args(line.split())))
 
 
 @pytest.mark.fast

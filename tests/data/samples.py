@@ -14,7 +14,7 @@ from megatron_opdv.data.survey import views_at
 from megatron_opdv.data.views import opd_v_views
 
 GOOD = {"images": ["a.png"], "problem": "<image>\nWhy?", "bbox": [10, 20, 50, 50], "answer": "A"}
-DEFAULT_VIEWS = views_at(1, partial(opd_v_views, Settings(hf_model="", data_path=None, save=None)))
+DEFAULT_VIEWS = views_at(1, partial(opd_v_views, Settings.without_run()))
 
 
 def check(*arguments):

@@ -21,7 +21,7 @@ PHOTO = noise(200, 100)
 
 
 def view(prompts=None, image=PHOTO, seed=1, step=1, index=0):
-    settings = Settings(hf_model="", data_path=(), save=None, student_view="degrade", seed=seed)
+    settings = Settings.without_run(student_view="degrade", seed=seed)
     sample = Sample(Row(index, "here", "<image>?", (encoded(image),)))
     return student_view(settings, prompts, sample, step), original_view(sample)
 

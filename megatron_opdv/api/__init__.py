@@ -1,0 +1,1 @@
+"""What the commands do, as Python functions. The package exports the public ones."""
