@@ -34,7 +34,9 @@ class TrainResult:
     finished: bool
 
     def __repr__(self) -> str:
-        return f"TrainResult(folder={str(self.folder)!r}, {len(self.metrics)} steps, finished={self.finished})"
+        return (
+            f"TrainResult(folder={str(self.folder)!r}, {len(self.metrics)} steps, finished={self.finished})"
+        )
 
 
 def train(**flags: Any) -> TrainResult:

@@ -55,7 +55,10 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_check_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "paths", nargs="+", metavar="PATH", help="JSON, parquet, CSV or Excel files; folders or patterns of them"
+        "paths",
+        nargs="+",
+        metavar="PATH",
+        help="JSON, parquet, CSV or Excel files; folders or patterns of them",
     )
     parser.add_argument(
         "--dump-views", type=Path, metavar="DIR", help="write DIR/<row>/{student,positive,negative}.png"
@@ -63,7 +66,9 @@ def _add_check_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--contact-sheet", type=Path, metavar="PNG", help="draw a dozen rows' views on one picture"
     )
-    parser.add_argument("--step", type=int, default=1, help="the step whose random views are drawn (default: 1)")
+    parser.add_argument(
+        "--step", type=int, default=1, help="the step whose random views are drawn (default: 1)"
+    )
     parser.add_argument(
         "--workers",
         type=positive_int,

@@ -11,7 +11,15 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from megatron_opdv.config.files import flag_words, read_entries
-from megatron_opdv.config.flags import Flag, add_flags, dashed, field_values, flags_of, given_in, without_unset
+from megatron_opdv.config.flags import (
+    Flag,
+    add_flags,
+    dashed,
+    field_values,
+    flags_of,
+    given_in,
+    without_unset,
+)
 from megatron_opdv.config.layout import Layout
 from megatron_opdv.config.refused_flags import sort_leftover_flags
 from megatron_opdv.config.servers import ServerOptions, add_server_arguments

@@ -10,7 +10,14 @@ from typing import Any
 
 from megatron_opdv.config.checks import check_combination
 from megatron_opdv.config.defaults import can_use_transformer_engine, dependent_defaults
-from megatron_opdv.config.flags import add_flags, field_values, flags_of, require_flags, require_known_flags, without_unset
+from megatron_opdv.config.flags import (
+    add_flags,
+    field_values,
+    flags_of,
+    require_flags,
+    require_known_flags,
+    without_unset,
+)
 from megatron_opdv.config.layout import Layout, layout_of
 from megatron_opdv.config.registry import load_choices, require_known_choices
 from megatron_opdv.config.servers import ServerOptions, server_options

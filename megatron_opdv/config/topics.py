@@ -102,8 +102,12 @@ class MethodSettings:
     positive_view: str = flag("zoom", "zoom, repeat or original (va-opd, degrade: original)", fixed=True)
     negative_view: str = flag("mask", "mask, blur, prune or none", fixed=True)
     distill_top_k: int = flag(100, "tokens compared one by one; the rest form one tail", fixed=True)
-    jsd_alpha: float = flag(0.5, "0 is KL(teacher, student), 1 the reverse", allow_zero=True, maximum=1, fixed=True)
-    teacher_temperature: float = flag(1.0, "below 1 sharpens what the student learns", maximum=100, fixed=True)
+    jsd_alpha: float = flag(
+        0.5, "0 is KL(teacher, student), 1 the reverse", allow_zero=True, maximum=1, fixed=True
+    )
+    teacher_temperature: float = flag(
+        1.0, "below 1 sharpens what the student learns", maximum=100, fixed=True
+    )
     teacher_hf_model: str = flag("", "a frozen teacher with the student's vocabulary", metavar="MODEL")
     teacher_ema_rate: float = flag(
         0.05,
@@ -220,7 +224,9 @@ class RolloutSettings:
     """How responses are sampled. A method that samples none refuses all of these."""
 
     rollouts_per_prompt: int = flag(8, "responses drawn for each prompt")
-    temperature: float = flag(1.0, "of the responses that are trained on", maximum=100, requires=[_NOT_REPLAYED])
+    temperature: float = flag(
+        1.0, "of the responses that are trained on", maximum=100, requires=[_NOT_REPLAYED]
+    )
     top_p: float = flag(
         1.0, "draw only from the likeliest tokens that have this mass", maximum=1, requires=[_NOT_REPLAYED]
     )
@@ -239,7 +245,9 @@ class ColocationSettings:
 
     colocate_rollouts: bool = flag(False, "start vLLM on the trainer's GPUs, asleep while the trainer works")
     vllm_flags: str = flag(
-        "", 'more flags for it, as in --vllm-flags="--enforce-eager"', requires=[with_flag("colocate_rollouts")]
+        "",
+        'more flags for it, as in --vllm-flags="--enforce-eager"',
+        requires=[with_flag("colocate_rollouts")],
     )
 
 
@@ -256,16 +264,21 @@ class OptimizerSettings:
     )
     train_iters: int = megatron_flag(130)
     epochs: float | None = flag(
-        None, "passes over the training rows, in place of --train-iters", maximum=10**6, requires=[_NOT_REPLAYED]
+        None,
+        "passes over the training rows, in place of --train-iters",
+        maximum=10**6,
+        requires=[_NOT_REPLAYED],
     )
     global_batch_size: int = megatron_flag(48, "prompts in a step", fixed=True)
     micro_batch_size: int | None = megatron_flag(None, "most prompts in a pack")
     max_tokens_per_pack: int = flag(8192, "tokens in one forward pass; a longer group goes alone")
-    lr: float = megatron_flag(2e-6, "learning rate (grpo: 1e-6; with adapters, ten times as much)", allow_zero=True)
-    min_lr: float = megatron_flag(
-        0.0, allow_zero=True, requires=[_DECAY]
+    lr: float = megatron_flag(
+        2e-6, "learning rate (grpo: 1e-6; with adapters, ten times as much)", allow_zero=True
     )
-    lr_decay_style: str = megatron_flag("constant", choices=("constant", "linear", "cosine", "inverse-square-root", "WSD"))
+    min_lr: float = megatron_flag(0.0, allow_zero=True, requires=[_DECAY])
+    lr_decay_style: str = megatron_flag(
+        "constant", choices=("constant", "linear", "cosine", "inverse-square-root", "WSD")
+    )
     lr_decay_iters: int | None = megatron_flag(
         None,
         requires=[_DECAY_OR_WARMUP_FRACTION],
@@ -274,9 +287,7 @@ class OptimizerSettings:
     lr_warmup_fraction: float | None = megatron_flag(
         None, "the warm-up as a share of the steps, in place of --lr-warmup-iters", allow_zero=True, maximum=1
     )
-    lr_warmup_init: float = megatron_flag(
-        0.0, allow_zero=True, requires=[_WARMUP]
-    )
+    lr_warmup_init: float = megatron_flag(0.0, allow_zero=True, requires=[_WARMUP])
     weight_decay: float = megatron_flag(0.01, allow_zero=True)
     adam_beta1: float = megatron_flag(0.9, allow_zero=True, maximum=0.999999)
     adam_beta2: float = megatron_flag(0.999, allow_zero=True, maximum=0.999999)
@@ -307,7 +318,9 @@ class RunSettings:
     async_save: bool = megatron_flag(
         False, "copy the state to host memory, and write it while training goes on"
     )
-    keep_checkpoints: int = flag(0, "checkpoints to keep; 0 is all (without --save-interval: 2)", allow_zero=True)
+    keep_checkpoints: int = flag(
+        0, "checkpoints to keep; 0 is all (without --save-interval: 2)", allow_zero=True
+    )
     keep_best_checkpoint: bool = flag(
         False,
         "also keep the one with the best held-out accuracy, as best/",
@@ -319,9 +332,7 @@ class RunSettings:
     exit_interval: int | None = megatron_flag(None)
     exit_duration_in_mins: int | None = megatron_flag(None)
     distributed_timeout_minutes: int = megatron_flag(60)
-    eval_interval: int | None = megatron_flag(
-        None, requires=[_HELD_OUT_ROWS]
-    )
+    eval_interval: int | None = megatron_flag(None, requires=[_HELD_OUT_ROWS])
     tensorboard_dir: Path | None = megatron_flag(None)
     wandb_project: str | None = megatron_flag(None)
     wandb_exp_name: str | None = megatron_flag(None, requires=[with_flag("wandb_project")])
@@ -329,6 +340,6 @@ class RunSettings:
     wandb_save_dir: Path | None = megatron_flag(None, requires=[with_flag("wandb_project")])
     gpu_memory_gb: float | None = flag(None, "plan for a GPU of this many GiB, not for what is free here")
     dry_run: bool = flag(False, "check flags, layout and data, estimate memory, load no weights")
-    world_size: int | None = flag(None, "the number of processes to plan for", requires=[with_flag("dry_run")])
-
-
+    world_size: int | None = flag(
+        None, "the number of processes to plan for", requires=[with_flag("dry_run")]
+    )

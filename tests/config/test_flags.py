@@ -18,7 +18,9 @@ from megatron_opdv.run import identity
 
 @dataclass(frozen=True)
 class Topic:
-    share: "float" = flags.flag(0.5, "a share", allow_zero=True, maximum=1, requires=[flags.with_flag("folder")])
+    share: "float" = flags.flag(
+        0.5, "a share", allow_zero=True, maximum=1, requires=[flags.with_flag("folder")]
+    )
     folder: "Path | None" = flags.flag(None, "a folder")
     names: "tuple[str, ...]" = flags.flag((), "some names")
 

@@ -104,7 +104,7 @@ def test_wrong_flags(flags, cause, data, capsys):
 
 
 def test_a_plugin_adds_a_view(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(views, "NEGATIVE_VIEWS", {})
+    monkeypatch.setitem(views.NEGATIVE_VIEWS, "small", None)  # so that it is removed afterwards
     (tmp_path / "mine.py").write_text(
         "from dataclasses import replace\n"
         "from megatron_opdv.data.views import register_negative_view\n"
