@@ -14,21 +14,32 @@ from zipfile import ZipFile
 
 
 def main(folder: str = "", *flags: str) -> int:
+    """Unpack the wheels in `folder`, run the doctor with `flags` on them, and return its exit status."""
     wheels = sorted(Path(folder).glob("*.whl"))
     if not any(wheel.name.startswith("megatron_core-") for wheel in wheels):
         print("error: first name the folder of wheels that tools/collect_wheels.sh filled.", file=sys.stderr)
         return 2
-    with tempfile.TemporaryDirectory() as site:
+
+    with tempfile.TemporaryDirectory() as site_packages:
         for wheel in wheels:
-            name = wheel.name.partition("-")[0]
-            if name == "megatron_core" or not any(True for _ in distributions(name=name)):
+            if is_needed(wheel):
                 with ZipFile(wheel) as archive:
-                    archive.extractall(site)
-        path = [str(Path(__file__).resolve().parents[1]), site, *filter(None, [os.environ.get("PYTHONPATH")])]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(path), "HF_HUB_OFFLINE": "1"}
-        return subprocess.run(
-            [sys.executable, "-m", "megatron_opdv.cli.doctor", *flags], env=environment
-        ).returncode
+                    archive.extractall(site_packages)
+
+        checkout = Path(__file__).resolve().parents[1]
+        search_path = [str(checkout), site_packages]
+        if os.environ.get("PYTHONPATH"):
+            search_path.append(os.environ["PYTHONPATH"])
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(search_path), "HF_HUB_OFFLINE": "1"}
+        command = [sys.executable, "-m", "megatron_opdv.cli.doctor", *flags]
+        return subprocess.run(command, env=environment).returncode
+
+
+def is_needed(wheel: Path) -> bool:
+    """Return whether to unpack `wheel`: Megatron-Core's always, and another only if the node lacks it."""
+    package = wheel.name.partition("-")[0]
+    installed = list(distributions(name=package))
+    return package == "megatron_core" or not installed
 
 
 if __name__ == "__main__":

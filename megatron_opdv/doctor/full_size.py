@@ -1,4 +1,4 @@
-"""A step of a random model as wide as Qwen3-VL-4B, at the paper's shape. On a CPU, a small rehearsal."""
+"""The speed of a random model as wide as Qwen3-VL-4B, at the paper's shape. On a CPU, a small rehearsal."""
 
 import gc
 import random
@@ -22,118 +22,187 @@ from megatron_opdv.verify.cases import Case, random_responses, write_case
 from megatron_opdv.verify.plain import PlainTrainer
 from megatron_opdv.verify.random_models import Size, write_random_model
 
+type Metrics = dict[str, float]  # a line of metrics.jsonl
+
 _QWEN3_VL_4B = Size(
-    vocab=151936, hidden=2560, ffn=9728, layers=36, heads=32, kv_heads=8, head_dim=128, patch=16,
-    vision_hidden=1024, vision_ffn=4096, vision_layers=24, vision_heads=16, max_pixels=2**22,
-)  # fmt: skip
-_WARM_UP, _TIMED = 3, 2  # steps; the first ones compile, and make cuDNN's plans
-_GOALS = {"mfu": 0.4, "speedup": 6.0, "sampler's floors": 3.0}
+    vocab=151936,
+    hidden=2560,
+    ffn=9728,
+    layers=36,
+    heads=32,
+    kv_heads=8,
+    head_dim=128,
+    patch=16,
+    vision_hidden=1024,
+    vision_ffn=4096,
+    vision_layers=24,
+    vision_heads=16,
+    max_pixels=2**22,
+)
+_WARM_UP_STEPS = 3  # they compile, and make cuDNN's plans
+_TIMED_STEPS = 2
+
+_MFU_GOAL = 0.4
+_SPEEDUP_GOAL = 6.0  # over transformers
+_SAMPLER_GOAL = 3.0  # a token's time over its floor
+
 # Of about the paper's 3,366 tokens on average, and no two alike.
-_IMAGES = [(2144 - 64 * index, 1600 + 32 * (index % 3) + 32 * index) for index in range(-4, 4)]
+_GPU_IMAGES = [(2144 - 64 * index, 1600 + 32 * (index % 3) + 32 * index) for index in range(-4, 4)]
+_CPU_IMAGES = [(64, 64), (48, 64)]
+_CPU_RESPONSE_LENGTH = 12
+_LENGTH_SPREAD = 8  # tokens by which a response may be longer or shorter than the typical one
 _GIB = 2**30
 
 
 def step() -> Iterator[Finding]:
+    """Measure a training step's speed and, on a GPU, its memory. Then time the same step in transformers."""
     device = prepare()
     on_gpu = device.type == "cuda"
-    size = _deepest(torch.cuda.mem_get_info(device)[0]) if on_gpu else Size()
+    size = _deepest_that_fits(_free_bytes(device)) if on_gpu else Size()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        with device:  # a CPU would take a minute to draw the weights
-            model = write_random_model(folder / "model", "qwen3_vl", True, size=size, dtype=torch.bfloat16)
-        case = _case(folder / "data", model, on_gpu)
-        _release(device)
-        steps, estimate = _ours(case, folder / "run")
-        mean = {key: fmean(each[key] or 0 for each in steps) for key in steps[0] if key != "accuracy"}
+        model = _write_model(folder / "model", size, device)
+        case = _write_case(folder / "data", model, on_gpu)
+
+        _release_memory(device)
+        timed_steps, estimate = _train(case, folder / "run")
+        mean = _mean_metrics(timed_steps)
         name = f"step at width {size.hidden}, {size.layers} + {size.vision_layers} layers"
-        yield _speed_row(name, mean, len(case.steps[-1]))
+        yield _speed_finding(name, mean, prompts=len(case.steps[-1]))
         if on_gpu:
-            peak = steps[-1]["memory_peak_mb"] * 2**20
+            peak = timed_steps[-1]["memory_peak_mb"] * 2**20
             detail = f"{peak / _GIB:.1f} GiB, against an estimate of {estimate / _GIB:.1f}"
             yield Finding("its peak memory", OK if peak < 1.05 * estimate else FAILED, detail)
-        _release(device)
+
+        _release_memory(device)
         plain = PlainTrainer(model, case.data, train_encoder=True, dtype=torch.bfloat16, device=device.type)
-        plain.step(case.steps[0])
-        theirs = seconds(partial(plain.step, case.steps[-1]), device)
-    ratio = theirs / mean["time/step"]
-    detail = (
-        f"{theirs:.2f} s in bf16: ours is {ratio:.1f}× as fast (the goal on a GPU is {_GOALS['speedup']:g}×)"
-    )
-    yield Finding("the same step in transformers", OK if ratio >= _GOALS["speedup"] else NOTE, detail)
+        plain.step(case.steps[0])  # to warm up
+        plain_seconds = seconds(partial(plain.step, case.steps[-1]), device)
+
+    speedup = plain_seconds / mean["time/step"]
+    goal = f"the goal on a GPU is {_SPEEDUP_GOAL:g}×"
+    detail = f"{plain_seconds:.2f} s in bf16: ours is {speedup:.1f}× as fast ({goal})"
+    yield Finding("the same step in transformers", OK if speedup >= _SPEEDUP_GOAL else NOTE, detail)
 
 
 def sampler() -> Iterator[Finding]:
-    """On a GPU, 128 responses; with all 36 layers where that leaves room for the baseline too."""
+    """Time the embedded sampler beside its floor and transformers.
+
+    A GPU draws 128 responses, with all 36 layers where that leaves memory for the baseline too.
+    """
     device = prepare()
     size = Size()
-    images = [(64, 64), (48, 64)]
-    length = 12
+    images = _CPU_IMAGES
+    length = _CPU_RESPONSE_LENGTH
     if device.type == "cuda":
         size = _QWEN3_VL_4B
-        if torch.cuda.mem_get_info(device)[0] < 40 * _GIB:
+        if _free_bytes(device) < 40 * _GIB:
             size = replace(size, layers=12, vision_layers=3, deepstack=(0, 1, 2))
-        images = 2 * _IMAGES
+        images = 2 * _GPU_IMAGES
         length = RESPONSE_LENGTH
     with tempfile.TemporaryDirectory() as scratch:
-        with device:
-            model = write_random_model(Path(scratch), "qwen3_vl", True, size=size, dtype=torch.bfloat16)
+        model = _write_model(Path(scratch), size, device)
         speed = rollout.measure_speed(model, images, length)
-    goal = _GOALS["sampler's floors"]
-    is_fast = speed.token_seconds <= goal * speed.floor_seconds
-    detail = f"{size.layers} layers: {rollout.describe(speed)}; the goal on a GPU is {goal:g}× the floor"
+
+    is_fast = speed.token_seconds <= _SAMPLER_GOAL * speed.floor_seconds
+    goal = f"the goal on a GPU is {_SAMPLER_GOAL:g}× the floor"
+    detail = f"{size.layers} layers: {rollout.describe(speed)}; {goal}"
     yield Finding("embedded sampler against its floor and transformers", OK if is_fast else NOTE, detail)
 
 
-def _deepest(free: int) -> Size:
-    """The most layers whose weights and state, at 24 bytes a parameter, fit in 60% of the free memory."""
-    layers = min(36, max(5, int((0.6 * free / 24 - 0.52e9) / 0.11e9)))
-    vision = layers * 2 // 3
-    return replace(_QWEN3_VL_4B, layers=layers, vision_layers=vision, deepstack=(0, vision // 2, vision - 1))
+def _free_bytes(gpu: torch.device) -> int:
+    free, _ = torch.cuda.mem_get_info(gpu)
+    return free
 
 
-def _case(folder: Path, model: Path, on_gpu: bool) -> Case:
-    """Eight prompts, a GPU's share of the paper's step. No two steps have rows of the same lengths."""
-    images = _IMAGES if on_gpu else [(64, 64), (48, 64)]
+def _deepest_that_fits(free_bytes: int) -> Size:
+    """Qwen3-VL-4B with the most layers whose weights and state fit in 60% of the free memory."""
+    bytes_per_parameter = 24
+    parameters_outside_layers = 0.52e9
+    parameters_per_layer = 0.11e9  # with its share of the encoder's layers
+    max_parameters = 0.6 * free_bytes / bytes_per_parameter
+    layers = int((max_parameters - parameters_outside_layers) / parameters_per_layer)
+    layers = min(_QWEN3_VL_4B.layers, max(5, layers))
+    vision_layers = layers * 2 // 3
+    deepstack = (0, vision_layers // 2, vision_layers - 1)
+    return replace(_QWEN3_VL_4B, layers=layers, vision_layers=vision_layers, deepstack=deepstack)
+
+
+def _write_model(folder: Path, size: Size, device: torch.device) -> Path:
+    """Write a random Qwen3-VL in bf16, and return its folder."""
+    with device:  # a CPU would take a minute to draw the weights
+        return write_random_model(folder, "qwen3_vl", tied=True, size=size, dtype=torch.bfloat16)
+
+
+def _write_case(folder: Path, model: Path, on_gpu: bool) -> Case:
+    """Write the rows, and each step's responses. No two steps have responses of the same lengths.
+
+    On a GPU a step has eight prompts, which is one GPU's share of the paper's step.
+    """
+    images = _GPU_IMAGES if on_gpu else _CPU_IMAGES
     crop = (544, 480) if on_gpu else (32, 32)
-    draw, typical = random.Random(0), RESPONSE_LENGTH if on_gpu else 12
+    typical_length = RESPONSE_LENGTH if on_gpu else _CPU_RESPONSE_LENGTH
+    shortest = typical_length - _LENGTH_SPREAD
+    longest = typical_length + _LENGTH_SPREAD
+    rng = random.Random(0)
 
-    def responses() -> list[list[int]]:
-        lengths = [draw.randint(typical - 8, typical + 8) for _ in range(RESPONSES)]
-        return random_responses(lengths, draw.getrandbits(31))
+    def draw_responses() -> list[list[int]]:
+        lengths = [rng.randint(shortest, longest) for _ in range(RESPONSES)]
+        return random_responses(lengths, rng.getrandbits(31))
 
-    counts = [1] * (_WARM_UP - 1) + [len(images)] * (1 + _TIMED)
-    steps = [{row: responses() for row in range(count)} for count in counts]
+    steps = []
+    for number in range(1, _WARM_UP_STEPS + _TIMED_STEPS + 1):
+        prompts = 1 if number < _WARM_UP_STEPS else len(images)  # only the last warm-up step is whole
+        steps.append({row: draw_responses() for row in range(prompts)})
     return write_case(folder, model, [(QUESTION, [image], [crop]) for image in images], steps)
 
 
-def _ours(case: Case, run: Path) -> tuple[list[dict[str, float]], float]:
-    """The timed steps' metrics, and the estimate of their peak."""
-    sizes = f"--max-response-length={RESPONSE_LENGTH + 8}", f"--global-batch-size={len(case.steps[-1])}"
-    flags = "--bf16", "--vision-encoder=trained", "--recompute-as-needed", "--num-workers=8", *sizes
+def _train(case: Case, run: Path) -> tuple[list[Metrics], float]:
+    """Train on `case` in the folder `run`. Return the timed steps' metrics, and the estimated peak bytes."""
+    flags = [
+        "--bf16",
+        "--vision-encoder=trained",
+        "--recompute-as-needed",
+        "--num-workers=8",
+        f"--max-response-length={RESPONSE_LENGTH + _LENGTH_SPREAD}",
+        f"--global-batch-size={len(case.steps[-1])}",
+    ]
     with trainer_for(case, run, *flags) as trainer:
         for number in range(1, len(case.steps) + 1):
             trainer.step(number)
         assert trainer.recompute
         estimate = footprint.estimate(trainer.plan, 0) | {"activations": trainer.recompute.most}
-    return read_records(run / "metrics.jsonl")[_WARM_UP:], footprint.peak(estimate)
+    return read_records(run / "metrics.jsonl")[_WARM_UP_STEPS:], footprint.peak(estimate)
 
 
-def _speed_row(name: str, mean: dict[str, float], prompts: int) -> Finding:
-    parts = ", ".join(
-        f"{each} {mean[f'time/{each}']:.2f}" for each in ("vision", "teacher", "student", "optimizer")
-    )
-    mfu = f"{mean['mfu/trainer']:.1%}" if mean["mfu/trainer"] else "unknown, as the device's peak is"
-    detail = (
-        f"{prompts} prompts, {mean['tokens/student']:,.0f} student tokens: {mean['time/step']:.2f} s "
-        f"({parts}), {mean['tokens_per_second']:,.0f} tokens/s; the trainer's MFU is {mfu} "
-        f"(the goal is {_GOALS['mfu']:.0%})"
-    )
+def _mean_metrics(steps: list[Metrics]) -> Metrics:
+    """Each metric's mean over `steps`, but for accuracy. A value that is null counts as 0."""
+    mean = {}
+    for name in steps[0]:
+        if name != "accuracy":
+            mean[name] = fmean(metrics[name] or 0 for metrics in steps)
+    return mean
+
+
+def _speed_finding(name: str, mean: Metrics, prompts: int) -> Finding:
+    """Describe a step's time, by phase, and judge its model FLOPs utilisation (MFU)."""
     if mean["skipped"]:
         return Finding(name, FAILED, "its gradient is not finite")
-    return Finding(name, OK if mean["mfu/trainer"] >= _GOALS["mfu"] else NOTE, detail)
+    phases = []
+    for phase in ("vision", "teacher", "student", "optimizer"):
+        phases.append(f"{phase} {mean[f'time/{phase}']:.2f}")
+    mfu = mean["mfu/trainer"]
+    mfu_text = f"{mfu:.1%}" if mfu else "unknown, as the device's peak is"
+    detail = (
+        f"{prompts} prompts, {mean['tokens/student']:,.0f} student tokens: {mean['time/step']:.2f} s "
+        f"({', '.join(phases)}), {mean['tokens_per_second']:,.0f} tokens/s; the trainer's MFU is {mfu_text} "
+        f"(the goal is {_MFU_GOAL:.0%})"
+    )
+    return Finding(name, OK if mfu >= _MFU_GOAL else NOTE, detail)
 
 
-def _release(device: torch.device) -> None:
+def _release_memory(device: torch.device) -> None:
+    """Free what the last model left, and start a new measurement of the GPU's peak."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()

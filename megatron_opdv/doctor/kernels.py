@@ -1,15 +1,15 @@
 """The models' kernels against float64 formulas, at the real models' head sizes."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from megatron_opdv.bench.meters import seconds
 from megatron_opdv.distributed.device import prepare
-from megatron_opdv.doctor.findings import FAILED, NOTE, OK, Finding, guarded
+from megatron_opdv.doctor import formulas
+from megatron_opdv.doctor.findings import FAILED, NOTE, OK, CheckResult, Finding, guarded
 from megatron_opdv.models import kernel_errors, self_check
 from megatron_opdv.models.kernel_errors import AttentionShape, RecurrentShape
 from megatron_opdv.models.kernels.accuracy import error_with_gradients, largest_error, tolerance
@@ -23,145 +23,134 @@ BF16 = torch.bfloat16
 TEXT_SHAPES = [AttentionShape(128, 2, causal=True), AttentionShape(256, 2, causal=True)]
 ENCODER_SHAPES = [AttentionShape(64, 2, causal=False), AttentionShape(72, 2, causal=False)]
 
+# The paper's shape, in tokens.
+_PROMPT_LENGTH = 3366
+_RESPONSE_LENGTHS = [140] * 8
+
 
 def attention() -> Iterator[Finding]:
+    """Check and time each of a GPU's attention kernels, or else the CPU's one."""
     device = prepare()
-    for kernel in reversed(self_check.ATTENTION_KERNELS) if device.type == "cuda" else ("on the CPU",):
-        yield guarded(f"attention against float64, bf16, {kernel}", partial(_attention, kernel, device))
+    names = list(reversed(self_check.ATTENTION_KERNELS)) if device.type == "cuda" else ["on the CPU"]
+    for name in names:
+        yield guarded(f"attention against float64, bf16, {name}", partial(_check_attention, name, device))
 
 
 def others() -> Iterator[Finding]:
+    """Check the gated delta rule and, on a GPU, the two kernels that decode one token."""
     device = prepare()
-    yield guarded("gated delta rule against float64, bf16", partial(_delta_rule, device))
+    yield guarded("gated delta rule against float64, bf16", partial(_check_delta_rule, device))
     if device.type == "cuda":
-        yield guarded("attention for decoding against the CPU, bf16", partial(_decoding, device))
-        yield guarded("one token of the delta rule against the CPU, bf16", partial(_delta_step, device))
+        yield guarded("attention for decoding against the CPU, bf16", partial(_check_decoding, device))
+        yield guarded("one token of the delta rule against the CPU, bf16", partial(_check_delta_step, device))
 
 
-def _attention(name: str, device: torch.device) -> tuple[str, str]:
-    shapes = ENCODER_SHAPES[:1]
-    choice = "PyTorch's"
+def _check_attention(name: str, device: torch.device) -> CheckResult:
+    """Compare attention with float64, and time it. On a GPU, `name` is the kernel's OPDV_ATTENTION."""
     if device.type == "cuda":
         os.environ["OPDV_ATTENTION"] = name
         shapes = TEXT_SHAPES + ENCODER_SHAPES
         choice = self_check.choose_attention(shapes, BF16, device)
         if self_check.ATTENTION_KERNELS[name] not in choice:
             return NOTE, f"not there, or not right; training would use {choice}"
+    else:
+        shapes = ENCODER_SHAPES[:1]
+        choice = "PyTorch's"
 
-    errors = []
-    for shape in shapes:
-        kernel = chosen.attention.get(shape.size)
-        if isinstance(kernel, CudnnAttention):
-            kernel = CudnnAttention(least_work=0)  # or it would pass these short spans on
-        ours = kernel_errors.on_segments(partial(segment_attention, causal=shape.causal, kernel=kernel))
-        formula = _each_alone(partial(_attention_formula, causal=shape.causal))
-        inputs = kernel_errors.draw(BF16, (shape.group, shape.size), (1, shape.size), (1, shape.size))
-        errors.append(error_with_gradients(ours, formula, inputs, device, torch.float64))
-    verdict, detail = _judge(errors)
+    verdict, detail = _judge([_attention_error(shape, device) for shape in shapes])
     return verdict, f"{choice}: {detail}; {_attention_speed(device)}"
 
 
-def _attention_speed(device: torch.device) -> str:
-    """Times the attention of one layer of a 4B model at the paper's shape; a CPU gets one head."""
-    heads = (32, 8, 8) if device.type == "cuda" else (1, 1, 1)
+def _attention_error(shape: AttentionShape, device: torch.device) -> float:
+    """The largest relative error, against float64, of the kernel that was chosen for this head size."""
+    kernel = chosen.attention.get(shape.size)
+    if isinstance(kernel, CudnnAttention):
+        kernel = CudnnAttention(least_work=0)  # or it would leave these short spans to FlashAttention 2
+    ours = kernel_errors.on_segments(partial(segment_attention, causal=shape.causal, kernel=kernel))
+    formula = partial(formulas.on_packed_row, partial(formulas.attention, causal=shape.causal))
+    query_shape = (shape.group, shape.size)
+    key_shape = (1, shape.size)
+    inputs = kernel_errors.draw(BF16, query_shape, key_shape, key_shape)
+    return error_with_gradients(ours, formula, inputs, device, torch.float64)
 
-    def once(prompt: int) -> None:
-        segments = Segments([prompt], [[140] * 8], device)
-        shapes = [(segments.all.total, count, 128) for count in heads]
-        inputs = [torch.ones(shape, dtype=BF16, device=device, requires_grad=True) for shape in shapes]
-        segment_attention(inputs[0], inputs[1], inputs[2], segments).sum().backward()
+
+def _attention_speed(device: torch.device) -> str:
+    """Time the attention of one layer of a 4B model at the paper's shape, in words. A CPU gets one head."""
+    query_heads = 32 if device.type == "cuda" else 1
+    key_heads = 8 if device.type == "cuda" else 1
+
+    def forward_and_backward(prompt_length: int) -> None:
+        segments = Segments([prompt_length], [_RESPONSE_LENGTHS], device)
+        ones = partial(torch.ones, dtype=BF16, device=device, requires_grad=True)
+        q = ones(segments.all.total, query_heads, 128)
+        k = ones(segments.all.total, key_heads, 128)
+        v = ones(segments.all.total, key_heads, 128)
+        segment_attention(q, k, v, segments).sum().backward()
 
     # Each length is new, so the time includes any planning that a kernel does for each length.
-    times = [seconds(partial(once, 3366 + index), device) for index in range(5)]
+    lengths = range(_PROMPT_LENGTH, _PROMPT_LENGTH + 5)
+    times = [seconds(partial(forward_and_backward, length), device) for length in lengths]
     return (
         f"forward and backward at the paper's shape in {1000 * min(times):.1f} ms "
         f"({1000 * times[0]:.0f} ms the first time)"
     )
 
 
-def _decoding(device: torch.device) -> tuple[str, str]:
+def _check_decoding(device: torch.device) -> CheckResult:
+    """Choose the attention kernel for decoding as training does, and compare it with the CPU's."""
     self_check.choose_decoding(TEXT_SHAPES, BF16, device)
     verdict, detail = _judge([kernel_errors.decoding(shape, BF16, device) for shape in TEXT_SHAPES])
     if chosen.flash_decoding:
         return verdict, f"FlashAttention 2: {detail}"
-    return NOTE if verdict == OK else verdict, f"the slow PyTorch form: {detail}"
+    return _note_if_ok(verdict), f"the slow PyTorch form: {detail}"
 
 
-def _recurrent_shape(device: torch.device) -> RecurrentShape:
-    size = 128 if device.type == "cuda" else 16
-    return RecurrentShape(key_heads=1, value_heads=2, key_size=size, value_size=size)
+def _check_delta_rule(device: torch.device) -> CheckResult:
+    """Choose the delta rule's kernel as training does, and compare it with float64.
 
-
-def _delta_rule(device: torch.device) -> tuple[str, str]:
+    With a release of Triton that is known to give wrong gradients, only the forward pass is compared.
+    """
     shape = _recurrent_shape(device)
     fault = triton_fault(device)
     if device.type == "cuda":
         self_check.choose_delta_rule([shape], BF16, device, training=not fault)
     inputs = kernel_errors.delta_rule_inputs(shape, BF16)
     kernel = kernel_errors.on_segments(forked_delta_rule)
-    formula = _each_alone(_delta_rule_formula)
+    formula = partial(formulas.on_packed_row, formulas.delta_rule)
+
     if fault:
         result = kernel(*(tensor.to(device) for tensor in inputs))
-        verdict, detail = _judge(
-            [largest_error([result], [formula(*(tensor.double() for tensor in inputs))])]
-        )
-        detail = f"forward pass only: {detail}. Training is refused: {fault}"
-        return NOTE if verdict == OK else verdict, detail
+        reference = formula(*(tensor.double() for tensor in inputs))
+        verdict, detail = _judge([largest_error([result], [reference])])
+        return _note_if_ok(verdict), f"forward pass only: {detail}. Training is refused: {fault}"
 
     verdict, detail = _judge([error_with_gradients(kernel, formula, inputs, device, torch.float64)])
-    return verdict, f"{_delta_rule_form(chosen.fla_chunks)}: {detail}"
+    return verdict, f"{_delta_rule_kernel_name(chosen.fla_chunks)}: {detail}"
 
 
-def _delta_step(device: torch.device) -> tuple[str, str]:
-    """With the kernel that the check of the whole rule chose."""
-    verdict, detail = _judge([kernel_errors.delta_step(_recurrent_shape(device), BF16, device)])
-    return verdict, f"{_delta_rule_form(chosen.fla_steps)}: {detail}"
+def _check_delta_step(device: torch.device) -> CheckResult:
+    """Compare the delta rule for one token with the CPU's. `_check_delta_rule` has chosen its kernel."""
+    error = kernel_errors.delta_step(_recurrent_shape(device), BF16, device)
+    verdict, detail = _judge([error])
+    return verdict, f"{_delta_rule_kernel_name(chosen.fla_steps)}: {detail}"
 
 
-def _delta_rule_form(is_fused: bool) -> str:
-    return "flash-linear-attention" if is_fused else "the slow PyTorch form"
+def _recurrent_shape(device: torch.device) -> RecurrentShape:
+    """A few heads: of Qwen3.5's size on a GPU, and small ones on a CPU."""
+    size = 128 if device.type == "cuda" else 16
+    return RecurrentShape(key_heads=1, value_heads=2, key_size=size, value_size=size)
 
 
-def _judge(errors: list[float]) -> tuple[str, str]:
+def _delta_rule_kernel_name(uses_fla: bool) -> str:
+    return "flash-linear-attention" if uses_fla else "the slow PyTorch form"
+
+
+def _judge(errors: list[float]) -> CheckResult:
+    """OK if every relative error is within bf16's tolerance, and else FAILED."""
     worst = float(torch.tensor(errors).max())  # Python's max() could drop a NaN
-    return OK if worst < tolerance(BF16) else FAILED, f"largest relative error {worst:.1e}"
+    verdict = OK if worst < tolerance(BF16) else FAILED
+    return verdict, f"largest relative error {worst:.1e}"
 
 
-def _each_alone(formula: Callable[..., tuple[Tensor, object]]) -> Callable[..., Tensor]:
-    """Apply a formula to each prompt, and to each response with its prompt's keys or state."""
-
-    def apply(*tensors: Tensor) -> Tensor:
-        segments = Segments(kernel_errors.PROMPTS, kernel_errors.RESPONSES, torch.device("cpu"))
-        pieces = list(zip(*(tensor.split(segments.all.lengths) for tensor in tensors), strict=True))
-        prompts, responses = pieces[: len(kernel_errors.PROMPTS)], pieces[len(kernel_errors.PROMPTS) :]
-        outs, pasts = zip(*(formula(*prompt, None) for prompt in prompts), strict=True)
-        inherited = [pasts[parent] for parent in segments.parents]
-        after = [formula(*each, past)[0] for each, past in zip(responses, inherited, strict=True)]
-        return torch.cat([*outs, *after])
-
-    return apply
-
-
-def _attention_formula(
-    q: Tensor, k: Tensor, v: Tensor, past: tuple[Tensor, Tensor] | None, causal: bool
-) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """Plain attention, for a single key head."""
-    keys, values = (k, v) if past is None else (torch.cat([past[0], k]), torch.cat([past[1], v]))
-    scores = q.transpose(0, 1) @ keys[:, 0].T / q.shape[2] ** 0.5
-    if causal:
-        scores = scores + torch.full_like(scores, -torch.inf).triu(1 + len(keys) - len(q))
-    return (scores.softmax(-1) @ values[:, 0]).transpose(0, 1), (keys, values)
-
-
-def _delta_rule_formula(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    q, k = (each / (each.square().sum(-1, keepdim=True) + 1e-6).sqrt() for each in (q, k))
-    q, k = (each.repeat_interleave(v.shape[1] // each.shape[1], dim=1) for each in (q, k))
-    now = v.new_zeros(v.shape[1], k.shape[2], v.shape[2]) if state is None else state
-    outs = []
-    for query, key, value, decay, rate in zip(q, k, v, g.exp(), beta, strict=True):
-        now = now * decay[:, None, None]
-        now = now + key[..., None] * (rate[:, None] * (value - (key[:, None] @ now)[:, 0]))[:, None]
-        outs.append((query[:, None] @ now)[:, 0] / k.shape[2] ** 0.5)
-    return torch.stack(outs), now
+def _note_if_ok(verdict: str) -> str:
+    return NOTE if verdict == OK else verdict
