@@ -146,7 +146,7 @@ def _held_out_side(files: list[Rows]) -> list[Rows]:
         indices = [index for index in range(len(file)) if splits[start + index] == wanted]
         start += len(file)
         if indices:
-            kept.append(file if len(indices) == len(file) else file.only(indices))
+            kept.append(file if len(indices) == len(file) else file.select(indices))
     log.info("%s: taking the %d `%s` rows of %d.", files[0].path, splits.count(wanted), wanted, len(splits))
     return kept
 

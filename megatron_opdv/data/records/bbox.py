@@ -5,101 +5,139 @@ import reprlib
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, partial
-from itertools import cycle
+from itertools import chain, cycle
 from typing import Any
 
 from megatron_opdv.data.boxes import padded, to_pixels
 from megatron_opdv.data.images import image_size
-from megatron_opdv.data.records.columns import BOX_COLUMNS, first_of
+from megatron_opdv.data.records.columns import BOX_COLUMNS, Fields, field_value
 from megatron_opdv.data.types import Box, ImageSource
 
 MAX_BOXES = 64
-_INNERMOST = re.compile(r"[\[(]([^\[\]()]*)[\])]")
+_INNERMOST_BRACKETS = re.compile(r"[\[(]([^\[\]()]*)[\])]")
+_AMBIGUOUS_COMMA = re.compile(r"\s*-?[1-9]\d{0,2},\d{3}\s*")  # 1,480 could be 1480 or 1.48
 
 
 def read_boxes(
-    fields: dict[str, Any], images: Sequence[ImageSource], box_format: str, padding: float, where: str
+    fields: Fields, images: Sequence[ImageSource], box_format: str, padding: float, where: str
 ) -> list[Box]:
-    value = first_of(fields, "bbox")
-    if value is None and _named(fields, box_format) is None:
+    """Return the record's boxes as corners in pixels; none if it has no box.
+
+    Args:
+        fields: The record's columns. Boxes come from `bbox`, or else from columns such as `x1` and `y1`.
+        images: The row's images. There may be one box, one for each image, or many on the only image.
+        box_format: The value of --box-format.
+        padding: The value of --box-padding.
+        where: The row's location, for messages.
+    """
+    value = field_value(fields, "bbox")
+    if value is None and _named_coordinates(fields, box_format) is None:
         return []
     if not images:
         raise ValueError("the row has a box but no image; put its path in `images`")
-    values = [fields] if value is None else _listed(value)
-    if len(values) > MAX_BOXES:
-        raise ValueError(f"the row has {len(values)} boxes; the limit is {MAX_BOXES}")
-    if len(values) not in (1, len(images)) and len(images) != 1:
-        raise ValueError(f"`bbox` has {len(values)} boxes, but `images` has {len(images)}; give one for each")
-    margin = _margin(fields.get("bbox_margin", 0))
-    boxes, sizes = [], [cache(partial(image_size, image, where)) for image in images]
-    for each, size in zip(values, cycle(sizes)):
-        numbers, layout = _named(each, box_format) or (each, box_format)
-        box = to_pixels(_four_numbers(numbers), layout, size, where)
+    raw_boxes = [fields] if value is None else _split_into_boxes(value)
+    if len(raw_boxes) > MAX_BOXES:
+        raise ValueError(f"the row has {len(raw_boxes)} boxes; the limit is {MAX_BOXES}")
+    if len(raw_boxes) not in (1, len(images)) and len(images) != 1:
+        raise ValueError(
+            f"`bbox` has {len(raw_boxes)} boxes, but `images` has {len(images)}; give one for each"
+        )
+    margin = _read_margin(fields.get("bbox_margin", 0))
+
+    # An image's header is read only if a box needs its size, and then once.
+    size_readers = [cache(partial(image_size, image, where)) for image in images]
+    boxes = []
+    for raw_box, read_size in zip(raw_boxes, cycle(size_readers)):
+        numbers, numbers_format = _named_coordinates(raw_box, box_format) or (raw_box, box_format)
+        box = to_pixels(_four_numbers(numbers), numbers_format, read_size, where)
         if padding or margin:
-            box = padded(box, padding, size(), where, margin)
+            box = padded(box, padding, read_size(), where, margin)
         boxes.append(box)
     return boxes
 
 
-def _margin(value: Any) -> float:
-    """Return `bbox_margin`: the pixels that a crop shows around each box."""
+def _read_margin(value: Any) -> float:
+    """Parse `bbox_margin`: the pixels that a crop shows around each box."""
     with suppress(ValueError, TypeError, OverflowError):
-        if (margin := _number(value)) >= 0:
+        margin = _parse_number(value)
+        if margin >= 0:
             return margin
     raise ValueError(f"`bbox_margin` must be a number of pixels from 0 up, not {reprlib.repr(value)}")
 
 
-def _listed(value: Any) -> list[Any]:
-    """Its boxes. A list of two corners is one."""
-    if isinstance(value, str) and not re.search(r"\w", _INNERMOST.sub("", value)):
-        with suppress(ValueError):
-            _four_numbers(value)
-            return [value]
-        return _INNERMOST.findall(value) or [value]
-    if isinstance(value, list) and all(
-        isinstance(each, dict) or (isinstance(each, list) and len(each) == 4) for each in value
-    ):
+def _split_into_boxes(value: Any) -> list[Any]:
+    """Return each box in a value of `bbox`, still unparsed. A list of two corners is one box."""
+    if isinstance(value, str):
+        return _split_text_into_boxes(value)
+    if isinstance(value, list) and all(_is_whole_box(item) for item in value):
         return value
     return [value]
 
 
-def _named(parts: Any, box_format: str) -> tuple[list[Any], str] | None:
-    """The numbers and the format of a box given as `x1`, `y1` and so on."""
-    if not isinstance(parts, dict):
+def _is_whole_box(item: Any) -> bool:
+    """Return whether an item of a list is a box of its own, and not a number or a corner."""
+    return isinstance(item, dict) or (isinstance(item, list) and len(item) == 4)
+
+
+def _split_text_into_boxes(text: str) -> list[str]:
+    """Split a cell such as "[1, 2, 3, 4], [5, 6, 7, 8]" into the text of each box."""
+    outside_brackets = _INNERMOST_BRACKETS.sub("", text)
+    if re.search(r"\w", outside_brackets):
+        return [text]
+    try:
+        _four_numbers(text)
+    except ValueError:
+        return _INNERMOST_BRACKETS.findall(text) or [text]
+    return [text]
+
+
+def _named_coordinates(value: Any, box_format: str) -> tuple[list[Any], str] | None:
+    """Return the four values and the format of a box that is a dict with `x1`, `y1` and so on, or None.
+
+    The names give the layout. `box_format` gives the units, and says whether `x` and `y` are a centre.
+    """
+    if not isinstance(value, dict):
         return None
-    names = max(BOX_COLUMNS, key=lambda names: len(parts.keys() & names))
-    if len(parts.keys() & names) < 3:  # two names alone may be the image's width and height
+    names = max(BOX_COLUMNS, key=lambda candidate: len(value.keys() & candidate))
+    if len(value.keys() & names) < 3:  # two names alone may be the image's width and height
         return None
-    # The names give the layout; --box-format gives the units, and says if x and y are a centre.
-    layout, dash, units = box_format.partition("-")
-    layout = layout if (layout, names[0]) == ("cxcywh", "x") else BOX_COLUMNS[names]
-    return [parts.get(name) for name in names], layout + dash + units
+    given_layout, dash, units = box_format.partition("-")
+    layout = BOX_COLUMNS[names]
+    if given_layout == "cxcywh" and names[0] == "x":
+        layout = "cxcywh"
+    coordinates = [value.get(name) for name in names]
+    return coordinates, layout + dash + units
 
 
 def _four_numbers(value: Any) -> Box:
-    parts = value
+    """Parse one box: a list of four numbers, two corners, or either written as text."""
+    items = value
     if isinstance(value, list) and all(isinstance(item, list) for item in value):
-        parts = [number for item in value for number in item]  # [[x1, y1, x2, y2]], or two corners
+        items = list(chain.from_iterable(value))  # [[x1, y1, x2, y2]], or two corners
     elif isinstance(value, str):
         text = re.sub(r"[\[\]()]", " ", value).strip()
-        parts = re.split(r"\s*[;,]\s*|\s+", text)
-        if len(parts) != 4:  # try again, reading commas as decimal marks
-            parts = re.split(r"\s*;\s*|,?\s+", text)
-    try:
-        if isinstance(parts, list):
-            x1, y1, x2, y2 = map(_number, parts)
+        items = re.split(r"\s*[;,]\s*|\s+", text)
+        if len(items) != 4:  # try again, reading commas as decimal marks
+            items = re.split(r"\s*;\s*|,?\s+", text)
+    if isinstance(items, list):
+        with suppress(ValueError, TypeError, OverflowError):
+            x1, y1, x2, y2 = map(_parse_number, items)
             return x1, y1, x2, y2
-    except (ValueError, TypeError, OverflowError):
-        pass
     raise ValueError(f"each box of `bbox` must be four numbers like 1480.5, not {reprlib.repr(value)}")
 
 
-def _number(value: Any) -> float:
+def _parse_number(value: Any) -> float:
+    """Parse a finite coordinate, which text may give with a decimal comma.
+
+    Raises:
+        ValueError, TypeError or OverflowError: If it is none. The callers give the message.
+    """
     if isinstance(value, str):
-        if re.fullmatch(r"\s*-?[1-9]\d{0,2},\d{3}\s*", value):  # 1,480 could be 1480 or 1.48
+        if _AMBIGUOUS_COMMA.fullmatch(value):
             raise ValueError
-        value = re.sub("[\xa0\u202f]", "", value).replace(",", ".")
+        value = re.sub("[\xa0\u202f]", "", value)  # no-break spaces mark thousands
+        value = value.replace(",", ".")
     number = float(value)
-    if isinstance(value, bool) or not abs(number) < 1e12:
+    if isinstance(value, bool) or not abs(number) < 1e12:  # written so as to refuse NaN too
         raise ValueError
     return number

@@ -9,7 +9,7 @@ from typing import Any
 
 from megatron_opdv.errors import UserError
 
-# Each field's names; the first that a record fills is used.
+# The column names of each field; the first that a record fills is used.
 NAMES = {
     "problem": ("problem", "messages", "conversations", "prompt", "question", "instruction"),
     "images": ("images", "image", "image_path"),
@@ -24,7 +24,8 @@ NAMES = {
 }
 ALPACA = ("input", "output", "history")  # read only beside `instruction`
 IMAGE_KEYS = ("bytes", "image", "path", "image_url", "url", "value")  # of an image given as an object
-NESTED_ANSWERS = {"reward_model": "ground_truth", "extra_info": "answer"}
+NESTED_ANSWERS = {"reward_model": "ground_truth", "extra_info": "answer"}  # a column, and the key inside it
+# The names of a box's four numbers, and the layout that they imply.
 BOX_COLUMNS = {
     ("x1", "y1", "x2", "y2"): "xyxy",
     ("xmin", "ymin", "xmax", "ymax"): "xyxy",
@@ -34,9 +35,17 @@ BOX_COLUMNS = {
     ("cx", "cy", "w", "h"): "cxcywh",
     ("x_center", "y_center", "width", "height"): "cxcywh",
 }
-# One column for each option, or for each image.
-OPTION_COLUMNS = [[f"{stem}{letter}" for letter in "abcdefghij"] for stem in ("", "option_", "choice_")]
-IMAGE_COLUMNS = [[f"{stem}{number}" for number in range(1, 17)] for stem in ("image_", "image")]
+# Series of columns with one option each.
+OPTION_COLUMNS = [
+    list("abcdefghij"),
+    [f"option_{letter}" for letter in "abcdefghij"],
+    [f"choice_{letter}" for letter in "abcdefghij"],
+]
+# Series of columns with one image each.
+IMAGE_COLUMNS = [
+    [f"image_{number}" for number in range(1, 17)],
+    [f"image{number}" for number in range(1, 17)],
+]
 OTHER_MEDIA = ("video", "videos", "video_path", "audio", "audios", "audio_path")
 BOX_NAMES = frozenset([*NAMES["bbox"], "bbox_margin"]).union(*BOX_COLUMNS)
 KNOWN_NAMES = BOX_NAMES.union(
@@ -49,62 +58,96 @@ KNOWN_NAMES = BOX_NAMES.union(
     *IMAGE_COLUMNS,
 )
 
+_IMAGE_FOLDER_COLUMN = re.compile(r"(?:(?P<field>.+)_)?file_names?")
+_IMAGE_EXTENSION = re.compile(r"(?i)\.(jpe?g|png|webp|gif|bmp|tiff?|avif|hei[cf])\b")
+_IMAGE_LIKE_NAME = re.compile(r"(?i)im(a?ge?)|pic|photo|file|path")
+
+type Fields = dict[str, Any]  # a record's filled columns, under their names in KNOWN_NAMES
+
 
 @lru_cache(maxsize=256)
 def plain_name(name: str) -> str:
-    """A column's name without its letter case and spacing: " Teacher Images" is teacher_images."""
-    return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().lower())
+    """Return a column's name without its letter case and spacing: " Teacher Images" is teacher_images."""
+    lowered = name.replace("\ufeff", "").strip().lower()
+    return re.sub(r"[\s_-]+", "_", lowered)
 
 
 def is_blank(value: object) -> bool:
+    """Return whether a cell counts as empty: None, NaN, an empty list, or white space."""
     if isinstance(value, str):
         return not value.strip()
-    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
+    if isinstance(value, float):
+        return math.isnan(value)
+    return value is None or value == []
 
 
-def first_of(fields: Mapping[str, Any], field: str) -> Any:
-    return next((fields[name] for name in NAMES[field] if name in fields), None)
+def field_value(fields: Fields, field: str) -> Any:
+    """Return the value of the first of `field`'s column names that is filled, or None."""
+    for name in NAMES[field]:
+        if name in fields:
+            return fields[name]
+    return None
 
 
 class Columns:
-    """What each of a file's columns stands for, given the `FIELD=NAME` values of --column.
+    """Says what each of a file's columns stands for.
 
-    In an image folder's metadata file, `file_name` holds the image and `FIELD_file_name` that field's.
+    Attributes:
+        mapped: The field of each column that --column names, by the column's plain name.
     """
 
     def __init__(
         self, pairs: Iterable[str] = (), ignored: Iterable[str] = (), image_folder: bool = False
     ) -> None:
+        """Raises UserError for a malformed pair.
+
+        Args:
+            pairs: The `FIELD=NAME` values of --column. Such a field's usual names are then ignored.
+            ignored: Further known names to ignore.
+            image_folder: Whether the file is an image folder's metadata, in which `file_name` holds the
+                image, and `FIELD_file_name` that field's image.
+        """
         self._image_folder = image_folder
-        split = [pair.partition("=") for pair in pairs]
-        for field, sign, name in split:
+        self.mapped: dict[str, str] = {}
+        for pair in pairs:
+            field, _, name = pair.partition("=")
             if field not in NAMES or not name.strip():
-                pair = field + sign + name
                 raise UserError(f"--column {pair!r} is not FIELD=NAME, with a FIELD of {', '.join(NAMES)}")
-        self.mapped = {plain_name(name): field for field, _, name in split}
-        self._displaced = {name for field in self.mapped.values() for name in NAMES[field]}
-        self._displaced.update(ignored)
+            self.mapped[plain_name(name)] = field
+        self._ignored = set(ignored)
+        for field in self.mapped.values():
+            self._ignored.update(NAMES[field])
 
     def meaning(self, column: str) -> str | None:
-        """One of KNOWN_NAMES, or None for a column that is ignored."""
+        """Return the one of KNOWN_NAMES that a column stands for, or None if the column is ignored."""
         name = plain_name(column)
         if name in self.mapped:
             return self.mapped[name]
-        if self._image_folder and (match := re.fullmatch(r"(?:(.+)_)?file_names?", name)):
-            name = match[1] or "image_path"
-        return name if name in KNOWN_NAMES and name not in self._displaced else None
+        if self._image_folder:
+            match = _IMAGE_FOLDER_COLUMN.fullmatch(name)
+            if match:
+                name = match["field"] or "image_path"
+        if name in KNOWN_NAMES and name not in self._ignored:
+            return name
+        return None
+
+    def has_question(self, columns: Iterable[str]) -> bool:
+        """Return whether one of these columns holds the question."""
+        return any(self.meaning(column) in NAMES["problem"] for column in columns)
 
     def image_hint(self, record: Mapping[str, Any]) -> str | None:
-        """Suggest a --column flag, if an ignored column seems to hold the image."""
+        """Return advice to pass --column, if an ignored column of the record seems to hold the image."""
+        column = self._likely_image_column(record)
+        if column is None:
+            return None
+        argument = shlex.quote(f"images={column}")
+        return f"if the column {column!r} holds it, pass --column {argument}"
 
-        def by_value(name: str) -> bool:
-            return bool(
-                re.search(r"(?i)\.(jpe?g|png|webp|gif|bmp|tiff?|avif|hei[cf])\b", str(record[name])[:500])
-            )
-
+    def _likely_image_column(self, record: Mapping[str, Any]) -> str | None:
+        """Return an ignored column whose value looks like an image's path, or else one whose name does."""
         ignored = [name for name in record if name and not self.meaning(name)]
-        by_name = [name for name in ignored if re.search(r"(?i)im(a?ge?)|pic|photo|file|path", name)]
-        likely = next(filter(by_value, [*by_name, *ignored]), next(iter(by_name), None))
-        return (
-            likely and f"if the column {likely!r} holds it, pass --column {shlex.quote(f'images={likely}')}"
-        )
+        named_like_images = [name for name in ignored if _IMAGE_LIKE_NAME.search(name)]
+        for name in named_like_images + ignored:
+            if _IMAGE_EXTENSION.search(str(record[name])[:500]):
+                return name
+        return named_like_images[0] if named_like_images else None

@@ -11,8 +11,9 @@ _ENCODED_TYPES = (b'"ClassLabel"', b'"Json"')
 
 
 def features_of(schema: pa.Schema) -> dict[str, Any]:
-    """The features that `datasets` stored in a file's schema; empty if no column needs decoding."""
-    stored = (schema.metadata or {}).get(b"huggingface", b"")
+    """Return the features that `datasets` stored in a file's schema; none if no column needs decoding."""
+    metadata = schema.metadata or {}
+    stored = metadata.get(b"huggingface", b"")
     if not any(name in stored for name in _ENCODED_TYPES):
         return {}
     from datasets import Features  # takes seconds to import
@@ -21,9 +22,14 @@ def features_of(schema: pa.Schema) -> dict[str, Any]:
 
 
 def decoded(value: Any, feature: Any) -> Any:
-    """A record or a value, with class numbers as their names and JSON parsed. Images stay encoded.
+    """Return a stored value with class numbers as their names and JSON parsed. Images stay encoded.
 
-    Raises ValueError for a number that is no class.
+    Args:
+        value: A record, or one value of it, as Arrow gives it.
+        feature: Its type in `datasets`: a dict of them for a record, or None to leave the value as it is.
+
+    Raises:
+        ValueError: If a number is no class.
     """
     if value is None or feature is None:
         return value

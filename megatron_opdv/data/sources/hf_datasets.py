@@ -14,9 +14,12 @@ from megatron_opdv.data.sources.features import decoded
 from megatron_opdv.data.split_names import split_named
 from megatron_opdv.errors import UserError, first_line
 
-_IMAGE_MEMBER = re.compile(r"(?i)(.*?)\.?\b(jpe?g|png|webp|gif|bmp|tiff?|p[pg]m|jp2|avif|hei[cf])")
+# The extension of an image in a WebDataset shard, such as "jpg", "0.jpg" or "teacher_image.png".
+_IMAGE_EXTENSION = re.compile(
+    r"(?i)(?P<label>.*?)\.?\b(jpe?g|png|webp|gif|bmp|tiff?|p[pg]m|jp2|avif|hei[cf])"
+)
 
-# Or `datasets` would report to its makers' server whenever a local file is opened.
+# Otherwise `datasets` would report to its makers' server whenever a local file is opened.
 datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
 
 
@@ -32,17 +35,22 @@ class DatasetRecords:
     def __len__(self) -> int:
         return self._table.num_rows
 
-    def place(self, index: int) -> str:
+    def location(self, index: int) -> str:
         return f"row {index + 1}"
 
     def read(self, index: int) -> object:
+        """Return one row as a dict, with its images still encoded. Raises ValueError if it is bad."""
         row = self._table.fast_slice(index, 1)
         row.validate(full=True)  # raises a ValueError where a damaged file would crash the process
         record = decoded(row.to_pylist()[0], self._features)
-        return _from_webdataset(record) if "__key__" in record else record
+        if "__key__" in record:
+            return _webdataset_record(record)
+        return record
 
     def column(self, name: str) -> list[object]:
-        return [decoded(value, self._features[name]) for value in self._table.column(name).to_pylist()]
+        """Return one column's value in every row."""
+        values = self._table.column(name).to_pylist()
+        return [decoded(value, self._features[name]) for value in values]
 
 
 def open_arrow(path: Path, is_stream: bool) -> DatasetRecords:
@@ -56,7 +64,8 @@ def open_arrow(path: Path, is_stream: bool) -> DatasetRecords:
 def open_saved(folder: Path) -> DatasetRecords:
     """Open a folder that `Dataset.save_to_disk` wrote."""
     with _loading(folder, "copy or write it again"):
-        return DatasetRecords(datasets.load_from_disk(str(folder.absolute()), keep_in_memory=False))
+        dataset = datasets.load_from_disk(str(folder.absolute()), keep_in_memory=False)
+        return DatasetRecords(dataset)
 
 
 def open_webdataset(path: Path, columns: Columns) -> DatasetRecords:
@@ -66,61 +75,77 @@ def open_webdataset(path: Path, columns: Columns) -> DatasetRecords:
 
 
 def open_hub(name: str, splits: tuple[str, ...], offline: bool) -> DatasetRecords:
-    """Download OWNER/NAME[:SUBSET[:SPLIT]], or take it from the cache if `offline`.
+    """Open one split of a data set on the hub, downloading it if need be.
 
-    With no SPLIT, the first of `splits` that the data set has is taken.
+    Args:
+        name: OWNER/NAME[:SUBSET[:SPLIT]].
+        splits: If `name` has no SPLIT, the first of these that the data set has is taken.
+        offline: Use the cache only, as the hub cannot be reached.
     """
     repository, _, rest = name.partition(":")
-    subset, _, split = rest.partition(":")
+    subset, _, given_split = rest.partition(":")
+    loaded = _load_from_hub(name, repository, subset, offline)
+    available = [str(split) for split in loaded]
+    chosen = given_split or _choose_split(available, splits)
+    if chosen not in available:
+        raise UserError(
+            f"{name} has no single `{given_split or splits[0]}` split, but {', '.join(available)}; "
+            f"name the one that you mean, as in {repository}:{subset}:{available[0]}"
+        )
+    return DatasetRecords(loaded[chosen])
+
+
+def _load_from_hub(name: str, repository: str, subset: str, offline: bool) -> datasets.DatasetDict:
+    """Load every split of a repository's `subset`, or of its default one. Errors call it `name`."""
     was_offline = datasets.config.HF_HUB_OFFLINE
     datasets.config.HF_HUB_OFFLINE = was_offline or offline  # or it would try again for minutes
     try:
-        loaded = datasets.load_dataset(repository, subset or None, keep_in_memory=False)
+        return datasets.load_dataset(repository, subset or None, keep_in_memory=False)
     except Exception as error:  # the library raises many kinds
         if offline:
             raise UserError(
                 f"data file {name} does not exist, the hub cannot be reached, and no data set of that name "
                 "opens from the cache. Check the path, or the network"
             ) from None
-        reason = " ".join(str(error.__cause__ or error).split())[:400]
+        cause = error.__cause__ or error
+        reason = " ".join(str(cause).split())[:400]
         raise UserError(
             f"{name} cannot be loaded from the hub ({reason}). To choose a subset, give {repository}:SUBSET"
         ) from None
     finally:
         datasets.config.HF_HUB_OFFLINE = was_offline
 
-    names = [str(key) for key in loaded]
-    chosen = split or _choose_split(names, splits)
-    if chosen not in names:
-        raise UserError(
-            f"{name} has no single `{split or splits[0]}` split, but {', '.join(names)}; "
-            f"name the one that you mean, as in {repository}:{subset}:{names[0]}"
-        )
-    return DatasetRecords(loaded[chosen])
 
+def _choose_split(available: list[str], wanted: tuple[str, ...]) -> str | None:
+    """Return the available split that stands for the first of `wanted`, as "val" does for "validation".
 
-def _choose_split(names: list[str], splits: tuple[str, ...]) -> str | None:
-    for split in splits:
-        if split in names:
+    Returns None if there is none, or if several stand for the same one.
+    """
+    for split in wanted:
+        if split in available:
             return split
-        if matches := [name for name in names if split_named(name) == split]:
+        matches = [name for name in available if split_named(name) == split]
+        if matches:
             return matches[0] if len(matches) == 1 else None
     return None
 
 
 def _load_file(builder: str, path: Path, **options: Any) -> DatasetRecords:
-    # A list of this type is taken as it is. A plain name would be read as a pattern.
+    """Load one file with the named builder of `datasets`, which copies it to its cache."""
     stat = path.stat()
-    files = datasets.data_files.DataFilesList([str(path.absolute())], [(stat.st_mtime_ns, stat.st_size)])
+    cache_key = (stat.st_mtime_ns, stat.st_size)
+    # A list of this type is taken as it is. A plain name would be read as a pattern.
+    files = datasets.data_files.DataFilesList([str(path.absolute())], [cache_key])
     data_files = datasets.data_files.DataFilesDict(train=files)
-    return DatasetRecords(
-        datasets.load_dataset(builder, data_files=data_files, split="train", keep_in_memory=False, **options)
+    dataset = datasets.load_dataset(
+        builder, data_files=data_files, split="train", keep_in_memory=False, **options
     )
+    return DatasetRecords(dataset)
 
 
 @contextmanager
 def _loading(path: Path, fix: str) -> Iterator[None]:
-    """Load with no progress bars, and turn the library's errors into one that names the file."""
+    """Load with no progress bars, and turn the library's errors into one with the path and the `fix`."""
     had_bars = not datasets.are_progress_bars_disabled()
     datasets.disable_progress_bars()
     try:
@@ -138,47 +163,66 @@ def _loading(path: Path, fix: str) -> Iterator[None]:
 
 
 def _shard_features(path: Path, columns: Columns) -> datasets.Features:
-    """A column for each kind of file in the shard.
+    """Return a column's type for each extension in a WebDataset shard: all after a name's first dot.
 
     Left alone, `datasets` takes the columns and their types from the first five samples, and so
     drops the fields and image formats that come later.
+
+    Raises:
+        ValueError: If no file could hold a question.
     """
     with tarfile.open(path) as archive:
         names = [Path(member.name).name for member in archive if member.isfile()]
+    extensions = {name.partition(".")[2] for name in names if not name.startswith(".")}
+
     features: dict[str, Any] = {"__key__": datasets.Value("string")}
-    for kind in sorted({name.partition(".")[2] for name in names if not name.startswith(".")}):
-        suffix = kind.rpartition(".")[2].lower()
-        if _IMAGE_MEMBER.fullmatch(kind):
-            features[kind] = datasets.Image()
-        elif suffix == "json":
-            features[kind] = datasets.Json()
-        elif suffix in ("txt", "text"):
-            features[kind] = datasets.Value("string")
-    fields = {columns.meaning(kind.partition(".")[0]) for kind in features}
-    if "json" not in features and not fields.intersection(NAMES["problem"]):
+    for extension in sorted(extensions):
+        file_type = extension.rpartition(".")[2].lower()
+        if _IMAGE_EXTENSION.fullmatch(extension):
+            features[extension] = datasets.Image()
+        elif file_type == "json":
+            features[extension] = datasets.Json()
+        elif file_type in ("txt", "text"):
+            features[extension] = datasets.Value("string")
+
+    field_names = [extension.partition(".")[0] for extension in features]
+    if "json" not in features and not columns.has_question(field_names):
         raise ValueError("no sample has a .json or .question.txt file")
     return datasets.Features(features)
 
 
-def _from_webdataset(sample: dict[str, Any]) -> dict[str, Any]:
-    """A sample's files as fields.
+def _webdataset_record(sample: dict[str, Any]) -> dict[str, Any]:
+    """Turn a WebDataset sample, which has each file's content under its extension, into a record.
 
     KEY.json gives its own fields, KEY.jpg or KEY.0.jpg, KEY.1.jpg the images, and KEY.NAME.txt,
     KEY.NAME.json or KEY.NAME.jpg the field NAME.
     """
     record: dict[str, Any] = {}
-    images = []
-    for kind, value in sample.items():
-        if value is None or kind.startswith("__"):
+    numbered_images = []
+    for extension, content in sample.items():
+        if content is None or extension.startswith("__"):
             continue
-        image = _IMAGE_MEMBER.fullmatch(kind)
-        if image and (not image[1] or image[1].isdecimal()):
-            images.append((int(image[1] or 0), value))
-        elif kind == "json" and isinstance(value, dict):
-            record = value | record
+        image_number = _image_number(extension)
+        if image_number is not None:
+            numbered_images.append((image_number, content))
+        elif extension == "json" and isinstance(content, dict):
+            record = content | record
         else:
-            record[kind.partition(".")[0]] = value.strip() if isinstance(value, str) else value
-    if images:  # the JSON may still name the files from which they were packed
+            field = extension.partition(".")[0]
+            record[field] = content.strip() if isinstance(content, str) else content
+
+    if numbered_images:
+        # The JSON may still name the files from which the images were packed.
         record = {name: value for name, value in record.items() if plain_name(name) not in NAMES["images"]}
-        record["images"] = [value for _, value in sorted(images, key=lambda pair: pair[0])]
+        numbered_images.sort(key=lambda pair: pair[0])
+        record["images"] = [image for _, image in numbered_images]
     return record
+
+
+def _image_number(extension: str) -> int | None:
+    """Return 0 for an extension like "jpg", N for one like "N.jpg", and None for any other."""
+    match = _IMAGE_EXTENSION.fullmatch(extension)
+    if not match:
+        return None
+    label = match["label"] or "0"
+    return int(label) if label.isdecimal() else None

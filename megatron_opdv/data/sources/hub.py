@@ -11,18 +11,28 @@ _FILE_NAME = re.compile(r"(?i).*\.(jsonl?|ndjson|parquet|[ct]sv|txt|xlsx?|arrow|
 
 
 def is_hub_name(path: Path) -> bool:
-    """Whether it is OWNER/NAME[:SUBSET[:SPLIT]], where OWNER is no local folder and NAME no file's name."""
+    """Return whether `path` is OWNER/NAME[:SUBSET[:SPLIT]].
+
+    It is taken for a mistyped path instead if OWNER exists here, or NAME ends like a data file's name.
+    """
     match = _NAME.fullmatch(str(path))
-    return bool(match and not Path(match["owner"]).exists() and not _FILE_NAME.fullmatch(match["name"]))
+    if not match:
+        return False
+    return not Path(match["owner"]).exists() and not _FILE_NAME.fullmatch(match["name"])
 
 
 def hub_answers(name: str) -> bool:
-    """Ask the hub once for the data set. False if it cannot be reached; a UserError if it has none such."""
+    """Ask the hub once about the data set `name`, and return whether the hub could be reached.
+
+    Raises:
+        UserError: If the hub answers that it has no such data set.
+    """
     from huggingface_hub import HfApi
     from huggingface_hub.errors import RepositoryNotFoundError
 
+    repository = name.partition(":")[0]
     try:
-        HfApi().dataset_info(name.partition(":")[0], timeout=_TIMEOUT_SECONDS)
+        HfApi().dataset_info(repository, timeout=_TIMEOUT_SECONDS)
     except RepositoryNotFoundError:
         raise UserError(
             f"data file {name} does not exist, and the hub has no such data set. Check the path; "

@@ -11,97 +11,134 @@ from megatron_opdv.data.types import JsonNumber
 from megatron_opdv.errors import UserError
 
 MAX_DEPTH = 100
-_CHUNK = 2**20
+_CHUNK = 2**20  # characters that are read at a time
+_TAIL = 16  # a value or an error within this many characters of the buffer's end may have been cut off
 _TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep; flatten it"
 # Floats are kept as text, so that an answer of 3.10 keeps its zero. Unescaped tabs in strings are allowed.
 _DECODER = json.JSONDecoder(parse_float=JsonNumber, strict=False)
-_GAP = re.compile(f"[{SPACE},]*+")
+_SEPARATORS = re.compile(f"[{SPACE},]*+")
+_ARRAY_OR_INDENTED_OBJECT = re.compile(r"\s*(\[|\{[ \t]*[\r\n]\s*\")")
 
 
 def open_json(file: TextFile) -> TextRecords:
-    if re.match(r"\s*(\[|\{[ \t]*[\r\n]\s*\")", file.head):
-        return TextRecords(file, _values(file), _parse)
+    """Index the records of a JSON or JSON lines file. Raises UserError if they cannot be told apart."""
+    if _ARRAY_OR_INDENTED_OBJECT.match(file.head):
+        return TextRecords(file, _ValueScanner(file), _parse)
     # Line by line, so that one broken row leaves the others readable.
-    return TextRecords(file, (span for span in file.lines() if span.text.strip(SPACE)), _parse)
+    lines = (span for span in file.lines() if span.text.strip(SPACE))
+    return TextRecords(file, lines, _parse)
 
 
 def _parse(text: str) -> object:
+    """Parse one record. Raises ValueError if it is not JSON, or is nested too deeply."""
     try:
         record = _DECODER.decode(text.rstrip(SPACE + ","))
     except json.JSONDecodeError as error:
-        raise ValueError(f"{_invalid(error)}; write one JSON object a line") from None
+        raise ValueError(f"{_describe(error)}; write one JSON object a line") from None
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
-    if text.count("[") + text.count("{") > MAX_DEPTH and _too_deep(record):
+    brackets = text.count("[") + text.count("{")  # a cheap upper bound on the depth
+    if brackets > MAX_DEPTH and _is_too_deep(record):
         raise ValueError(_TOO_DEEP)
     return record
 
 
-def _invalid(error: json.JSONDecodeError) -> str:
+def _describe(error: json.JSONDecodeError) -> str:
+    """Return the decoder's complaint, with the text at which it stopped."""
     rest = error.doc[error.pos : error.pos + 30].strip()
-    return f"not valid JSON ({error.msg.removesuffix(' at')} at {repr(rest) if rest else 'the end'})"
+    position = repr(rest) if rest else "the end"
+    return f"not valid JSON ({error.msg.removesuffix(' at')} at {position})"
 
 
-def _too_deep(record: object) -> bool:
-    level: list[Any] = [record]
+def _is_too_deep(record: object) -> bool:
+    """Return whether lists and dicts are nested more than MAX_DEPTH levels deep, without recursing."""
+    containers: list[Any] = [record]
     for _ in range(MAX_DEPTH):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(child, dict | list)
-        ]
-    return bool(level)
+        next_level = []
+        for container in containers:
+            children = container.values() if isinstance(container, dict) else container
+            next_level += [child for child in children if isinstance(child, dict | list)]
+        containers = next_level
+    return bool(containers)
 
 
-def _values(file: TextFile) -> Iterator[Span]:
-    """Each value of the outer array, or of the file, with about one chunk in memory.
+class _ValueScanner:
+    """Yields each value of a file's outer array, or of the file itself, with about one chunk in memory.
 
     Streaming parsers such as ijson give no byte offsets, which reading in any order needs.
     """
-    file.stream.seek(0)
-    buffer = ""
-    start = 0  # the first character of `buffer` that is still to be read
-    offset = 0  # the position of that character in the file, in bytes
-    line = 1
-    ended = in_array = False
 
-    def advance(end: int) -> None:
-        nonlocal start, offset, line
-        offset += len(stored_bytes(buffer[start:end]))
-        line += buffer.count("\n", start, end)
-        start = end
+    def __init__(self, file: TextFile) -> None:
+        self._file = file
+        self._buffer = ""
+        self._start = 0  # the first character of the buffer that is still to be scanned
+        self._offset = 0  # the position of that character in the file, in bytes
+        self._line = 1  # and its line
+        self._at_end_of_file = False
 
-    while True:
-        advance(_GAP.match(buffer, start).end())  # type: ignore[union-attr]
-        if start < len(buffer) and buffer[start] == ("]" if in_array else "["):
-            in_array = not in_array
-            advance(start + 1)
-            continue
-        if start == len(buffer) and ended:
-            if in_array:
-                raise UserError(f"{file.path}, line {line}: the array never closes; the file was cut short")
-            return
-        try:
-            end = _DECODER.raw_decode(buffer, start)[1]
-        except json.JSONDecodeError as error:
-            # An error at the buffer's end may only mean that the rest has not been read yet.
-            if ended or (error.pos < len(buffer) - 16 and not error.msg.startswith("Unterminated")):
-                advance(error.pos)
-                raise UserError(f"{file.path}, line {line}: {_invalid(error)}; correct it") from None
-        except (RecursionError, ValueError) as error:
-            reason = _TOO_DEEP if isinstance(error, RecursionError) else error
-            raise UserError(f"{file.path}, line {line}: {reason}") from None
-        else:
-            if end - start > MAX_ROW_BYTES:
-                raise file.too_large(line)
-            if ended or end < len(buffer) - 16:
-                yield Span(line, offset, buffer[start:end])
-                advance(end)
+    def __iter__(self) -> Iterator[Span]:
+        self._file.stream.seek(0)
+        in_array = False
+        while True:
+            self._skip_separators()
+            bracket = "]" if in_array else "["
+            if self._buffer.startswith(bracket, self._start):
+                in_array = not in_array
+                self._advance_to(self._start + 1)
                 continue
-        if len(buffer) - start > MAX_ROW_BYTES:
-            raise file.too_large(line)
-        more = file.stream.read(max(_CHUNK, len(buffer) - start))  # doubling reads a long row in linear time
-        buffer = buffer[start:] + more
-        start = 0
-        ended = not more
+            if self._at_end_of_file and self._start == len(self._buffer):
+                break
+            end = self._find_value_end()
+            if end is None:
+                self._read_more()
+                continue
+            yield Span(self._line, self._offset, self._buffer[self._start : end])
+            self._advance_to(end)
+        if in_array:
+            raise self._error("the array never closes; the file was cut short")
+
+    def _skip_separators(self) -> None:
+        separators = _SEPARATORS.match(self._buffer, self._start)
+        assert separators is not None  # the pattern matches the empty string too
+        self._advance_to(separators.end())
+
+    def _advance_to(self, end: int) -> None:
+        """Mark the buffer as scanned up to `end`, keeping the byte offset and the line in step."""
+        self._offset += len(stored_bytes(self._buffer[self._start : end]))
+        self._line += self._buffer.count("\n", self._start, end)
+        self._start = end
+
+    def _find_value_end(self) -> int | None:
+        """Return where the next value ends in the buffer, or None if more of the file must be read first."""
+        tail_start = len(self._buffer) - _TAIL
+        try:
+            _, end = _DECODER.raw_decode(self._buffer, self._start)
+        except json.JSONDecodeError as error:
+            may_be_cut_off = error.pos >= tail_start or error.msg.startswith("Unterminated")
+            if may_be_cut_off and not self._at_end_of_file:
+                return None
+            self._advance_to(error.pos)
+            raise self._error(f"{_describe(error)}; correct it") from None
+        except RecursionError:
+            raise self._error(_TOO_DEEP) from None
+        except ValueError as error:  # such as an integer with too many digits
+            raise self._error(str(error)) from None
+        if end - self._start > MAX_ROW_BYTES:
+            raise self._file.too_large_error(self._line)
+        if end >= tail_start and not self._at_end_of_file:
+            return None
+        return end
+
+    def _read_more(self) -> None:
+        """Drop what has been scanned from the buffer, and append the next chunk of the file."""
+        unscanned = len(self._buffer) - self._start
+        if unscanned > MAX_ROW_BYTES:
+            raise self._file.too_large_error(self._line)
+        chunk = self._file.stream.read(max(_CHUNK, unscanned))  # doubling reads a long row in linear time
+        self._buffer = self._buffer[self._start :] + chunk
+        self._start = 0
+        self._at_end_of_file = not chunk
+
+    def _error(self, reason: str) -> UserError:
+        """Return an error that names the file and the line at which the scan stands."""
+        return UserError(f"{self._file.path}, line {self._line}: {reason}")

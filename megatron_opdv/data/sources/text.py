@@ -19,18 +19,26 @@ _KEEP_BAD_BYTES = "surrogateescape"  # so that a bad byte spoils its own row onl
 
 
 class Span(NamedTuple):
-    line: int
+    """A piece of a text file, and where it starts."""
+
+    line: int  # from 1
     offset: int  # in bytes
     text: str
 
 
 def stored_bytes(text: str) -> bytes:
-    """The bytes that this text of a TextFile has on disk."""
+    """Return the bytes that this text of a TextFile has on disk."""
     return text.encode(errors=_KEEP_BAD_BYTES)
 
 
 class TextFile:
-    """An open UTF-8 file. `head` is its first 64K characters."""
+    """An open UTF-8 file.
+
+    Attributes:
+        path: The file's path.
+        stream: The file as text, with its line breaks untranslated.
+        head: Its first 64K characters, without a byte order mark.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -39,22 +47,24 @@ class TextFile:
         self.head = self.stream.read(_HEAD_CHARACTERS).removeprefix(BOM)
 
     def bytes_at(self, offset: int, length: int) -> bytes:
-        return os.pread(self.stream.fileno(), length, offset)  # moves no cursor, so threads can share it
+        """Read `length` bytes at `offset`. It moves no cursor, so threads can call it at once."""
+        return os.pread(self.stream.fileno(), length, offset)
 
     def lines(self) -> Iterator[Span]:
-        """Each line with its line break, numbered from 1."""
+        """Yield each line with its line break. Raises UserError at one above MAX_ROW_BYTES."""
         self.stream.seek(0)
         line = 1
         offset = 0
         while text := self.stream.readline(MAX_ROW_BYTES + 1):
             size = len(stored_bytes(text))
             if size > MAX_ROW_BYTES:
-                raise self.too_large(line)
+                raise self.too_large_error(line)
             yield Span(line, offset, text)
             line += 1
             offset += size
 
-    def too_large(self, line: int) -> UserError:
+    def too_large_error(self, line: int) -> UserError:
+        """Return the error for a row that starts at `line` and is above MAX_ROW_BYTES."""
         return UserError(
             f"{self.path}, line {line}: the row is over {MAX_ROW_BYTES // 2**20} MiB; look for a quote or "
             "bracket that is never closed, and keep large images in files of their own"
@@ -62,9 +72,16 @@ class TextFile:
 
 
 class TextRecords:
-    """Holds only each record's position and checksum (24 bytes), and reads it from the file on demand."""
+    """A text file's records. Only each one's position and checksum (24 bytes) are held in memory."""
 
     def __init__(self, file: TextFile, spans: Iterable[Span], parse: Callable[[str], object]) -> None:
+        """Index the file.
+
+        Args:
+            file: The open file.
+            spans: The text of each record, in order.
+            parse: Turns a record's text into the record, or raises ValueError.
+        """
         self._file = file
         self._parse = parse
         self._lines = array("Q")
@@ -81,12 +98,17 @@ class TextRecords:
     def __len__(self) -> int:
         return len(self._lines)
 
-    def place(self, index: int) -> str:
+    def location(self, index: int) -> str:
+        """Return the record's line, and its number too if other records start on that line."""
         line = self._lines[index]
-        shared = line in self._lines[max(index - 1, 0) : index] + self._lines[index + 1 : index + 2]
-        return f"line {line}, item {index + 1}" if shared else f"line {line}"
+        shares_with_previous = index > 0 and self._lines[index - 1] == line
+        shares_with_next = index + 1 < len(self._lines) and self._lines[index + 1] == line
+        if shares_with_previous or shares_with_next:
+            return f"line {line}, item {index + 1}"
+        return f"line {line}"
 
     def read(self, index: int) -> object:
+        """Read and parse one record. Raises UserError if the file has changed since it was indexed."""
         data = self._file.bytes_at(self._offsets[index], self._lengths[index])
         if zlib.crc32(data) != self._checksums[index]:
             raise UserError(f"{self._file.path} was changed while in use; restore it, or start again")
