@@ -8,13 +8,15 @@ from tests.rollout.fake_server import FakeServer
 
 @pytest.fixture
 def fake_server(tiny_model, monkeypatch):
-    """fake_server() starts one more, for a tied Qwen3.5 model."""
+    """Return a function that starts a FakeServer of a tied Qwen3.5 model. All stop after the test."""
     monkeypatch.setattr("megatron_opdv.rollout.vllm.servers.FIRST_PAUSE", 0.01)
     started = []
 
     def start():
-        started.append(FakeServer(*_model_and_prompts(tiny_model("qwen3_5", tied=True))))
-        return started[-1]
+        model, prompts = _model_and_prompts(tiny_model("qwen3_5", tied=True))
+        server = FakeServer(model, prompts)
+        started.append(server)
+        return server
 
     yield start
     for server in started:

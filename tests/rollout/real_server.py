@@ -29,35 +29,46 @@ EXPERTS = {"experts": 4, "expert_ffn": 96, "shared_ffn": 64, "dense_layers": ()}
 
 
 def write_model(folder, family, tied):
+    """Write a random model into `folder`, of sizes that vLLM's CPU kernels take, and return the folder."""
     if family.startswith("qwen3_5"):
         size = Size(hidden=64, ffn=128, head_dim=64, vision_hidden=64, recurrent_head_dim=128, **EXPERTS)
         return write_random_model(folder, family, tied=tied, size=size, dtype=torch.bfloat16)
     size = Size(hidden=128, ffn=128, head_dim=32, layers=2, vision_hidden=64, **EXPERTS)
     write_random_model(folder, family, tied=tied, size=size)
-    if family == "qwen3_vl_moe":  # as it is published, which is the only stacked form that vLLM reads
-        tensors = load_file(folder / "model.safetensors")
-        tensors = {
-            name: (each.mT if ".experts." in name else each).contiguous().clone()
-            for name, each in tensors.items()
-        }
-        save_file(tensors, folder / "model.safetensors")
+    if family == "qwen3_vl_moe":
+        transpose_experts(folder / "model.safetensors")
     return folder
 
 
+def transpose_experts(path):
+    """Store the experts as the published model does, which is the only stacked form that vLLM reads."""
+    tensors = {}
+    for name, tensor in load_file(path).items():
+        if ".experts." in name:
+            tensor = tensor.mT
+        tensors[name] = tensor.contiguous().clone()
+    save_file(tensors, path)
+
+
 def free_port():
+    """Return a loopback port that nothing listens on."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
 
 
 class RealServer:
+    """`opdv serve` for `model` with these flags, writing to the file `log`. Use it in a `with` block."""
+
     def __init__(self, model, log, *flags):
         port = free_port()
-        self.url, self.log = f"http://127.0.0.1:{port}", log
-        self.command = [Path(sys.executable).with_name("opdv"), "serve", "--hf-model", model]
-        self.command += ["--port", str(port), *flags]
+        self.url = f"http://127.0.0.1:{port}"
+        self.log = log
+        opdv = Path(sys.executable).with_name("opdv")
+        self.command = [opdv, "serve", "--hf-model", model, "--port", str(port), *flags]
 
     def start(self):
+        """Start the server, and wait until it is healthy. The test fails if it never is."""
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
                 self.command,
@@ -75,9 +86,14 @@ class RealServer:
         self.kill()
         pytest.fail(f"vLLM did not start:\n{self.log.read_text()[-4000:]}")
 
-    def kill(self, *_):
+    def kill(self):
+        """Kill the server and its workers."""
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
 
-    __enter__, __exit__ = start, kill
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.kill()

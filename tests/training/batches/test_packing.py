@@ -25,20 +25,31 @@ GROUPS = st.lists(st.tuples(st.lists(st.sampled_from([3, 4, IMAGE]), min_size=1,
 
 
 def packs_of(groups, tokens=99, prompts=None, ranks=1, view=View("")):  # noqa: B008
+    """Pack groups that are given as (prompt ids, each response's ids).
+
+    A pack holds at most `tokens` tokens and `prompts` prompts, and is padded to a multiple of `ranks`.
+    """
     jobs = []
-    for slot, (ids, responses) in enumerate(groups):
-        prompt = Prompt(view, torch.tensor(ids), {})
-        jobs.append(Job(Group(slot, None, prompt, [], [Response(tuple(each)) for each in responses]), prompt))
+    for slot, (prompt_ids, response_ids) in enumerate(groups):
+        prompt = Prompt(view, torch.tensor(prompt_ids), {})
+        responses = [Response(tuple(token_ids)) for token_ids in response_ids]
+        group = Group(slot, row=None, prompt=prompt, views=[], responses=responses)
+        jobs.append(Job(group, prompt))
     limits = SimpleNamespace(max_tokens_per_pack=tokens, micro_batch_size=prompts)
-    return [make_pack(each, FAMILY, ranks, torch.device("cpu")) for each in fill_bins(jobs, limits) or [[]]]
+    bins = fill_bins(jobs, limits) or [[]]
+    return [make_pack(bin_jobs, FAMILY, ranks, torch.device("cpu")) for bin_jobs in bins]
 
 
 def visible(pack, row):
-    """The rows that one may attend to, by the rule of `Segments`."""
-    spans, prompts = torch.arange(len(pack.token_ids)).split(pack.segments.all.lengths), len(pack.jobs)
-    index = next(index for index, span in enumerate(spans) if row in span)
-    before = spans[pack.segments.parents[index - prompts]].tolist() if index >= prompts else []
-    return before + [each for each in spans[index].tolist() if each <= row]
+    """Return the rows that `row` may attend to, by the rule of `Segments`."""
+    segments = torch.arange(len(pack.token_ids)).split(pack.segments.all.lengths)
+    index = next(index for index, segment in enumerate(segments) if row in segment)
+    rows = [other for other in segments[index].tolist() if other <= row]
+    prompt_count = len(pack.jobs)
+    if index < prompt_count:
+        return rows
+    prompt_index = pack.segments.parents[index - prompt_count]
+    return segments[prompt_index].tolist() + rows
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)

@@ -12,58 +12,50 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_opdv.cli import main
-from megatron_opdv.config.servers import ServerOptions
 from megatron_opdv.config.settings import ImageLimits
 from megatron_opdv.errors import RunError, UserError
 from megatron_opdv.models.hub import find_model, load_prompt_builder
-from megatron_opdv.rollout.protocol import Request, Response, Sampling, StaleWeights
+from megatron_opdv.rollout.protocol import Request, Sampling, StaleWeights
 from megatron_opdv.rollout.vllm import servers
-from megatron_opdv.rollout.vllm.engine import VllmEngine
 from megatron_opdv.rollout.vllm.push import buckets
 from tests.rollout.fake_server import CHAT
 from tests.rollout.samples import question, write_rows
+from tests.rollout.vllm.clients import assert_draws, connect
 
 WEIGHTS = {"model.embed_tokens.weight": torch.rand(4, 3), "model.norm.weight": torch.rand(5, 2).T}
 
 
-def connect(*servers, folder=None, **options):
-    urls = tuple(server.url for server in servers)
-    return VllmEngine(ServerOptions(urls, **options), servers[0].model, servers[0].prompts, push_dir=folder)
+def check(engine, server, max_length=None):
+    engine.check(server.prompts.build(question()), max_length)
 
 
-def check(engine, server, **more):
-    engine.check(server.prompts.build(question()), **more)
-
-
-def assert_draws(engine, server, count=1):
-    prompt = server.prompts.build(question())
-    drawn = engine.generate([Request(prompt, seed=row, row=row) for row in range(count)], Sampling(2, 4))
-    assert drawn == [[Response((row, server.model.end_ids[0]), (-5.0, -5.0))] * 2 for row in range(count)]
-
-
-def first(**changes):
+def first_choice_with(**changes):
+    """Return a fault that changes these fields of a reply's first response."""
     return lambda reply: reply["choices"][0].update(changes)
 
 
-ONE = {"content": [{"logprob": -1.0}]}
+ONE_LOGPROB = {"content": [{"logprob": -1.0}]}
 FAULTS = {
     "500": (500, "answered 500"),
     "429": (429, "answered 429"),
     "nested deep": (b"[" * 200_000, "JSON object"),
     "cut off": ("cut", "broke off"),
     "too few responses": (lambda reply: reply["choices"].pop(), "1 responses instead of 2"),
-    "no ids": (first(token_ids=None), "without token ids"),
-    "empty": (first(token_ids=[], logprobs={"content": []}), "0 tokens"),
-    "too few logprobs": (first(logprobs=ONE), "2 tokens, 1 log-prob"),
-    "aborted": (first(finish_reason="abort"), "abort"),
-    "early limit": (first(token_ids=[3], logprobs=ONE, finish_reason="length"), "--max-model-len"),
-    "unknown id": (first(token_ids=[10**6], logprobs=ONE), "outside the vocabulary"),
-    "nan": (first(logprobs={"content": [{"logprob": float("nan")}] * 2}), "not finite"),
+    "no ids": (first_choice_with(token_ids=None), "without token ids"),
+    "empty": (first_choice_with(token_ids=[], logprobs={"content": []}), "0 tokens"),
+    "too few logprobs": (first_choice_with(logprobs=ONE_LOGPROB), "2 tokens, 1 log-prob"),
+    "aborted": (first_choice_with(finish_reason="abort"), "abort"),
+    "early limit": (
+        first_choice_with(token_ids=[3], logprobs=ONE_LOGPROB, finish_reason="length"),
+        "--max-model-len",
+    ),
+    "unknown id": (first_choice_with(token_ids=[10**6], logprobs=ONE_LOGPROB), "outside the vocabulary"),
+    "nan": (first_choice_with(logprobs={"content": [{"logprob": float("nan")}] * 2}), "not finite"),
 }
 
 
 @pytest.mark.parametrize(("fault", "message"), FAULTS.values(), ids=FAULTS)
-def test_a_passing_fault_is_retried_and_a_lasting_one_named(fake_server, fault, message):
+def test_a_transient_fault_is_retried_and_a_lasting_one_named(fake_server, fault, message):
     server = fake_server()
     engine = connect(server, retries=2)
     server.faults[CHAT] = [fault] * 2
@@ -218,27 +210,32 @@ def test_the_key_is_sent_and_never_shown(fake_server, monkeypatch, caplog):
     assert "hunter2" not in caplog.text + str(caught.value)
 
 
-def setting(**changes):
+def model_config_with(**changes):
+    """Return a fault that changes these model settings in the reply of /server_info."""
     return lambda reply: reply["vllm_config"]["model_config"].update(changes)
 
 
 @pytest.mark.parametrize(
-    ("path", "fault", "cure"),
+    ("path", "fault", "fix"),
     [
         ("/v1/models", 401, "VLLM_API_KEY"),
         ("/v1/models", lambda reply: reply["data"][0].update(root="a/b"), "holds a/b, not"),
         ("/v1/models", lambda reply: reply["data"][0].update(max_model_len=99), "--max-model-len 100"),
         ("/weight_info", 404, "VLLM_SERVER_DEV_MODE=1"),
-        ("/server_info", setting(logprobs_mode="processed_logprobs"), "--logprobs-mode raw_logprobs"),
-        ("/server_info", setting(quantization="fp8"), "--quantization"),
+        (
+            "/server_info",
+            model_config_with(logprobs_mode="processed_logprobs"),
+            "--logprobs-mode raw_logprobs",
+        ),
+        ("/server_info", model_config_with(quantization="fp8"), "--quantization"),
         ("/server_info", lambda reply: reply["vllm_env"].update(VLLM_RELOAD_MODE="direct"), "=layerwise"),
         (CHAT, lambda reply: reply["prompt_token_ids"].insert(0, 5), "from token 0.*chat template"),
     ],
 )
-def test_an_unfit_server_is_refused_with_the_cure(fake_server, tmp_path, path, fault, cure):
+def test_an_unfit_server_is_refused_with_the_fix(fake_server, tmp_path, path, fault, fix):
     server = fake_server()
     server.faults[path] = [fault]
-    with pytest.raises(UserError, match=cure) as caught:
+    with pytest.raises(UserError, match=fix) as caught:
         check(connect(server, folder=tmp_path), server, max_length=100)
     assert caught.value.exit_status == 2
 

@@ -32,16 +32,26 @@ def test_the_run_goes_on_then_saves_and_stops_then_resumes(fake_server, tmp_path
 
 
 class WithRatio(PlainTrainer):
-    """The stand-in says that each token had a log-probability of -5."""
+    """Weights stale responses by their importance ratio. The stand-in's log-probabilities are all -5.
 
-    stale, ratios = False, ()
+    Attributes:
+        stale: Whether the step's responses were drawn before the last update.
+        ratios: Those of all stale tokens with a loss so far.
+    """
+
+    stale = False
+    ratios = ()
 
     def token_losses(self, row, group):
         full = self.inputs(row["problem"], self.images(row["images"]))
-        for ids, losses in zip(group, super().token_losses(row, group), strict=True):
-            now = self.logits(self.student, full, ids).detach().log_softmax(-1)[range(len(ids)), ids]
-            self.ratios += tuple((now + 5).exp()[losses > 0].tolist()) * self.stale
-            yield losses * (now + 5).exp().clamp(max=2) if self.stale else losses
+        for token_ids, losses in zip(group, super().token_losses(row, group), strict=True):
+            if not self.stale:
+                yield losses
+                continue
+            logprobs = self.logits(self.student, full, token_ids).detach().log_softmax(-1)
+            ratios = (logprobs[range(len(token_ids)), token_ids] + 5).exp()
+            self.ratios += tuple(ratios[losses > 0].tolist())
+            yield losses * ratios.clamp(max=2)
 
 
 def test_overlapped_rollouts_are_weighted_by_their_ratio(fake_server, tmp_path):

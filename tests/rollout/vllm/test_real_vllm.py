@@ -32,6 +32,7 @@ VIEW = View("Look: <image>\n" + "What is it? " * 30, (noise(211, 150),))
 
 @pytest.fixture(scope="module", params=MODELS)
 def served(request, tmp_path_factory):
+    """Yield a running server, its model, and the gap that rounding alone may cause."""
     family, tied = request.param
     bf16 = family == "qwen3_5"  # vLLM's Gated DeltaNet kernel for the CPU takes nothing else
     if bf16 and not torch.cpu.get_capabilities().get("avx512_bf16"):
@@ -50,7 +51,8 @@ class Sampler:
     """An engine, and the transformers model whose weights it is given."""
 
     def __init__(self, url, model, folder, limits=None):
-        self.model, self.prompts = model, load_prompt_builder(model.folder, limits)
+        self.model = model
+        self.prompts = load_prompt_builder(model.folder, limits)
         self.reference = AutoModelForImageTextToText.from_pretrained(model.folder, dtype=torch.float32)
         self.reference.requires_grad_(False)
         options = ServerOptions((url,), bucket_mb=0.2)
@@ -59,23 +61,28 @@ class Sampler:
         self.engine.update_weights(self.reference.named_parameters(), 0)
 
     def draw(self, sampling, view=VIEW, seed=1):
-        return self.engine.generate([Request(self.prompts.build(view), seed, row=0)], sampling)[0]
+        """Return the server's responses to one view."""
+        request = Request(self.prompts.build(view), seed, row=0)
+        return self.engine.generate([request], sampling)[0]
 
     def logprobs(self, response, view=VIEW):
+        """Return the reference's log-probabilities along a response, [response tokens, vocabulary]."""
         prompt = self.prompts.build(view)
-        ids = torch.cat([prompt.token_ids, torch.tensor(response.token_ids)])[None]
-        kinds = {"mm_token_type_ids": (ids == self.model.config.image_token_id).int()}
-        logits = self.reference(
-            ids, **prompt.pixels, **({} if self.model.family == "smolvlm" else kinds)
-        ).logits
+        token_ids = torch.cat([prompt.token_ids, torch.tensor(response.token_ids)])[None]
+        inputs = dict(prompt.pixels)
+        if self.model.family != "smolvlm":
+            inputs["mm_token_type_ids"] = (token_ids == self.model.config.image_token_id).int()
+        logits = self.reference(token_ids, **inputs).logits
         return logits[0, len(prompt.token_ids) - 1 : -1].log_softmax(-1)
 
     def gap(self, view=VIEW):
-        gaps = [
-            self.logprobs(one, view)[range(len(one.token_ids)), one.token_ids] - torch.tensor(one.logprobs)
-            for one in self.draw(Sampling(3, 8, temperature=1.5), view)
-        ]
-        return torch.cat(gaps).abs().mean()
+        """Return the mean difference between the server's log-probabilities and the reference's."""
+        differences = []
+        for response in self.draw(Sampling(3, 8, temperature=1.5), view):
+            positions = range(len(response.token_ids))
+            expected = self.logprobs(response, view)[positions, response.token_ids]
+            differences.append(expected - torch.tensor(response.logprobs))
+        return torch.cat(differences).abs().mean()
 
 
 @pytest.fixture
@@ -95,7 +102,7 @@ def test_a_push_of_any_part_reaches_the_sampler(served, sampler, part):
     assert sampler.gap() < served.rounding
 
 
-def test_a_push_that_broke_off_is_cured_by_the_next_run(served, sampler, tmp_path):
+def test_a_push_that_broke_off_is_repaired_by_the_next_run(served, sampler, tmp_path):
     with pytest.raises(RunError, match="collective_rpc answered 500"):
         sampler.engine.update_weights([("model.no_such_layer.weight", torch.zeros(1))], 1)
     assert Sampler(served.server.url, served.model, tmp_path).gap() < served.rounding

@@ -23,28 +23,41 @@ VIEWS = [
     PICTURE,
     View("No image."),
     View("Is <image> like <image>?", (IMAGE.rotate(20), IMAGE.resize((20, 60)))),
+    View("?"),
+    View(PICTURE.text, (IMAGE.resize((37, 50)),)),
 ]
-VIEWS += [View("?"), View(PICTURE.text, (IMAGE.resize((37, 50)),))]
 
 
 def start(folder, ends=25, budget=None):
-    """With so many end tokens that responses end at different lengths."""
-    source, prompts = find_model(folder), load_prompt_builder(folder)
+    """Return the model in `folder`, a float32 engine for it, and a request for each of VIEWS.
+
+    The model gets `ends` more end tokens, so that responses end at different lengths.
+    """
+    source = find_model(folder)
+    prompts = load_prompt_builder(folder)
     vars(source)["end_ids"] = (*source.end_ids, *range(ends))
     requests = [Request(prompts.build(view), seed, row=0) for seed, view in enumerate(VIEWS)]
-    return source, embedded.load_engine(source, False, budget), requests
+    return source, embedded.load_engine(source, bf16=False, budget=budget), requests
 
 
 def rows_of_each_pass(engine):
+    """Return a list that gains the number of tokens of each later forward pass."""
     rows = []
-    engine.model.register_forward_hook(lambda _, inputs, out: rows.append(len(inputs[0])))
+
+    def note_rows(_model, inputs, _output):
+        rows.append(len(inputs[0]))
+
+    engine.model.register_forward_hook(note_rows)
     return rows
 
 
 def assert_same(got, wanted):
-    for one, other in zip(sum(got, []), sum(wanted, []), strict=True):  # noqa: RUF017
-        assert (one.token_ids, one.truncated) == (other.token_ids, other.truncated)
-        assert one.logprobs == pytest.approx(other.logprobs, abs=5e-5)
+    """Assert that two results of `generate` have the same tokens, and log-probabilities up to rounding."""
+    for got_group, wanted_group in zip(got, wanted, strict=True):
+        for response, expected in zip(got_group, wanted_group, strict=True):
+            assert response.token_ids == expected.token_ids
+            assert response.truncated == expected.truncated
+            assert response.logprobs == pytest.approx(expected.logprobs, abs=5e-5)
 
 
 def test_one_batch_draws_what_whole_passes_of_transformers_would(tiny_model, family):
@@ -84,7 +97,7 @@ def test_a_response_depends_neither_on_its_neighbours_nor_on_the_budget(tiny_mod
     sampling = Sampling(n=3, max_tokens=20)
     wanted = engine.generate(requests, sampling)
     assert_same(engine.generate(requests[::-2], sampling), wanted[::-2])
-    # All fit at first; then responses outgrow their room, and some groups must start again later.
+    # All fit at first; then responses outgrow their capacity, and some groups must start again later.
     monkeypatch.setattr(scheduler, "FIRST_CAPACITY", 1)
     monkeypatch.setattr(stages, "PREFILL_TOKENS", 1)
     monkeypatch.setattr(tokens, "LOGIT_ROWS", 4)

@@ -19,7 +19,7 @@ from tests.cluster.test_launcher import alive
 from tests.processes import Forked, lines
 from tests.rollout.fake_server import CHAT
 from tests.rollout.real_server import SERVER_ENVIRONMENT, RealServer, needs_vllm, write_model
-from tests.rollout.samples import SMALL, metrics, train, write_rows
+from tests.rollout.samples import SMALL, metrics, path_flags, train
 
 # It notes how it was started, has a worker as vLLM has, and hands every connection to the stand-in.
 PROGRAM = """#!{python}
@@ -44,42 +44,43 @@ asyncio.run(main())
 
 
 def colocated(model, folder, variables, *flags, ranks=0):
+    """Start a short run with --colocate-rollouts and these environment variables, into folder/run.
+
+    With no `ranks`, it is started as `opdv train`.
+    """
     plugin = folder / "variables.py"
     plugin.write_text(f"import os; os.environ.update({variables!r})")
-    places = "--hf-model", model, "--data-path", write_rows(folder / "data"), "--save", folder / "run"
-    return Forked(
-        *["train"] * (not ranks),
-        *places,
-        "--plugin",
-        plugin,
-        "--colocate-rollouts",
-        *SMALL,
-        *flags,
-        ranks=ranks,
-    )
+    words = [*path_flags(model, folder), "--plugin", plugin, "--colocate-rollouts", *SMALL, *flags]
+    if not ranks:
+        words.insert(0, "train")
+    return Forked(*words, ranks=ranks)
 
 
 @pytest.fixture
 def start(fake_server, tmp_path):
-    def start(*flags, **options):
+    """Yield a function that starts a run whose vllm is PROGRAM. Its `server` is the stand-in behind that.
+
+    After the test, no process that PROGRAM noted may be left.
+    """
+    server = fake_server()
+    notes = tmp_path / "notes"
+    program = tmp_path / "vllm"
+    program.write_text(PROGRAM.format(python=sys.executable, notes=str(notes), port=server.port))
+    program.chmod(0o755)
+
+    def start(*flags, ranks=0):
+        variables = {"OPDV_VLLM": str(program)}
         return colocated(
-            server.model.folder,
-            tmp_path,
-            {"OPDV_VLLM": str(program)},
-            "--max-logprob-gap=99",
-            *flags,
-            **options,
+            server.model.folder, tmp_path, variables, "--max-logprob-gap=99", *flags, ranks=ranks
         )
 
-    server = start.server = fake_server()
-    program = tmp_path / "vllm"
-    program.write_text(PROGRAM.format(python=sys.executable, notes=str(tmp_path / "notes"), port=server.port))
-    program.chmod(0o755)
+    start.server = server
     yield start
-    pids, deadline = (
-        [pid for note in lines(tmp_path / "notes") for pid in note["pids"]],
-        time.monotonic() + 10,
-    )
+
+    pids = []
+    for note in lines(notes):
+        pids += note["pids"]
+    deadline = time.monotonic() + 10
     while any(map(alive, pids)):
         assert time.monotonic() < deadline, "a server has outlived its trainer"
         time.sleep(0.05)

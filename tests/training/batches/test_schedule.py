@@ -17,10 +17,12 @@ pytestmark = pytest.mark.fast
 
 
 class Rows:
-    """Those in `bad` have no answer."""
+    """Stands in for a set of `count` rows, and notes which are read. Those in `bad` have no answer."""
 
     def __init__(self, count, bad):
-        self.count, self.bad, self.read = count, bad, set()
+        self.count = count
+        self.bad = bad
+        self.read = set()
 
     def __len__(self):
         return self.count
@@ -34,6 +36,7 @@ class Rows:
 
 
 def start(count, bad=(), size=3, seed=1234, steps=9, parts=None):
+    """Return the schedule of `count` rows, with batches of `size`, that skips the `bad` ones."""
     limits = SimpleNamespace(seed=seed, global_batch_size=size, train_iters=steps, on_bad_row="skip")
     checked = schedule.CheckedRows(Rows(count, bad), RowCheck(needs_answer=True), limits, None)
     checked.rows.parts = parts or [Part("all", range(count), 1.0)]

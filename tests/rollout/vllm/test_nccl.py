@@ -17,7 +17,7 @@ import torch
 
 from megatron_opdv.errors import RunError
 from tests.rollout.real_server import SERVER_ENVIRONMENT, VLLM, needs_vllm
-from tests.rollout.test_faults import assert_draws, connect
+from tests.rollout.vllm.clients import assert_draws, connect
 
 HEADERS = Path(sysconfig.get_path("purelib"), "nvidia")
 RECORDER = r"""
@@ -57,8 +57,9 @@ WEIGHTS = [("a", torch.tensor([[1.0, 2.0], [3.0, 4.0]]).T), ("b", torch.tensor([
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    folders = [header.parent for name in ("nccl.h", "cuda_runtime.h") for header in HEADERS.rglob(name)]
-    if len(folders) < 2 or not shutil.which("g++") or torch.cuda.is_available():
+    """Compile RECORDER, and return the path of the library."""
+    headers = [*HEADERS.rglob("nccl.h"), *HEADERS.rglob("cuda_runtime.h")]
+    if len(headers) < 2 or not shutil.which("g++") or torch.cuda.is_available():
         pytest.skip("needs g++, the headers in torch's NVIDIA wheels, and no GPU")
     folder = tmp_path_factory.mktemp("nccl")
     # All that nccl.h wants from CUDA is a few type names.
@@ -72,7 +73,7 @@ def library(tmp_path_factory):
         "-xc++",
         "-",
         f"-I{folder}",
-        f"-I{folders[0]}",
+        f"-I{headers[0].parent}",
         "-o",
         folder / "lib.so",
     ]
@@ -82,6 +83,7 @@ def library(tmp_path_factory):
 
 @pytest.fixture
 def calls(library, tmp_path, monkeypatch):
+    """Load the recorder in place of NCCL. Return a function that lists the calls that it has had."""
     monkeypatch.setenv("VLLM_NCCL_SO_PATH", str(library))
     monkeypatch.setenv("CALLS", str(tmp_path / "calls"))
     return lambda: (tmp_path / "calls").read_text().splitlines()

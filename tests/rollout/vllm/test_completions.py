@@ -1,3 +1,5 @@
+"""The images in a request give a server the pixels that we have."""
+
 from functools import cache
 
 import pytest
@@ -20,9 +22,11 @@ def load(folder, limits):
 
 
 def sent(folder, limits, view):
+    """Return our prompt for `view`, and the prompt that a server would build from our request."""
     model, prompts = load(folder, limits)
     ours = prompts.build(view)
-    return ours, prompts.build(view_of(request_body(Request(ours, 0, 0), Sampling(1, 1), model, prompts)))
+    body = request_body(Request(ours, seed=0, row=0), Sampling(n=1, max_tokens=1), model, prompts)
+    return ours, prompts.build(view_of(body))
 
 
 @pytest.mark.parametrize(
@@ -53,7 +57,7 @@ def test_images_travel_small_and_bare(tiny_model, family):
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "smolvlm"])
-def test_a_server_is_told_the_limit_of_a_scaled_prompt(tiny_model, family):
+def test_a_server_is_sent_the_limit_of_a_scaled_prompt(tiny_model, family):
     model, plain = load(tiny_model(family), ImageLimits())
     view = View("<image><image>", (noise(300, 200), noise(50, 40)))
     prompts = load_prompt_builder(model.folder)

@@ -1,0 +1,1 @@
+from tests.rollout.conftest import fake_server  # noqa: F401
