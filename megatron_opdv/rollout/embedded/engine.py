@@ -2,7 +2,6 @@
 
 import gc
 import logging
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -29,25 +28,33 @@ from megatron_opdv.rollout.embedded.runner import Runner
 from megatron_opdv.rollout.embedded.scheduler import Scheduler
 from megatron_opdv.rollout.embedded.stages import Encode
 from megatron_opdv.rollout.embedded.tokens import TokenSampler
-from megatron_opdv.rollout.protocol import Engine, Request, Response, Sampling
+from megatron_opdv.rollout.protocol import Engine, Request, Response, Rollouts, Sampling
 
 log = logging.getLogger(__name__)
 
 DEFAULT_BUDGET = 4 * 2**30  # bytes of cache, where the device's free memory is not known
-EOS_CHECK_INTERVAL = 8  # tokens, on a GPU, where each check makes the host wait
-_CHECKED_TOKENS = 5  # the first from the prompt, one before the capture, and three replays
+EOS_CHECK_INTERVAL = 8  # tokens between checks for ended responses on a GPU, where each is a host sync
+_GRAPH_CHECK_TOKENS = 5  # the first from the prompt, one before the capture, and three replays
 
 
 def encode_images(model: VisionLanguageModel, prompts: Sequence[Prompt]) -> Tensor | None:
-    """The `Encode` that keeps nothing."""
+    """Return the prompts' image features, [levels, visual tokens, hidden], or None. Nothing is cached."""
     pixels = [prompt.pixels for prompt in prompts if prompt.pixels]
-    return model.projector(model.encoder(pixels)) if pixels else None
+    if not pixels:
+        return None
+    return model.projector(model.encoder(pixels))
 
 
 class EmbeddedEngine(Engine):
-    """The model's tensor and pipeline ranks make the same calls, and get the same responses.
+    """Decodes with a Megatron model that is already loaded, in whatever parallel layout it has.
 
-    Replicas that share experts must all call too, with requests of their own or none.
+    The model's tensor and pipeline ranks make the same calls, and get the same responses. Replicas that share
+    experts must all call too, with requests of their own or none.
+
+    Args:
+        source: The model's files, which name its end tokens and the tokens that are never drawn.
+        budget: The bytes that the KV cache and the recurrent states may take on this rank.
+        encode: Makes the features of prompts' images.
     """
 
     def __init__(
@@ -74,72 +81,90 @@ class EmbeddedEngine(Engine):
         self._graphs_are_checked = False
 
     @torch.no_grad()
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Response]]:
-        lengths = [len(request.prompt.token_ids) for request in requests]
-        scheduler = Scheduler(lengths, sampling, self._size, self._budget)
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> Rollouts:
+        """Return `sampling.n` responses for each request, in order. None depends on the other requests."""
+        prompt_lengths = [len(request.prompt.token_ids) for request in requests]
+        scheduler = Scheduler(prompt_lengths, sampling, self._size, self._budget)
         earlier_captures = self.graphs.captures
-        groups: dict[int, list[Response]] = {}
+        finished: dict[int, list[Response]] = {}  # by the request's index
         with self.model.evaluating(), holding_adapters(self.model):
             if requests and self.graphs.enabled and not self._graphs_are_checked:
                 self._check_graphs(requests[0], sampling)
             while batch := scheduler.next_batch():
-                groups |= self._decode({index: requests[index] for index in batch}, sampling, scheduler)
+                rollouts = self._decode([requests[index] for index in batch], sampling, scheduler)
+                for index, responses in zip(batch, rollouts, strict=True):
+                    if index not in scheduler.preempted:
+                        finished[index] = responses
             stages.serve_other_replicas(self.model)
         if self.graphs.captures > earlier_captures:
             torch.cuda.empty_cache()  # only this frees the pool of a graph that is gone
-        return [groups[index] for index in range(len(requests))]
+        return [finished[index] for index in range(len(requests))]
 
     def close(self) -> None:
+        """Let go of the model, so that its memory is freed unless the caller holds it too."""
         del self.model, self._sampler
         gc.collect()  # Megatron's modules lie in reference cycles
 
     def _start(self, requests: Sequence[Request], sampling: Sampling, graphs: Graphs) -> Runner:
+        """Prefill the requests' prompts, and return a runner that has drawn each response's first token."""
         prompts = [self.model.family.prepare(request.prompt) for request in requests]
         prefilled = stages.prefill(self.model, prompts, self._encode)
         seeds = [request.seed for request in requests]
         return Runner(self.model, self._sampler, graphs, prefilled, seeds, sampling)
 
-    def _decode(
-        self, batch: dict[int, Request], sampling: Sampling, scheduler: Scheduler
-    ) -> dict[int, list[Response]]:
-        """The responses by request index, without those of the requests that the scheduler postponed."""
-        request_of = [index for index in batch for _ in range(sampling.n)]  # of each response
-        postponed: set[int] = set()
-        with closing(self._start(list(batch.values()), sampling, self.graphs)) as runner:
+    def _decode(self, requests: Sequence[Request], sampling: Sampling, scheduler: Scheduler) -> Rollouts:
+        """Decode the scheduler's present batch to its end, and return the responses to each of `requests`.
+
+        Those to a request that the scheduler preempted are unfinished, and must be dropped.
+        """
+        with closing(self._start(requests, sampling, self.graphs)) as runner:
             while runner.length < sampling.max_tokens:
-                # After two tokens too, as short answers are then done before anything is captured.
-                if runner.is_full or runner.length == 2 or (runner.length - 1) % self._check_interval == 0:
+                if self._is_check_due(runner):
                     running = runner.running()
                     if not running:
                         break
-                    if runner.length > scheduler.capacity:
-                        postponed.update(scheduler.grow(Counter(request_of[number] for number in running)))
-                        running = [number for number in running if request_of[number] not in postponed]
+                    running = scheduler.schedule(running, runner.length)
                     if runner.is_full or self._should_shrink(runner, running):
                         runner.keep(running, scheduler.capacity)
                 runner.step()
             token_ids, logprobs = runner.tables()
 
-        responses = map(self._response, token_ids.tolist(), logprobs.tolist())
-        groups = zip(batch, batched(responses, sampling.n), strict=True)
-        return {index: list(group) for index, group in groups if index not in postponed}
+        responses = map(self._cut_at_end, token_ids.tolist(), logprobs.tolist())
+        return [list(group) for group in batched(responses, sampling.n)]
+
+    def _is_check_due(self, runner: Runner) -> bool:
+        """Return whether to read back which responses have ended, before the next pass."""
+        if runner.is_full:
+            return True
+        if runner.length == 2:  # so that short answers are done before anything is captured
+            return True
+        passes = runner.length - 1
+        return passes % self._check_interval == 0
 
     def _should_shrink(self, runner: Runner, running: list[int]) -> bool:
-        """Dropping ended responses copies the cache. With graphs they stay, as a new capture costs more."""
-        return not self.graphs.enabled and 8 * len(running) <= 7 * len(runner.responses)
+        """Return whether to drop the ended responses from the batch, which copies the cache.
 
-    def _response(self, token_ids: list[int], logprobs: list[float]) -> Response:
-        end = next((index + 1 for index, token in enumerate(token_ids) if token in self._end_ids), None)
-        return Response(tuple(token_ids[:end]), tuple(logprobs[:end]), truncated=end is None)
+        That pays once an eighth of them have ended. With graphs they stay, as a new capture costs more.
+        """
+        if self.graphs.enabled:
+            return False
+        return 8 * len(running) <= 7 * len(runner.responses)
+
+    def _cut_at_end(self, token_ids: list[int], logprobs: list[float]) -> Response:
+        """Return a row of the runner's tables as a response, without what follows its first end token."""
+        for length, token in enumerate(token_ids, start=1):
+            if token in self._end_ids:
+                return Response(tuple(token_ids[:length]), tuple(logprobs[:length]))
+        return Response(tuple(token_ids), tuple(logprobs), truncated=True)
 
     def _check_graphs(self, request: Request, sampling: Sampling) -> None:
         """Decode a few tokens with and without a graph, and give graphs up if the two differ."""
 
         def decode(graphs: Graphs) -> tuple[Tensor, Tensor]:
-            short = replace(sampling, max_tokens=_CHECKED_TOKENS)
+            short = replace(sampling, max_tokens=_GRAPH_CHECK_TOKENS)
             with closing(self._start([request], short, graphs)) as runner:
-                runner.keep(runner.responses, _CHECKED_TOKENS)
-                while runner.length < _CHECKED_TOKENS:
+                runner.keep(runner.responses, _GRAPH_CHECK_TOKENS)
+                while runner.length < _GRAPH_CHECK_TOKENS:
                     runner.step()
                 return runner.tables()
 
@@ -147,20 +172,34 @@ class EmbeddedEngine(Engine):
         plain_ids, plain_logprobs = decode(Graphs(enabled=False))
         token_ids, logprobs = decode(self.graphs)
         error = largest_error([logprobs], [plain_logprobs])
-        if not (torch.equal(token_ids, plain_ids) and error < tolerance(logprobs.dtype)):
+        replay_is_right = torch.equal(token_ids, plain_ids) and error < tolerance(logprobs.dtype)
+        if not replay_is_right:
             self.graphs.give_up("a replayed pass did not give what the plain pass gives")
         elif self.graphs.enabled:
             log.info("The sampler decodes through CUDA graphs.")
 
 
 def load_engine(source: HfModel, bf16: bool, budget: float | None = None) -> EmbeddedEngine:
-    """An engine with a model of its own, in one process. On a GPU its cache may take half of what is left."""
+    """Load a model in this one process, and return an engine for it.
+
+    Args:
+        bf16: Whether to run in bfloat16, and not in float32.
+        budget: The bytes that its cache may take. By default, half of the GPU memory that the weights leave.
+    """
     family = family_of(source.config)
     layout = Layout(bf16=bf16)
     check_tensors(family, source)
     world = World(layout, timedelta(hours=1))
     check_kernels([family], layout, world.device, training=False)
-    model = VisionLanguageModel(family, layout, world.dims).to(world.device).requires_grad_(False)
+    model = VisionLanguageModel(family, layout, world.dims).to(world.device)
+    model.requires_grad_(False)
     load_weights(model, source)
-    free = torch.cuda.mem_get_info()[0] / 2 if world.device.type == "cuda" else DEFAULT_BUDGET
-    return EmbeddedEngine(model, source, layout, budget or free)
+    return EmbeddedEngine(model, source, layout, budget or _default_budget(world.device))
+
+
+def _default_budget(device: torch.device) -> float:
+    """Return the bytes of cache for an engine that has the device to itself."""
+    if device.type != "cuda":
+        return DEFAULT_BUDGET
+    free_bytes, _ = torch.cuda.mem_get_info()
+    return free_bytes / 2

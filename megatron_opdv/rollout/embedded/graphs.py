@@ -1,4 +1,4 @@
-"""Replays a decoding pass as a CUDA graph, so that the host launches one thing a token and not a thousand."""
+"""Replays a decoding pass as a CUDA graph, so that a token takes one launch and not a thousand."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ type Pass = Callable[[], None]
 
 
 def obstacle_to_graphs(model: VisionLanguageModel) -> str | None:
-    """Why a decoding pass of this model cannot be captured, or None if it can."""
+    """Return why a decoding pass of this model cannot be captured, or None if it can."""
     if model.family.experts:
         return "the host must read how many tokens each expert gets"
     if model.dims.tensor.size() > 1 or model.dims.pipeline.size() > 1:
@@ -25,17 +25,26 @@ def obstacle_to_graphs(model: VisionLanguageModel) -> str | None:
 
 
 class Graphs:
-    """An engine's use of CUDA graphs, which ends at the first fault."""
+    """An engine's use of CUDA graphs, which ends at the first fault.
+
+    Attributes:
+        enabled: Whether passes are captured.
+        captures: How many have been so far.
+    """
 
     def __init__(self, enabled: bool) -> None:
         self.enabled = enabled
         self.captures = 0
 
     def replaying(self, run_pass: Pass) -> Pass:
-        """`run_pass` as a graph if that is enabled. It must read and write the same tensors at every call."""
+        """Return a function that does what `run_pass` does, by replaying a graph if that is enabled.
+
+        `run_pass` must read and write the same tensors at every call.
+        """
         return _GraphedPass(run_pass, self) if self.enabled else run_pass
 
     def give_up(self, reason: str) -> None:
+        """Capture no more passes, and warn of it."""
         self.enabled = False
         log.warning("The sampler decodes without CUDA graphs, which is slower: %s.", reason)
 
@@ -63,7 +72,10 @@ class _GraphedPass:
             self._graph.replay()
 
     def _capture(self) -> None:
-        """A capture runs no kernel, so after one that fails the pass can still be run as it is."""
+        """Record the pass as a graph, or give graphs up if that fails.
+
+        A capture runs no kernel, so after one that fails the pass can still be run as it is.
+        """
         # A graph has a memory pool of its own, and the allocator cannot free cached blocks for it meanwhile.
         # `torch.cuda.graph` does this too, but it would also drop the pinned memory that the loader reuses.
         torch.cuda.synchronize()
@@ -90,7 +102,7 @@ def _capture_stream() -> torch.cuda.Stream:
 
 @contextmanager
 def _on_capture_stream() -> Iterator[None]:
-    """CUDA cannot capture its default stream. The block's work stays in order with what is around it."""
+    """Run the block on a side stream, in order with the work around it. CUDA cannot capture its default."""
     stream = _capture_stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):

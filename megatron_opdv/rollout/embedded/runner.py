@@ -18,11 +18,18 @@ from megatron_opdv.rollout.protocol import Sampling
 
 
 class Runner:
-    """Responses are numbered prompt by prompt, `sampling.n` for each.
+    """Draws the responses to prefilled prompts. They are numbered prompt by prompt, `sampling.n` for each.
 
     It starts with the first token of each drawn. `keep` then forms the batch, and `step` draws the next
     token of every row. A response that has ended stays in the batch until the next `keep`: it draws tokens
     that nobody reads, and no other row sees them.
+
+    Args:
+        seeds: For each prompt, the seed of its responses' random numbers.
+
+    Attributes:
+        length: The tokens drawn so far for each response in the batch.
+        responses: The number of the response in each row of the batch.
     """
 
     def __init__(
@@ -40,18 +47,19 @@ class Runner:
         self._sampling = sampling
         self._cache = prefilled.cache
         self._pass: Pass | None = None
-        self.length = 1  # tokens drawn for each response in the batch
-        self.responses = list(range(len(seeds) * sampling.n))  # the response in each row of the batch
+        self.length = 1
+        self.responses = list(range(len(seeds) * sampling.n))
         self._cache_rows = [response // sampling.n for response in self.responses]
 
-        # [max tokens, all responses]. Random numbers are fixed here, so none depends on what shares a batch.
+        # Tables of [max tokens, all responses]. The random numbers are fixed here, so that no response
+        # depends on what shares its batch.
         uniforms = torch.cat([_uniforms(seed, sampling) for seed in seeds], dim=1)
         self._uniforms = upload(uniforms, model.device)
         self._token_ids = torch.zeros_like(self._uniforms, dtype=torch.long)
         self._logprobs = torch.zeros_like(self._uniforms, dtype=torch.float32)
 
-        # [rows of the batch]
-        self._table_indices = upload(self.responses, model.device)  # of the next token, in the tables above
+        # The state of each row of the batch, [rows].
+        self._table_indices = upload(self.responses, model.device)  # of its next token, in a flat table
         self._positions = prefilled.next_positions.repeat_interleave(sampling.n)
         self._last_tokens = torch.zeros_like(self._positions)
         self._ended = torch.zeros_like(self._positions, dtype=torch.bool)
@@ -59,20 +67,25 @@ class Runner:
 
     @property
     def is_full(self) -> bool:
-        """Whether the cache has no room for another pass."""
+        """Whether the cache lacks the capacity for another pass."""
         return self.length > self._cache.capacity
 
     def running(self) -> list[int]:
-        """The responses in the batch that have not ended. The host waits for the device."""
+        """Return the responses in the batch that have not ended. This is a host sync."""
         flags = self._ended.tolist()
         return [response for response, ended in zip(self.responses, flags, strict=True) if not ended]
 
     def keep(self, responses: list[int], capacity: int) -> None:
-        """Go on with these responses alone, with room for `capacity` tokens in each. The buffers move."""
+        """Go on with these responses alone, in a cache of `capacity` tokens for each.
+
+        The buffers move, so any graph is dropped, and the next steps capture a new one.
+        """
         self._pass = None
         row_of = {response: row for row, response in enumerate(self.responses)}
         rows = [row_of[response] for response in responses]
-        self._cache.keep([self._cache_rows[row] for row in rows], self.length - 1, capacity)
+        cache_rows = [self._cache_rows[row] for row in rows]
+        cached_tokens = self.length - 1  # the newest token has not been through the model
+        self._cache.keep(cache_rows, cached_tokens, capacity)
         self._cache_rows = list(range(len(rows)))
         self.responses = responses
 
@@ -90,21 +103,27 @@ class Runner:
         self.length += 1
 
     def run_pass(self) -> None:
-        """The device's work for one token. It changes nothing on the host, as a replay would not."""
+        """Do the device's work for one token. It changes nothing on the host, as a replay would not."""
         self._cache.advance()
         hidden = stages.forward(self._model, self._last_tokens, self._positions.expand(3, -1), self._cache)
         self._positions += 1
         self._draw(hidden)
 
     def tables(self) -> tuple[Tensor, Tensor]:
-        """Token ids and log-probabilities on the host, [all responses, length]. They go on past an end."""
-        return self._token_ids[: self.length].T.cpu(), self._logprobs[: self.length].T.cpu()
+        """Return the token ids and their log-probabilities, each [all responses, length], on the host.
+
+        What follows a response's first end token has no meaning.
+        """
+        token_ids = self._token_ids[: self.length].T.cpu()
+        logprobs = self._logprobs[: self.length].T.cpu()
+        return token_ids, logprobs
 
     def close(self) -> None:
         """Drop the graph. The pass refers back to this runner, which would keep the cache alive."""
         self._pass = None
 
     def _draw(self, hidden: Tensor) -> None:
+        """Draw each row's next token from its hidden state, [rows, hidden], and write it to the tables."""
         indices = self._table_indices
         uniforms = self._uniforms.view(-1).index_select(0, indices)
         tokens, logprobs = self._sampler.draw(hidden, uniforms, self._sampling)
@@ -112,9 +131,10 @@ class Runner:
         self._logprobs.view(-1).index_copy_(0, indices, logprobs)
         self._last_tokens.copy_(tokens)
         self._ended |= self._sampler.is_end(tokens)
-        self._table_indices += self._uniforms.shape[1]
+        self._table_indices += self._uniforms.shape[1]  # one line down the tables
 
 
 def _uniforms(seed: int, sampling: Sampling) -> Tensor:
+    """Return the random number of every token of one prompt's responses, [max tokens, n], in float64."""
     generator = torch.Generator().manual_seed(seed)
     return torch.rand(sampling.max_tokens, sampling.n, generator=generator, dtype=torch.float64)

@@ -19,18 +19,21 @@ PREFILL_TOKENS = 4096  # in one pass; a longer prompt goes alone
 
 
 class Prefilled(NamedTuple):
+    """What the prefill of a batch of prompts leaves for decoding."""
+
     cache: DecodeContext
     last_hidden: Tensor  # [prompts, hidden]: the state of each prompt's last token
     next_positions: Tensor  # [prompts]: the position of each prompt's first response token
 
 
 def upload(values: Sequence[int] | Tensor, device: torch.device) -> Tensor:
+    """Copy integers or a host tensor to the device, without making the host wait."""
     tensor = values if isinstance(values, Tensor) else torch.tensor(values)
     return tensor.to(device, non_blocking=True)
 
 
 def prefill(model: VisionLanguageModel, prompts: Sequence[Prompt], encode: Encode) -> Prefilled:
-    """Pass prepared prompts through the model, and keep what their responses need."""
+    """Pass prompts from `Family.prepare` through the model, in chunks, and keep what decoding needs."""
     device = model.device
     cache = PrefillContext()
     last_hidden = []
@@ -38,8 +41,9 @@ def prefill(model: VisionLanguageModel, prompts: Sequence[Prompt], encode: Encod
     for chunk in _chunks(prompts):
         token_ids = torch.cat([prompt.token_ids for prompt in chunk])
         positions = [model.family.positions(prompt) for prompt in chunk]
-        next_positions += [int(own.max()) + 1 for own in positions]
-        visual_rows = (token_ids == model.family.config.image_token_id).nonzero()[:, 0]
+        next_positions += [int(prompt_positions.max()) + 1 for prompt_positions in positions]
+        is_visual = token_ids == model.family.config.image_token_id
+        visual_rows = is_visual.nonzero()[:, 0]
         lengths = [len(prompt.token_ids) for prompt in chunk]
         cache.start_pass(lengths, device)
         visual = encode(model, chunk) if model.pre_process else None
@@ -70,7 +74,18 @@ def forward(
     visual_rows: Tensor | None = None,
     visual: Tensor | None = None,
 ) -> Tensor:
-    """Return the final hidden states, [tokens, hidden]; before the last stage, [tokens, 0]."""
+    """Run one pass through all pipeline stages. Every rank of the replica calls it.
+
+    Args:
+        token_ids: [tokens].
+        positions: [3, tokens].
+        cache: What the attention and recurrent layers read and extend.
+        visual_rows: The tokens whose embeddings are image features, [visual tokens].
+        visual: Those features, [levels, visual tokens, hidden]. Only the first stage needs them.
+
+    Returns:
+        The final hidden states, [tokens, hidden]; before the last stage, [tokens, 0].
+    """
     model.all_reduce_max(1)  # tells the replicas that share its experts of this pass
     return _through_stages(model, token_ids, positions, cache, visual_rows, visual)
 
@@ -81,7 +96,7 @@ def serve_other_replicas(model: VisionLanguageModel) -> None:
         cache = PrefillContext()
         cache.start_pass([1], model.device)
         zero = upload([0], model.device)
-        _through_stages(model, zero, zero.expand(3, -1), cache, None, None)
+        _through_stages(model, zero, zero.expand(3, -1), cache, visual_rows=None, visual=None)
 
 
 def _through_stages(
@@ -92,14 +107,16 @@ def _through_stages(
     visual_rows: Tensor | None,
     visual: Tensor | None,
 ) -> Tensor:
+    """Receive the previous stage's output, run this stage, and send its output on. See `forward`."""
     pipeline = model.dims.pipeline
     count = len(token_ids)
     sequence_shards = model.dims.tensor.size() if model.config.sequence_parallel else 1
-    if padding := -count % sequence_shards:
+    padding = -count % sequence_shards
+    if padding:
         token_ids = functional.pad(token_ids, (0, padding))
         positions = functional.pad(positions, (0, padding))
     if not model.pre_process:
-        shape = len(token_ids) // sequence_shards, 1, model.config.hidden_size
+        shape = (len(token_ids) // sequence_shards, 1, model.config.hidden_size)
         received = torch.empty(shape, dtype=model.config.params_dtype, device=model.device)
         dist.recv(received, group=pipeline, group_src=pipeline.rank() - 1)
         model.set_input_tensor([received])
@@ -111,6 +128,7 @@ def _through_stages(
 
 
 def _chunks(prompts: Sequence[Prompt]) -> Iterator[list[Prompt]]:
+    """Yield the prompts in order, in lists of at most PREFILL_TOKENS tokens. A longer one goes alone."""
     chunk: list[Prompt] = []
     tokens = 0
     for prompt in prompts:

@@ -15,7 +15,12 @@ LOGIT_ROWS = 128  # responses whose logits exist at a time
 
 
 class TokenSampler:
-    """Every tensor and pipeline rank calls it, and all get the same tokens."""
+    """Turns final hidden states into tokens. Every tensor and pipeline rank calls it, and all get the same.
+
+    Args:
+        banned_ids: Tokens that are never drawn, such as image placeholders.
+        end_ids: Tokens that end a response.
+    """
 
     def __init__(self, model: VisionLanguageModel, banned_ids: Sequence[int], end_ids: Sequence[int]) -> None:
         self._model = model
@@ -27,15 +32,19 @@ class TokenSampler:
 
         Args:
             hidden: The final hidden states, [responses, hidden].
-            uniforms: A number between 0 and 1 for each response, in float64.
+            uniforms: A number between 0 and 1 for each response, [responses], in float64.
 
         Returns:
-            The tokens, and their log-probabilities before any ban, temperature or top-p.
+            The tokens, and their log-probabilities before any ban, temperature or top-p. Both [responses].
         """
         dims = self._model.dims
         if dims.last_stage:
             chunks = zip(hidden.split(LOGIT_ROWS), uniforms.split(LOGIT_ROWS), strict=True)
-            drawn = torch.cat([self._choose(self._logprobs(rows), own, sampling) for rows, own in chunks])
+            drawn_chunks = []
+            for hidden_chunk, uniforms_chunk in chunks:
+                # Inline, so that one chunk's log-probabilities are freed before the next's are made.
+                drawn_chunks.append(self._choose(self._logprobs(hidden_chunk), uniforms_chunk, sampling))
+            drawn = torch.cat(drawn_chunks)
             if dims.tensor.size() > 1:  # a GPU's running sums may round differently on each rank
                 dist.broadcast(drawn, group=dims.tensor, group_src=0)
         else:
@@ -45,32 +54,59 @@ class TokenSampler:
         return drawn[:, 0].long(), drawn[:, 1].float()
 
     def is_end(self, tokens: Tensor) -> Tensor:
+        """Return whether each of the tokens, [responses], ends a response."""
         return (tokens[:, None] == self._end_ids).any(1)
 
     def _logprobs(self, hidden: Tensor) -> Tensor:
-        """From float32 logits, as the loss has them."""
+        """Return the log-softmax of float32 logits, as the loss has them, [responses, vocabulary]."""
         weight = self._model.head_weight
         group = self._model.dims.tensor
-        logits = write_logits(hidden.new_empty(len(hidden), len(weight), dtype=torch.float32), hidden, weight)
+        logits = hidden.new_empty(len(hidden), len(weight), dtype=torch.float32)
+        logits = write_logits(logits, hidden, weight)
         if group.size() > 1:
             shards = [torch.empty_like(logits) for _ in range(group.size())]
             dist.all_gather(shards, logits, group=group)
             logits = torch.cat(shards, dim=1)
-        return logits[:, : self._model.family.text.vocab_size].log_softmax(-1)
+        unpadded = logits[:, : self._model.family.text.vocab_size]
+        return unpadded.log_softmax(-1)
 
     def _choose(self, logprobs: Tensor, uniforms: Tensor, sampling: Sampling) -> Tensor:
-        """[responses, 2] in float64: each token and its log-probability, so that one broadcast takes both."""
+        """Choose a token from each row of `logprobs`, [responses, vocabulary].
+
+        Returns:
+            Each token and its log-probability, [responses, 2] in float64, so that one broadcast takes both.
+        """
         scores = logprobs.index_fill(1, self._banned_ids, -torch.inf)
         if sampling.temperature == 0:
             tokens = scores.argmax(-1, keepdim=True)
         else:
+            # The probabilities take the name, so that the tensor before them is freed.
             scores = scores.div_(sampling.temperature).softmax(-1)
             if sampling.top_p < 1:
-                descending = scores.sort(descending=True).values
-                last_kept = (descending.cumsum(-1)[:, :-1] < sampling.top_p).sum(-1, keepdim=True)
-                scores.masked_fill_(scores < descending.gather(1, last_kept), 0)
-            cumulative = scores.cumsum(-1, dtype=torch.float64)
-            tokens = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
-            # Weights that are not finite must show as such a gradient, not as an index out of range.
-            tokens.clamp_(max=cumulative.shape[1] - 1)
-        return torch.cat([tokens.double(), logprobs.gather(1, tokens).double()], dim=1)
+                _keep_nucleus_(scores, sampling.top_p)
+            tokens = _invert_cumulative(scores, uniforms)
+        token_logprobs = logprobs.gather(1, tokens)
+        return torch.cat([tokens.double(), token_logprobs.double()], dim=1)
+
+
+def _keep_nucleus_(probabilities: Tensor, top_p: float) -> None:
+    """Zero, in place, all but the likeliest tokens of each row that together reach `top_p`. Ties stay."""
+    descending = probabilities.sort(descending=True).values
+    is_short_of_top_p = descending.cumsum(-1)[:, :-1] < top_p
+    last_kept = is_short_of_top_p.sum(-1, keepdim=True)
+    threshold = descending.gather(1, last_kept)
+    probabilities.masked_fill_(probabilities < threshold, 0)
+
+
+def _invert_cumulative(probabilities: Tensor, uniforms: Tensor) -> Tensor:
+    """Return the token at which each row's running sum passes its random share of the total, [responses, 1].
+
+    Args:
+        probabilities: [responses, vocabulary]. A row need not add up to 1.
+        uniforms: Numbers between 0 and 1, [responses].
+    """
+    cumulative = probabilities.cumsum(-1, dtype=torch.float64)
+    thresholds = uniforms[:, None] * cumulative[:, -1:]
+    tokens = torch.searchsorted(cumulative, thresholds, right=True)
+    # Weights that are not finite must show as such a gradient, not as an index out of range.
+    return tokens.clamp_(max=cumulative.shape[1] - 1)
