@@ -13,7 +13,10 @@ PROGRESS_INTERVAL = 15.0  # seconds
 
 
 def in_background[T](work: Callable[[], T]) -> Future[T]:
-    """In a daemon thread: an executor's would let a hung server, disk or rank hold up the exit."""
+    """Start `work` in a thread, and return the future of its result or exception.
+
+    The thread is a daemon: an executor's would let a hung server, disk or rank hold up the exit.
+    """
     future: Future[T] = Future()
 
     def run() -> None:

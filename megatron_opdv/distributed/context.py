@@ -1,7 +1,7 @@
 """Context parallelism, as in Ulysses.
 
-Each rank holds an equal stretch of a row's tokens. Where tokens mix, ranks exchange those for a share of the
-heads, so that attention and recurrence see whole segments.
+Each rank holds an equal, contiguous shard of a row's tokens. Before an attention or recurrent layer, ranks
+exchange their token shards for shards of the heads, so that the layer sees whole segments.
 """
 
 import math
@@ -15,73 +15,104 @@ from torch.nn import functional
 
 @dataclass(frozen=True)
 class ContextParallel:
-    """With no group, one rank has all the tokens, and nothing here does any work."""
+    """The context-parallel ranks, and their differentiable collectives.
+
+    Attributes:
+        group: Their process group. With None, one rank has all the tokens, and nothing here does any work.
+    """
 
     group: ProcessGroup | None = None
 
     @property
     def size(self) -> int:
+        """The number of context-parallel ranks."""
         return self.group.size() if self.group else 1
 
     @property
     def rank(self) -> int:
+        """This rank's index among the context-parallel ranks."""
         return self.group.rank() if self.group else 0
 
     def shard_length(self, count: int) -> int:
-        return -(-count // self.size)
+        """Return the length of each rank's shard of `count` items, rounded up."""
+        return (count + self.size - 1) // self.size
 
     def shard(self, x: Tensor, unit: int = 1) -> Tensor:
-        """This rank's stretch of the first dimension, in whole units, with zeros past its end."""
-        length = self.shard_length(len(x) // unit) * unit
-        own = x[self.rank * length : (self.rank + 1) * length] if self.group else x
-        return (
-            own
-            if len(own) == length
-            else functional.pad(own, (0, 0) * (x.dim() - 1) + (0, length - len(own)))
-        )
+        """Return this rank's shard of the first dimension of `x`, padded with zeros past the end of `x`.
 
-    def all_gather(self, own: Tensor) -> Tensor:
-        """All ranks' stretches, of which each rank may use another part."""
+        Args:
+            unit: So many consecutive items stay on one rank, as the patches of one visual token must.
+        """
+        length = self.shard_length(len(x) // unit) * unit
+        local = x[self.rank * length : (self.rank + 1) * length] if self.group else x
+        if len(local) == length:
+            return local
+        return _pad_with_zeros(local, dim=0, count=length - len(local))
+
+    def all_gather(self, local: Tensor) -> Tensor:
+        """Concatenate all ranks' shards along the first dimension.
+
+        The backward pass sums the ranks' gradients, so each may use another part of the result.
+        """
         if not self.group:
-            return own
-        return tensor_parallel.gather_from_sequence_parallel_region(own.contiguous(), group=self.group)
+            return local
+        return tensor_parallel.gather_from_sequence_parallel_region(local.contiguous(), group=self.group)
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """The ranks' sum, of which each may use another part."""
+        """Sum `x` over the ranks.
+
+        The backward pass sums the ranks' gradients too, so each may use another part of the result.
+        """
         if not self.group:
             return x
         total = tensor_parallel.reduce_from_tensor_model_parallel_region(x, self.group)
         return tensor_parallel.copy_to_tensor_model_parallel_region(total, self.group)
 
     def to_heads(self, x: Tensor, served: int) -> Tensor:
-        """From [own tokens, heads, ...] to [all tokens, own heads, ...].
+        """Exchange [local tokens, heads, ...] for [all tokens, local heads, ...].
 
-        Each head may serve several of `served` others, as a key head does query heads.
+        Args:
+            served: The number of query (or value) heads that the heads of `x` serve. It is a multiple of
+                their own number, as one key head may serve several.
         """
         if not self.group:
             return x
-        return tensor_parallel.all_to_all(self.group, self._by_rank(x, served)).flatten(0, 1)
+        return tensor_parallel.all_to_all(self.group, self._split_heads(x, served)).flatten(0, 1)
 
     def to_tokens(self, x: Tensor, heads: int) -> Tensor:
-        """And back."""
+        """Exchange [all tokens, local heads, ...] for [local tokens, `heads`, ...]: undo `to_heads`."""
         if not self.group:
             return x
         by_rank = tensor_parallel.all_to_all(self.group, x.unflatten(0, (self.size, -1)))
         return by_rank.transpose(0, 1).flatten(1, 2)[:, :heads]
 
     def local_heads(self, weight: Tensor, served: int) -> Tensor:
-        """Of [heads, ...], those that `to_heads` gives this rank."""
-        return self._by_rank(weight[None], served)[self.rank, 0] if self.group else weight
+        """Of a weight [heads, ...], return the [local heads, ...] that `to_heads` gives this rank."""
+        if not self.group:
+            return weight
+        return self._split_heads(weight[None], served)[self.rank, 0]
 
-    def _by_rank(self, x: Tensor, served: int) -> Tensor:
-        """Where heads do not divide, shared ones are repeated, and heads of zeros fill the last ranks."""
+    def _split_heads(self, x: Tensor, served: int) -> Tensor:
+        """Reshape [tokens, heads, ...] to [ranks, tokens, local heads, ...].
+
+        Where the ranks do not divide the heads, shared heads are repeated, and zeros fill the last ranks.
+        """
         heads = x.shape[1]
-        repeats = served // heads if served % self.size else self.size // math.gcd(heads, self.size)
+        repeats = self.size // math.gcd(heads, self.size)  # the fewest that the ranks divide
+        if served % self.size:
+            repeats = served // heads  # one for each served head, so that both are padded alike
         if repeats > 1:
             x = x.repeat_interleave(repeats, dim=1)
-        if spare := -x.shape[1] % self.size:
-            x = functional.pad(x, (0, 0) * (x.dim() - 2) + (0, spare))
+        missing = -x.shape[1] % self.size
+        if missing:
+            x = _pad_with_zeros(x, dim=1, count=missing)
         return x.unflatten(1, (self.size, -1)).transpose(0, 1)
 
 
 NO_CONTEXT_PARALLEL = ContextParallel()
+
+
+def _pad_with_zeros(x: Tensor, dim: int, count: int) -> Tensor:
+    """Append `count` zeros along `dim`."""
+    later_dims = x.dim() - dim - 1
+    return functional.pad(x, (0, 0) * later_dims + (0, count))

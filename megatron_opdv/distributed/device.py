@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -13,45 +13,14 @@ from torch import Tensor
 
 from megatron_opdv.gpu import has_gpu
 
+_ONEDNN_MIN_MULTIPLICATIONS = 1 << 25
+_NORM_CHUNK = 1 << 18  # elements
+
 
 @cache
 def prepare() -> torch.device:
     """Return this process's device, with Megatron-Core ready to use it."""
-    from megatron.core.optimizer import clip_grads
-
-    if has_gpu():
-        if clip_grads.l2_norm_impl.__name__ == "local_multi_tensor_l2_norm":
-            clip_grads.l2_norm_impl = _l2_norm_on_gpu  # Megatron's waits for the GPU once per parameter
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
-        torch.cuda.set_device(device)
-        return device
-    import megatron.core.distributed
-    import megatron.core.pipeline_parallel.schedules  # noqa: F401
-    from megatron.core.tensor_parallel import random
-    from megatron.core.transformer.moe import token_dispatcher
-
-    cuda = _overlay(
-        torch.cuda,
-        current_device=lambda: "cpu",
-        current_stream=torch.cpu.current_stream,
-        Stream=_Stream,
-        stream=torch.cpu.stream,
-        synchronize=lambda: None,
-        is_current_stream_capturing=lambda: False,
-    )
-    # Only Megatron's modules see this torch, so no other operation pays for it.
-    stand_in = _overlay(torch, cuda=cuda, tensor=_on_cpu(torch.tensor), zeros=_on_cpu(torch.zeros))
-    if torch.backends.cpu.get_cpu_capability() == "AVX512" and os.environ.get("OPDV_ONEDNN") != "0":
-        vars(stand_in)["matmul"] = _onednn_matmul
-    for name, module in list(sys.modules.items()):
-        if name.startswith("megatron.core") and vars(module).get("torch") is torch:
-            vars(module)["torch"] = stand_in
-    # No layer of ours draws random numbers, so there is no generator state to keep.
-    random.initialize_rng_tracker(inference_rng_tracker=True)
-    random._get_cuda_rng_state = random._set_cuda_rng_state = lambda *_, **__: None
-    clip_grads.l2_norm_impl = _l2_norm
-    token_dispatcher.maybe_move_tensor_to_cpu = _on_host
-    return torch.device("cpu")
+    return _prepare_gpu() if has_gpu() else _prepare_cpu()
 
 
 @contextmanager
@@ -59,7 +28,8 @@ def cuda_type_names(parameters: Iterable[Tensor]) -> Iterator[None]:
     """Make CPU parameters report CUDA type names, as Megatron's optimizers group parameters by those."""
     on_cpu = [parameter for parameter in parameters if not parameter.is_cuda]
     for parameter in on_cpu:
-        vars(parameter)["type"] = parameter.type().replace("torch.", "torch.cuda.").__str__
+        cuda_name = parameter.type().replace("torch.", "torch.cuda.")
+        vars(parameter)["type"] = partial(str, cuda_name)
     try:
         yield
     finally:
@@ -67,25 +37,84 @@ def cuda_type_names(parameters: Iterable[Tensor]) -> Iterator[None]:
             del vars(parameter)["type"]
 
 
+def _prepare_gpu() -> torch.device:
+    from megatron.core.optimizer import clip_grads
+
+    if clip_grads.l2_norm_impl.__name__ == "local_multi_tensor_l2_norm":
+        clip_grads.l2_norm_impl = _l2_norm_on_gpu  # Megatron's waits for the GPU once per parameter
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+    torch.cuda.set_device(device)
+    return device
+
+
+def _prepare_cpu() -> torch.device:
+    """Replace what Megatron's modules take from CUDA. They must all be imported first."""
+    import megatron.core.distributed
+    import megatron.core.pipeline_parallel.schedules  # noqa: F401
+    from megatron.core.optimizer import clip_grads
+    from megatron.core.tensor_parallel import random
+    from megatron.core.transformer.moe import token_dispatcher
+
+    # Only Megatron's modules see this torch, so no other operation pays for it.
+    stand_in = _torch_for_cpu()
+    for name, module in list(sys.modules.items()):
+        if name.startswith("megatron.core") and vars(module).get("torch") is torch:
+            vars(module)["torch"] = stand_in
+    # No layer of ours draws random numbers, so there is no generator state to keep.
+    random.initialize_rng_tracker(inference_rng_tracker=True)
+    random._get_cuda_rng_state = _do_nothing
+    random._set_cuda_rng_state = _do_nothing
+    clip_grads.l2_norm_impl = _l2_norm
+    token_dispatcher.maybe_move_tensor_to_cpu = _on_host
+    return torch.device("cpu")
+
+
+def _torch_for_cpu() -> ModuleType:
+    """A copy of the `torch` module whose CUDA devices and streams are the CPU's."""
+    cuda = _overlay(
+        torch.cuda,
+        current_device=lambda: "cpu",
+        current_stream=torch.cpu.current_stream,
+        Stream=_Stream,
+        stream=torch.cpu.stream,
+        synchronize=_do_nothing,
+        is_current_stream_capturing=lambda: False,
+    )
+    stand_in = _overlay(torch, cuda=cuda, tensor=_on_cpu(torch.tensor), zeros=_on_cpu(torch.zeros))
+    if torch.backends.cpu.get_cpu_capability() == "AVX512" and os.environ.get("OPDV_ONEDNN") != "0":
+        vars(stand_in)["matmul"] = _onednn_matmul
+    return stand_in
+
+
 class _Stream(torch.cpu.Stream):
-    """The experts' dispatcher waits for an event of one."""
+    """A CPU stream that can record an event, as the experts' token dispatcher waits for one."""
 
     def record_event(self) -> Any:
         return torch.cpu.Event()
 
 
+def _do_nothing(*_args: Any, **_kwargs: Any) -> None:
+    pass
+
+
 def _on_host(value: Any, as_numpy: bool = False, **_: Any) -> Any:
-    """Megatron's leaves a CPU tensor as it is, which a collective does not take for its sizes."""
+    """Stands in for Megatron's `maybe_move_tensor_to_cpu`.
+
+    That leaves a CPU tensor as it is even with `as_numpy`, and a collective takes no tensor for its sizes.
+    """
     return value.numpy() if as_numpy and isinstance(value, Tensor) else value
 
 
 def _overlay(module: ModuleType, **overrides: Any) -> ModuleType:
+    """A new module with the attributes of `module`, but for `overrides`."""
     overlay = ModuleType(module.__name__)
     vars(overlay).update(vars(module), __getattr__=lambda name: getattr(module, name), **overrides)
     return overlay
 
 
 def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Wrap a tensor factory, so that `device="cuda"` gives a CPU tensor."""
+
     def make(*args: Any, device: Any = None, **kwargs: Any) -> Tensor:
         return factory(*args, device="cpu" if device == "cuda" else device, **kwargs)
 
@@ -93,18 +122,31 @@ def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _onednn_matmul(x: Tensor, y: Tensor, **options: Any) -> Tensor:
-    """A large float32 layer's forward product. PyTorch's own leaves AVX-512 unused on AMD's processors."""
-    large = y.dim() == 2 and x.numel() * y.shape[1] >= 1 << 25 and y.T.is_contiguous()
-    if large and x.dtype == torch.float32 and not options and not torch.is_grad_enabled():
+    """`torch.matmul`, by oneDNN for a large float32 linear layer's forward product.
+
+    PyTorch's own leaves AVX-512 unused on AMD's processors.
+    """
+    is_large = y.dim() == 2 and x.numel() * y.shape[1] >= _ONEDNN_MIN_MULTIPLICATIONS
+    is_large_linear = is_large and y.T.is_contiguous()
+    if is_large_linear and x.dtype == torch.float32 and not options and not torch.is_grad_enabled():
         return torch.ops.mkldnn._linear_pointwise(x, y.T, None, "none", [], "")
     return torch.matmul(x, y, **options)
 
 
 def _l2_norm(_chunk: int, _flag: Tensor, lists: list[list[Tensor]], *_: Any) -> tuple[Tensor, None]:
-    # The CPU's float32 norm of a whole embedding table is wrong in the fourth digit.
-    pieces = [piece for tensor in lists[0] for piece in tensor.reshape(-1).split(1 << 18)]
-    return torch.stack([piece @ piece for piece in pieces]).double().sum().sqrt().float()[None], None
+    """Apex's `multi_tensor_l2norm` on a CPU: the norm of all tensors of `lists[0]`, of shape [1].
+
+    It sums in chunks, as the CPU's float32 norm of a whole embedding table is wrong in the fourth digit.
+    """
+    squares = []
+    for tensor in lists[0]:
+        for chunk in tensor.reshape(-1).split(_NORM_CHUNK):
+            squares.append(chunk @ chunk)
+    norm = torch.stack(squares).double().sum().sqrt()
+    return norm.float()[None], None
 
 
 def _l2_norm_on_gpu(_chunk: int, _flag: Tensor, lists: list[list[Tensor]], *_: Any) -> tuple[Tensor, None]:
-    return torch.stack(torch._foreach_norm(lists[0])).norm()[None], None
+    """Apex's `multi_tensor_l2norm` without Apex: the norm of all tensors of `lists[0]`, of shape [1]."""
+    norms = torch._foreach_norm(lists[0])
+    return torch.stack(norms).norm()[None], None

@@ -14,9 +14,19 @@ from megatron_opdv.distributed.context import NO_CONTEXT_PARALLEL, ContextParall
 
 @dataclass(frozen=True)
 class ParallelDims:
-    """A replica is the ranks that work on the same groups: one data-parallel rank.
+    """The process groups that this rank belongs to.
 
-    Experts are not cut by tensor rank. They are shared out over ranks of a stage, of any replica.
+    A replica is the tensor, context and pipeline ranks that work on the same packs: one data-parallel rank.
+    Experts are not split by tensor rank. They are shared out over the ranks of a stage, of any replica.
+
+    Attributes:
+        tensor: The ranks that split each dense weight.
+        pipeline: One rank of each stage.
+        data: One rank of each replica.
+        context: The ranks that split a pack's tokens.
+        expert: The ranks that each hold other experts of a layer.
+        data_and_context: The ranks that hold the same dense weights.
+        expert_data: The ranks that hold the same experts.
     """
 
     tensor: ProcessGroup
@@ -24,12 +34,15 @@ class ParallelDims:
     data: ProcessGroup
     context: ContextParallel
     expert: ProcessGroup
-    data_and_context: ProcessGroup  # hold the same dense weights: data and context
+    data_and_context: ProcessGroup
     expert_data: ProcessGroup
 
     @staticmethod
     def create(layout: Layout, timeout: timedelta) -> ParallelDims:
-        """Also sets Megatron's global groups, which its layers read. Our code uses the returned value."""
+        """Make the groups of `layout`. Every rank calls this.
+
+        It also replaces Megatron's global groups, which its layers read. Our code uses the returned value.
+        """
         parallel_state.destroy_model_parallel()
         parallel_state.initialize_model_parallel(
             tensor_model_parallel_size=layout.tensor_model_parallel_size,
@@ -39,31 +52,35 @@ class ParallelDims:
             expert_tensor_parallel_size=1,
             distributed_timeout_minutes=int(timeout.total_seconds() / 60),
         )
+        context = NO_CONTEXT_PARALLEL
+        if layout.context_parallel_size > 1:
+            context = ContextParallel(parallel_state.get_context_parallel_group())
         return ParallelDims(
-            parallel_state.get_tensor_model_parallel_group(),
-            parallel_state.get_pipeline_model_parallel_group(),
-            parallel_state.get_data_parallel_group(),
-            ContextParallel(parallel_state.get_context_parallel_group())
-            if layout.context_parallel_size > 1
-            else NO_CONTEXT_PARALLEL,
-            parallel_state.get_expert_model_parallel_group(),
-            parallel_state.get_data_parallel_group(with_context_parallel=True),
-            parallel_state.get_expert_data_parallel_group(),
+            tensor=parallel_state.get_tensor_model_parallel_group(),
+            pipeline=parallel_state.get_pipeline_model_parallel_group(),
+            data=parallel_state.get_data_parallel_group(),
+            context=context,
+            expert=parallel_state.get_expert_model_parallel_group(),
+            data_and_context=parallel_state.get_data_parallel_group(with_context_parallel=True),
+            expert_data=parallel_state.get_expert_data_parallel_group(),
         )
 
     @property
     def first_stage(self) -> bool:
+        """True on the pipeline stage that has the vision encoder and the embedding."""
         return self.pipeline.rank() == 0
 
     @property
     def last_stage(self) -> bool:
+        """True on the pipeline stage that has the output head."""
         return self.pipeline.rank() == self.pipeline.size() - 1
 
     @property
     def is_stage_leader(self) -> bool:
-        """Of its replica."""
-        return self.tensor.rank() == self.context.rank == 0
+        """True on tensor rank 0 and context rank 0: one rank of each stage of each replica."""
+        return self.tensor.rank() == 0 and self.context.rank == 0
 
     @property
     def is_replica_leader(self) -> bool:
+        """True on the leader of the first stage: one rank of each replica."""
         return self.first_stage and self.is_stage_leader

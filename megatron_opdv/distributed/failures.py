@@ -17,6 +17,9 @@ _OUT_OF_MEMORY = (
     "--bf16, --use-distributed-optimizer, --vision-encoder shared, and a higher --tensor-model-parallel-size "
     "with --sequence-parallel. --dry-run estimates what a layout needs."
 )
+# Counters in the ranks' shared store.
+_FAILED_RANKS = "opdv/failed"
+_EXIT_STATUS = "opdv/exit"
 
 
 def follow_launcher() -> None:
@@ -34,46 +37,67 @@ def follow_launcher() -> None:
 
 @contextmanager
 def ending_together() -> Iterator[None]:
+    """Among several ranks, show the block's error and end the process; end it too if another rank fails.
+
+    In a lone process the error is raised. Either way, running out of memory becomes a RunError with advice.
+    """
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         Thread(target=_watch_peers, daemon=True).start()
     try:
-        try:
+        with explaining_out_of_memory():
             yield
-        except (MemoryError, RuntimeError) as error:
-            if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error)):
-                raise RunError(_OUT_OF_MEMORY) from None
-            raise
     except Exception as error:
         if _store():
             os._exit(show_once(error))  # a clean exit could wait for ever on a collective
         raise
 
 
+@contextmanager
+def explaining_out_of_memory() -> Iterator[None]:
+    """Re-raise the block's out-of-memory error, of the host or a GPU, as a RunError that names flags."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error)):
+            raise RunError(_OUT_OF_MEMORY) from None
+        raise
+
+
 def show_once(error: Exception) -> int:
     """Show the error of the first rank to fail, as the others' follow from it. Return the exit status."""
-    status, text = 1, f"rank {os.environ.get('RANK')} failed:\n{''.join(traceback.format_exception(error))}"
     if isinstance(error, OpdvError):
-        status, text = error.exit_status, f"error: {error}"
+        status = error.exit_status
+        text = f"error: {error}"
+    else:
+        status = 1
+        text = f"rank {os.environ.get('RANK')} failed:\n{''.join(traceback.format_exception(error))}"
+    if _another_rank_shows(error):
+        time.sleep(30)  # let it exit first: it may still be writing the report
     store = _store()
-    # If rank 0 has the same error, wait for it to exit first: it may still be writing the report.
-    shared = not store or getattr(error, "on_all_ranks", False)
-    if shared and os.environ.get("RANK" if store else "LOCAL_RANK", "0") != "0":
-        time.sleep(30)
     with suppress(RuntimeError):  # the store is gone if its rank has already shown the error and exited
-        if store and store.add("opdv/failed", 1) > 1:
+        if store and store.add(_FAILED_RANKS, 1) > 1:
             time.sleep(5)  # torchrun ends all ranks once one exits, so let the first finish
             return status
         print(text, file=sys.stderr, flush=True)
         if store:
-            store.add("opdv/exit", status)
+            store.add(_EXIT_STATUS, status)
     return status
 
 
+def _another_rank_shows(error: Exception) -> bool:
+    """Whether this is not the first rank, and the first is known to have the same error."""
+    if not _store():  # before the ranks join, they all make the same checks
+        return os.environ.get("LOCAL_RANK", "0") != "0"
+    on_all_ranks = isinstance(error, OpdvError) and error.on_all_ranks
+    return on_all_ranks and os.environ.get("RANK", "0") != "0"
+
+
 def _store() -> Any:
-    """The store that several ranks share, once they have joined."""
+    """The key-value store that several ranks share once they have joined, or None. It imports no torch."""
     dist = sys.modules.get("torch.distributed")
-    joined = dist and dist.is_initialized() and dist.get_world_size() > 1
-    return dist.distributed_c10d._get_default_store() if dist and joined else None
+    if dist is None or not dist.is_initialized() or dist.get_world_size() == 1:
+        return None
+    return dist.distributed_c10d._get_default_store()
 
 
 def _watch_peers() -> None:
@@ -84,6 +108,8 @@ def _watch_peers() -> None:
         time.sleep(1)
     with suppress(RuntimeError, AttributeError):
         store = _store().clone()  # its own connection, as the main thread may block on the first
-        while not (status := store.add("opdv/exit", 0)):
+        while True:
+            status = store.add(_EXIT_STATUS, 0)
+            if status:
+                os._exit(status)
             time.sleep(1)
-        os._exit(status)

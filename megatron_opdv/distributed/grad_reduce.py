@@ -12,7 +12,10 @@ from torch import Tensor
 
 
 class OrderedReduction:
-    """Whatever has not started when the backward pass ends, Megatron starts then, in the same order."""
+    """Starts the reduction of each of DDP's bucket groups once it and all before it have their gradients.
+
+    Whatever has not started when the backward pass ends, Megatron starts then, in the same order.
+    """
 
     def __init__(self, bucket_groups: list[Any]) -> None:
         self._groups = bucket_groups
@@ -22,10 +25,12 @@ class OrderedReduction:
         self.reset()
 
     def reset(self) -> None:
+        """Wait for every gradient again. Call it before each step's backward passes."""
         self._waiting = [set(group.params) for group in self._groups]
         self._started = 0
 
     def _ready(self, index: int, parameter: Tensor, _force_all_reduce: bool = False) -> None:
+        """Megatron calls this when `parameter`, of the bucket group at `index`, has its gradient."""
         if not self._groups[index].is_last_microbatch:
             return
         # `remove` raises on a parameter's second gradient, which could come too late to be reduced.

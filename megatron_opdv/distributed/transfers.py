@@ -10,7 +10,7 @@ log = logging.getLogger(__name__)
 
 
 def host_copy(tensor: Tensor, device: torch.device) -> Tensor:
-    """The tensor in host memory, pinned if `device` is a GPU, which can then read it by itself.
+    """Return the tensor in host memory, pinned if `device` is a GPU, which can then read it by itself.
 
     A copy from the GPU is only queued. Read it by uploading it again, not on the host.
     """
@@ -19,13 +19,13 @@ def host_copy(tensor: Tensor, device: torch.device) -> Tensor:
     try:
         pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
     except RuntimeError:
-        _warn_once()
+        _warn_of_no_pinned_memory()
         return tensor.cpu()
     return pinned.copy_(tensor, non_blocking=True)
 
 
 class Upload:
-    """Copies tensors to a GPU beside the work that is queued after it."""
+    """Copies host tensors to a GPU on a side stream, so that the copies overlap with later kernels."""
 
     def __init__(self, tensors: dict[str, Tensor], device: torch.device) -> None:
         # The targets belong to the main stream, so the copies must wait for their memory's earlier uses.
@@ -38,7 +38,10 @@ class Upload:
         self._copied = stream.record_event()
 
     def result(self) -> dict[str, Tensor]:
-        """The tensors on the GPU, for work that is queued from now on. Call it before dropping the upload."""
+        """Return the tensors on the GPU, for kernels that are queued from now on.
+
+        Call it before dropping the upload, or their memory could be reused while the copies still run.
+        """
         torch.cuda.current_stream().wait_event(self._copied)
         return self._targets
 
@@ -49,5 +52,6 @@ def _copy_stream() -> torch.cuda.Stream:
 
 
 @cache
-def _warn_once() -> None:
+def _warn_of_no_pinned_memory() -> None:
+    """Warn once in a process."""
     log.warning("This machine can pin no more memory, so the GPU will wait for some of its images.")
