@@ -23,8 +23,8 @@ def image_keys(image: Image, name: str = "") -> list[str]:
         image: As `load_image` gives it, so that equal pixels have one key in any file format.
         name: Its file's name or path, by which Roboflow's copies of one photo are known.
     """
-    pixels = make_key(f"pixels {image.width} x {image.height}", image.tobytes())
-    return [*original_keys(name), pixels]
+    pixel_key = make_key(f"pixels {image.width} x {image.height}", image.tobytes())
+    return [*original_keys(name), pixel_key]
 
 
 def original_keys(name: str) -> list[str]:
@@ -32,7 +32,8 @@ def original_keys(name: str) -> list[str]:
     match = _ROBOFLOW_NAME.search(name)
     if match is None:
         return []
-    return [make_key("original", match[1].encode(errors="surrogatepass"))]
+    photo_name = match[1].encode(errors="surrogatepass")
+    return [make_key("original", photo_name)]
 
 
 def make_key(kind: str, content: bytes) -> str:
@@ -51,21 +52,22 @@ def group_by_keys(items: Iterable[Keys]) -> list[int]:
     Returns:
         For each item, the index of the first item of its group.
     """
-    parents: list[int] = []
+    parents: list[int] = []  # a union-find forest, in which each root is its group's first item
     first_with_key: dict[str, int] = {}
 
-    def root(index: int) -> int:
+    def find_root(index: int) -> int:
         while parents[index] != index:
-            parents[index] = parents[parents[index]]
+            parents[index] = parents[parents[index]]  # shortens the path for next time
             index = parents[index]
         return index
 
     for index, keys in enumerate(items):
         parents.append(index)
         for key in keys:
-            roots = (root(index), root(first_with_key.setdefault(key, index)))
+            first = first_with_key.setdefault(key, index)
+            roots = (find_root(index), find_root(first))
             parents[max(roots)] = min(roots)
-    return [root(index) for index in range(len(parents))]
+    return [find_root(index) for index in range(len(parents))]
 
 
 def split_position(key: str) -> float:

@@ -4,7 +4,7 @@ import glob
 import logging
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from itertools import islice, takewhile
 from pathlib import Path
@@ -16,118 +16,145 @@ from megatron_opdv.errors import UserError
 log = logging.getLogger(__name__)
 
 MAX_FILES = 10_000
-_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".xlsx", ".arrow", ".tar")
-_NO_ROWS = re.compile(
+_DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".xlsx", ".arrow", ".tar")
+# Files with such a suffix that hold no rows: those of `datasets` and `opdv data make`, and hidden ones.
+_NOT_DATA = re.compile(
     r"dataset_(infos?|dict)\.json|state\.json|cache-\w+\.arrow|make\.json|left_out\.jsonl|[.~].*"
 )
+_SHARD_NAME = re.compile(r"(?P<stem>.*)-\d+-of-(?P<total>\d+)")  # as in train-00002-of-00008
 
 
 def find_files(path: Path, splits: tuple[str, ...], column: Iterable[str] | None = None) -> list[Path]:
-    """The data files of a file, folder or pattern, for the side that `splits` is: TRAINING or HELD_OUT.
+    """Return the data files that one path of --data-path or --valid-data-path stands for, sorted.
 
-    A folder that `Dataset.save_to_disk` wrote counts as one file. `column` is the value of --column.
+    Args:
+        path: A file, folder, pattern or hub name. A folder that `Dataset.save_to_disk` wrote counts as
+            one file.
+        splits: TRAINING or HELD_OUT: which of a folder's or pattern's files are wanted.
+        column: The `FIELD=NAME` values of --column.
     """
     if path.is_dir():
-        files = _in_folder(path, splits, column)
-    elif os.path.lexists(path) or not glob.has_magic(str(path)):
+        files = _files_in_folder(path, splits, column)
+        _refuse_too_many(path, files)
+        return files
+    if os.path.lexists(path) or not glob.has_magic(str(path)):
         return [path]
-    else:
-        files = _matching(path, splits)
-    _require_few(path, files)
-    return files
+    return _files_matching(path, splits)
 
 
 def splits_by_name(files: list[Path]) -> list[str | None]:
-    """The split that each file's name or folder gives. Names count only if one of them says "train"."""
+    """Return the split that each file's name or folder gives; None for all, unless one is for training."""
     paths = [Path(os.path.normpath(file.absolute())) for file in files]
     root = Path(os.path.commonpath([path.parent for path in paths]))
-    splits = [next(reversed(_splits_in(path, root)), None) for path in paths]
-    return splits if "train" in splits else [None] * len(files)
+    splits = []
+    for path in paths:
+        named = _splits_in_path(path, root)
+        splits.append(named[-1] if named else None)
+    if "train" not in splits:
+        return [None] * len(files)
+    return splits
 
 
-def _require_few(path: Path, files: list[Path]) -> None:
+def _refuse_too_many(path: Path, files: list[Path]) -> None:
+    """Raise UserError if `path` stands for more than MAX_FILES files."""
     if len(files) > MAX_FILES:
         raise UserError(
             f"{path} has more than {MAX_FILES:,} data files; join some, or give a narrower pattern"
         )
 
 
-def _matching(pattern: Path, splits: tuple[str, ...]) -> list[Path]:
-    """The files of a pattern. If it matches files of both sides, those of the other side are left out."""
-    found = (Path(name) for name in glob.iglob(str(pattern), recursive=True))  # noqa: PTH207
-    files = sorted(islice(filter(Path.is_file, found), MAX_FILES + 1))
+def _files_matching(pattern: Path, splits: tuple[str, ...]) -> list[Path]:
+    """Return the files of a pattern. Those named for the other splits are left out, unless all are."""
+    matches = (Path(name) for name in glob.iglob(str(pattern), recursive=True))  # noqa: PTH207
+    matching_files = (path for path in matches if path.is_file())
+    files = sorted(islice(matching_files, MAX_FILES + 1))
     if not files:
         raise UserError(f"no data file matches {pattern}")
-    _require_few(pattern, files)
-    root = Path(*takewhile(lambda part: not glob.has_magic(part), pattern.parts))
-    other_side = HELD_OUT if splits == TRAINING else TRAINING
-    others = {file for file in files if _split_of(file, root) in other_side}
-    if not others or len(others) == len(files):
+    _refuse_too_many(pattern, files)
+
+    literal_parts = takewhile(lambda part: not glob.has_magic(part), pattern.parts)
+    root = Path(*literal_parts)
+    other_splits = HELD_OUT if splits == TRAINING else TRAINING
+    unwanted = {file for file in files if _split_of(file, root) in other_splits}
+    if not unwanted or len(unwanted) == len(files):
         return files
     log.warning(
         "%s: leaving out %d file(s) of the %s split, such as %s. To use such a file, rename it.",
         pattern,
-        len(others),
-        " or ".join(other_side),
-        min(others),
+        len(unwanted),
+        " or ".join(other_splits),
+        min(unwanted),
     )
-    return [file for file in files if file not in others]
+    return [file for file in files if file not in unwanted]
 
 
-def _in_folder(folder: Path, splits: tuple[str, ...], column: Iterable[str] | None) -> list[Path]:
-    """The files of the first of `splits` that the folder has, or else those that name no split."""
+def _files_in_folder(folder: Path, splits: tuple[str, ...], column: Iterable[str] | None) -> list[Path]:
+    """Return the files of the first of `splits` that the folder has, or else those that name no split."""
     by_split: dict[str | None, list[Path]] = defaultdict(list)
-    for file in _data_files(folder, column):
+    for file in _list_data_files(folder, column):
         by_split[_split_of(file, folder)].append(file)
     if not by_split:
         raise UserError(f"{folder} holds no data file. To make rows from images, see `opdv data make`")
-    files = next((by_split[split] for split in (*splits, None) if split in by_split), None)
-    if not files:
+    usable = [split for split in (*splits, None) if split in by_split]
+    if not usable:
         example = min(group[0] for group in by_split.values())
         raise UserError(f"{folder} has no `{splits[0]}` files; name those that you mean, such as {example}")
+    files = by_split[usable[0]]
+
     if splits == TRAINING and "train" in by_split:
-        _refuse_unplaced(by_split[None], files[0], column)
-    elif splits == TRAINING and (held_out := [file for split in HELD_OUT for file in by_split[split]]):
-        log.warning("%s: leaving out %d held-out file(s), such as %s.", folder, len(held_out), held_out[0])
-    if other := next((file for file in files if file.suffix != files[0].suffix), None):
-        raise UserError(
-            f"{folder} has both {files[0].name} and {other.name}, which may hold the same rows; "
-            f"name the files, or give a pattern such as '{files[0].parent}/*{files[0].suffix}'"
-        )
-    _require_whole(files)
+        _refuse_rows_without_split(by_split[None], files[0], column)
+    elif splits == TRAINING:
+        held_out = by_split["validation"] + by_split["test"]
+        if held_out:
+            log.warning(
+                "%s: leaving out %d held-out file(s), such as %s.", folder, len(held_out), held_out[0]
+            )
+    _require_one_format(folder, files)
+    _require_all_shards(files)
     return files
 
 
-def _data_files(folder: Path, column: Iterable[str] | None) -> list[Path]:
-    """The folder's data files at any depth, sorted. The files of a training run are passed over."""
+def _list_data_files(folder: Path, column: Iterable[str] | None) -> list[Path]:
+    """Return the folder's data files at any depth, sorted. Hidden folders and training runs are skipped."""
     files = []
-    for parent, folders, names in folder.walk():
-        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+    for parent, subfolders, names in folder.walk():
+        subfolders[:] = [name for name in subfolders if not name.startswith((".", "__MACOSX"))]
         if is_saved_dataset(parent):
             files.append(parent)
-        elif parent != folder and _is_run(parent):
-            folders.clear()
+        elif parent != folder and _is_run_folder(parent):
+            subfolders.clear()
         else:
-            wanted = [name for name in names if name.lower().endswith(_SUFFIXES)]
-            files += [parent / name for name in wanted if not _NO_ROWS.fullmatch(name)]
-    # Beside files of rows, a tar is an archive of their images and not a WebDataset shard.
+            files += [parent / name for name in names if _is_data_file_name(name)]
+
+    archives = [file for file in files if file.suffix.lower() == ".tar"]
     others = [file for file in files if file.suffix.lower() != ".tar"]
-    if others and (len(others) == len(files) or any(holds_rows(file, column) for file in others)):
+    # Beside files of rows, a tar is an archive of their images and not a WebDataset shard.
+    if not archives or any(holds_rows(file, column) for file in others):
         return sorted(others)
-    return sorted(set(files) - set(others))
+    return sorted(archives)
 
 
-def _is_run(folder: Path) -> bool:
+def _is_data_file_name(name: str) -> bool:
+    return name.lower().endswith(_DATA_SUFFIXES) and not _NOT_DATA.fullmatch(name)
+
+
+def _is_run_folder(folder: Path) -> bool:
     return (folder / "config.json").exists() and (folder / "metrics.jsonl").exists()
 
 
-def _splits_in(file: Path, root: Path) -> list[str]:
-    return [split for part in file.relative_to(root).parts if (split := split_named(part))]
+def _splits_in_path(file: Path, root: Path) -> list[str]:
+    """Return the splits that the file's folders below `root` and its own name give, the outermost first."""
+    splits = [split_named(part) for part in file.relative_to(root).parts]
+    return [split for split in splits if split]
 
 
 def _split_of(file: Path, root: Path) -> str | None:
-    """The split that a file's name gives, or else the nearest of its folders below `root`."""
-    named = _splits_in(file, root)
+    """Return the split that a file's name gives, or else the nearest of its folders below `root`.
+
+    Raises:
+        UserError: If that is "train", but a folder further out is named for a held-out split.
+    """
+    named = _splits_in_path(file, root)
     if not named:
         return None
     if named[-1] == "train" and set(named) != {"train"}:
@@ -137,29 +164,47 @@ def _split_of(file: Path, root: Path) -> str | None:
     return named[-1]
 
 
-def _refuse_unplaced(unnamed: list[Path], training_file: Path, column: Iterable[str] | None) -> None:
-    """Rows beside the training files could be meant for either side, so they are not guessed at."""
-    if file := next((file for file in unnamed if holds_rows(file, column)), None):
-        raise UserError(
-            f"{file} holds rows, but its name does not say whether they are for training, as that of "
-            f"{training_file} does. Give the files that you mean by name, or put `train`, `validation` "
-            "or `test` in its name"
-        )
+def _refuse_rows_without_split(
+    unnamed: list[Path], training_file: Path, column: Iterable[str] | None
+) -> None:
+    """Raise UserError if a file that names no split holds rows, beside one that is named for training.
+
+    Such rows could be meant for training or for validation, so neither is guessed.
+    """
+    for file in unnamed:
+        if holds_rows(file, column):
+            raise UserError(
+                f"{file} holds rows, but its name does not say whether they are for training, as that of "
+                f"{training_file} does. Give the files that you mean by name, or put `train`, `validation` "
+                "or `test` in its name"
+            )
     if unnamed:
         log.warning(
             "leaving out %d file(s) in which no rows were found, such as %s.", len(unnamed), unnamed[0]
         )
 
 
-def _require_whole(files: list[Path]) -> None:
-    """A download that broke off leaves some of "train-00002-of-00008" out."""
-    counts: dict[tuple[str, int], int] = {}
+def _require_one_format(folder: Path, files: list[Path]) -> None:
+    """Raise UserError if the files have different suffixes, as copies of the same rows often do."""
+    first = files[0]
     for file in files:
-        if shard := re.match(r"(.*)-\d+-of-(\d+)", file.name):
-            key = str(file.with_name(f"{shard[1]}-*")), int(shard[2])
-            counts[key] = counts.get(key, 0) + 1
-    for (pattern, wanted), count in counts.items():
-        if count < wanted:
+        if file.suffix != first.suffix:
             raise UserError(
-                f"only {count} of {wanted} shards are there; download the rest, or give '{pattern}'"
+                f"{folder} has both {first.name} and {file.name}, which may hold the same rows; "
+                f"name the files, or give a pattern such as '{first.parent}/*{first.suffix}'"
+            )
+
+
+def _require_all_shards(files: list[Path]) -> None:
+    """Raise UserError if a numbered series of shards is incomplete, as after a download that broke off."""
+    counts: Counter[tuple[Path, int]] = Counter()  # by each series' pattern and stated number of shards
+    for file in files:
+        shard = _SHARD_NAME.match(file.name)
+        if shard:
+            pattern = file.with_name(f"{shard['stem']}-*")
+            counts[pattern, int(shard["total"])] += 1
+    for (pattern, total), count in counts.items():
+        if count < total:
+            raise UserError(
+                f"only {count} of {total} shards are there; download the rest, or give '{pattern}'"
             )

@@ -20,7 +20,6 @@ from megatron_opdv.data.collection.image_identity import (
 )
 from megatron_opdv.data.collection.row_set import RowSet
 from megatron_opdv.data.images import load_image
-from megatron_opdv.data.split_names import HELD_OUT
 from megatron_opdv.data.types import ImageSource, Row
 from megatron_opdv.errors import RowError, UserError
 
@@ -28,7 +27,7 @@ _THREADS = min(8, os.cpu_count() or 1)  # each holds a decoded image
 
 
 class RowSplit(NamedTuple):
-    """Ascending row indices. The rows of --split's third share are in neither."""
+    """The ascending indices of the training and the held-out rows. --split's third share is in neither."""
 
     training: np.ndarray
     held_out: np.ndarray
@@ -37,11 +36,13 @@ class RowSplit(NamedTuple):
 def row_keys(
     rows: RowSet, indices: Sequence[int], *, by_source_name: bool = True, quiet: bool = False
 ) -> list[Keys]:
-    """Return the keys of these rows, decoding each of their images once.
+    """Return the keys that identify these rows' content, decoding each of their images once.
+
+    Rows that share a key show the same image; or, if they have no image, the same text.
 
     Args:
         rows: All rows.
-        indices: Those that are wanted, ascending.
+        indices: The rows whose keys are wanted, ascending.
         by_source_name: Whether an equal `source` makes rows the same. Between two data sets it does not,
             as each may have a `0.jpg`.
         quiet: Show no progress bar.
@@ -49,69 +50,87 @@ def row_keys(
     Returns:
         For each row its keys, the broadest first; none if the row cannot be parsed.
     """
-    seen: dict[Path | str, Keys] = {}
+    keys_by_image: dict[Path | str, Keys] = {}  # by the image's path, or by a hash of its bytes
 
     def keys_of(row: Row) -> Keys:
         keys = _source_keys(row, by_source_name)
         for image in row.images:
             name = image if isinstance(image, Path) else make_key("bytes", image)
-            if name not in seen:
-                seen[name] = _decoded_keys(image)
-            keys.extend(seen[name])
-        return keys or [make_key("text", json.dumps(row.view().turns).encode())]
+            if name not in keys_by_image:
+                keys_by_image[name] = _decode_image_keys(image)
+            keys.extend(keys_by_image[name])
+        if keys:
+            return keys
+        chat = json.dumps(row.view().turns)
+        return [make_key("text", chat.encode())]
 
     # A box may need its image's size, and an image that is missing must not hide its row's other keys.
-    found = map_rows(keys_of, rows.read_as(box_format=None), _THREADS, 32, indices, quiet)
-    return [() if isinstance(keys, Fault) else keys for keys in found]
+    rows_without_boxes = rows.read_as(box_format=None)
+    results = map_rows(keys_of, rows_without_boxes, _THREADS, batch=32, only=indices, quiet=quiet)
+    return [() if isinstance(result, Fault) else result for result in results]
 
 
 def divide_rows(rows: RowSet, split: str | None, read_keys: Callable[[], Sequence[Keys]]) -> RowSplit:
-    """Divide the rows of --data-path. Where the data names held-out rows of its own, those decide.
+    """Divide the rows of --data-path into training and held-out rows.
+
+    Where the data names held-out rows of its own, those decide. Otherwise the rows' content does.
 
     Args:
         rows: All rows.
         split: The value of --split. Without it no row is scored.
-        read_keys: Gives the keys of every row, which takes a while.
+        read_keys: Returns the keys of every row. That takes a while, so it is called only if need be.
     """
-    every_row = np.arange(len(rows))
+    all_rows = np.arange(len(rows))
+    no_rows = np.arange(0)
     by_source = rows.held_out_by_source()
-    if by_source:
-        training = np.setdiff1d(every_row, np.concatenate(list(by_source.values())))
-        scored = next(by_source[name] for name in HELD_OUT if name in by_source)
-        return RowSplit(training, np.array(scored if split and split_shares(split)[1] else [], dtype=int))
-    if split:
-        return split_rows(read_keys(), split)
-    return RowSplit(every_row, every_row[:0])
+    if not by_source:
+        return split_rows(read_keys(), split) if split else RowSplit(all_rows, no_rows)
+
+    training = np.setdiff1d(all_rows, np.concatenate(list(by_source.values())))
+    held_out_share = split_shares(split)[1] if split else 0
+    if not held_out_share:
+        return RowSplit(training, no_rows)
+    scored = by_source.get("validation") or by_source["test"]
+    return RowSplit(training, np.array(scored, dtype=int))
 
 
 def split_rows(keys: Sequence[Keys], split: str) -> RowSplit:
     """Divide rows by their keys, so that neither the seed nor rows that are added later move one.
+
+    Rows that share a key form a group. Each group has a position from 0 to 1, and the lowest are held out.
 
     Args:
         keys: Those of every row. Rows with none go to training, whose check reports them.
         split: The value of --split.
     """
     _, held_out_share, unused_share = split_shares(split)
-    group_of_row = np.array(group_by_keys(keys))
-    positions = {first: split_position(keys[first][0]) for first in np.unique(group_of_row) if keys[first]}
-    groups = sorted(positions, key=positions.__getitem__)
-    if len(groups) < 1 + (held_out_share > 0):
+    group_of_row = np.array(group_by_keys(keys))  # a group is known by the index of its first row
+    positions = {}
+    for group in np.unique(group_of_row):
+        if keys[group]:
+            positions[group] = split_position(keys[group][0])
+    groups = sorted(positions, key=lambda group: positions[group])
+    min_held_out = 1 if held_out_share > 0 else 0
+    if len(groups) < 1 + min_held_out:
         raise UserError(
             f"--split {split} keeps the rows of one image together, and there are too few images. "
             "Add some, or give --valid-data-path."
         )
 
-    def count_below(share: float) -> int:
+    def is_below(share: float) -> np.ndarray:
+        """Return for each row whether its group's position is below `share`."""
         count = sum(position < share for position in positions.values())
-        # In a small set no group may fall on a side. The nearest one then goes there.
-        return min(max(count, int(held_out_share > 0)), len(groups) - 1)
+        # In a small set, training or validation may get no group. The nearest one then goes there.
+        count = min(max(count, min_held_out), len(groups) - 1)
+        return np.isin(group_of_row, groups[:count])
 
-    held_out = np.isin(group_of_row, groups[: count_below(held_out_share)])
-    not_trained = np.isin(group_of_row, groups[: count_below(held_out_share + unused_share)])
-    return RowSplit(np.flatnonzero(~not_trained), np.flatnonzero(held_out))
+    is_held_out = is_below(held_out_share)
+    is_trained = ~is_below(held_out_share + unused_share)
+    return RowSplit(np.flatnonzero(is_trained), np.flatnonzero(is_held_out))
 
 
 def _source_keys(row: Row, by_source_name: bool) -> list[str]:
+    """Return the keys of the photo that a row was made from, by its `source_key` or else its `source`."""
     keys = original_keys(row.source or "")
     if row.source_key:
         return [make_key("source key", ascii(row.source_key).encode()), *keys]
@@ -120,7 +139,8 @@ def _source_keys(row: Row, by_source_name: bool) -> list[str]:
     return keys
 
 
-def _decoded_keys(image: ImageSource) -> Keys:
+def _decode_image_keys(image: ImageSource) -> Keys:
+    """Decode an image and return its keys. One that cannot be decoded is known by its path or its bytes."""
     name = str(image) if isinstance(image, Path) else ""
     try:
         return image_keys(load_image(image), name)
