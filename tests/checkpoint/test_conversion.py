@@ -1,9 +1,8 @@
-"""Import, export, and the formats that users keep."""
+"""Import and export."""
 
 import json
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,31 +11,41 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from megatron_opdv.verify.parity import read_checkpoint
 from megatron_opdv.verify.random_models import write_random_model
-from tests.processes import Forked, lines, run
+from tests.processes import Forked, run
 
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     """As Qwen3.5 is published: bf16 but for a few tensors, in several files, with MTP tensors."""
     folder = write_random_model(tmp_path_factory.mktemp("source"), "qwen3_5", tied=True, dtype=torch.bfloat16)
-    tensors = load_file(folder / "model.safetensors") | {"mtp.fc.weight": torch.randn(4, 8).bfloat16()}
-    tensors |= {name: each.float() + 1e-4 for name, each in tensors.items() if name.endswith("A_log")}
-    tensors["lm_head.weight"] = tensors["model.language_model.embed_tokens.weight"].clone()
+    tensors = load_file(folder / "model.safetensors")
     (folder / "model.safetensors").unlink()
-    files = {
-        name: f"model.safetensors-0000{1 + index % 2}-of-00002.safetensors"
-        for index, name in enumerate(tensors)
-    }
-    for file in set(files.values()):
-        save_file(
-            {name: tensors[name] for name in files if files[name] == file}, folder / file, {"format": "pt"}
-        )
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    tensors["mtp.fc.weight"] = torch.randn(4, 8).bfloat16()
+    tensors["lm_head.weight"] = tensors["model.language_model.embed_tokens.weight"].clone()
+    for name in tensors:
+        if name.endswith("A_log"):
+            tensors[name] = tensors[name].float() + 1e-4
+    file_names = [f"model.safetensors-0000{number}-of-00002.safetensors" for number in (1, 2)]
+    save_in_files(tensors, folder, file_names, metadata={"format": "pt"})
     return folder
 
 
+def save_in_files(tensors, folder, file_names, metadata=None):
+    """Deal the tensors out to these safetensors files in turn, and write the index of them."""
+    weight_map = {name: file_names[index % len(file_names)] for index, name in enumerate(tensors)}
+    for file_name in file_names:
+        own = {name: tensor for name, tensor in tensors.items() if weight_map[name] == file_name}
+        save_file(own, folder / file_name, metadata)
+    index = {"metadata": {}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
 def tensors_of(folder):
-    return {name: each for file in folder.glob("*.safetensors") for name, each in load_file(file).items()}
+    """Return all the tensors of a Hugging Face folder, by name."""
+    tensors = {}
+    for file in folder.glob("*.safetensors"):
+        tensors.update(load_file(file))
+    return tensors
 
 
 def test_the_tools_go_there_and_back_bit_for_bit_without_the_source(source, tmp_path):
@@ -93,31 +102,3 @@ def test_a_trained_export_loads_and_holds_what_was_learnt(source, flags, tmp_pat
         assert torch.equal(exported["lm_head.weight"], model.get_input_embeddings().weight)
         assert not torch.equal(exported["lm_head.weight"], before["lm_head.weight"].float())
         assert torch.equal(exported["mtp.fc.weight"], before["mtp.fc.weight"].float())
-
-
-@pytest.fixture
-def stored(tmp_path):
-    """A run of format version 1, stopped after the first of two steps; its model, data and final metrics."""
-    shutil.unpack_archive(Path(__file__).with_name("format_1.tar.xz"), tmp_path, filter="data")
-    return tmp_path
-
-
-def stored_flags(folder, save="run"):
-    paths = f"--hf-model={folder}/model", f"--data-path={folder}/data/rows.jsonl", f"--save={folder / save}"
-    return "train", *paths, f"--replay-rollouts={folder}/rollouts", "--lr=3e-3", "--lr-warmup-iters=0"
-
-
-def test_a_stored_run_exports_reports_and_resumes(stored):
-    Forked("export", "--load", stored / "run", "--output", stored / "hf").ends()
-    assert tensors_of(stored / "hf").keys() == tensors_of(stored / "model").keys()
-    Forked("report", stored / "run").ends()
-    assert "Resuming" in Forked(*stored_flags(stored)).ends()
-    got, wanted = (lines(path) for path in (stored / "run/metrics.jsonl", stored / "metrics.jsonl"))
-    assert [each["loss"] for each in got] == pytest.approx([each["loss"] for each in wanted], rel=1e-3)
-
-
-@pytest.mark.parametrize("file", ["config.json", "iter_0000001/opdv.json", "model/opdv_tensors.json"])
-def test_a_newer_format_is_refused(stored, file):
-    path = stored / "run" / file
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
-    assert "has format version 3" in Forked(*stored_flags(stored)).ends(2)

@@ -1,6 +1,5 @@
 """Experts as files hold them: stacked, transposed, or one by one."""
 
-import json
 import shutil
 from dataclasses import replace
 
@@ -12,46 +11,45 @@ from transformers import AutoModelForImageTextToText
 from megatron_opdv.checkpoint.export import export
 from megatron_opdv.verify.parity import read_checkpoint
 from megatron_opdv.verify.random_models import Size, write_random_model
-from tests.checkpoint.test_conversion import tensors_of
+from tests.checkpoint.test_conversion import save_in_files, tensors_of
 from tests.processes import Forked, train_each
 
 FORMS = "stacked", "transposed", "separate"
 
 
 def in_form(tensors, form):
-    found = {}
+    """Return a model's tensors with its stacks of experts in one of FORMS."""
+    converted = {}
     for name, tensor in tensors.items():
-        stem, _, kind = name.rpartition(".")
-        if not stem.endswith(".experts") or form == "stacked":
-            found[name] = tensor
+        module, _, kind = name.rpartition(".")
+        if not module.endswith(".experts") or form == "stacked":
+            converted[name] = tensor
         elif form == "transposed":
-            found[name] = tensor.mT.contiguous()
+            converted[name] = tensor.mT.contiguous()
+        elif "down" in kind:
+            for index, down in enumerate(tensor):
+                converted[f"{module}.{index}.down_proj.weight"] = down.clone()
         else:
-            for index, expert in enumerate(tensor):
-                parts = (
-                    {"down": expert}
-                    if "down" in kind
-                    else dict(zip(("gate", "up"), expert.chunk(2), strict=True))
-                )
-                found |= {f"{stem}.{index}.{key}_proj.weight": each.clone() for key, each in parts.items()}
-    return found
+            for index, gate_and_up in enumerate(tensor):
+                gate, up = gate_and_up.chunk(2)
+                converted[f"{module}.{index}.gate_proj.weight"] = gate.clone()
+                converted[f"{module}.{index}.up_proj.weight"] = up.clone()
+    return converted
 
 
 @pytest.fixture(scope="module")
 def root(flags, tmp_path_factory):
-    """Gate and up together are square, so their shape does not tell the form. Files share each layer."""
+    """A folder with a model in each form, a run on each (`run-FORM`), and a run with adapters (`lora`).
+
+    Gate and up together are square, so their shape does not tell the form. Each layer spans both files.
+    """
     root = tmp_path_factory.mktemp("forms")
     model = write_random_model(root / "model", "qwen3_vl_moe", size=replace(Size(), expert_ffn=24))
     tensors = AutoModelForImageTextToText.from_pretrained(model).state_dict()
     (model / "model.safetensors").unlink()
     for form in FORMS:
-        own, folder = in_form(tensors, form), shutil.copytree(model, root / form)
-        files = {name: f"part{index % 2}.safetensors" for index, name in enumerate(own)}
-        for file in {*files.values()}:
-            save_file({name: own[name] for name in own if files[name] == file}, folder / file)
-        (folder / "model.safetensors.index.json").write_text(
-            json.dumps({"metadata": {}, "weight_map": files})
-        )
+        folder = shutil.copytree(model, root / form)
+        save_in_files(in_form(tensors, form), folder, ["part0.safetensors", "part1.safetensors"])
     more = "--expert-model-parallel-size=2", "--train-iters=2", "--bf16", "--use-distributed-optimizer"
     commands = [flags(root / f"run-{form}", "--hf-model", root / form, *more) for form in FORMS]
     commands.append(flags(root / "lora", "--hf-model", root / "transposed", *more, "--lora-rank=2"))

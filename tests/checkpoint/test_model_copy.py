@@ -13,12 +13,14 @@ from megatron_opdv.training.planning.arguments import parse_settings
 
 
 def keep(run, folder, *flags):
+    """Make or repair the copy in `run` of the model in `folder`, as a start with these flags does."""
     source = find_model(folder)
     settings = parse_settings(["--hf-model=m", "--data-path=d", "--save=s", *flags])
     model_copy.keep_source(run, source, Trainable.of(settings, family_of(source.config)), source.fingerprint)
 
 
 def contents(folder):
+    """Return the bytes of each file but the index, by name."""
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != model_copy.INDEX}
 
 

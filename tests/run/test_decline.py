@@ -23,7 +23,9 @@ def write_rows(folder, name, count, answers=True):
         image.putpixel((index, len(name)), (9, 9, 9))
         image.save(folder / f"{name}{index}.png")
         record = {"images": [f"{name}{index}.png"], "problem": "?", "bbox": [8, 8, 24, 24]}
-        records.append(record | {"answer": colour[0]} if answers else record)
+        if answers:
+            record["answer"] = colour[0]
+        records.append(record)
     return write_jsonl(folder / f"{name}.jsonl", records)
 
 
@@ -31,16 +33,16 @@ def write_rows(folder, name, count, answers=True):
 def root(tmp_path_factory, tiny_model):
     """A folder with a model that is right on every row."""
     root = tmp_path_factory.mktemp("decline")
-    places = "--data-path", write_rows(root, "train", 16), "--save", root / "taught"
+    paths = "--data-path", write_rows(root, "train", 16), "--save", root / "taught"
     teaching = "--method=sft", "--lr=3e-3", "--train-iters=40", "--global-batch-size=4", "--save-interval=40"
-    Forked("train", "--hf-model", tiny_model("qwen3_vl"), *places, *teaching).ends()
+    Forked("train", "--hf-model", tiny_model("qwen3_vl"), *paths, *teaching).ends()
     Forked("export", "--load", root / "taught", "--output", root / "model").ends()
     return root
 
 
 def train(root, run, rows, *flags):
-    places = "--hf-model", root / "model", "--data-path", rows, "--save", run
-    return Forked("train", *places, "--max-response-length=3", "--train-iters=20", *flags)
+    paths = "--hf-model", root / "model", "--data-path", rows, "--save", run
+    return Forked("train", *paths, "--max-response-length=3", "--train-iters=20", *flags)
 
 
 @pytest.mark.parametrize(("answers", "evidence"), [(True, "are right"), (False, "with the teacher's view")])

@@ -42,13 +42,15 @@ def own_rows(held_out_rows, tmp_path):
 
 
 def cut(rows, *indices):
-    """The header stays, so only decoding finds it."""
-    for path in (rows.with_name(f"{index}.png") for index in indices):
+    """Cut these rows' images short. The header stays, so only decoding finds the damage."""
+    for index in indices:
+        path = rows.with_name(f"{index}.png")
         path.write_bytes(path.read_bytes()[:900])
 
 
 @pytest.fixture(scope="module")
 def finished(flags, tmp_path_factory):
+    """The folder of a run of six steps, with checkpoints at 2, 4 and 6."""
     run = tmp_path_factory.mktemp("finished")
     assert "Done" in Forked("train", *flags(run, *SHORT, "--save-interval=2", "--max-pixels=1024")).ends()
     return run
@@ -56,6 +58,7 @@ def finished(flags, tmp_path_factory):
 
 @pytest.fixture
 def run(finished, tmp_path):
+    """A copy of `finished`, which a test may change."""
     return shutil.copytree(finished, tmp_path / "run")
 
 

@@ -28,6 +28,7 @@ class Faulty(OpdV):
 
 
 def faulty(folder, steps, fault):
+    """Return the flags of a method that runs the statement `fault` at these steps, on one rank."""
     folder.mkdir(exist_ok=True)
     (folder / "plugin.py").write_text(PLUGIN.format(steps=steps, fault=fault))
     return "--plugin", folder / "plugin.py", "--method=faulty"
@@ -68,7 +69,8 @@ def bad_rows(rows, tmp_path):
     """Row 1's image is missing, and row 3's is cut short, which shows only when it is decoded."""
     records = lines(rows)
     (tmp_path / "cut.png").write_bytes((rows.parent / "3.png").read_bytes()[:900])
-    records[1]["images"], records[3]["images"] = ["gone.png"], ["cut.png"]
+    records[1]["images"] = ["gone.png"]
+    records[3]["images"] = ["cut.png"]
     (tmp_path / "bad.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     return tmp_path / "bad.jsonl"
 

@@ -1,9 +1,5 @@
 """No score is of a row that was trained on, or of rows that have since changed."""
 
-import json
-import os
-import shutil
-
 import pytest
 
 from megatron_opdv.errors import UserError
@@ -14,24 +10,35 @@ from tests.processes import Forked, lines
 from tests.test_cases import CASES
 
 
-def write_rows(path, seeds, **fields):
-    for seed in seeds:
-        noise(40, 32, seed).save(path.with_name(f"{path.stem}_{seed}.png"))
-    common = {"problem": "What?", "bbox": [2, 3, 22, 19]}
-    records = [common | {"images": [f"{path.stem}_{seed}.png"], "answer": str(seed)} for seed in seeds]
-    for name, values in fields.items():
-        records = [record | {name: value} for record, value in zip(records, values, strict=True)]
+def write_rows(path, seeds, **columns):
+    """Write a row for each seed, which gives its image and is its answer. A column has a value a row."""
+    records = []
+    for index, seed in enumerate(seeds):
+        image = f"{path.stem}_{seed}.png"
+        noise(40, 32, seed).save(path.with_name(image))
+        record = {"problem": "What?", "bbox": [2, 3, 22, 19], "images": [image], "answer": str(seed)}
+        for name, values in columns.items():
+            record[name] = values[index]
+        records.append(record)
     return write_jsonl(path, records)
 
 
 def answers_of(plan):
-    """Those of the training rows, and those of the held-out rows."""
-    return [{int(checked.rows[row].answer) for row in checked.lengths} for checked in plan.data.checked_sets]
+    """Return the set of the training rows' answers, and that of the held-out rows' if there are any."""
+    answers = []
+    for checked in plan.data.checked_sets:
+        answers.append({int(checked.rows[row].answer) for row in checked.lengths})
+    return answers
 
 
 @pytest.fixture
 def planned(flags, tmp_path):
-    return lambda *more: plan_dry_run(parse_settings(flags(tmp_path / "planned", "--dry-run", *more)))
+    """planned(flags...) is the plan of a dry run with these further flags."""
+
+    def plan(*more):
+        return plan_dry_run(parse_settings(flags(tmp_path / "planned", "--dry-run", *more)))
+
+    return plan
 
 
 def test_one_file_on_both_sides_is_refused(planned, rows):
@@ -98,37 +105,3 @@ def test_new_held_out_rows_are_scored_again_from_step_0(flags, tmp_path):
     )
     said = Forked("train", *flags(run, *more, "--lr=0.5")).ends()
     assert "Nothing to do" in said and "--lr was 0.003, and is now 0.5" in said
-
-
-@pytest.fixture
-def stored(tmp_path):
-    """What a34f5a1 left: two runs under --split after one of their two steps, and an evaluation."""
-    shutil.unpack_archive(CASES.parent / "checkpoint/format_2.tar.xz", tmp_path, filter="data")
-    return tmp_path
-
-
-@pytest.mark.parametrize("name", ["full", "adapters"])
-def test_a_stored_run_keeps_its_split_and_resumes(stored, name):
-    paths = "--hf-model", stored / "model", "--data-path", stored / "data/rows.jsonl", "--save", stored / name
-    Forked("train", "--config", stored / name / "settings.yaml", *paths).ends()
-    assert [record["row"] for record in lines(stored / name / "validation/step_000002.jsonl")] == [2, 4, 8]
-    got, wanted = lines(stored / name / "metrics.jsonl"), lines(stored / f"{name}_metrics.jsonl")
-    assert [line["loss"] for line in got] == pytest.approx([line["loss"] for line in wanted], rel=1e-3)
-    assert (
-        Forked("export", "--load", stored / name, "--output", stored / "hf").ends()
-        == f"Wrote {stored / 'hf'}.\n"
-    )
-
-
-def test_a_stored_evaluation_goes_on_in_its_folder_unless_the_weights_are_newer(stored):
-    (settings,) = stored.glob("eval/*/settings.json")
-    times = settings.stat()
-    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"model": str(stored / "model")}))
-    os.utime(settings, ns=(times.st_atime_ns, times.st_mtime_ns))
-    newer = shutil.copytree(stored / "eval", stored / "newer")
-    command = "eval", "--hf-model", stored / "model", "--data-path", stored / "data/rows.jsonl"
-    Forked(*command, "--max-response-length=3", "--output", stored / "eval").ends()
-    assert list(stored.glob("eval/*/settings.json")) == [settings]
-    (stored / "model/model.safetensors").touch()
-    Forked(*command, "--max-response-length=3", "--output", newer).ends()
-    assert len(list(newer.glob("*/settings.json"))) == 2

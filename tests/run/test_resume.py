@@ -20,23 +20,27 @@ SCHEDULE = "--lr-decay-style=cosine"
 
 
 def record(run, but="time/"):
-    """All that a run leaves and that does not depend on the machine's speed."""
-    metrics = [
-        {k: v for k, v in each.items() if not k.startswith(("time/", "memory", "tokens_per_second", but))}
-        for each in lines(run / "metrics.jsonl")
-    ]
-    return metrics, {path.name: path.read_text() for path in run.glob("rollouts/*.jsonl")}
+    """Return a run's metrics and rollouts, without what depends on the machine or starts with `but`."""
+    ignored = ("time/", "memory", "tokens_per_second", but)
+    metrics = []
+    for line in lines(run / "metrics.jsonl"):
+        metrics.append({name: value for name, value in line.items() if not name.startswith(ignored)})
+    rollouts = {path.name: path.read_text() for path in run.glob("rollouts/*.jsonl")}
+    return metrics, rollouts
 
 
 def assert_same_run(run, other, **options):
+    """Assert that two runs have the same records and, bit for bit, the same last checkpoint."""
     assert record(run, **options) == record(other, **options)
-    first, second = (read_checkpoint(folders.latest(each).path) for each in (run, other))
-    assert first.keys() == {"student", "teacher", "exp_avg", "exp_avg_sq"}
-    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    tensors = read_checkpoint(folders.latest(run).path)
+    other_tensors = read_checkpoint(folders.latest(other).path)
+    assert tensors.keys() == {"student", "teacher", "exp_avg", "exp_avg_sq"}
+    torch.testing.assert_close(tensors, other_tensors, rtol=0, atol=0)
 
 
 @pytest.fixture(scope="module")
 def whole(flags, tmp_path_factory):
+    """The folder of a run of six steps that was never stopped."""
     run = tmp_path_factory.mktemp("whole")
     Forked("train", *flags(run, SCHEDULE, "--save-interval=2")).ends()
     return run

@@ -7,7 +7,7 @@ pytestmark = pytest.mark.fast
 
 
 @pytest.mark.parametrize(
-    ("change", "kind", "cure"),
+    ("change", "kind", "fix"),
     [
         ({"trust_fraction": 0.0}, "empty_trust_region", "opdv diagnose"),
         ({"entropy": 0.1}, "entropy_collapse", "--lr"),
@@ -16,11 +16,11 @@ pytestmark = pytest.mark.fast
         ({"skipped": True}, "skipped_steps", "--lr"),
     ],
 )
-def test_each_fault_warns_alone_and_not_for_one_odd_step(change, kind, cure):
+def test_each_fault_warns_alone_and_not_for_one_odd_step(change, kind, fix):
     good = [healthy(step) for step in range(1, 11)]
     assert find_warnings([*good, healthy(11, **change)]) == {}
     found = find_warnings(good + [healthy(step, **change) for step in range(11, 16)])
-    assert list(found) == [kind] and cure in found[kind]
+    assert list(found) == [kind] and fix in found[kind]
 
 
 def test_absent_and_broken_figures_warn_of_nothing():
