@@ -21,11 +21,13 @@ CASES = Path(__file__).with_name("cases")
 
 
 def rows_of(path):
+    """Return all the rows of a file or a folder in tests/cases."""
     rows = open_set([CASES / path])
     return [rows[index] for index in range(len(rows))]
 
 
 def pixels_of(row):
+    """Return the decoded bytes of a row's first image."""
     return load_image(row.images[0]).tobytes()
 
 

@@ -1,17 +1,21 @@
 """`opdv data make`: rows from annotations, bare images or PDF pages."""
 
-import argparse
-from contextlib import ExitStack
-from pathlib import Path
-from typing import Any
+from __future__ import annotations
 
-from megatron_opdv.config.flags import dashed, given_in, positive_int
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from megatron_opdv.config.flags import given_in, positive_int
 from megatron_opdv.config.servers import add_server_arguments, server_options
 from megatron_opdv.config.settings import IMAGE_FLAGS, ImageLimits, add_trainer_flags
-from megatron_opdv.errors import UserError
+
+if TYPE_CHECKING:
+    from megatron_opdv.labelling.make import MadeRows
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the command's flags to its parser, and set `run` to the function that carries it out."""
     add = parser.add_argument
     add(
         "source",
@@ -50,95 +54,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _make(args: argparse.Namespace) -> None:
-    from megatron_opdv.labelling.formats import Source
-    from megatron_opdv.labelling.job import Job
-    from megatron_opdv.labelling.output import finished_counts
-    from megatron_opdv.labelling.questions import RED_BOX, problem_of
+    from megatron_opdv.labelling.make import make_rows
+    from megatron_opdv.labelling.options import MakeOptions
 
-    servers = server_options(given_in(args))
-    limits = ImageLimits.of(vars(args))
-    if not 0 <= args.held_out < 1:
-        raise UserError(f"--held-out must be a share from 0 to below 1, such as 0.1, not {args.held_out:g}")
-    if not args.hf_model and (servers or limits != ImageLimits() or args.keep_labels):
-        raise UserError(
-            "--rollout-url, --keep-labels and limits on pixels have no effect without --hf-model; name it"
-        )
-    problem = None if args.question is None else problem_of(args.question)
-    source = Source(args.source.expanduser(), args.images and args.images.expanduser(), args.ignore_labels)
-    if args.keep_labels and source.annotated:
-        args.hf_model = None
-    if args.regions and source.annotated:
-        raise UserError(f"--regions has no effect, as {args.source} has boxes of its own; remove it")
-    if args.boxes_on and not source.annotated:
-        raise UserError(f"--boxes-on has no effect, as {args.source} has no boxes; remove it")
-    args.regions = args.regions or Job.regions
-    args.output = args.output.expanduser()
-    if args.output.resolve() == source.path.resolve():
-        raise UserError("--output is the source itself. Name a new folder, which may lie inside it.")
-    for note in source.notes:
-        print(f"note: {note}")
-    if problem and problem.isascii() and not RED_BOX.search(problem):
-        print("note: --question does not name the red box, so it may fit several places in a photo")
-
-    fixed = "question", "held_out", "regions", "seed", "boxes_on", "hf_model", *IMAGE_FLAGS
-    settings = {dashed(name): getattr(args, name) for name in fixed}
-    settings["images or boxes"] = source.fingerprint
-    settings["splits"] = source.split_fingerprint
-    with ExitStack() as stack:
-        labeller = None
-        if args.hf_model:
-            from megatron_opdv.labelling.labeller import open_labeller
-            from megatron_opdv.models.hub import find_model
-
-            model = find_model(args.hf_model)
-            settings["weights"] = None if servers else model.fingerprint
-            labeller = stack.enter_context(open_labeller(model, limits, servers, args.seed))
-        if counts := finished_counts(args.output, settings):
-            print(f"{args.output} holds these rows already; nothing was written.")
-        else:
-            job = Job(source, args.output, problem, args.held_out, args.regions, args.seed, args.boxes_on)
-            counts = job.run(settings, labeller)
-    _summarise(counts, args, answered=source.annotated or bool(labeller))
+    options = MakeOptions(
+        source=args.source,
+        output=args.output,
+        images=args.images,
+        question=args.question,
+        held_out=args.held_out,
+        boxes_on=args.boxes_on,
+        ignore_labels=args.ignore_labels,
+        regions=args.regions,
+        hf_model=args.hf_model,
+        keep_labels=args.keep_labels,
+        seed=args.seed,
+        limits=ImageLimits.of(vars(args)),
+        servers=server_options(given_in(args)),
+    )
+    made = make_rows(options, on_note=_print_note)
+    _print_summary(made, options.output)
 
 
-def _summarise(counts: dict[str, Any], args: argparse.Namespace, answered: bool) -> None:
+def _print_note(note: str) -> None:
+    print(f"note: {note}")
+
+
+def _print_summary(made: MadeRows, folder: Path) -> None:
     from megatron_opdv.labelling.output import LEFT_OUT, SHEET, TEST, TRAIN
 
-    def listed(kind: str) -> list[str]:
-        return [
-            f"{tally['count']:,} {reason} (first: {tally['first']})" for reason, tally in counts[kind].items()
-        ]
-
-    if not counts["rows"][TRAIN]:
-        raise UserError("\n  ".join([f"{args.source} gives no training row. Left out:", *listed("left_out")]))
-    for line in listed("left_out"):
+    if made.was_finished:
+        print(f"{folder} holds these rows already; nothing was written.")
+    for line in made.left_out:
         print(f"left out: {line}")
-    for line in listed("notes"):
-        print(f"note: {line}")
-    if args.hf_model:
-        print(f"note: the rows are model-labelled, by {args.hf_model}; an answer can be consistent and wrong")
-    if not answered:
-        print("note: the rows have no answers. OPD-V needs none, but scoring does; --hf-model writes them")
-    if note := _split_note(counts, args.held_out):
-        print(f"note: {note}")
+    for note in made.notes:
+        _print_note(note)
     for name in (TRAIN, TEST):
-        print(f"{args.output / name}: {counts['rows'][name]:,} rows from {counts['photos'][name]:,} photos")
-    print(f"Look at {args.output / SHEET}.")
-    if counts["left_out"]:
+        print(f"{folder / name}: {made.rows[name]:,} rows from {made.photos[name]:,} photos")
+    print(f"Look at {folder / SHEET}.")
+    if made.left_out:
         print(f"{LEFT_OUT} lists all that was left out.")
-
-
-def _split_note(counts: dict[str, Any], share: float) -> str | None:
-    from megatron_opdv.labelling.output import TEST
-
-    if "advice" in counts:
-        return counts["advice"]
-    if counts["held_out_splits"]:
-        splits = " and ".join(counts["held_out_splits"])
-        return f"the source's own split is kept in place of --held-out: {TEST} holds its {splits} photos"
-    if share and not counts["rows"][TEST]:
-        return "nothing is held out, as all the rows come from one photo"
-    if set(counts["source_splits"]) - {"train"}:
-        why = "it leaves nothing to train on" if share else "--held-out is 0"
-        return f"the source's own split is not kept, as {why}"
-    return None

@@ -7,10 +7,16 @@ from megatron_opdv.data.boxes import Size
 from megatron_opdv.data.images import exif_orientation, image_size
 from megatron_opdv.data.types import Box
 from megatron_opdv.labelling.photos import Annotation, Photo, Remark, looks_like_fractions
-from megatron_opdv.labelling.regions import MAX_SHARE
+from megatron_opdv.labelling.regions import MAX_AREA_SHARE
 
 UPRIGHT = "upright"
 STORED = "stored"
+
+# What each of EXIF's orientations does to the stored pixels: it may swap the axes, and then mirror either.
+_UNCHANGED = 1
+_SWAPS_AXES = (5, 6, 7, 8)
+_MIRRORS_X = (2, 3, 6, 7)
+_MIRRORS_Y = (3, 4, 7, 8)
 
 _UNKNOWN_VIEW = (
     "images that EXIF turns, whose boxes may be on either view "
@@ -28,7 +34,7 @@ def orientation_of_boxes(photo: Photo, boxes_on: str | None) -> int | Remark:
     """
     upright = image_size(photo.path)
     orientation = exif_orientation(photo.path)
-    stored = upright[::-1] if orientation >= 5 else upright
+    stored = upright[::-1] if orientation in _SWAPS_AXES else upright
     detail = photo.where
     if photo.size:
         detail += (
@@ -39,8 +45,9 @@ def orientation_of_boxes(photo: Photo, boxes_on: str | None) -> int | Remark:
 
     # The upright size proves that the tool turned the photo. The stored size proves nothing: converters
     # read it from the file's header, whatever the boxes were drawn on.
-    if orientation == 1 or boxes_on == UPRIGHT or photo.size == upright != stored:
-        return 1
+    tool_turned_it = photo.size == upright and upright != stored
+    if orientation == _UNCHANGED or boxes_on == UPRIGHT or tool_turned_it:
+        return _UNCHANGED
     return orientation if boxes_on == STORED else Remark(_UNKNOWN_VIEW, detail)
 
 
@@ -58,11 +65,12 @@ def labelled_boxes(
     left_out = []
     for annotation in photo.annotations or ():
         box = _in_pixels(annotation.box, size, photo.fractions, orientation)
-        area = (box[2] - box[0]) * (box[3] - box[1])
-        reason = _fault(annotation, area, photo.fractions)
+        x1, y1, x2, y2 = box
+        area = (x2 - x1) * (y2 - y1)
+        reason = _why_unusable(annotation, area, photo.fractions)
         if not reason and annotation.label in labels.get(box, ()):
             reason = "boxes that repeat another"
-        if not reason and small_only and area > MAX_SHARE * math.prod(size):
+        if not reason and small_only and area > MAX_AREA_SHARE * math.prod(size):
             reason = "boxes over a tenth of their image, which need no zoom"
         if reason:
             shown = ", ".join(f"{value:g}" for value in annotation.box)
@@ -70,13 +78,16 @@ def labelled_boxes(
         else:
             labels[box].append(annotation.label)
 
+    usable = {}
     for box, names in labels.items():
-        if len(names) > 1:
+        if len(names) == 1:
+            usable[box] = names[0]
+        else:
             left_out += [Remark(_TWO_LABELS, f"{photo.where}, box {list(box)}: {name!r}") for name in names]
-    return {box: names[0] for box, names in labels.items() if len(names) == 1}, left_out
+    return usable, left_out
 
 
-def _fault(annotation: Annotation, area: float, fractions: bool) -> str | None:
+def _why_unusable(annotation: Annotation, area: float, fractions: bool) -> str | None:
     if annotation.crowd:
         return "boxes around a crowd"
     if not annotation.label:
@@ -92,17 +103,21 @@ def _in_pixels(box: Box, size: Size, fractions: bool, orientation: int) -> Box:
     """Return corners in order, within the upright image, without the rounding error of YOLO's decimals."""
     xs = box[0::2]
     ys = box[1::2]
-    if orientation >= 5:  # EXIF swaps the axes, and then may mirror either
+    if orientation in _SWAPS_AXES:
         xs, ys = ys, xs
-    x1, x2 = _span(xs, size[0], fractions, mirrored=orientation in (2, 3, 6, 7))
-    y1, y2 = _span(ys, size[1], fractions, mirrored=orientation in (3, 4, 7, 8))
+    x1, x2 = _span(xs, size[0], fractions, mirrored=orientation in _MIRRORS_X)
+    y1, y2 = _span(ys, size[1], fractions, mirrored=orientation in _MIRRORS_Y)
     return x1, y1, x2, y2
 
 
 def _span(ends: tuple[float, ...], length: int, fractions: bool, mirrored: bool) -> list[float]:
+    """Return a box's two ends along one axis of `length` pixels: clipped, rounded and in order."""
     span = []
     for end in ends:
-        pixels = min(max(end * length if fractions else end, 0), length)
-        pixels = round(length - pixels if mirrored else pixels, 2)
-        span.append(int(pixels) if pixels == int(pixels) else pixels)
+        pixels = end * length if fractions else end
+        pixels = min(max(pixels, 0), length)
+        if mirrored:
+            pixels = length - pixels
+        pixels = round(pixels, 2)
+        span.append(int(pixels) if pixels == int(pixels) else pixels)  # so that rows say 10, not 10.0
     return sorted(span)

@@ -19,38 +19,42 @@ from megatron_opdv.errors import RowError
 from megatron_opdv.labelling.boxes import labelled_boxes, orientation_of_boxes
 from megatron_opdv.labelling.formats.files import LOSSY_SUFFIXES
 from megatron_opdv.labelling.formats.pdf import render_page
-from megatron_opdv.labelling.marks import Frame, drawn_boxes, frame_around, grown, line_width, save_marked
-from megatron_opdv.labelling.photos import UNREADABLE, Photo, Remark
-from megatron_opdv.labelling.regions import propose
+from megatron_opdv.labelling.marks import Frame, drawn_boxes, frame_around, grow_box, line_width, save_marked
+from megatron_opdv.labelling.photos import MAX_FRACTION, UNREADABLE, Entry, Photo, Remark
+from megatron_opdv.labelling.regions import propose_regions
 
-_CANDIDATES = 10  # regions are drawn from this many, or forms of one layout would all give their heading
-_PNG_PIXELS = 2**20  # a larger PNG is slow to write
-_JPEG_SIDE = 65_500  # JPEG holds no longer side
+_MIN_CANDIDATES = 10  # to draw regions from, or forms of one layout would all give their heading
+_MAX_PNG_PIXELS = 2**20  # a larger PNG is slow to write
+_MAX_JPEG_SIDE = 65_500  # JPEG holds no longer side
 _HUGE_PIXELS = 50_000_000
 _ONE_HUGE_IMAGE = threading.Lock()  # each takes gigabytes
 
 
 @dataclass
 class Region:
-    image: Path  # with the red box
+    """One place in a photo that questions are asked about."""
+
+    image: Path  # the student's copy of the photo, with the red box
     bbox: Box
     margin: int  # the teacher sees this many pixels around `bbox`, and so the red line
-    label: str | None
-    where: str
+    label: str | None  # from the annotation, where it is the answer
+    where: str  # the photo and the box, for messages
     rows: list[dict[str, object]] = field(default_factory=list)  # each with a `problem`
-    left_out: list[Remark] = field(default_factory=list)
+    left_out: list[Remark] = field(default_factory=list)  # on questions that gave no row
 
 
 @dataclass
 class Draft:
-    photo: Photo | None
-    keys: list[str] = field(default_factory=list)  # copies of one photo share one
+    """All that one entry of a source has given."""
+
+    photo: Photo | None  # None if the entry is a remark
+    keys: list[str] = field(default_factory=list)  # from `image_keys`; copies of one photo share one
     regions: list[Region] = field(default_factory=list)
     left_out: list[Remark] = field(default_factory=list)
     notes: list[Remark] = field(default_factory=list)
 
 
-class _Found(NamedTuple):
+class _Placement(NamedTuple):
     """A region before its image is saved."""
 
     frame: Frame | None  # None where the image has its red box already
@@ -60,83 +64,106 @@ class _Found(NamedTuple):
 
 
 def load_photo(photo: Photo) -> Image.Image:
+    """Decode an image file, or draw a PDF's page, as upright RGB."""
     return render_page(photo.path, photo.page) if photo.page else load_image(photo.path)
 
 
 @dataclass(frozen=True)
 class Drafter:
+    """Finds the regions of photos and saves their marked images. Threads may share one."""
+
     folder: Path  # for the marked images
-    regions: int  # to propose on a bare image
+    regions_per_image: int  # to propose on a bare image
     seed: int
     for_model: bool  # whether a model will ask about the regions
     boxes_on: str | None  # as --boxes-on
 
-    def __call__(self, index: int, photo: Photo | Remark) -> Draft:
-        """Find the regions of the source's entry `index`, and save a marked image for each."""
-        if isinstance(photo, Remark):
-            return Draft(None, left_out=[photo])
-        if photo.annotations == ():
-            return Draft(photo, left_out=[Remark("images with no box", photo.where)])
-        try:
-            huge = not photo.page and math.prod(image_size(photo.path)) > _HUGE_PIXELS
-            with _ONE_HUGE_IMAGE if huge else nullcontext(), naming_memory_errors(photo.path):
-                return self._draft(index, photo)
-        except RowError as error:
-            return Draft(photo, left_out=[Remark(UNREADABLE, str(error))])
+    def draft(self, index: int, entry: Entry) -> Draft:
+        """Find the regions of a source's entry, and save a marked image for each.
 
-    def _draft(self, index: int, photo: Photo) -> Draft:
+        Args:
+            index: The entry's position in the source, by which its images are named.
+        """
+        if isinstance(entry, Remark):
+            return Draft(None, left_out=[entry])
+        if entry.annotations == ():
+            return Draft(entry, left_out=[Remark("images with no box", entry.where)])
+        try:
+            is_huge = not entry.page and math.prod(image_size(entry.path)) > _HUGE_PIXELS
+            lock = _ONE_HUGE_IMAGE if is_huge else nullcontext()
+            with lock, naming_memory_errors(entry.path):
+                return self._draft_photo(index, entry)
+        except RowError as error:
+            return Draft(entry, left_out=[Remark(UNREADABLE, str(error))])
+
+    def _draft_photo(self, index: int, photo: Photo) -> Draft:
         orientation = orientation_of_boxes(photo, self.boxes_on) if photo.annotations else 1
         if isinstance(orientation, Remark):
             return Draft(photo, left_out=[orientation])
         image = load_photo(photo)
         draft = Draft(photo, image_keys(image, photo.path.name))
         if photo.annotations:
-            regions = self._annotated(photo, image, orientation, draft)
+            placements = self._place_annotations(photo, image, orientation, draft)
         else:
-            regions = self._bare(photo, image, draft)
+            placements = self._place_on_bare_image(photo, image, draft)
 
-        small = photo.path.suffix.lower() not in LOSSY_SUFFIXES and math.prod(image.size) <= _PNG_PIXELS
-        suffix = "png" if small or max(image.size) > _JPEG_SIDE else "jpg"
-        for number, found in enumerate(regions):
-            path = self.folder / f"{index // 1000:03d}" / f"{index:06d}_{number}.{suffix}"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            save_marked(image, found.frame, path)
-            where = f"{photo.where}, box {list(found.bbox)}"
-            draft.regions.append(Region(path, found.bbox, found.margin, found.label, where))
+        folder = self.folder / f"{index // 1000:03d}"
+        suffix = _copy_suffix(photo, image)
+        for number, placement in enumerate(placements):
+            path = folder / f"{index:06d}_{number}{suffix}"
+            folder.mkdir(parents=True, exist_ok=True)
+            save_marked(image, placement.frame, path)
+            where = f"{photo.where}, box {list(placement.bbox)}"
+            draft.regions.append(Region(path, placement.bbox, placement.margin, placement.label, where))
         return draft
 
-    def _annotated(
+    def _place_annotations(
         self, photo: Photo, image: Image.Image, orientation: int, draft: Draft
-    ) -> Iterator[_Found]:
+    ) -> Iterator[_Placement]:
+        """Yield a region for each usable box, and add remarks on the others to `draft`."""
         labels, left_out = labelled_boxes(photo, image.size, orientation, small_only=self.for_model)
         draft.left_out += left_out
         for box, label in labels.items():
-            cut = crop_box(box, image.size, photo.where)
+            crop = crop_box(box, image.size, photo.where)
             if self.for_model:
-                yield _framed(image, cut)
+                yield _place_unlabelled(image, crop)
                 continue
-            frame = frame_around(image, cut)
-            bbox = cut if max(box) < 1.5 else box  # or it would be read as a box from 0 to 1
-            yield _Found(frame, bbox, frame.margin(image.size), label)
+            frame = frame_around(image, crop)
+            bbox = crop if max(box) < MAX_FRACTION else box  # or it would be read as a box from 0 to 1
+            yield _Placement(frame, bbox, frame.margin(image.size), label)
 
-    def _bare(self, photo: Photo, image: Image.Image, draft: Draft) -> Iterator[_Found]:
+    def _place_on_bare_image(self, photo: Photo, image: Image.Image, draft: Draft) -> Iterator[_Placement]:
+        """Yield the red box that the image has, or else proposed regions. Remarks are added to `draft`."""
         drawn = drawn_boxes(image)
         if len(drawn) > 1:
             reason = "images that have several red boxes already, so that a question would fit several places"
             draft.left_out.append(Remark(reason, photo.where))
-        elif drawn:
+            return
+        if drawn:
             note = "images that have a red box already, which is their region"
             draft.notes.append(Remark(note, photo.where))
-            yield _Found(None, grown(drawn[0], line_width(image.size), image.size))
-        elif boxes := propose(image, max(self.regions, _CANDIDATES)):
-            rng = random.Random(f"{self.seed}/{draft.keys[0]}")
-            for box in rng.sample(boxes, min(self.regions, len(boxes))):
-                yield _framed(image, box)
-        else:
+            yield _Placement(None, grow_box(drawn[0], line_width(image.size), image.size))
+            return
+
+        candidates = propose_regions(image, max(self.regions_per_image, _MIN_CANDIDATES))
+        if not candidates:
             draft.left_out.append(Remark("images with no small detail that stands out", photo.where))
+            return
+        rng = random.Random(f"{self.seed}/{draft.keys[0]}")
+        for box in rng.sample(candidates, min(self.regions_per_image, len(candidates))):
+            yield _place_unlabelled(image, box)
 
 
-def _framed(image: Image.Image, box: Box) -> _Found:
+def _place_unlabelled(image: Image.Image, box: Box) -> _Placement:
     """Return a region with no label, whose `bbox` is the teacher's whole crop."""
     frame = frame_around(image, box)
-    return _Found(frame, grown(frame.outer, line_width(image.size), image.size))
+    return _Placement(frame, grow_box(frame.outer, line_width(image.size), image.size))
+
+
+def _copy_suffix(photo: Photo, image: Image.Image) -> str:
+    """Choose a copy's format: PNG for a small lossless original or an overlong image, and else JPEG."""
+    is_lossless = photo.path.suffix.lower() not in LOSSY_SUFFIXES
+    is_small = math.prod(image.size) <= _MAX_PNG_PIXELS
+    if (is_lossless and is_small) or max(image.size) > _MAX_JPEG_SIDE:
+        return ".png"
+    return ".jpg"

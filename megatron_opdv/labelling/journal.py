@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 from megatron_opdv.labelling.drafts import Draft, load_photo
 from megatron_opdv.labelling.marks import line_width
-from megatron_opdv.labelling.photos import Photo, Remark
+from megatron_opdv.labelling.photos import Entry, Remark
 from megatron_opdv.migrations.made_rows import upgrade_journal_entry
 from megatron_opdv.storage import Record, json_line, lock_or_refuse, read_lines
 
@@ -15,40 +15,54 @@ JOURNAL = ".journal.jsonl"
 
 
 class Journal:
-    """Iterates over the entries that are done. Each has `keys`, `split`, `rows`, `left_out` and `notes`."""
+    """Iterates over the entries that are done. Each has `keys`, `split`, `rows`, `left_out` and `notes`.
 
-    def __init__(self, folder: Path, file: BinaryIO, source: Iterable[Photo | Remark]) -> None:
+    Opening it drops the first line that a kill has cut or whose images are gone, and all after that.
+
+    Args:
+        folder: The output folder.
+        file: The journal's file, open for appending.
+        source: The entries that the lines stand for.
+
+    Attributes:
+        done: How many entries were done when it was opened.
+    """
+
+    def __init__(self, folder: Path, file: BinaryIO, source: Iterable[Entry]) -> None:
         self.path = folder / JOURNAL
         self.done = 0
         self._file = file
         self._source = source
         for line in read_lines(self.path):
-            # The work goes on from a line that a kill has cut, or whose images are gone.
-            if not line.record or not line.ended or any(lost_images(folder, line.record["rows"])):
+            if not line.record or not line.ended or any(missing_images(folder, line.record["rows"])):
                 file.truncate(line.offset)
                 break
             self.done += 1
 
     def add(self, draft: Draft, rows: list[Record]) -> None:
-        entry = {
+        """Append the line of the source's next entry."""
+        left_out = list(draft.left_out)
+        for region in draft.regions:
+            left_out += region.left_out
+        record = {
             "keys": draft.keys,
             "split": draft.photo.split if draft.photo else None,
             "rows": rows,
-            "left_out": draft.left_out + [remark for region in draft.regions for remark in region.left_out],
+            "left_out": left_out,
             "notes": draft.notes,
         }
-        self._file.write(json_line(entry).encode())
+        self._file.write(json_line(record).encode())
         self._file.flush()
 
     def __iter__(self) -> Iterator[Record]:
-        for line, item in zip(read_lines(self.path), self._source, strict=True):
+        for line, entry in zip(read_lines(self.path), self._source, strict=True):
             assert line.record
-            photo = None if isinstance(item, Remark) else item
+            photo = None if isinstance(entry, Remark) else entry
             yield upgrade_journal_entry(line.record, photo, load_photo, line_width)
 
 
 @contextmanager
-def open_journal(folder: Path, source: Iterable[Photo | Remark]) -> Iterator[Journal]:
+def open_journal(folder: Path, source: Iterable[Entry]) -> Iterator[Journal]:
     """Open the folder's journal for this process alone."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / JOURNAL).open("ab") as file:
@@ -56,11 +70,13 @@ def open_journal(folder: Path, source: Iterable[Photo | Remark]) -> Iterator[Jou
         yield Journal(folder, file, source)
 
 
-def lost_images(folder: Path, rows: Iterable[Record]) -> Iterator[Path]:
+def missing_images(folder: Path, rows: Iterable[Record]) -> Iterator[Path]:
     """Yield the rows' images that are gone or empty. A row that a user has reshaped is passed over."""
     for row in rows:
         names = row.get("images")
-        for name in names if isinstance(names, list) else []:
+        if not isinstance(names, list):
+            continue
+        for name in names:
             path = folder / str(name)
             if not path.is_file() or not path.stat().st_size:
                 yield path

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from megatron_opdv.config.servers import ServerOptions
 from megatron_opdv.config.settings import ImageLimits
@@ -16,109 +17,159 @@ from megatron_opdv.evaluation.answering import build_prompt
 from megatron_opdv.labelling.drafts import Region
 from megatron_opdv.labelling.photos import Remark
 from megatron_opdv.labelling.questions import (
-    BRIEFLY,
+    ANSWER_BRIEFLY,
+    DEFAULT_QUESTION,
     GIVES_AWAY,
-    PLAIN_QUESTION,
     RED_BOX,
     gives_away,
     problem_of,
 )
 from megatron_opdv.models.hub import HfModel, load_prompt_builder
-from megatron_opdv.rollout.protocol import Engine, Request, Sampling
+from megatron_opdv.rollout.protocol import Engine, Request, Response, Sampling
 from megatron_opdv.scoring.answers import exact_match, is_correct
 from megatron_opdv.scoring.text import answer_text
+from megatron_opdv.storage import Record
 
-WRITE = (
+WRITE_QUESTION = (
     "Write one short question about what is inside the red box. "
     'The question must contain the words "the red box" and must not contain its answer.'
 )
-QUESTIONS, ANSWERS, AGREEING = 3, 4, 3  # as in "Zooming without Zooming"
-MAX_TOKENS, TEMPERATURE = 32, 0.7
+# These three counts are those of "Zooming without Zooming".
+QUESTIONS_PER_REGION = 3
+ANSWERS_PER_QUESTION = 4
+MIN_AGREEING_ANSWERS = 3
+MAX_TOKENS = 32
+TEMPERATURE = 0.7
 SEVERAL_PLACES = "questions that do not name the red box, and so fit several places"
-_BATCH_BYTES = 2**30  # of the processor's pixels
-_EMBEDDED_BATCH = 16
+
+_MAX_BATCH_BYTES = 2**30  # of the processor's pixels
+_EMBEDDED_BATCH_SIZE = 16
+_WRITTEN_QUESTION = re.compile(
+    r"""
+    ["*]* (?:Question:[* ]*)?       # **Question:**
+    (?P<question> [^\n?<>]+ \? )    # What is in the red box?
+    """,
+    re.VERBOSE,
+)
+_ANSWER_HEADING = re.compile(r"^answer:", re.IGNORECASE)
+
+
+class _Query(NamedTuple):
+    """One thing to ask about one region."""
+
+    region: Region
+    problem: str
 
 
 @dataclass(frozen=True)
 class Labeller:
-    name: str  # of the model
+    """A model that gives regions their questions and answers.
+
+    Attributes:
+        model_name: As rows store it in `model_labelled`.
+        builder: The model's tokenizer and image processor.
+        get_engine: Returns the engine. Its first call starts it, and checks servers with that prompt.
+        max_prompt_length: In tokens.
+        seed: Of all samples.
+        batch_size: The most requests that the engine gets at once.
+        keep_pixels: Whether prompts carry the processor's pixels. A server gets the image itself.
+    """
+
+    model_name: str
     builder: PromptBuilder
-    engine: Callable[[Prompt], Engine]  # first called when there is something to ask
-    longest_prompt: int
+    get_engine: Callable[[Prompt], Engine]
+    max_prompt_length: int
     seed: int
     batch_size: int
-    keep_pixels: bool = True  # a server gets the image itself
+    keep_pixels: bool = True
 
     def ask(self, regions: Sequence[Region], problem: str | None) -> None:
-        """Give each region the rows that pass; without `problem`, the model writes the questions."""
-        asked = [(region, problem) for region in regions] if problem else list(self._write(regions))
-        kept = []
-        replies = self._generate(asked, Sampling(ANSWERS, MAX_TOKENS, TEMPERATURE), zoom=True)
-        for (region, text), answers in zip(asked, replies, strict=True):
-            answer = _agreed(answers)
-            detail = f"{region.where}: {text.replace(IMAGE_MARK, '').strip()!r}"
-            if answer is None:
-                region.left_out.append(
-                    Remark("questions whose answers on the crop disagree", f"{detail}, {answers}")
-                )
-            elif gives_away(text, answer):
-                region.left_out.append(Remark(GIVES_AWAY, f"{detail}, {answer!r}"))
-            elif any(exact_match(answer, str(row["answer"])) for row in region.rows):
-                region.left_out.append(
-                    Remark("questions that repeat another's answer", f"{detail}, {answer!r}")
-                )
-            else:
-                region.rows.append({"problem": text, "answer": answer, "model_labelled": self.name})
-                kept.append((region, text, region.rows[-1]))
-        replies = self._generate([each[:2] for each in kept], Sampling(1, MAX_TOKENS, 0.0), zoom=False)
-        for (_, text, row), (response,) in zip(kept, replies, strict=True):
-            row["needs_zoom"] = not is_correct(response or "", str(row["answer"]), text)
+        """Add a row to each region for each question that passes, and a remark for each that does not.
 
-    def _write(self, regions: Sequence[Region]) -> Iterator[tuple[Region, str]]:
-        asked = [(region, problem_of(WRITE)) for region in regions]
-        replies = self._generate(asked, Sampling(QUESTIONS, MAX_TOKENS, TEMPERATURE), zoom=True, whole=False)
+        A row's `needs_zoom` says whether the model gets it wrong on the whole image.
+
+        Args:
+            problem: The question for every region. Without it, the model writes them.
+        """
+        queries = [_Query(region, problem) for region in regions] if problem else self._write(regions)
+        kept_queries = []
+        kept_rows = []
+        sampling = Sampling(ANSWERS_PER_QUESTION, MAX_TOKENS, TEMPERATURE)
+        for query, responses in zip(queries, self._generate(queries, sampling, on_crop=True), strict=True):
+            answer = _agreed_answer(responses)
+            rejection = _rejection(query, answer, responses)
+            if rejection:
+                query.region.left_out.append(rejection)
+                continue
+            row: Record = {"problem": query.problem, "answer": answer, "model_labelled": self.model_name}
+            query.region.rows.append(row)
+            kept_queries.append(query)
+            kept_rows.append(row)
+
+        greedy = Sampling(1, MAX_TOKENS, 0.0)
+        on_whole_image = self._generate(kept_queries, greedy, on_crop=False)
+        for row, (response,) in zip(kept_rows, on_whole_image, strict=True):
+            row["needs_zoom"] = not is_correct(response or "", row["answer"], row["problem"])
+
+    def _write(self, regions: Sequence[Region]) -> list[_Query]:
+        """Have the model write questions on each crop. A region with no usable one gets the default."""
+        requests = [_Query(region, problem_of(WRITE_QUESTION)) for region in regions]
+        sampling = Sampling(QUESTIONS_PER_REGION, MAX_TOKENS, TEMPERATURE)
+        replies = self._generate(requests, sampling, on_crop=True, keep_truncated=True)
+        queries = []
         for region, texts in zip(regions, replies, strict=True):
-            questions = []
-            for text in texts:
-                found = re.match(r"[\"*]*(?:Question:[* ]*)?([^\n?<>]+\?)", answer_text(text or ""))
-                if found and RED_BOX.search(found[1]):
-                    questions.append(found[1] + BRIEFLY)
-                else:
-                    reason = SEVERAL_PLACES if found else "replies that hold no question"
-                    region.left_out.append(Remark(reason, f"{region.where}: {text!r}"))
-            for question in dict.fromkeys(questions or [PLAIN_QUESTION]):
-                yield region, problem_of(question)
+            questions = _usable_questions(region, texts) or [DEFAULT_QUESTION]
+            queries += [_Query(region, problem_of(question)) for question in dict.fromkeys(questions)]
+        return queries
 
     def _generate(
-        self, asked: Sequence[tuple[Region, str]], sampling: Sampling, *, zoom: bool, whole: bool = True
+        self, queries: Sequence[_Query], sampling: Sampling, *, on_crop: bool, keep_truncated: bool = False
     ) -> Iterator[list[str | None]]:
-        """Each one's responses, on the teacher's view or the student's. With `whole`, a cut one is None."""
+        """Yield the texts of each query's responses.
+
+        Args:
+            on_crop: Whether the model sees the teacher's crop, rather than the student's whole image.
+            keep_truncated: Whether to keep a response that reached the token limit. Otherwise it is None.
+        """
         batch: list[Request] = []
-        for place, (region, text) in enumerate(asked):
-            sample = Sample(
-                Row(index=place, where=region.where, problem=text, images=(region.image,), bbox=region.bbox)
-            )
-            view = positive_view("zoom", sample) if zoom else original_view(sample)
-            prompt = build_prompt(self.builder, view, region.where, self.longest_prompt)
+        batch_bytes = 0
+        for index, query in enumerate(queries):
+            prompt = self._prompt(query, index, on_crop)
             # From the region alone, so that a resumed job draws what an unbroken one does.
-            seed = random.Random(f"{self.seed}/{region.image.name}/{text}").getrandbits(62)
-            batch.append(Request(prompt if self.keep_pixels else replace(prompt, pixels={}), seed, place))
-            held = sum(tensor.nbytes for request in batch for tensor in request.prompt.pixels.values())
-            if len(batch) == self.batch_size or held > _BATCH_BYTES or place + 1 == len(asked):
-                for responses in self.engine(prompt).generate(batch, sampling):
-                    yield [
-                        None if whole and each.truncated else self.builder.decode(each.token_ids)
-                        for each in responses
-                    ]
+            seed = random.Random(f"{self.seed}/{query.region.image.name}/{query.problem}").getrandbits(62)
+            sent = prompt if self.keep_pixels else replace(prompt, pixels={})
+            batch.append(Request(sent, seed, index))
+            batch_bytes += sum(tensor.nbytes for tensor in sent.pixels.values())
+
+            is_last = index + 1 == len(queries)
+            if is_last or len(batch) == self.batch_size or batch_bytes > _MAX_BATCH_BYTES:
+                for responses in self.get_engine(prompt).generate(batch, sampling):
+                    yield [self._decode(response, keep_truncated) for response in responses]
                 batch = []
+                batch_bytes = 0
+
+    def _prompt(self, query: _Query, index: int, on_crop: bool) -> Prompt:
+        region = query.region
+        row = Row(
+            index=index, where=region.where, problem=query.problem, images=(region.image,), bbox=region.bbox
+        )
+        sample = Sample(row)
+        view = positive_view("zoom", sample) if on_crop else original_view(sample)
+        return build_prompt(self.builder, view, region.where, self.max_prompt_length)
+
+    def _decode(self, response: Response, keep_truncated: bool) -> str | None:
+        if response.truncated and not keep_truncated:
+            return None
+        return self.builder.decode(response.token_ids)
 
 
 @contextmanager
 def open_labeller(
     model: HfModel, limits: ImageLimits, servers: ServerOptions | None, seed: int
 ) -> Iterator[Labeller]:
+    """Yield a labeller, and close its engine afterwards. No weights load until there is something to ask."""
     builder = load_prompt_builder(model.folder, limits)
-    started: list[Engine] = []
+    engine: Engine | None = None
 
     def start(prompt: Prompt) -> Engine:
         if not servers:
@@ -129,20 +180,58 @@ def open_labeller(
         client.check(prompt)
         return client
 
-    def engine(prompt: Prompt) -> Engine:
-        if not started:
-            started.append(start(prompt))
-        return started[0]
+    def get_engine(prompt: Prompt) -> Engine:
+        nonlocal engine
+        if engine is None:
+            engine = start(prompt)
+        return engine
 
-    longest = model.config.text_config.max_position_embeddings - MAX_TOKENS
-    batch_size = servers.concurrency * len(servers.urls) if servers else _EMBEDDED_BATCH
     with ExitStack() as stack:
-        yield Labeller(model.name, builder, engine, longest, seed, batch_size, keep_pixels=not servers)
+        yield Labeller(
+            model_name=model.name,
+            builder=builder,
+            get_engine=get_engine,
+            max_prompt_length=model.config.text_config.max_position_embeddings - MAX_TOKENS,
+            seed=seed,
+            batch_size=servers.concurrency * len(servers.urls) if servers else _EMBEDDED_BATCH_SIZE,
+            keep_pixels=not servers,
+        )
 
 
-def _agreed(responses: Sequence[str | None]) -> str | None:
-    stated = (re.sub(r"(?i)^answer:", "", answer_text(text or "")) for text in responses)
-    answers = [each.removesuffix(".").strip() for each in stated if any(map(str.isalnum, each))]
-    return next(
-        (one for one in answers if sum(exact_match(other, one) for other in answers) >= AGREEING), None
-    )
+def _usable_questions(region: Region, replies: Sequence[str | None]) -> list[str]:
+    """Return the replies that are questions about the red box, and add remarks on the rest to the region."""
+    questions = []
+    for reply in replies:
+        match = _WRITTEN_QUESTION.match(answer_text(reply or ""))
+        if match and RED_BOX.search(match["question"]):
+            questions.append(match["question"] + ANSWER_BRIEFLY)
+        else:
+            reason = SEVERAL_PLACES if match else "replies that hold no question"
+            region.left_out.append(Remark(reason, f"{region.where}: {reply!r}"))
+    return questions
+
+
+def _agreed_answer(responses: Sequence[str | None]) -> str | None:
+    """Return the first answer that enough of the responses give, or None."""
+    answers = []
+    for response in responses:
+        stated = _ANSWER_HEADING.sub("", answer_text(response or ""))
+        if any(character.isalnum() for character in stated):
+            answers.append(stated.removesuffix(".").strip())
+    for answer in answers:
+        if sum(exact_match(other, answer) for other in answers) >= MIN_AGREEING_ANSWERS:
+            return answer
+    return None
+
+
+def _rejection(query: _Query, answer: str | None, responses: Sequence[str | None]) -> Remark | None:
+    """Return why a question and the answer that its responses agree on give no row, or None if they do."""
+    question = query.problem.replace(IMAGE_MARK, "").strip()
+    detail = f"{query.region.where}: {question!r}"
+    if answer is None:
+        return Remark("questions whose answers on the crop disagree", f"{detail}, {responses}")
+    if gives_away(query.problem, answer):
+        return Remark(GIVES_AWAY, f"{detail}, {answer!r}")
+    if any(exact_match(answer, str(row["answer"])) for row in query.region.rows):
+        return Remark("questions that repeat another's answer", f"{detail}, {answer!r}")
+    return None

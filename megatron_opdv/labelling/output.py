@@ -14,9 +14,9 @@ from megatron_opdv.data.survey import views_at
 from megatron_opdv.data.views import opd_v_views
 from megatron_opdv.errors import UserError
 from megatron_opdv.labelling.formats.files import RECORD
-from megatron_opdv.labelling.journal import JOURNAL, Journal, lost_images
+from megatron_opdv.labelling.holdout import Holdout, PhotoIdentity, choose_holdout
+from megatron_opdv.labelling.journal import JOURNAL, Journal, missing_images
 from megatron_opdv.labelling.photos import Remark
-from megatron_opdv.labelling.sides import Member, Sides, choose_sides
 from megatron_opdv.migrations.made_rows import upgrade_record
 from megatron_opdv.storage import MADE_ROWS, Record, flush, json_line, read_lines
 
@@ -31,16 +31,28 @@ STRAY_COPY = "training photos of which the source holds a copy out"
 
 
 def finish(folder: Path, journal: Journal, settings: Record, share: float, seed: int) -> Record:
-    """Split the journal's rows, write the folder's files, and return their counts."""
-    photos = [Member(entry["keys"], entry["split"]) for entry in journal if entry["rows"]]
-    has_train = any(entry["split"] == "train" for entry in journal)
-    sides = choose_sides(photos, share, seed, has_train)
-    counts = _write_rows(folder, journal, sides)
-    counts["source_splits"] = sorted({photo.split for photo in photos if photo.split})
-    counts["held_out_splits"] = sorted(sides.held_out_splits.intersection(counts["source_splits"]))
+    """Split a complete journal's rows, write the folder's files, and remove the journal.
 
-    if total := counts["rows"][TRAIN]:
-        _draw_sheet(folder, total)
+    If there is no training row, all that the job wrote is removed.
+
+    Args:
+        settings: What make.json records.
+        share: Of the photos to hold out, where the source has no split of its own.
+
+    Returns:
+        The counts that make.json stores. `rows` and `photos` go by file name. `left_out` and `notes` have a
+        `count` and the `first` case for each reason. `source_splits` lists the source's own splits, and
+        `held_out_splits` those of them that make the test file.
+    """
+    photos = [PhotoIdentity(entry["keys"], entry["split"]) for entry in journal if entry["rows"]]
+    has_train = any(entry["split"] == "train" for entry in journal)
+    holdout = choose_holdout(photos, share, seed, has_train)
+    counts = _write_rows(folder, journal, holdout)
+    counts["source_splits"] = sorted({photo.split for photo in photos if photo.split})
+    counts["held_out_splits"] = sorted(holdout.held_out_splits.intersection(counts["source_splits"]))
+
+    if counts["rows"][TRAIN]:
+        _draw_sheet(folder, counts["rows"][TRAIN])
         MADE_ROWS.write(folder / RECORD, {"settings": settings, "counts": counts})
     else:  # so that the corrected command can use this folder
         shutil.rmtree(folder / IMAGES, ignore_errors=True)
@@ -50,32 +62,40 @@ def finish(folder: Path, journal: Journal, settings: Record, share: float, seed:
     return counts
 
 
-def _write_rows(folder: Path, journal: Journal, sides: Sides) -> Record:
+def _write_rows(folder: Path, journal: Journal, holdout: Holdout) -> Record:
+    """Write the training, the test and the left-out file, and return their counts."""
     counts: Record = {"rows": {TRAIN: 0, TEST: 0}, "photos": {TRAIN: 0, TEST: 0}, "left_out": {}, "notes": {}}
-    source_keys = iter(sides.source_keys)
+    source_keys = iter(holdout.source_keys)
     with ExitStack() as stack:
-        files = {name: stack.enter_context(_whole(folder / name)) for name in (TRAIN, TEST, LEFT_OUT)}
+        files = {name: stack.enter_context(_atomic_writer(folder / name)) for name in (TRAIN, TEST, LEFT_OUT)}
         for entry in journal:
             if entry["rows"]:
                 source_key = next(source_keys)
-                name = TEST if source_key in sides.held_out else TRAIN
-                rows = _kept_rows(entry, source_key, sides)
+                name = TEST if source_key in holdout.held_out else TRAIN
+                rows = _kept_rows(entry, source_key, holdout)
                 _remove_unused_images(folder, entry["rows"], rows)
                 files[name].writelines(json_line(row).encode() for row in rows)
                 counts["rows"][name] += len(rows)
-                counts["photos"][name] += bool(rows)
+                if rows:
+                    counts["photos"][name] += 1
 
             for reason, detail in entry["left_out"]:
                 files[LEFT_OUT].write(json_line({"reason": reason, "detail": detail}).encode())
-            for kind in ("left_out", "notes"):
-                for reason, detail in entry[kind]:
-                    counts[kind].setdefault(reason, {"count": 0, "first": detail})["count"] += 1
+            _tally(counts["left_out"], entry["left_out"])
+            _tally(counts["notes"], entry["notes"])
     return counts
 
 
-def _kept_rows(entry: Record, source_key: str, sides: Sides) -> list[Record]:
+def _tally(tallies: Record, remarks: list[tuple[str, str]]) -> None:
+    """Count the remarks by their reason, and keep the first detail of each reason."""
+    for reason, detail in remarks:
+        tally = tallies.setdefault(reason, {"count": 0, "first": detail})
+        tally["count"] += 1
+
+
+def _kept_rows(entry: Record, source_key: str, holdout: Holdout) -> list[Record]:
     """Return a photo's rows as they are written. The others are added to its `left_out`."""
-    if sides.is_stray_copy(source_key, entry["split"]):
+    if holdout.is_stray_copy(source_key, entry["split"]):
         entry["left_out"].append(Remark(STRAY_COPY, entry["rows"][0]["source"]))
         return []
     origin = {"source_key": source_key}
@@ -85,7 +105,8 @@ def _kept_rows(entry: Record, source_key: str, sides: Sides) -> list[Record]:
     rows = []
     for row in entry["rows"]:
         # Held-out rows all stay: without the easy ones, the model would start at 0% by design.
-        if row.pop("needs_zoom", True) or source_key in sides.held_out:
+        needs_zoom = row.pop("needs_zoom", True)
+        if needs_zoom or source_key in holdout.held_out:
             rows.append(row | origin)
         else:
             detail = f"{row['source']}, box {row['bbox']}: {row['answer']!r}"
@@ -94,59 +115,82 @@ def _kept_rows(entry: Record, source_key: str, sides: Sides) -> list[Record]:
 
 
 def _remove_unused_images(folder: Path, drafted: list[Record], kept: list[Record]) -> None:
-    for name in {row["images"][0] for row in drafted} - {row["images"][0] for row in kept}:
+    """Delete the images that only dropped rows name, and never a file outside the folder's images."""
+    drafted_images = {row["images"][0] for row in drafted}
+    kept_images = {row["images"][0] for row in kept}
+    for name in drafted_images - kept_images:
         path = (folder / name).resolve()
         if path.is_relative_to(folder.resolve() / IMAGES):
             path.unlink(missing_ok=True)
 
 
 def finished_counts(folder: Path, settings: Record) -> Record | None:
-    """Return the counts of the same job, if it has ended there. A folder with anything else is refused."""
+    """Check that the folder is new, or belongs to the job with these settings.
+
+    Returns:
+        That job's counts if it has finished there, and None if there is work to do.
+
+    Raises:
+        UserError: If the folder holds anything else, or has lost some of its files.
+    """
     if not (folder / RECORD).exists():
-        if folder.exists() and not folder.is_dir():
-            raise UserError(f"--output: {folder} is a file. Name a new folder.")
-        if taken := [name for name in (TRAIN, TEST, LEFT_OUT, SHEET, IMAGES) if (folder / name).exists()]:
-            raise UserError(f"--output: {folder} already holds {taken[0]}. Name a new folder.")
+        _require_unused(folder)
         return None
 
     record = upgrade_record(MADE_ROWS.read(folder / RECORD), settings)
     journal = folder / JOURNAL
-    if "counts" in record or (journal.exists() and journal.stat().st_size):
-        _require_same(folder, record["settings"], settings)
-    if "counts" in record:
-        _require_whole(folder)
+    is_finished = "counts" in record
+    has_progress = journal.exists() and journal.stat().st_size > 0
+    if is_finished or has_progress:
+        _require_same_settings(folder, record["settings"], settings)
+    if is_finished:
+        _require_intact(folder)
     return record.get("counts")
 
 
-def _require_same(folder: Path, earlier: Record, settings: Record) -> None:
+def _require_unused(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"--output: {folder} is a file. Name a new folder.")
+    taken = [name for name in (TRAIN, TEST, LEFT_OUT, SHEET, IMAGES) if (folder / name).exists()]
+    if taken:
+        raise UserError(f"--output: {folder} already holds {taken[0]}. Name a new folder.")
+
+
+def _require_same_settings(folder: Path, earlier: Record, settings: Record) -> None:
     for name, value in settings.items():
         if earlier.get(name) == value:
             continue
-        was = f"{name} {earlier.get(name)!r}, not {value!r}" if name.startswith("--") else f"other {name}"
+        is_flag = name.startswith("--")  # the others are hashes, which would tell the user nothing
+        was = f"{name} {earlier.get(name)!r}, not {value!r}" if is_flag else f"other {name}"
         raise UserError(
             f"--output: {folder} holds rows made with {was}. Name a new folder, or repeat that command."
         )
 
 
-def _require_whole(folder: Path) -> None:
+def _require_intact(folder: Path) -> None:
     fix = "Name a new folder, or delete this one."
     for name in (TRAIN, TEST, IMAGES):
         if not (folder / name).exists():
             raise UserError(f"--output: {folder} has lost its {name}. {fix}")
-    rows = (line.record for name in (TRAIN, TEST) for line in read_lines(folder / name) if line.record)
-    if lost := set(lost_images(folder, rows)):
+    lost: set[Path] = set()
+    for name in (TRAIN, TEST):
+        rows = (line.record for line in read_lines(folder / name) if line.record)
+        lost.update(missing_images(folder, rows))
+    if lost:
         raise UserError(f"--output: {folder} has lost {len(lost):,} of its images, first {min(lost)}. {fix}")
 
 
-def _draw_sheet(folder: Path, rows: int) -> None:
+def _draw_sheet(folder: Path, row_count: int) -> None:
+    """Save a contact sheet of some training rows, in OPD-V's default views."""
     defaults = Settings.without_run()
     views = views_at(1, partial(opd_v_views, defaults))
-    contact_sheet(open_rows(folder / TRAIN), range(rows), views).save(folder / SHEET, compress_level=1)
+    sheet = contact_sheet(open_rows(folder / TRAIN), range(row_count), views)
+    sheet.save(folder / SHEET, compress_level=1)
 
 
 @contextmanager
-def _whole(path: Path) -> Iterator[BinaryIO]:
-    """A file that gets its name only when all of it is written."""
+def _atomic_writer(path: Path) -> Iterator[BinaryIO]:
+    """Open a file that gets its name only when all of it is written."""
     hidden = path.with_name(f".{path.name}.partial")
     with hidden.open("wb") as file:
         yield file

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -12,20 +13,23 @@ from megatron_opdv.errors import UserError
 
 MAX_BOXES = 10_000  # of one photo
 MAX_LABEL = 1000  # characters
+MAX_FRACTION = 1.5  # a box that runs from 0 to 1 may stick out of its image this far
 UNREADABLE = "files that cannot be read"
 
 
 class Remark(NamedTuple):
     """Something that was left out, or that the user should know."""
 
-    reason: str  # one of a few, so that they can be counted; it follows the count
+    reason: str  # one of a few texts, worded to follow a count: "3 images with no box"
     detail: str  # names the file
 
 
 class Annotation(NamedTuple):
+    """One labelled box. Its repr is a part of a source's fingerprint, so its names must not change."""
+
     box: Box  # x1, y1, x2, y2
     label: str  # empty where the source has no name for its class
-    crowd: bool = False
+    crowd: bool = False  # COCO's `iscrowd`: the box holds many objects
 
 
 @dataclass(frozen=True)
@@ -49,29 +53,44 @@ class Photo:
 
     @property
     def where(self) -> str:
+        """The file and the page, as messages name them."""
         return f"{self.path}, page {self.page}" if self.page else str(self.path)
 
 
-def missing(name: str, where: str | Path) -> Remark:
+type Entry = Photo | Remark  # what a source gives: a photo, or why something is left out
+
+
+def image_not_found(name: str, where: str | Path) -> Remark:
+    """Return the remark on a missing image, which the annotation at `where` calls `name`."""
     return Remark("images that were not found (--images names their folder)", f"{where}: {name[:200]!r}")
 
 
-def number(value: object, what: str, where: str | Path) -> float:
-    """A finite number, from a number or its text."""
-    try:
-        if math.isfinite(found := float(str(value))):
-            return found
-    except ValueError:
-        pass
+def parse_number(value: object, what: str, where: str | Path) -> float:
+    """Return a finite number, from a number or its text. Anything else is a UserError.
+
+    Args:
+        what: The value's name in the message, such as "the width".
+        where: The file, and the place in it.
+    """
+    with suppress(ValueError):
+        number = float(str(value))
+        if math.isfinite(number):
+            return number
     shown = "missing" if value is None else repr(str(value)[:40])
     raise UserError(f"{where}: {what} is {shown}; write a number there, such as 12.5")
 
 
 def stated_size(width: object, height: object, where: str | Path) -> Size | None:
-    """None where it is left out, or is 0, as labelling tools write when they could not read it."""
-    wide = round(number(width or 0, "the width", where))
-    tall = round(number(height or 0, "the height", where))
-    return (wide, tall) if wide and tall else None
+    """Parse the image size that an annotation states.
+
+    Returns:
+        None if a side is absent, or is 0, as labelling tools write when they could not read the image.
+    """
+    size = (
+        round(parse_number(width or 0, "the width", where)),
+        round(parse_number(height or 0, "the height", where)),
+    )
+    return size if all(size) else None
 
 
 def box_around(xs: Sequence[float], ys: Sequence[float]) -> Box:
@@ -88,15 +107,17 @@ def box_around_rotated(box: Box, degrees: float) -> Box:
     height = abs(y2 - y1)
     cosine = abs(math.cos(math.radians(degrees)))
     sine = abs(math.sin(math.radians(degrees)))
-    return box_from_centre(
-        (x1 + x2) / 2, (y1 + y2) / 2, width * cosine + height * sine, width * sine + height * cosine
-    )
+    upright_width = width * cosine + height * sine
+    upright_height = width * sine + height * cosine
+    return box_from_centre((x1 + x2) / 2, (y1 + y2) / 2, upright_width, upright_height)
 
 
 def box_from_centre(x: float, y: float, width: float, height: float) -> Box:
+    """Return the corners of the box of that size whose centre is at (x, y)."""
     return x - width / 2, y - height / 2, x + width / 2, y + height / 2
 
 
 def looks_like_fractions(box: Box) -> bool:
     """Whether a box that should be in pixels seems to run from 0 to 1."""
-    return max(map(abs, box)) <= 1.5 and any(value % 1 for value in box)
+    has_decimals = any(value % 1 for value in box)
+    return has_decimals and max(map(abs, box)) <= MAX_FRACTION

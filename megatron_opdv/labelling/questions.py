@@ -1,4 +1,4 @@
-"""The text of a question: the plain one, the user's own, and the rule against giving the answer away."""
+"""The text of a question: the default one, the user's own, and the rule against giving the answer away."""
 
 import re
 from collections.abc import Sequence
@@ -10,39 +10,54 @@ from megatron_opdv.labelling.photos import Remark
 from megatron_opdv.scoring.options import list_options
 from megatron_opdv.scoring.text import normalize
 
-BRIEFLY = " Answer with a word or a short phrase."
-PLAIN_QUESTION = "What is inside the red box?" + BRIEFLY
+ANSWER_BRIEFLY = " Answer with a word or a short phrase."
+DEFAULT_QUESTION = "What is inside the red box?" + ANSWER_BRIEFLY
 GIVES_AWAY = "questions that give their answer away"
 RED_BOX = re.compile(r"\b(?:the )?red (?:box|rectangle|frame)\b", re.IGNORECASE)
 
+# <image>, <image 2>, <|vision_start|>
+_PLACEHOLDER = re.compile(r"<[\w|-]+( \d+)?>")
+_SENTENCE_BREAK = re.compile(r"(?<=[.?!])\s")
+# "a king or a queen", "cat, dog, cow"
+_OFFERS_CHOICES = re.compile(r"\bor\b|\w, \w[^,]*, \w")
+
 
 def problem_of(question: str) -> str:
-    """A row's `problem`, from the text of --question."""
-    if not question.replace(IMAGE_MARK, "").strip() or re.search(
-        r"<[\w|-]+( \d+)?>", question.replace(IMAGE_MARK, "", 1)
-    ):
+    """Return a question as a row's `problem`, which has one image placeholder.
+
+    Raises:
+        UserError: If the question is empty, or has any further placeholder.
+    """
+    is_empty = not question.replace(IMAGE_MARK, "").strip()
+    if is_empty or _PLACEHOLDER.search(question.replace(IMAGE_MARK, "", 1)):
         raise UserError(f"--question must be some text, with no placeholder but one {IMAGE_MARK}")
     return question if IMAGE_MARK in question else f"{IMAGE_MARK}\n{question}"
 
 
 def gives_away(problem: str, answer: str) -> bool:
     """Whether the question holds the answer, other than as one of several choices."""
-    text = normalize(problem.replace(IMAGE_MARK, "").replace(PLAIN_QUESTION, "").replace(BRIEFLY, ""))
-    sentences = re.split(r"(?<=[.?!])\s", RED_BOX.sub("", text))
-    # Letter case tells the answer "A" from the article.
-    word = re.compile(
-        rf"(?<!\w)(?<!\d[.,]){re.escape(normalize(answer))}(?!\w|[.,]\d)", re.IGNORECASE * (len(answer) > 1)
-    )
-    offers = re.compile(r"\bor\b|\w, \w[^,]*, \w")
-    return not list_options(problem) and any(
-        word.search(each) and not offers.search(each) for each in sentences
-    )
+    if list_options(problem):
+        return False
+    text = problem
+    for boilerplate in (IMAGE_MARK, DEFAULT_QUESTION, ANSWER_BRIEFLY):
+        text = text.replace(boilerplate, "")
+    text = RED_BOX.sub("", normalize(text))
+
+    # The answer must be no part of a word or a number. Letter case tells the answer "A" from the article.
+    flags = re.IGNORECASE if len(answer) > 1 else re.NOFLAG
+    whole_answer = re.compile(rf"(?<!\w)(?<!\d[.,]){re.escape(normalize(answer))}(?!\w|[.,]\d)", flags)
+    for sentence in _SENTENCE_BREAK.split(text):
+        if whole_answer.search(sentence) and not _OFFERS_CHOICES.search(sentence):
+            return True
+    return False
 
 
 def ask_fixed(regions: Sequence[Region], problem: str) -> None:
-    """With no model, the answer is the region's label, if it has one."""
+    """Give each region one row with `problem`. Its answer is the region's label, if it has one."""
     for region in regions:
-        if region.label and gives_away(problem, region.label):
+        if not region.label:
+            region.rows.append({"problem": problem})
+        elif gives_away(problem, region.label):
             region.left_out.append(Remark(GIVES_AWAY, f"{region.where}: {region.label!r}"))
         else:
-            region.rows.append({"problem": problem} | ({"answer": region.label} if region.label else {}))
+            region.rows.append({"problem": problem, "answer": region.label})

@@ -5,12 +5,14 @@ from tests.labelling.sources import make
 
 @pytest.fixture
 def source(tmp_path):
+    """An empty folder for photos and annotations."""
     (tmp_path / "source").mkdir()
     return tmp_path / "source"
 
 
 @pytest.fixture
 def out(tmp_path):
+    """The path of an output folder, which does not exist yet."""
     return tmp_path / "out"
 
 

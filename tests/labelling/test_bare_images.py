@@ -6,17 +6,19 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image, ImageDraw, ImageFont
 
 from megatron_opdv import cli
-from megatron_opdv.labelling.blobs import blobs
-from megatron_opdv.labelling.regions import propose
+from megatron_opdv.labelling.blobs import blob_boxes
+from megatron_opdv.labelling.regions import propose_regions
 from tests.labelling.sources import left_out, make, read
 
 WORDS = {"Total": (40, 50), "12.50": (300, 60), "Change": (120, 300)}
 
 
 def page(scale=1, paper="white", ink="black"):
-    """An image with three words, and the box of each."""
-    image, font = Image.new("RGB", (500 * scale, 400 * scale), paper), ImageFont.load_default(26 * scale)
-    pen, boxes = ImageDraw.Draw(image), []
+    """Return an image with three words, and the box of each."""
+    image = Image.new("RGB", (500 * scale, 400 * scale), paper)
+    font = ImageFont.load_default(26 * scale)
+    pen = ImageDraw.Draw(image)
+    boxes = []
     for word, (x, y) in WORDS.items():
         pen.text((x * scale, y * scale), word, ink, font)
         boxes.append(pen.textbbox((x * scale, y * scale), word, font))
@@ -35,7 +37,7 @@ def test_blobs_agree_with_a_flood_fill(mask):
             blob += near
         xs, ys = zip(*blob, strict=True)
         expected.append([min(xs), min(ys), max(xs) + 1, max(ys) + 1])
-    assert sorted(blobs(mask).tolist()) == sorted(expected)
+    assert sorted(blob_boxes(mask).tolist()) == sorted(expected)
 
 
 @pytest.mark.parametrize(
@@ -43,7 +45,7 @@ def test_blobs_agree_with_a_flood_fill(mask):
 )
 def test_each_word_is_one_region(look):
     image, boxes = page(*look)
-    assert np.abs(np.array(sorted(propose(image, 10))) - boxes).max() <= 4 * look[0]
+    assert np.abs(np.array(sorted(propose_regions(image, 10))) - boxes).max() <= 4 * look[0]
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)
@@ -51,7 +53,7 @@ def test_each_word_is_one_region(look):
 def test_regions_are_small_and_apart(width, height, seed):
     spots = np.random.default_rng(seed).random((height // 9 + 1, width // 9 + 1)) < 0.08
     covered = np.zeros((height, width), int)
-    for x1, y1, x2, y2 in propose(Image.fromarray(spots).resize((width, height)), 5):
+    for x1, y1, x2, y2 in propose_regions(Image.fromarray(spots).resize((width, height)), 5):
         assert 0 <= x1 < x2 <= width and 0 <= y1 < y2 <= height
         assert (x2 - x1) * (y2 - y1) < width * height / 10
         covered[y1:y2, x1:x2] += 1

@@ -11,6 +11,7 @@ MANY = {f"{n:02d}.png": [("cat", (10, 20, 50, 60)), ("dog", (70, 20, 90, 60))] f
 
 
 def sources(out, name):
+    """Return the names of the photos in train.jsonl or test.jsonl."""
     return {row["source"] for row in read(out, name)}
 
 
@@ -54,11 +55,16 @@ def test_a_box_with_two_labels_is_dropped(source, out):
 @pytest.fixture
 def broken_off(source, out, monkeypatch):
     """A job that was stopped at photo 13, in the middle of a journal line. Gives the photos read since."""
-    read_since, load = [], drafts.load_image
+    read_since = []
+    load = drafts.load_image
 
     def stop(path):
         if path.name == "13.png":
             raise KeyboardInterrupt
+        return load(path)
+
+    def record(path):
+        read_since.append(path.name)
         return load(path)
 
     monkeypatch.setattr(job, "_THREADS", 1)
@@ -66,7 +72,7 @@ def broken_off(source, out, monkeypatch):
     assert make(voc(source, MANY), out) == 130
     with (out / ".journal.jsonl").open("a") as journal:
         journal.write('{"identity": "')
-    monkeypatch.setattr(drafts, "load_image", lambda path: read_since.append(path.name) or load(path))
+    monkeypatch.setattr(drafts, "load_image", record)
     return read_since
 
 
@@ -90,7 +96,10 @@ def test_a_resume_under_other_settings_is_refused(broken_off, source, out, refus
 def test_two_jobs_cannot_share_a_folder(broken_off, source, out, refused):
     with (out / ".journal.jsonl").open() as journal:
         fcntl.flock(journal, fcntl.LOCK_EX)
-        assert "another `opdv data make`" in refused(source)
+        before = files(out)
+        assert f"another `opdv data make` is writing {out}. Wait for it to end." in refused(source)
+        assert files(out) == before
+    assert make(source, out) == 0
 
 
 def test_finished_rows_are_never_written_over(source, out, refused, capsys):

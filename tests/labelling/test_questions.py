@@ -25,42 +25,62 @@ ONE = {"a.png": [("sign", (20, 30, 60, 50))]}
         ("What follows 12.50 in the red box?", "12", False),
         ("Which category is in the red box?", "cat", False),
         ("Name a letter in the red box.", "A", False),
-        (questions.PLAIN_QUESTION, "inside", False),
+        (questions.DEFAULT_QUESTION, "inside", False),
     ],
 )
 def test_gives_away(question, answer, given):
     assert questions.gives_away(f"<image>\n{question}", answer) is given
 
 
+class ScriptedEngine:
+    """Stands in for a model. A text that ends in ".." counts as cut at the token limit.
+
+    Args:
+        written: The replies when it is asked to write questions.
+        on_crop: The answers on a crop, by a word of the question.
+        on_image: The answer on the whole image.
+        batches: Gets the views of each batch.
+    """
+
+    def __init__(self, builder, written, on_crop, on_image, batches):
+        self.builder = builder
+        self.written = written
+        self.on_crop = on_crop
+        self.on_image = on_image
+        self.batches = batches
+
+    def generate(self, requests, sampling):
+        views = [request.prompt.view for request in requests]
+        self.batches.append(views)
+        responses = []
+        for view in views:
+            texts = self._replies(view)
+            assert len(texts) == sampling.n
+            responses.append([self._response(text) for text in texts])
+        return responses
+
+    def close(self):
+        pass
+
+    def _replies(self, view):
+        if labeller.WRITE_QUESTION in view.text:
+            return self.written
+        if view.images[0].size == SIZE:
+            return [self.on_image]
+        return next(answers for word, answers in self.on_crop.items() if word in view.text)
+
+    def _response(self, text):
+        return Response(tuple(self.builder.encode(text)), truncated=text.endswith(".."))
+
+
 @pytest.fixture
 def scripted(tiny_model, monkeypatch):
-    """scripted(written, on_crop, on_image) gives the flags of a model that says these things."""
+    """scripted(written, on_crop, on_image) installs a ScriptedEngine, and returns the flags that use it."""
     folder = tiny_model("qwen3_vl")
 
     def script(written, on_crop, on_image):
-        builder = load_prompt_builder(folder)
-
-        class Engine:
-            def generate(self, requests, sampling):
-                script.batches.append([request.prompt.view for request in requests])
-                replies = [self.reply(request.prompt.view) for request in requests]
-                assert all(len(texts) == sampling.n for texts in replies)
-                return [
-                    [Response(tuple(builder.encode(t)), truncated=t.endswith("..")) for t in r]
-                    for r in replies
-                ]
-
-            def reply(self, view):
-                if labeller.WRITE in view.text:
-                    return written
-                if view.images[0].size == SIZE:
-                    return [on_image]
-                return next(answers for word, answers in on_crop.items() if word in view.text)
-
-            def close(self):
-                pass
-
-        monkeypatch.setattr(loading, "embedded_engine", lambda model: Engine())
+        engine = ScriptedEngine(load_prompt_builder(folder), written, on_crop, on_image, script.batches)
+        monkeypatch.setattr(loading, "embedded_engine", lambda model: engine)
         return "--hf-model", folder
 
     script.batches = []
@@ -93,7 +113,7 @@ def test_only_consistent_answers_that_the_question_does_not_hold_are_kept(script
 def test_a_question_that_is_not_tied_to_the_box_gives_way_to_the_plain_one(scripted, source, out):
     flags = scripted(["What is the price?", "12.50", "What is on the left?"], {"inside": ["12.50"] * 4}, "9")
     assert make(voc(source, ONE), out, *flags) == 0
-    assert [row["problem"] for row in read(out)] == [f"<image>\n{questions.PLAIN_QUESTION}"]
+    assert [row["problem"] for row in read(out)] == [f"<image>\n{questions.DEFAULT_QUESTION}"]
     assert left_out(out) == {labeller.SEVERAL_PLACES: 2, "replies that hold no question": 1}
 
 

@@ -14,6 +14,7 @@ from tests.labelling.sources import left_out, made, make, photo, read, voc, yolo
 
 
 def is_red(image):
+    """Return [height, width], true where a pixel is clearly red."""
     red, green, blue = np.moveaxis(np.asarray(image.convert("RGB"), int), 2, 0)
     return red - np.maximum(green, blue) > 120
 

@@ -1,46 +1,43 @@
 """COCO's JSON, streamed into a temporary database: its boxes come in any order, and can be millions."""
 
-import codecs
-import json
 import re
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path, PureWindowsPath
-from types import SimpleNamespace
 from typing import Any
 
-import ijson
-
+from megatron_opdv.data.types import Box
 from megatron_opdv.errors import UserError
+from megatron_opdv.labelling.formats.coco_json import LISTS, list_items
 from megatron_opdv.labelling.formats.files import Folders
 from megatron_opdv.labelling.formats.splits import split_of_file, split_of_folders
 from megatron_opdv.labelling.photos import (
     MAX_BOXES,
     Annotation,
+    Entry,
     Photo,
     Remark,
     box_around_rotated,
-    missing,
-    number,
+    image_not_found,
+    parse_number,
     stated_size,
 )
 
-MAX_BYTES = 4 * 2**30
-MAX_DEPTH = 100
-_LISTS = ("images", "annotations", "categories")
-_TABLES = """
+_CREATE_TABLES = """
     CREATE TABLE images (id PRIMARY KEY, name, width, height);
     CREATE TABLE categories (id PRIMARY KEY, name);
     CREATE TABLE annotations (image, category, crowd, x1, y1, x2, y2);
     CREATE INDEX by_image ON annotations (image);
 """
-_BOXES = """
+_IMAGES_BY_NAME = "SELECT * FROM images ORDER BY name, rowid"
+_BOXES_OF_IMAGE = """
     SELECT name, crowd, x1, y1, x2, y2 FROM annotations LEFT JOIN categories ON category = id
     WHERE image = ? ORDER BY annotations.rowid LIMIT ?
 """
-_UNLISTED = "SELECT image FROM annotations WHERE image NOT IN (SELECT id FROM images)"
-_CORNERS = """
+_BOXES_OF_UNLISTED_IMAGES = "SELECT image FROM annotations WHERE image NOT IN (SELECT id FROM images)"
+# Counts all boxes, those that would fit their image if `bbox` held two corners, and those that overflow it.
+_COUNT_BOXES_THAT_FIT = """
     SELECT count(*),
         total(x2 - x1 > x1 AND x2 - x1 <= width AND y2 - y1 > y1 AND y2 - y1 <= height),
         total(x2 > 1.05 * width OR y2 > 1.05 * height)
@@ -48,66 +45,65 @@ _CORNERS = """
 """
 
 
-def read_coco(path: Path, folders: Folders) -> Iterator[Photo | Remark]:
-    """Yield the photos of one COCO file, in the order of their names."""
+def read_coco(path: Path, folders: Folders) -> Iterator[Entry]:
+    """Yield the photos of one COCO file in the order of their names, and a remark on what is missing."""
     with closing(sqlite3.connect("")) as database:
         _load(path, database)
         _refuse_corners(path, database)
-        for (image,) in database.execute(_UNLISTED):
-            yield Remark("boxes of an image that the file does not list", f"{path}: image_id {image}")
+        for (image_id,) in database.execute(_BOXES_OF_UNLISTED_IMAGES):
+            yield Remark("boxes of an image that the file does not list", f"{path}: image_id {image_id}")
 
         bases = _image_folders(path, folders)
-        for image, name, width, height in database.execute("SELECT * FROM images ORDER BY name, rowid"):
-            found = folders.find(name, bases, path)
-            if found is None:
-                yield missing(name, path)
+        split = split_of_file(path.stem) or split_of_folders(folders, path)
+        for image_id, name, width, height in database.execute(_IMAGES_BY_NAME):
+            image = folders.find(name, bases, path)
+            if image is None:
+                yield image_not_found(name, path)
                 continue
-            boxes = database.execute(_BOXES, (image, MAX_BOXES + 1))
-            parts = PureWindowsPath(name.strip()).parts
+            listed_parts = PureWindowsPath(name.strip()).parts
             yield Photo(
-                found,
-                tuple(Annotation(tuple(box), label or "", bool(crowd)) for label, crowd, *box in boxes),
-                stated_size(width, height, path),
-                split=split_of_file(path.stem) or split_of_folders(folders, path),
-                listed_as="/".join(parts),
-                guessed=found.parts[-len(parts) :] != parts,
+                path=image,
+                annotations=_annotations_of(image_id, database),
+                size=stated_size(width, height, path),
+                split=split,
+                listed_as="/".join(listed_parts),
+                guessed=image.parts[-len(listed_parts) :] != listed_parts,
             )
 
 
-def top_level_keys(path: Path) -> Iterator[str]:
-    """Yield the keys of a JSON file's outermost object, reading no further than is asked for."""
-    depth = 0
-    for event, value in _events(path):
-        depth += (event in ("start_map", "start_array")) - (event in ("end_map", "end_array"))
-        if depth > MAX_DEPTH or (depth, event) == (1, "start_array"):
-            return
-        if (depth, event) == (1, "map_key"):
-            yield value
+def _annotations_of(image_id: str, database: sqlite3.Connection) -> tuple[Annotation, ...]:
+    rows = database.execute(_BOXES_OF_IMAGE, (image_id, MAX_BOXES + 1))  # one more, so that Photo refuses it
+    return tuple(Annotation(tuple(box), label or "", bool(crowd)) for label, crowd, *box in rows)
 
 
 def _load(path: Path, database: sqlite3.Connection) -> None:
-    database.executescript(_TABLES)
-    counts = dict.fromkeys(_LISTS, 0)
-    for kind, item in _items(path):
-        counts[kind] += 1
-        where = f"{path}, item {counts[kind]:,} of `{kind}`"
+    """Copy each of the file's three lists into the table of its name."""
+    database.executescript(_CREATE_TABLES)
+    counts = dict.fromkeys(LISTS, 0)
+    for table, item in list_items(path):
+        counts[table] += 1
+        where = f"{path}, item {counts[table]:,} of `{table}`"
         try:
-            values = _values(kind, item, where)
-            database.execute(f"INSERT INTO {kind} VALUES ({','.join('?' * len(values))})", values)
+            row = _table_row(table, item, where)
+            placeholders = ",".join("?" * len(row))
+            database.execute(f"INSERT INTO {table} VALUES ({placeholders})", row)
         except KeyError as error:
             raise UserError(f"{where} has no `{error.args[0]}`; export the boxes as COCO again") from None
         except sqlite3.IntegrityError:
             raise UserError(f"{where} repeats the id {item['id']}; give each its own") from None
+
+    fix = f"give a COCO file with {', '.join(LISTS)}"
     # A split may have no boxes, as Roboflow's `test` often has not.
-    if not counts["images"] and (counts["annotations"] or not counts["categories"]):
-        raise UserError(f"{path} lists no `images`; give a COCO file with {', '.join(_LISTS)}")
+    is_empty_split = counts["categories"] and not counts["annotations"]
+    if not counts["images"] and not is_empty_split:
+        raise UserError(f"{path} lists no `images`; {fix}")
     if counts["annotations"] and not counts["categories"]:
-        raise UserError(f"{path} lists no `categories`; give a COCO file with {', '.join(_LISTS)}")
+        raise UserError(f"{path} lists no `categories`; {fix}")
 
 
 def _refuse_corners(path: Path, database: sqlite3.Connection) -> None:
     """Refuse a file whose boxes all fit their images as two corners, while many overflow as COCO's."""
-    count, fit_as_corners, overflow = database.execute(_CORNERS).fetchone()
+    count, fit_as_corners, overflow = database.execute(_COUNT_BOXES_THAT_FIT).fetchone()
     if fit_as_corners == count and overflow >= max(3, count / 4):
         raise UserError(
             f"{path}: `bbox` seems to hold two corners, as {overflow:,.0f} of {count:,} boxes overflow their "
@@ -122,12 +118,18 @@ def _image_folders(path: Path, folders: Folders) -> list[Path]:
     roots = [beside, folders.images]
     if parts and is_annotations_folder(path.parent):
         roots.insert(1, beside.parent)
-    parents = [root / name for root in dict.fromkeys(roots) for name in ("", "images", "data")]
+    parents = []
+    for root in dict.fromkeys(roots):
+        parents += [root, root / "images", root / "data"]
 
     # instances_val2017.json goes with val2017/ or images/val2017/, and so does val2017.json.
-    subsets = dict.fromkeys([path.stem.partition("_")[2], *re.split(r"[_.-]", path.stem)])
-    named = [parent / subset for parent in parents for subset in subsets if subset]
-    return [beside, *filter(Path.is_dir, named + parents)]
+    after_task = path.stem.partition("_")[2]
+    words = re.split(r"[_.-]", path.stem)
+    subsets = [name for name in dict.fromkeys([after_task, *words]) if name]
+    subset_folders = []
+    for parent in parents:
+        subset_folders += [parent / subset for subset in subsets]
+    return [beside, *filter(Path.is_dir, subset_folders + parents)]
 
 
 def is_annotations_folder(folder: Path) -> bool:
@@ -135,58 +137,33 @@ def is_annotations_folder(folder: Path) -> bool:
     return folder.absolute().name.lower() in ("annotations", "annotation")
 
 
-def _values(kind: str, item: dict[str, Any], where: str) -> tuple[object, ...]:
-    """Return one item of the list `kind` as a row of its table."""
+def _table_row(table: str, item: dict[str, Any], where: str) -> tuple[object, ...]:
+    """Turn an item of a list into a row of that list's table. A missing field is a KeyError."""
+    if table == "categories":
+        return _id(item["id"]), str(item["name"]).strip()
+    if table == "images":
+        width, height = stated_size(item.get("width"), item.get("height"), where) or (0, 0)
+        return _id(item["id"]), str(item["file_name"]), float(width), float(height)
+    box = _box(item, where)
+    is_crowd = item.get("iscrowd", 0) not in (0, "0")
+    return _id(item["image_id"]), _id(item["category_id"]), is_crowd, *box
 
-    def key(name: str) -> str:
-        return str(item[name]).removesuffix(".0")  # 7, 7.0 and "7" are one id
 
-    if kind == "categories":
-        return key("id"), str(item["name"]).strip()
-    if kind == "images":
-        size = stated_size(item.get("width"), item.get("height"), where) or (0, 0)
-        return key("id"), str(item["file_name"]), *map(float, size)
+def _id(value: object) -> str:
+    """Return an id as text, so that 7, 7.0 and "7" are one id."""
+    return str(value).removesuffix(".0")
 
-    values = item["bbox"] if item["bbox"] != [] else [0] * 4  # as tools write a shape with no box
+
+def _box(annotation: dict[str, Any], where: str) -> Box:
+    """Return the corners of an annotation's `bbox`, or of the upright box around it if CVAT rotated it."""
+    values = annotation["bbox"]
+    if values == []:  # as tools write a shape with no box
+        values = [0, 0, 0, 0]
     if not isinstance(values, list) or len(values) != 4:
         raise UserError(f"{where}: `bbox` must be four numbers: x, y, width and height")
-    x, y, width, height = (number(value, "a value of `bbox`", where) for value in values)
-    attributes = item.get("attributes")
+    x, y, width, height = (parse_number(value, "a value of `bbox`", where) for value in values)
+
+    attributes = annotation.get("attributes")
     rotation = attributes.get("rotation") if isinstance(attributes, dict) else None
-    box = box_around_rotated((x, y, x + width, y + height), number(rotation or 0, "`rotation`", where))
-    crowd = item.get("iscrowd", 0) not in (0, "0")
-    return key("image_id"), key("category_id"), crowd, *box
-
-
-def _items(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each object of the three lists, less its nulls and its outline."""
-    depth, kind, field = 0, "", ""
-    builder = ijson.ObjectBuilder()
-    # Not ijson.items: it keeps a path for each level, and so a deeply nested file would fill the memory.
-    for event, value in _events(path):
-        if event in ("start_map", "start_array"):
-            depth += 1
-            if depth > MAX_DEPTH:
-                raise UserError(f"{path} is nested over {MAX_DEPTH} levels deep; give a COCO file")
-        elif event == "map_key" and depth in (1, 3):
-            kind, field = (value, "") if depth == 1 else (kind, value)
-        if kind in _LISTS and (depth == 3 or (depth > 3 and field in ("bbox", "attributes"))):
-            builder.event(event, value)
-        if event in ("end_map", "end_array"):
-            depth -= 1
-            if kind in _LISTS and depth == 2:
-                item = builder.value if isinstance(builder.value, dict) else {}
-                yield kind, {name: content for name, content in item.items() if content is not None}
-                builder = ijson.ObjectBuilder()
-
-
-def _events(path: Path) -> Iterator[tuple[str, Any]]:
-    if path.stat().st_size > MAX_BYTES:
-        raise UserError(f"{path} is over {MAX_BYTES // 2**30} GiB; split it by image")
-    with path.open("rb") as file:
-        text = codecs.EncodedFile(file, "utf-8", json.detect_encoding(file.peek(4)[:4]))
-        try:
-            yield from ijson.basic_parse(SimpleNamespace(read=text.read))  # its `readinto` would not recode
-        except (ijson.JSONError, ValueError, ArithmeticError) as error:
-            why = " ".join(str(error).partition("(right here)")[0].split())  # with the text around the fault
-            raise UserError(f"{path} is not whole JSON in UTF-8 ({why}); export it again") from None
+    degrees = parse_number(rotation or 0, "`rotation`", where)
+    return box_around_rotated((x, y, x + width, y + height), degrees)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from megatron_opdv.errors import UserError
-from megatron_opdv.labelling.formats.coco import top_level_keys
+from megatron_opdv.labelling.formats.coco_json import top_level_keys
 from megatron_opdv.labelling.formats.files import Folders, is_image
 from megatron_opdv.labelling.formats.voc import is_voc
 from megatron_opdv.labelling.formats.yolo import read_settings
@@ -19,14 +19,17 @@ YOLO_FOLDER = "YOLO label"
 
 _TEXT_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".yaml", ".yml")
 _TABLE_SUFFIXES = (".xlsx", ".xls", ".parquet", ".arrow", ".tfrecord", ".mat")
+# A word in a path that suggests labels: "train_labels.csv", "gt/1.txt", but not "length.txt"
 _LABEL_WORD = re.compile(r"(?<![a-z])(labels?|annotations?|b?boxes|classes|coco|gt|ground.?truth)(?![a-z])")
 _MASK_FOLDER = re.compile(r"masks?|labels?|annotations?|segmentation\w*|gt|ground.?truth")
+# "instances_val2017.json", "_annotations.coco.json"
+_COCO_FILE_NAME = re.compile(r"^instances_|coco\.json")
 # The COCO data set keeps these beside its boxes.
 _OTHER_COCO_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_")
-_HEAD_BYTES = 2**20
+_HEAD_BYTES = 2**20  # of a text file, in which an image's name is looked for
 
 
-def json_kind(path: Path) -> str | None:
+def json_format(path: Path) -> str | None:
     """Return COCO, LABELME, or None for any other JSON and for a file that breaks before it tells."""
     with suppress(UserError):
         for key in top_level_keys(path):
@@ -38,45 +41,55 @@ def json_kind(path: Path) -> str | None:
 
 
 def find_annotations(files: list[Path], folders: Folders) -> dict[str, list[Path]]:
-    """Sort a folder's annotation files by format. The first format is the one to read."""
-    found: dict[str, list[Path]] = {kind: [] for kind in (VOC, YOLO, COCO, LABELME, YOLO_FOLDER)}
-    image_stems = {file.stem for file in files if is_image(file)}
-    unknown_json: list[Path] = []
+    """Sort a folder's annotation files by format.
+
+    Returns:
+        The files of each format that is present; of YOLO_FOLDER only one. The first format is to be read.
+    """
+    by_format: dict[str, list[Path]] = {name: [] for name in (VOC, YOLO, COCO, LABELME, YOLO_FOLDER)}
+    other_json = []
     for file in files:
         suffix = file.suffix.lower()
         if suffix == ".xml":
-            found[VOC].append(file)
+            by_format[VOC].append(file)
         elif suffix in (".yaml", ".yml") and _is_yolo_settings(file, folders):
-            found[YOLO].append(file)
-        elif suffix == ".json" and folders.inside(file).is_file():
-            kind = json_kind(file)
-            (found[kind] if kind else unknown_json).append(file)
-        elif not found[YOLO_FOLDER] and is_label_file(file):
-            found[YOLO_FOLDER].append(file)
+            by_format[YOLO].append(file)
+        elif suffix == ".json" and folders.require_inside(file).is_file():
+            if name := json_format(file):
+                by_format[name].append(file)
+            else:
+                other_json.append(file)
+        elif not by_format[YOLO_FOLDER] and is_label_file(file):
+            by_format[YOLO_FOLDER].append(file)
 
-    # The reader says what is wrong with a damaged file among good ones.
-    if found[LABELME]:
-        found[LABELME] += [file for file in unknown_json if file.stem in image_stems]
-    if found[COCO]:
-        found[COCO] += [file for file in unknown_json if re.search(r"^instances_|coco\.json", file.name)]
-    with_boxes = [file for file in found[COCO] if not file.name.startswith(_OTHER_COCO_TASKS)]
-    found[COCO] = with_boxes or found[COCO]
-    has_other_kinds = any(paths for kind, paths in found.items() if kind != VOC)
-    if has_other_kinds and not any(is_voc(file, folders) for file in found[VOC]):
-        found[VOC] = []
-    if found[YOLO]:
-        found[YOLO_FOLDER] = []
-    return {kind: paths for kind, paths in found.items() if paths}
+    # A damaged file among good ones is kept, so that the reader says what is wrong with it.
+    if by_format[LABELME]:
+        image_stems = {file.stem for file in files if is_image(file)}
+        by_format[LABELME] += [file for file in other_json if file.stem in image_stems]
+    if by_format[COCO]:
+        by_format[COCO] += [file for file in other_json if _COCO_FILE_NAME.search(file.name)]
+
+    with_boxes = [file for file in by_format[COCO] if not file.name.startswith(_OTHER_COCO_TASKS)]
+    if with_boxes:
+        by_format[COCO] = with_boxes
+    has_other_formats = any(paths for name, paths in by_format.items() if name != VOC)
+    if has_other_formats and not any(is_voc(file, folders) for file in by_format[VOC]):
+        by_format[VOC] = []
+    if by_format[YOLO]:
+        by_format[YOLO_FOLDER] = []
+    return {name: paths for name, paths in by_format.items() if paths}
 
 
 def refuse_unread_labels(files: list[Path], folders: Folders) -> None:
     """Refuse a folder whose other files seem to label its images, in a format that is not read."""
     images = [file for file in files if is_image(file)]
+    if not images:
+        return
     names = {image.name.lower() for image in images}
     stems = {image.stem.lower() for image in images}
     photo_stems = {image.stem for image in images if not _is_in_mask_folder(image, folders)}
-    for file in files if images else []:
-        why = _why_labels(file, folders, names, stems)
+    for file in files:
+        why = _sign_of_labels(file, folders, names, stems)
         if is_image(file) and file.stem in photo_stems and _is_in_mask_folder(file, folders):
             why = "it lies in a folder of masks and is named like a photo"
         if why:
@@ -88,7 +101,8 @@ def refuse_unread_labels(files: list[Path], folders: Folders) -> None:
 
 
 def _is_in_mask_folder(image: Path, folders: Folders) -> bool:
-    return any(_MASK_FOLDER.fullmatch(name.lower()) for name in folders.parts(image)[:-1])
+    parents = folders.relative_parts(image)[:-1]
+    return any(_MASK_FOLDER.fullmatch(name.lower()) for name in parents)
 
 
 def _is_yolo_settings(path: Path, folders: Folders) -> bool:
@@ -99,21 +113,31 @@ def _is_yolo_settings(path: Path, folders: Folders) -> bool:
     return False
 
 
-def _why_labels(file: Path, folders: Folders, image_names: set[str], image_stems: set[str]) -> str | None:
+def _sign_of_labels(file: Path, folders: Folders, image_names: set[str], image_stems: set[str]) -> str | None:
+    """Return why a file seems to hold labels, or None. The images' names and stems are in lower case."""
     suffix = file.suffix.lower()
     if suffix in (".names", ".labels"):
         return "it lists classes"
-    if suffix not in _TEXT_SUFFIXES + _TABLE_SUFFIXES or not folders.inside(file).is_file():
+    if suffix not in _TEXT_SUFFIXES + _TABLE_SUFFIXES or not folders.require_inside(file).is_file():
         return None
-    if _LABEL_WORD.search("/".join(folders.parts(file)).lower()):
+    relative_path = "/".join(folders.relative_parts(file))
+    if _LABEL_WORD.search(relative_path.lower()):
         return "its path says"
     if file.stem.lower() in image_stems or file.stem.lower() in image_names:
         return "it is named like an image"
     if suffix in _TABLE_SUFFIXES:
         return "it is a table"
+    if _names_in_text(file) & image_names:
+        return "it names an image"
+    return None
 
+
+def _names_in_text(file: Path) -> set[str]:
+    """Return the words and the cells at the start of a text file, in lower case: all that may be a name."""
     with file.open("rb") as stream:
         text = stream.read(_HEAD_BYTES).decode(errors="replace").lower()
-    words = set(re.findall(r"[\w.-]+", text)) | {cell.strip() for cell in re.split(r'[\n\t,;"/\\]', text)}
-    words |= {word.partition("-")[2] for word in words}  # Label Studio puts an id before each name
-    return "it names an image" if words & image_names else None
+    words = re.findall(r"[\w.-]+", text)
+    cells = [cell.strip() for cell in re.split(r'[\n\t,;"/\\]', text)]
+    names = {*words, *cells}
+    without_ids = {name.partition("-")[2] for name in names}  # Label Studio puts an id before each name
+    return names | without_ids

@@ -1,7 +1,7 @@
 """Finds the files that annotations name, and never one outside the folders that the user named."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path, PureWindowsPath
 
@@ -11,22 +11,32 @@ LOSSY_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".heic", ".heif", 
 IMAGE_SUFFIXES = (*LOSSY_SUFFIXES, ".png", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".jp2")
 RECORD = "make.json"  # marks a folder that `opdv data make` wrote
 
+_MAX_PATH_LENGTH = 4096
+_MAX_NAME_BYTES = 255
+
 
 def is_image(path: Path) -> bool:
+    """Whether a file's suffix is that of an image."""
     return path.suffix.lower() in IMAGE_SUFFIXES
 
 
 class Folders:
-    """The source's folder, and the one of --images."""
+    """Finds and reads files in the two folders that may be read.
+
+    Args:
+        source: The folder of the annotations.
+        images: The folder of --images. Without one, the images are in `source` too.
+    """
 
     def __init__(self, source: Path, images: Path | None) -> None:
         self.source = source
         self.images = images or source
-        self._allowed = source.resolve(), self.images.resolve()
-        self._listing = lru_cache(8)(_by_folded_name)
+        self._allowed = (source.resolve(), self.images.resolve())
+        self._names_in = lru_cache(8)(_names_by_casefold)
 
-    def inside(self, path: Path) -> Path:
-        if not self._holds(path):
+    def require_inside(self, path: Path) -> Path:
+        """Return the path, or raise a UserError if a link leads it out of both folders."""
+        if not self._is_inside(path):
             raise UserError(
                 f"{path} is a link out of {self.source}. Copy the files in (cp -rL), "
                 "or name the folder that it leads to with --images."
@@ -34,104 +44,133 @@ class Folders:
         return path
 
     def walk(self, folder: Path) -> Iterator[Path]:
-        """Its files in order, less hidden ones and earlier outputs."""
-        for parent, folders, names in os.walk(self.inside(folder), onerror=_raise):
+        """Yield the files below a folder in order, without hidden ones and earlier output folders."""
+        for parent, subfolders, names in os.walk(self.require_inside(folder), onerror=_raise):
             if RECORD in names:
-                folders.clear()
+                subfolders.clear()
                 continue
-            folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-            for name in folders:
-                self.inside(Path(parent, name))
-            yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+            subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "__MACOSX")))
+            for name in subfolders:
+                self.require_inside(Path(parent, name))
+            for name in sorted(names):
+                if not name.startswith("."):
+                    yield Path(parent, name)
 
-    def read(self, path: Path, limit: int) -> bytes:
-        if not self.inside(path).is_file():  # opening a pipe would hang
+    def read_bytes(self, path: Path, max_bytes: int) -> bytes:
+        """Return a file's content, or raise a UserError if it is too large or no plain file."""
+        if not self.require_inside(path).is_file():  # opening a pipe would hang
             raise UserError(f"{path} is not a plain file; replace or remove it")
-        if path.stat().st_size > limit:
+        if path.stat().st_size > max_bytes:
             raise UserError(
-                f"{path} is over {limit // 2**10:,} KiB, too large for its kind; check what it is"
+                f"{path} is over {max_bytes // 2**10:,} KiB, too large for its kind; check what it is"
             )
         return path.read_bytes()
 
-    def lines(self, path: Path, limit: int) -> Iterator[tuple[str, str]]:
-        """Yield where each line of a text file is, as messages name it, and its text. Blank lines too."""
+    def read_lines(self, path: Path, max_bytes: int) -> Iterator[tuple[str, str]]:
+        """Yield each line of a text file, blank ones too: its location for messages and its stripped text."""
         try:
-            text = self.read(path, limit).decode("utf-8-sig")
+            text = self.read_bytes(path, max_bytes).decode("utf-8-sig")
         except UnicodeDecodeError:
             raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
         for number, line in enumerate(text.splitlines(), 1):
             yield f"{path}, line {number}", line.strip()
 
-    def parts(self, path: Path) -> tuple[str, ...]:
+    def relative_parts(self, path: Path) -> tuple[str, ...]:
         """Return the parts of a path below --images or the source, or only its name if it is in neither."""
         for root in (self.images, self.source):
             if path.is_relative_to(root):
                 return path.relative_to(root).parts
         return (path.name,)
 
-    def image_of(self, annotation: Path, names: list[str]) -> Path | None:
-        """Find the image of a file that annotates one photo, and that calls it one of `names`.
+    def find_image_of(self, annotation: Path, stated_names: list[str]) -> Path | None:
+        """Find the image of a file that annotates one photo.
 
-        The image named like the annotation file comes first: renaming a pair leaves `names` stale.
+        The image named like the annotation file comes first: renaming a pair leaves the stated names stale.
+
+        Args:
+            annotation: A Pascal VOC or LabelMe file.
+            stated_names: The names or paths that the file gives for its image.
         """
-        parts = annotation.parent.relative_to(self.source).parts
-        bases = [self.images.joinpath(*parts)]
-        for depth in range(len(parts)):  # Annotations/a/1.xml goes with JPEGImages/a/1.jpg
-            for folder in ("JPEGImages", "images"):
-                bases.append(self.images.joinpath(*parts[:depth], folder, *parts[depth + 1 :]))
-        bases += [bases[0] / "JPEGImages", bases[0] / "images", self.images]
-
-        stated = [PureWindowsPath(name).suffix for name in names if is_image(Path(name))]
+        bases = self._image_folders_of(annotation)
+        stated_suffixes = [PureWindowsPath(name).suffix for name in stated_names if is_image(Path(name))]
         for base in filter(Path.is_dir, bases):
-            for suffix in (*stated, *IMAGE_SUFFIXES):
-                if found := self.in_folder(base, annotation.stem + suffix):
-                    return found
-        for name in names:
-            if found := self.find(name, bases, annotation):
-                return found
+            for suffix in (*stated_suffixes, *IMAGE_SUFFIXES):
+                if image := self.find_in_folder(base, annotation.stem + suffix):
+                    return image
+        for name in stated_names:
+            if image := self.find(name, bases, annotation):
+                return image
         return None
 
-    def find(self, name: str, bases: Iterable[Path], where: str | Path) -> Path | None:
-        """The file or folder that `name` means. A path from another machine is matched by its last parts."""
-        written = PureWindowsPath(name.strip())  # takes both kinds of slash
-        parts = written.parts[bool(written.anchor) :]
-        if "\0" in name or len(name) > 4096 or any(len(os.fsencode(part)) > 255 for part in parts):
+    def find(self, name: str, bases: Sequence[Path], where: str | Path) -> Path | None:
+        """Find the file or folder that an annotation names.
+
+        Args:
+            name: A path with either kind of slash. One from another machine is matched by its last parts.
+            bases: The folders that it may be relative to, the likeliest first.
+            where: Where the name is written, for messages.
+
+        Raises:
+            UserError: If the name leads to a file outside both folders.
+        """
+        written = PureWindowsPath(name.strip())
+        parts = written.parts[1:] if written.anchor else written.parts
+        name_too_long = any(len(os.fsencode(part)) > _MAX_NAME_BYTES for part in parts)
+        if "\0" in name or len(name) > _MAX_PATH_LENGTH or name_too_long:
             return None
-        bases = list(bases)
-        for start in range(len(parts)):
-            tail = parts[start:]
-            if ".." in tail:
-                continue
-            folders = [folder for base in bases if (folder := base.joinpath(*tail[:-1])).is_dir()]
-            for folder in folders:
-                if found := self.in_folder(folder, tail[-1]):
-                    return found
-            if folders:  # a shorter match could be another photo with the same name
-                break
+        if match := self._find_by_last_parts(parts, bases):
+            return match
+
         literal = bases[0] / written.as_posix()
         if not os.path.exists(literal):  # noqa: PTH110 (Path's raises on a forbidden folder)
             return None
-        if not self._holds(literal):
+        if not self._is_inside(literal):
             raise UserError(
                 f"{where}: {name[:200]!r} leads out of {self.images}. "
                 "Name the folder that holds the images with --images."
             )
-        return self.inside(Path(os.path.normpath(literal)))
+        return self.require_inside(Path(os.path.normpath(literal)))
 
-    def in_folder(self, folder: Path, name: str) -> Path | None:
-        """Under that name, or else in another letter case."""
+    def find_in_folder(self, folder: Path, name: str) -> Path | None:
+        """Find a folder's entry under that name, or else under the name in another letter case."""
         if not (folder / name).exists():
-            name = self._listing(folder).get(name.casefold(), "")
-        return self.inside(folder / name) if name else None
+            name = self._names_in(folder).get(name.casefold(), "")
+        return self.require_inside(folder / name) if name else None
 
-    def _holds(self, path: Path) -> bool:
+    def _image_folders_of(self, annotation: Path) -> list[Path]:
+        """Return the folders in which an annotation file's image may lie, the likeliest first."""
+        parts = annotation.parent.relative_to(self.source).parts
+        beside = self.images.joinpath(*parts)
+        folders = [beside]
+        for depth in range(len(parts)):  # Annotations/a/1.xml goes with JPEGImages/a/1.jpg
+            for name in ("JPEGImages", "images"):
+                folders.append(self.images.joinpath(*parts[:depth], name, *parts[depth + 1 :]))
+        return [*folders, beside / "JPEGImages", beside / "images", self.images]
+
+    def _find_by_last_parts(self, parts: tuple[str, ...], bases: Sequence[Path]) -> Path | None:
+        """Drop a path's first parts until its folder exists below a base, and look for its file there."""
+        for start in range(len(parts)):
+            *parents, name = parts[start:]
+            if ".." in parts[start:]:
+                continue
+            candidates = [base.joinpath(*parents) for base in bases]
+            folders = [folder for folder in candidates if folder.is_dir()]
+            for folder in folders:
+                if match := self.find_in_folder(folder, name):
+                    return match
+            if folders:  # a shorter match could be another photo with the same name
+                break
+        return None
+
+    def _is_inside(self, path: Path) -> bool:
         real = Path(os.path.realpath(path))
-        return any(map(real.is_relative_to, self._allowed))
+        return any(real.is_relative_to(folder) for folder in self._allowed)
 
 
-def _by_folded_name(folder: Path) -> dict[str, str]:
-    names = sorted(os.listdir(folder)) if folder.is_dir() else []  # noqa: PTH208
-    return {name.casefold(): name for name in names}
+def _names_by_casefold(folder: Path) -> dict[str, str]:
+    if not folder.is_dir():
+        return {}
+    return {name.casefold(): name for name in sorted(os.listdir(folder))}  # noqa: PTH208 (no Path for each)
 
 
 def _raise(error: OSError) -> None:

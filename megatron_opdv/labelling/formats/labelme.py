@@ -11,12 +11,13 @@ from megatron_opdv.labelling.formats.files import Folders
 from megatron_opdv.labelling.formats.splits import split_of_folders
 from megatron_opdv.labelling.photos import (
     Annotation,
+    Entry,
     Photo,
     Remark,
     box_around,
     box_from_centre,
-    missing,
-    number,
+    image_not_found,
+    parse_number,
     stated_size,
 )
 
@@ -24,7 +25,7 @@ MAX_BYTES = 256 * 2**20  # a file may hold a copy of its image
 _OPEN_SHAPES = ("point", "points", "line", "linestrip")
 
 
-def read_labelme(files: list[Path], folders: Folders) -> Iterator[Photo | Remark]:
+def read_labelme(files: list[Path], folders: Folders) -> Iterator[Entry]:
     """Yield the photo of each JSON file. Every closed shape gives the upright box around it."""
     for path in files:
         content = _parse(path, folders)
@@ -37,14 +38,14 @@ def read_labelme(files: list[Path], folders: Folders) -> Iterator[Photo | Remark
                 annotations.append(_annotation(shape, where))
 
         name = str(content.get("imagePath") or path.stem)
-        image = folders.image_of(path, [name])
+        image = folders.find_image_of(path, [name])
         if image is None:
-            yield missing(name, path)
+            yield image_not_found(name, path)
             continue
         yield Photo(
-            image,
-            tuple(annotations),
-            stated_size(content.get("imageWidth"), content.get("imageHeight"), path),
+            path=image,
+            annotations=tuple(annotations),
+            size=stated_size(content.get("imageWidth"), content.get("imageHeight"), path),
             split=split_of_folders(folders, path),
             listed_as=str(path),
             guessed=image.with_suffix("") != path.with_suffix(""),
@@ -52,8 +53,9 @@ def read_labelme(files: list[Path], folders: Folders) -> Iterator[Photo | Remark
 
 
 def _parse(path: Path, folders: Folders) -> dict[str, Any]:
+    """Return a file's content, whose `shapes` is sure to be a list of objects."""
     try:
-        content = json.loads(folders.read(path, MAX_BYTES))
+        content = json.loads(folders.read_bytes(path, MAX_BYTES))
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not whole JSON in UTF-8 ({error}); correct or remove it") from None
     shapes = content.get("shapes") if isinstance(content, dict) else None
@@ -62,13 +64,17 @@ def _parse(path: Path, folders: Folders) -> dict[str, Any]:
     return content
 
 
+def _is_pair(point: object) -> bool:
+    return isinstance(point, list) and len(point) == 2
+
+
 def _annotation(shape: dict[str, Any], where: str) -> Annotation:
+    """Return a closed shape's label, with the upright box around it."""
     points = shape.get("points")
-    is_pairs = isinstance(points, list) and all(isinstance(xy, list) and len(xy) == 2 for xy in points)
-    if not points or not is_pairs:
+    if not points or not isinstance(points, list) or not all(map(_is_pair, points)):
         raise UserError(f"{where}: `points` must be a list of [x, y]")
-    xs = [number(x, "a value of `points`", where) for x, _ in points]
-    ys = [number(y, "a value of `points`", where) for _, y in points]
+    xs = [parse_number(x, "a value of `points`", where) for x, _ in points]
+    ys = [parse_number(y, "a value of `points`", where) for _, y in points]
 
     if shape.get("shape_type") == "circle":  # its centre, then a point on its rim
         diameter = 2 * math.hypot(xs[-1] - xs[0], ys[-1] - ys[0])

@@ -10,11 +10,16 @@ from PIL import Image
 
 from megatron_opdv.errors import RowError
 
-DPI, MAX_SIDE, MAX_PAGES = 150, 4096, 100_000
+DPI = 150
+MAX_SIDE = 4096  # pixels; a larger page is drawn at a lower resolution
+MAX_PAGES = 100_000
+
+_POINTS_PER_INCH = 72
 _LOCK = threading.Lock()  # PDFium may be called by one thread at a time
 
 
 def page_count(path: Path) -> int:
+    """Return a PDF's number of pages, or raise a RowError if it is unreadable or has too many."""
     with _opened(path) as document:
         if len(document) > MAX_PAGES:
             raise RowError(f"{path} has more than {MAX_PAGES:,} pages; split it")
@@ -22,11 +27,12 @@ def page_count(path: Path) -> int:
 
 
 def render_page(path: Path, number: int) -> Image.Image:
-    """As a viewer shows it, with filled-in forms. Pages count from 1."""
+    """Draw a page in RGB as a viewer shows it, with filled-in forms. Pages count from 1."""
     with _opened(path) as document:
         document.init_forms()
         page = document[number - 1]
-        bitmap = page.render(scale=min(DPI / 72, MAX_SIDE / max(page.get_size())))
+        scale = min(DPI / _POINTS_PER_INCH, MAX_SIDE / max(page.get_size()))
+        bitmap = page.render(scale=scale)
         image = bitmap.to_pil().convert("RGB")
         bitmap.close()
         return image

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from megatron_opdv.data.split_names import SPLITS, split_named_strictly
+from megatron_opdv.data.split_names import split_named_strictly
 from megatron_opdv.labelling.formats.files import Folders
 
 MAX_LIST_BYTES = 256 * 2**20  # of a file that lists a split's images
@@ -12,7 +12,7 @@ MAX_LIST_BYTES = 256 * 2**20  # of a file that lists a split's images
 
 def split_of_folders(folders: Folders, file: Path) -> str | None:
     """Return the split of the innermost folder that has one, among those between the source and `file`."""
-    for name in reversed(folders.parts(file)[:-1]):
+    for name in reversed(folders.relative_parts(file)[:-1]):
         if split := split_named_strictly(name):
             return split
     return None
@@ -20,7 +20,9 @@ def split_of_folders(folders: Folders, file: Path) -> str | None:
 
 def split_of_file(stem: str) -> str | None:
     """Return the one split that an annotation file's name holds, as `instances_val2017` does."""
-    splits = {split_named_strictly(word) for word in re.findall("[a-z]+", stem.lower())} - {None}
+    words = re.findall("[a-z]+", stem.lower())
+    splits = {split_named_strictly(word) for word in words}
+    splits.discard(None)
     return splits.pop() if len(splits) == 1 else None
 
 
@@ -31,7 +33,7 @@ def splits_by_member[T](listed: Mapping[str, set[T]]) -> dict[T, str]:
     """
     training = listed.get("train", set())
     splits = dict.fromkeys(training, "train")
-    for split in SPLITS[1:]:
+    for split in ("validation", "test"):
         members = listed.get(split, set())
         if training and members >= training:
             members = members - training

@@ -14,40 +14,48 @@ from megatron_opdv.labelling.formats.files import Folders
 from megatron_opdv.labelling.formats.splits import MAX_LIST_BYTES, split_of_folders, splits_by_member
 from megatron_opdv.labelling.photos import (
     Annotation,
+    Entry,
     Photo,
-    Remark,
     box_around_rotated,
-    missing,
-    number,
+    image_not_found,
+    parse_number,
     stated_size,
 )
 
 MAX_BYTES = 4 * 2**20
 
 
-def read_voc(files: list[Path], folders: Folders) -> Iterator[Photo | Remark]:
-    """Yield the photo of each XML file."""
-    image_sets = cache(partial(_image_sets, folders))
+def read_voc(files: list[Path], folders: Folders) -> Iterator[Entry]:
+    """Yield the photo of each XML file, or a remark if its image is missing."""
+    read_image_sets = cache(partial(_read_image_sets, folders))
     for path in files:
         root = _parse(path, folders)
-        annotations = tuple(
-            _annotation(element, f"{path}, object {position}")
-            for position, element in enumerate(root.findall("object"), 1)
-        )
+        annotations = []
+        for position, element in enumerate(root.findall("object"), 1):
+            annotations.append(_annotation(element, f"{path}, object {position}"))
         size = stated_size(_text(root, "size/width"), _text(root, "size/height"), path)
-        names = [name for tag in ("filename", "path") if (name := _text(root, tag))]
-        image = folders.image_of(path, names)
+
+        filename = _text(root, "filename")
+        stated_names = [name for name in (filename, _text(root, "path")) if name]
+        image = folders.find_image_of(path, stated_names)
         if image is None:
-            yield missing(_text(root, "filename") or path.stem, path)
+            yield image_not_found(filename or path.stem, path)
             continue
 
+        # The lists in ImageSets/, beside Annotations/, go before the names of folders.
         split = split_of_folders(folders, path)
         for folder in path.parents:
             if folder.name.lower() == "annotations" and folder.parent.is_relative_to(folders.source):
                 name = path.relative_to(folder).with_suffix("").as_posix()
-                split = image_sets(folder.parent).get(name, split)
-        guessed = image.with_suffix("") != path.with_suffix("")
-        yield Photo(image, annotations, size, split=split, listed_as=str(path), guessed=guessed)
+                split = read_image_sets(folder.parent).get(name, split)
+        yield Photo(
+            path=image,
+            annotations=tuple(annotations),
+            size=size,
+            split=split,
+            listed_as=str(path),
+            guessed=image.with_suffix("") != path.with_suffix(""),
+        )
 
 
 def is_voc(path: Path, folders: Folders) -> bool:
@@ -59,18 +67,20 @@ def is_voc(path: Path, folders: Folders) -> bool:
     return True
 
 
-def _image_sets(folders: Folders, root: Path) -> dict[str, str]:
+def _read_image_sets(folders: Folders, root: Path) -> dict[str, str]:
     """Return the split of each image that ImageSets/Main lists, by its name without a suffix."""
     listed: dict[str, set[str]] = defaultdict(set)
     for path in sorted([*root.glob("ImageSets/*.txt"), *root.glob("ImageSets/Main/*.txt")]):
         if split := split_named_strictly(path.stem):
-            listed[split].update(line for _, line in folders.lines(path, MAX_LIST_BYTES) if line)
+            lines = folders.read_lines(path, MAX_LIST_BYTES)
+            listed[split].update(name for _, name in lines if name)
     return splits_by_member(listed)
 
 
 def _parse(path: Path, folders: Folders) -> Element:
+    """Return a file's <annotation>. Any other XML is a UserError."""
     try:
-        root = ElementTree.fromstring(folders.read(path, MAX_BYTES))
+        root = ElementTree.fromstring(folders.read_bytes(path, MAX_BYTES))
     except DefusedXmlException:
         raise UserError(f"{path} declares XML entities, which are not read; remove its <!DOCTYPE>") from None
     except (ParseError, ValueError, LookupError) as error:
@@ -88,12 +98,14 @@ def _text(element: Element, name: str) -> str:
 
 
 def _annotation(element: Element, where: str) -> Annotation:
+    """Return an <object>'s name and box, or the upright box around it if CVAT rotated it."""
     x1, y1, x2, y2 = (
-        number(element.findtext(f"bndbox/{name}"), f"<{name}>", where)
+        parse_number(element.findtext(f"bndbox/{name}"), f"<{name}>", where)
         for name in ("xmin", "ymin", "xmax", "ymax")
     )
     rotation = 0.0
     for attribute in element.findall("attributes/attribute"):
         if _text(attribute, "name") == "rotation":
-            rotation = number(_text(attribute, "value"), "the rotation", where)
-    return Annotation(box_around_rotated((x1, y1, x2, y2), rotation), _text(element, "name"))
+            rotation = parse_number(_text(attribute, "value"), "the rotation", where)
+    box = box_around_rotated((x1, y1, x2, y2), rotation)
+    return Annotation(box, _text(element, "name"))

@@ -12,10 +12,18 @@ from megatron_opdv.errors import UserError
 from megatron_opdv.labelling.formats.files import Folders, is_image
 from megatron_opdv.labelling.formats.splits import MAX_LIST_BYTES, split_of_folders, splits_by_member
 from megatron_opdv.labelling.formats.yolo_labels import MAX_BYTES, NO_IMAGE, find_label_file, read_label_file
-from megatron_opdv.labelling.photos import Photo, Remark
+from megatron_opdv.labelling.photos import Entry, Photo, Remark
 
 _NAMES_FILE = re.compile(r"classes\.txt|labels\.txt|.+\.names|.+\.labels", re.IGNORECASE)
-_BOX_LINE = re.compile(rb"(\xef\xbb\xbf)?\s*\d+(\.0+)?([ \t]+-?[\d.][\d.eE+-]*){4}")
+# "3 0.5 0.5 0.1 0.2"
+_BOX_LINE = re.compile(
+    rb"""
+    (\xef\xbb\xbf)? \s*                 # a byte order mark, blank lines
+    \d+ (\.0+)?                         # the class
+    ( [ \t]+ -?[\d.][\d.eE+-]* ){4}     # the box
+    """,
+    re.VERBOSE,
+)
 
 
 def is_label_file(path: Path) -> bool:
@@ -26,65 +34,60 @@ def is_label_file(path: Path) -> bool:
         return bool(_BOX_LINE.match(file.read(256)))
 
 
-def read_yolo_folder(files: list[Path], folders: Folders) -> Iterator[Photo | Remark]:
+def read_yolo_folder(files: list[Path], folders: Folders) -> Iterator[Entry]:
     """Yield each image with the boxes of its label file. `files` are all those of the source."""
     images = list(filter(is_image, folders.walk(folders.images)))
     label_files = list(filter(is_label_file, files))
     names_files = [file for file in files if _NAMES_FILE.fullmatch(file.name)]
     read_names = cache(partial(_read_names, folders))
     splits = _listed_splits(files, images, folders)
-
-    # In folders of any other names, a label file and an image go together if no other has their name.
-    image_stems = Counter(image.stem for image in images)
-    label_stems = Counter(file.stem for file in label_files)
-    by_stem = {
-        file.stem: file for file in label_files if label_stems[file.stem] == image_stems[file.stem] == 1
-    }
+    by_stem = _label_files_by_unique_stem(label_files, images)
 
     used = set()
     for image in images:
-        labels = find_label_file(image, folders) or by_stem.get(image.stem)
-        if labels is None:
-            yield Photo(folders.inside(image), ())
+        label_file = find_label_file(image, folders) or by_stem.get(image.stem)
+        if label_file is None:
+            yield Photo(folders.require_inside(image), annotations=())
             continue
-        used.add(labels)
-        boxes = read_label_file(labels, folders, read_names(_names_file(labels, names_files)))
-        split = splits.get(image) or split_of_folders(folders, labels)
-        yield Photo(folders.inside(image), boxes, fractions=True, split=split)
+        used.add(label_file)
+        class_names = read_names(_nearest_names_file(label_file, names_files))
+        annotations = read_label_file(label_file, folders, class_names)
+        split = splits.get(image) or split_of_folders(folders, label_file)
+        yield Photo(folders.require_inside(image), annotations, fractions=True, split=split)
     for file in label_files:
         if file not in used:
             yield Remark(NO_IMAGE, str(file))
 
 
-def _names_file(labels: Path, names_files: list[Path]) -> Path:
+def _label_files_by_unique_stem(label_files: list[Path], images: list[Path]) -> dict[str, Path]:
+    """Pair a label file and an image, in folders of any names, where no other has their stem."""
+    image_stems = Counter(image.stem for image in images)
+    label_stems = Counter(file.stem for file in label_files)
+    return {file.stem: file for file in label_files if label_stems[file.stem] == image_stems[file.stem] == 1}
+
+
+def _nearest_names_file(label_file: Path, names_files: list[Path]) -> Path:
     """Return the list of classes that is nearest above a label file, or else the source's only one."""
-    for folder in labels.parents:
+    for folder in label_file.parents:
         for file in names_files:
             if file.parent == folder:
                 return file
     if len(names_files) == 1:
         return names_files[0]
     raise UserError(
-        f"{labels} holds YOLO boxes, but no file beside or above it names their classes. "
+        f"{label_file} holds YOLO boxes, but no file beside or above it names their classes. "
         "Add a classes.txt with one name a line, or pass --ignore-labels to read the images alone."
     )
 
 
 def _read_names(folders: Folders, path: Path) -> dict[str, str]:
     """Return each class's name, by its number as text."""
-    # Label Studio's numbers may have gaps, which only its notes.json shows.
     notes = path.with_name("notes.json")
     if notes.exists():
-        try:
-            categories = json.loads(folders.read(notes, MAX_BYTES))["categories"]
-            return {str(category["id"]): str(category["name"]) for category in categories}
-        except (ValueError, LookupError, TypeError, RecursionError):
-            raise UserError(
-                f"{notes} has no `categories` with `id` and `name`; correct or remove it"
-            ) from None
+        return _read_label_studio_notes(folders, notes)
 
-    lines = list(folders.lines(path, MAX_BYTES))
-    while lines and not lines[-1][1]:
+    lines = list(folders.read_lines(path, MAX_BYTES))
+    while lines and not lines[-1][1]:  # blank lines at the end
         lines.pop()
     for where, name in lines:
         if not name:
@@ -92,6 +95,15 @@ def _read_names(folders: Folders, path: Path) -> dict[str, str]:
                 f"{where} is empty, and tools differ on whether that is a class; remove or name it"
             )
     return {str(index): name for index, (_, name) in enumerate(lines)}
+
+
+def _read_label_studio_notes(folders: Folders, path: Path) -> dict[str, str]:
+    """Read the classes from Label Studio's notes.json, which alone shows the gaps in their numbers."""
+    try:
+        categories = json.loads(folders.read_bytes(path, MAX_BYTES))["categories"]
+        return {str(category["id"]): str(category["name"]) for category in categories}
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise UserError(f"{path} has no `categories` with `id` and `name`; correct or remove it") from None
 
 
 def _listed_splits(files: list[Path], images: list[Path], folders: Folders) -> dict[Path, str]:
@@ -102,7 +114,7 @@ def _listed_splits(files: list[Path], images: list[Path], folders: Folders) -> d
         split = split_named_strictly(file.stem) if file.suffix == ".txt" else None
         if split is None or is_label_file(file):
             continue
-        for where, name in folders.lines(file, MAX_LIST_BYTES):
+        for where, name in folders.read_lines(file, MAX_LIST_BYTES):
             image = folders.find(name, [file.parent, folders.images], where)
             if image is None and len(image_folders) == 1:
                 image = folders.find(name, image_folders, where)

@@ -1,0 +1,80 @@
+"""Decides which photos are held out. The source's own split comes first, and then each photo's content."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from megatron_opdv.data.collection.image_identity import group_by_keys, make_key, split_position
+
+# Later choices serve where `validation` or `test` only repeats `train`, or where there is no `train`.
+_HELD_OUT_SPLITS = ({"validation", "test"}, {"test"}, {"validation"})
+
+
+class PhotoIdentity(NamedTuple):
+    """What decides whether a photo is held out."""
+
+    keys: Sequence[str]  # as `image_keys` gives them
+    split: str | None  # the source's own
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """Which photos go to the test file."""
+
+    source_keys: list[str]  # one for each photo; copies of one photo have the same
+    held_out: set[str]  # of those keys
+    held_out_splits: set[str]  # the source's splits that were kept; empty where a share was held out
+
+    def is_stray_copy(self, source_key: str, split: str | None) -> bool:
+        """Whether the source trains on this photo although it holds a copy of it out."""
+        if not self.held_out_splits:
+            return False
+        return source_key in self.held_out and split not in self.held_out_splits
+
+
+def choose_holdout(photos: Sequence[PhotoIdentity], share: float, seed: int, has_train: bool) -> Holdout:
+    """Keep the source's split if it has one, or else hold out about `share`. A share of 0 holds out none.
+
+    Args:
+        photos: Those that have rows.
+        has_train: Whether the source has a training split, even one that gave no rows.
+    """
+    source_keys = _source_keys(photos, seed)
+    distinct_keys = list(dict.fromkeys(source_keys))
+    if not share:
+        return Holdout(source_keys, set(), set())
+
+    # Held-out photos never stand in for training photos that were all left out.
+    if has_train and all(photo.split in _HELD_OUT_SPLITS[0] for photo in photos):
+        return Holdout(source_keys, set(source_keys), _HELD_OUT_SPLITS[0])
+
+    for splits in _HELD_OUT_SPLITS:
+        held_out = {key for key, photo in zip(source_keys, photos, strict=True) if photo.split in splits}
+        if 0 < len(held_out) < len(distinct_keys):
+            return Holdout(source_keys, held_out, splits)
+
+    ordered = sorted(distinct_keys, key=lambda key: _position(key, seed))
+    count = sum(_position(key, seed) < share for key in ordered)
+    # In a small source no photo may fall into one of the two files. The nearest one then goes there.
+    count = min(max(count, 1), len(ordered) - 1)
+    return Holdout(source_keys, set(ordered[:count]), set())
+
+
+def _source_keys(photos: Sequence[PhotoIdentity], seed: int) -> list[str]:
+    """Return one key for each photo, the same for all copies of it."""
+    groups = group_by_keys(photo.keys for photo in photos)
+    first_keys = defaultdict(list)
+    for group, photo in zip(groups, photos, strict=True):
+        first_keys[group].append(photo.keys[0])
+
+    # A group takes the highest position of its photos, so a new copy never moves a trained photo to the test.
+    group_keys = {}
+    for group, keys in first_keys.items():
+        group_keys[group] = max(keys, key=lambda key: _position(key, seed))
+    return [group_keys[group] for group in groups]
+
+
+def _position(key: str, seed: int) -> float:
+    """Hash a key to a number from 0 to 1. Those below the held-out share are held out."""
+    return split_position(make_key(f"seed {seed}", key.encode()))
