@@ -1,3 +1,5 @@
+"""The check of a row, and what `opdv data check` reports with no model."""
+
 import numpy as np
 import pytest
 from PIL import Image

@@ -44,6 +44,7 @@ RUNS = [
 
 
 def bad_lines(messages):
+    """Return the line numbers of the bad rows that the printed messages name."""
     return [int(line) for line in re.findall(r"(?m)^\S+, line (\d+): ", messages)]
 
 

@@ -20,7 +20,8 @@ from tests.data.samples import check, encoded, noise, seeded
 PHOTO = noise(200, 100)
 
 
-def view(prompts=None, image=PHOTO, seed=1, step=1, index=0):
+def degraded_and_original(prompts=None, image=PHOTO, seed=1, step=1, index=0):
+    """Return the student's degraded view of a row with this image, and the original view."""
     settings = Settings.without_run(student_view="degrade", seed=seed)
     sample = Sample(Row(index, "here", "<image>?", (encoded(image),)))
     return student_view(settings, prompts, sample, step), original_view(sample)
@@ -50,8 +51,8 @@ def test_the_shares_and_sizes_are_those_of_the_recipe():
 
 def test_the_view_depends_on_seed_step_and_row_alone():
     for name in ("seed", "step", "index"):
-        drawn = [view(**{name: value})[0] for value in range(6)]
-        assert drawn == [view(**{name: value})[0] for value in range(6)]
+        drawn = [degraded_and_original(**{name: value})[0] for value in range(6)]
+        assert drawn == [degraded_and_original(**{name: value})[0] for value in range(6)]
         assert len({each.images[0].tobytes() for each in drawn}) >= 4
 
 
@@ -61,7 +62,7 @@ def test_a_degraded_prompt_is_never_longer_than_the_clean_one(tiny_model, family
     @seeded(60)
     @given(st.integers(1, 150), st.integers(1, 150), st.integers(1, 99))
     def holds(width, height, step):
-        worse, clean = view(prompts, noise(width, height), step=step)
+        worse, clean = degraded_and_original(prompts, noise(width, height), step=step)
         assert len(prompts.build(worse).token_ids) <= len(prompts.build(clean).token_ids)
 
     holds()
@@ -69,7 +70,9 @@ def test_a_degraded_prompt_is_never_longer_than_the_clean_one(tiny_model, family
 
 def test_scales_start_from_the_size_that_the_model_sees(tiny_model, family):
     prompts = load_prompt_builder(tiny_model(family), ImageLimits(max_pixels=32 * 32))
-    widths = {view(prompts, noise(320, 320), step=step)[0].images[0].width for step in range(20)} - {320}
+    widths = {
+        degraded_and_original(prompts, noise(320, 320), step=step)[0].images[0].width for step in range(20)
+    } - {320}
     assert widths and min(widths) >= 0.3 * 32 and max(widths) <= 0.6 * 32
 
 
@@ -78,7 +81,7 @@ def test_data_check_needs_no_box_and_shows_the_view(data, tmp_path, method):
     path, more = data({"bbox": None}), ["--method", method, "--dump-views", tmp_path / "views"]
     assert check(path, *more) == 2
     assert check(path, *more, "--student-view=degrade", "--seed=1", "--step=2") == 0
-    worse, clean = view(image=noise(120, 80), step=2)
+    worse, clean = degraded_and_original(image=noise(120, 80), step=2)
     got = [Image.open(tmp_path / f"views/0/{name}.png").tobytes() for name in ("student", "positive")]
     assert got == [worse.images[0].tobytes(), clean.images[0].tobytes()] and got[0] != got[1]
     assert check(path, "--student-view=degrade", "--method=sft") == 2

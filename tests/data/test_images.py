@@ -1,3 +1,5 @@
+"""Image files are decoded as a viewer shows them, or refused with the cause."""
+
 import os
 import struct
 import zlib
@@ -28,10 +30,12 @@ STORED = {
 
 
 def pixels(data):
+    """Decode an image file's bytes, and return the RGB values of its top row."""
     return np.asarray(load_image(data))[0].tolist()
 
 
 def strip(mode, values):
+    """Return an image of one row, with these pixel values."""
     image = Image.new(mode, (len(values), 1))
     image.putdata(values)
     return image
@@ -93,7 +97,7 @@ def test_sensor_values_in_a_16_bit_file_fill_the_range(bits, format):
 
 
 def colour_png_of_16_bits(values):
-    """Pillow cannot write one."""
+    """Return a PNG file of one row of 16-bit RGB or RGBA values. Pillow cannot write one."""
 
     def chunk(data):
         return struct.pack(">I", len(data) - 4) + data + struct.pack(">I", zlib.crc32(data))
@@ -150,7 +154,8 @@ def test_colour_profile_is_applied():
     assert pixels(encoded(strip("L", [77]), icc_profile=swapped)) == [[77] * 3]
 
 
-def claiming(width, height):
+def png_claiming_size(width, height):
+    """Return a PNG file of one pixel, whose header claims this size."""
     data = encoded(Image.new("L", (1, 1)))
     header = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
     return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
@@ -158,11 +163,11 @@ def claiming(width, height):
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_size_needs_no_pixels_and_bombs_are_refused():
-    assert image_size(claiming(16320, 12240)) == (16320, 12240)
+    assert image_size(png_claiming_size(16320, 12240)) == (16320, 12240)
     for side in (16_000, 100_000):
         for read in (image_size, load_image):
             with pytest.raises(RowError, match="more than 250,000,000 pixels"):
-                read(claiming(side, side))
+                read(png_claiming_size(side, side))
 
 
 @pytest.mark.parametrize(

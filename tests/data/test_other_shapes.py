@@ -24,12 +24,15 @@ from megatron_opdv.scoring.answers import is_correct
 from tests.data.samples import DEFAULT_VIEWS
 
 CASES = Path(__file__).with_name("cases")
-A, CROP = str(CASES / "a.png"), str(CASES / "crop.png")
+A = str(CASES / "a.png")
+CROP = str(CASES / "crop.png")
 WALL = "Which colour is the wall?"
 
 
 @pytest.fixture
 def row(tmp_path):
+    """A function that writes its keywords to a file as one record, and returns that as a Row."""
+
     def make(box_format="xyxy", **record):
         (tmp_path / "r.jsonl").write_text(json.dumps(record))
         return open_rows(tmp_path / "r.jsonl", box_format)[0]

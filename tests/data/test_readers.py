@@ -1,3 +1,5 @@
+"""JSON, CSV and parquet files give the same rows, in any order and in little memory."""
+
 import csv
 import gzip
 import hashlib
@@ -37,6 +39,7 @@ def as_jsonl(records):
 
 
 def as_table(records, delimiter=","):
+    """Return the records as the text of a CSV file with a header."""
     buffer = io.StringIO()
     writer = csv.DictWriter(buffer, list(records[0]), delimiter=delimiter, lineterminator="\n")
     writer.writeheader()
@@ -45,6 +48,7 @@ def as_table(records, delimiter=","):
 
 
 def as_parquet(records, **options):
+    """Return the records as the bytes of a parquet file."""
     buffer = io.BytesIO()
     pq.write_table(pa.Table.from_pylist(records), buffer, **options)
     return buffer.getvalue()
@@ -71,6 +75,8 @@ SAVERS = {
 
 @pytest.fixture
 def rows_of(tmp_path):
+    """A function that writes text or bytes to a file with no suffix, and opens its rows."""
+
     def rows_of(content):
         (tmp_path / "data").write_bytes(content.encode() if isinstance(content, str) else content)
         return open_rows(tmp_path / "data")
@@ -223,10 +229,12 @@ def test_verl_parquet(embedded, rows_of, tmp_path):
 
 
 def in_small_groups(records):
+    """Return a parquet file whose row groups are each read whole."""
     return as_parquet(records, row_group_size=100)
 
 
 def in_large_groups(records):
+    """Return a parquet file whose row groups are so large that they are copied in pieces."""
     return as_parquet(records, row_group_size=11_000)
 
 

@@ -13,13 +13,14 @@ pytestmark = pytest.mark.fast
 
 
 def write(folder, names):
-    """Each file gets one row, whose answer is the file's name."""
+    """Write a file for each of the space-separated `names`, with one row whose answer is that name."""
     for name in names.split():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         write_jsonl(folder / name, [GOOD | {"answer": name}])
 
 
 def read(path, splits):
+    """Open the path for these splits, and return the answers of its rows, joined by spaces."""
     rows = open_set([path], splits=splits)
     return " ".join(rows[index].answer for index in range(len(rows)))
 

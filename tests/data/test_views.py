@@ -1,3 +1,5 @@
+"""The built-in views, and those that plug-ins register."""
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -14,24 +16,39 @@ from tests.data.samples import encoded, noise, seeded
 
 pytestmark = pytest.mark.fast
 
-PHOTO, OTHER, CROP = noise(120, 80), noise(30, 20, 1), noise(16, 12, 2)
+PHOTO = noise(120, 80)
+OTHER = noise(30, 20, 1)
+CROP = noise(16, 12, 2)
 BOX = (10, 20, 50, 50)
 
 
 def sample(images=(PHOTO,), teacher=(), negative=(), index=0, bbox=BOX, answer=None):
-    images, teacher, negative = (tuple(map(encoded, group)) for group in (images, teacher, negative))
-    problem = "".join(f"{n}<image>" for n in range(len(images))) + "Why?"
-    return Sample(Row(index, "a.jsonl, line 1", problem, images, bbox, teacher, negative, answer))
+    """Return a Sample of a row with these images. Its question has each image's number before its mark."""
+    marks = "".join(f"{number}<image>" for number in range(len(images)))
+    row = Row(
+        index=index,
+        where="a.jsonl, line 1",
+        problem=marks + "Why?",
+        images=tuple(map(encoded, images)),
+        bbox=bbox,
+        teacher_images=tuple(map(encoded, teacher)),
+        negative_images=tuple(map(encoded, negative)),
+        answer=answer,
+    )
+    return Sample(row)
 
 
 def enlarged(image, left, top, right, bottom):
+    """Return this crop of the image at twice each side."""
     cut = Image.fromarray(np.asarray(image)[top:bottom, left:right])
     return cut.resize((2 * cut.width, 2 * cut.height), Image.Resampling.LANCZOS)
 
 
 def black_rectangle(image):
+    """Check that the image's black pixels form one rectangle, and return its left, top, width and height."""
     ys, xs = np.nonzero((np.asarray(image) == 0).all(axis=2))
-    width, height = np.ptp(xs) + 1, np.ptp(ys) + 1
+    width = np.ptp(xs) + 1
+    height = np.ptp(ys) + 1
     assert width * height == len(xs)
     return xs.min(), ys.min(), width, height
 

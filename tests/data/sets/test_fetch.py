@@ -18,30 +18,39 @@ from tests.data.samples import noise, write_jsonl
 
 
 def publish(folder, compress=True):
+    """Write a copy of the repository with three rows in `folder`, and return the folder."""
     names = ("images", "teacher_images", "original_images")
+    tar_flags = "-czf" if compress else "-cf"
     for seed, name in enumerate(names):
         (folder / name).mkdir(parents=True)
         for row in range(3):
             noise(40, 30, seed * 10 + row).save(folder / name / f"{row}.png")
-        script = f"tar -c{'z' * compress}f {name}.tar.gz ./*.png && rm *.png"
-        if name == "images":
+        script = f"tar {tar_flags} {name}.tar.gz ./*.png && rm *.png"
+        if name == "images":  # this archive is published in numbered parts
             script += " && split -d -b 4000 images.tar.gz images.tar.gz && rm images.tar.gz"
         subprocess.run(script, shell=True, cwd=folder / name, check=True)
+
     common = {
         "bbox": [1, 2, 30, 20],
         "problem": "<image>\nWhy?",
         "answer": "B",
         "extra_info": {"answer": "B"},
     }
-    write_jsonl(folder / "train.jsonl", [{n: [f"{n}/{row}.png"] for n in names} | common for row in range(3)])
+    records = []
+    for row in range(3):
+        images = {name: [f"{name}/{row}.png"] for name in names}
+        records.append(images | common)
+    write_jsonl(folder / "train.jsonl", records)
     return folder
 
 
 def fetch(*arguments):
+    """Run `opdv data fetch` with these arguments, and return its exit status."""
     return main(["data", "fetch", *map(str, arguments)])
 
 
 def assert_ready(folder):
+    """Check that the last row of the fetched data set has the images that `publish` gave it."""
     sample = Sample(open_rows(folder / "train.jsonl")[2])
     assert sample.images == (noise(40, 30, 2),)
     assert positive_view("zoom", sample).images == (noise(40, 30, 12),)
@@ -89,8 +98,11 @@ def test_a_missing_part(part, cause, tmp_path, capsys):
 
 
 def archive(path, name, kind=tarfile.REGTYPE, content=b"", link=""):
+    """Write a tar.gz with one member, and return its list of parts, as `unpack` takes it."""
     member = tarfile.TarInfo(name)
-    member.type, member.size, member.linkname = kind, len(content), link
+    member.type = kind
+    member.size = len(content)
+    member.linkname = link
     with tarfile.open(path, "w:gz") as file:
         file.addfile(member, io.BytesIO(content))
     return [path]

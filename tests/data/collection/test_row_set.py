@@ -22,18 +22,18 @@ from tests.data.samples import GOOD, check, encoded, noise, seeded, write_jsonl
 pytestmark = pytest.mark.fast
 
 
-def shard(path, answers):
+def write_shard(path, answers):
+    """Write a parquet file with one row for each answer, and the image inside the rows."""
     path.parent.mkdir(parents=True, exist_ok=True)
     image = {"bytes": encoded(noise(120, 80)), "path": None}
-    pq.write_table(
-        pa.Table.from_pylist([GOOD | {"images": [image], "answer": each} for each in answers]), path
-    )
+    records = [GOOD | {"images": [image], "answer": answer} for answer in answers]
+    pq.write_table(pa.Table.from_pylist(records), path)
 
 
 def test_a_hugging_face_folder_gives_one_split_in_order(tmp_path):
     for number in reversed(range(20)):
-        shard(tmp_path / f"data/train-{number:05d}-of-00020.parquet", [f"{number}a", f"{number}b"])
-    shard(tmp_path / "data/test-00000-of-00001.parquet", ["held"])
+        write_shard(tmp_path / f"data/train-{number:05d}-of-00020.parquet", [f"{number}a", f"{number}b"])
+    write_shard(tmp_path / "data/test-00000-of-00001.parquet", ["held"])
     for name in ("README.md", "dataset_infos.json", "data/._train.parquet"):
         (tmp_path / name).write_text("{}")
     for path in tmp_path, tmp_path / "data/train-*", tmp_path / "**/train*.parquet":

@@ -16,7 +16,8 @@ QUESTION = {"role": "user", "content": "What's on the sign?"}
 REPLY = {"role": "assistant", "content": "STOP"}
 
 
-def table(path, column, cell):
+def write_table(path, column, cell):
+    """Write a CSV file of one row, with an image and `cell` under `column`. Returns `path`."""
     with path.open("w", newline="") as file:
         csv.writer(file).writerows([["image", column], ["a.png", cell]])
     return path
@@ -49,13 +50,13 @@ def test_messages_that_follow_each_other_in_one_role_are_one_turn(data, tmp_path
 @pytest.mark.parametrize("column", ["messages", "problem", "dialogue"])
 @pytest.mark.parametrize("printed", [str, json.dumps, lambda chat: str(tuple(chat))])
 def test_a_chat_in_a_cell_never_becomes_the_prompt(tmp_path, column, printed):
-    path = table(tmp_path / "a.csv", column, printed([QUESTION, REPLY]))
+    path = write_table(tmp_path / "a.csv", column, printed([QUESTION, REPLY]))
     row = open_rows(path, column=["problem=dialogue"] if column == "dialogue" else None)[0]
     assert (row.problem, row.answer) == ("<image>\nWhat's on the sign?", "STOP")
 
 
 def test_a_chat_as_numpy_prints_it_is_refused(tmp_path):
-    rows = open_rows(table(tmp_path / "a.csv", "messages", np.array([QUESTION, REPLY])))
+    rows = open_rows(write_table(tmp_path / "a.csv", "messages", np.array([QUESTION, REPLY])))
     with pytest.raises(RowError, match=r"line 2: the chat .* write it with `json\.dumps`"):
         rows[0]
 

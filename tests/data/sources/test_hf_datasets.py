@@ -30,6 +30,7 @@ def own_cache_and_no_network(tmp_path_factory, monkeypatch):
 
 
 def labelled(*labels):
+    """Return a data set with one row for each class number, whose classes are "van" and "bicycle"."""
     features = {
         "image": datasets.Image(),
         "question": datasets.Value("string"),
@@ -41,11 +42,13 @@ def labelled(*labels):
 
 
 def answers(path, **options):
+    """Open the path with these options of `open_set`, and return the answer of each row."""
     rows = open_set([path], **options)
     return [rows[index].answer for index in range(len(rows))]
 
 
 def write_tar(path, members):
+    """Write a tar of `members`, by name: bytes as they are, and anything else as JSON. Returns `path`."""
     with tarfile.open(path, "w") as archive:
         for name, content in members.items():
             data = content if isinstance(content, bytes) else json.dumps(content).encode()
@@ -193,6 +196,8 @@ def test_a_mistyped_path_is_not_looked_for_on_the_hub(tmp_path, monkeypatch, pat
 
 
 class EmptyHub(BaseHTTPRequestHandler):
+    """A hub that has no repository."""
+
     def do_GET(self):
         self.send_response(404)
         self.send_header("X-Error-Code", "RepoNotFound")

@@ -1,3 +1,5 @@
+"""A record's columns, in their many names and shapes, as a Row."""
+
 import base64
 import json
 import math
@@ -17,18 +19,21 @@ from tests.data.samples import encoded, noise, seeded, write_jsonl
 pytestmark = pytest.mark.fast
 
 CLEAN = {"images": ["img/7.png"], "problem": "<image>\nWhy?", "bbox": [20, 10, 60, 40], "answer": "7"}
-USER, REPLY = {"role": "user", "content": "<image>\nWhy?"}, {"role": "assistant", "content": "7"}
+USER = {"role": "user", "content": "<image>\nWhy?"}
+REPLY = {"role": "assistant", "content": "7"}
 PARTS = [{"type": "image", "image": "img/7.png"}, {"type": "text", "text": "\nWhy?"}]
 OPENAI = [{"type": "image_url", "image_url": {"url": "img/7.png"}}, PARTS[1]]
 
 
 @pytest.fixture
 def read(tmp_path):
+    """A function that writes CLEAN with these changes to a file, and returns it as a Row."""
     (tmp_path / "img").mkdir()
     noise(200, 50).save(tmp_path / "img/7.png")
 
     def read(changes, box_format="xyxy"):
-        return open_rows(write_jsonl(tmp_path / "a.jsonl", [CLEAN | changes]), box_format)[0]
+        path = write_jsonl(tmp_path / "a.jsonl", [CLEAN | changes])
+        return open_rows(path, box_format)[0]
 
     return read
 

@@ -13,12 +13,15 @@ from megatron_opdv.data.sources.number_format import as_shown
 from megatron_opdv.errors import RowError, UserError
 from tests.data.samples import GOOD
 
-HEADER, ROW = ["Image", "Question", "x1", "y1", "x2", "y2", "Answer"], ["a.png", "Why?", 10, 20, 50, 50, "A"]
+HEADER = ["Image", "Question", "x1", "y1", "x2", "y2", "Answer"]
+ROW = ["a.png", "Why?", 10, 20, 50, 50, "A"]
 SHEET = "xl/worksheets/sheet1.xml"
 
 
 @pytest.fixture
 def save(tmp_path):
+    """A function that writes its rows to a workbook, applies `change` to the sheet, and returns the path."""
+
     def write(*rows, change=lambda sheet: None):
         book = Workbook()
         for row in rows:
@@ -31,6 +34,7 @@ def save(tmp_path):
 
 
 def rewritten(path, change, member=SHEET):
+    """Apply `change` to the bytes of one member of the workbook's zip, in place. Returns `path`."""
     with zipfile.ZipFile(path) as old:
         parts = {name: old.read(name) for name in old.namelist()}
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as new:

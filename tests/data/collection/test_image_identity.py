@@ -10,7 +10,9 @@ from megatron_opdv.data.images import load_image
 
 
 def noise(seed, height=12, width=16):
-    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
+    """Return a random RGB image."""
+    rng = np.random.default_rng(seed)
+    return Image.fromarray(rng.integers(0, 256, (height, width, 3), dtype=np.uint8))
 
 
 def test_equal_pixels_are_one_image_in_any_format(tmp_path):
