@@ -88,13 +88,13 @@ def console_logging(rank: int = 0) -> Iterator[None]:
 
 
 def _dry_run(settings: Settings, rank: int) -> None:
-    from megatron_opdv.training.planning import footprint, forecast, plan, room, scaling
+    from megatron_opdv.training.planning import budget, forecast, plan, summary
 
-    planned = scaling.fit_images(plan.plan_dry_run(settings), None)
+    planned = plan.plan_dry_run(settings)
     if rank == 0:
-        print(footprint.describe(planned), footprint.memory_table(planned), sep="\n")
+        print(summary.describe(planned), summary.memory_table(planned.workload), sep="\n")
     forecast.forecast(planned)
-    room.check_dry_run(planned)
+    budget.check_dry_run(planned.workload, planned.data)
 
 
 def _write_report(folder: Path) -> None:

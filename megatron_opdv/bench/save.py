@@ -45,7 +45,7 @@ def _measure(case: Case, run: Path, *flags: str) -> float:
         for step in range(1, len(case.steps)):
             calls = partial(trainer.save, step), partial(trainer.step, step + 1), trainer.checkpointer.wait
             timed.append([seconds(call, trainer.world.device) for call in calls])
-        size = trainer.plan.state_bytes * count(trainer.plan.trainable.tensors())
+        size = trainer.plan.workload.state_bytes * count(trainer.plan.trainable.tensors())
     medians = [median(each) for each in zip(*timed, strict=True)]
     print("|", run.name, *(f"| {each:.2f}" for each in (size / 1e9, *medians)), "|", flush=True)
     return medians[0]

@@ -10,10 +10,12 @@ import torch
 
 from megatron_opdv.checkpoint import store
 from megatron_opdv.checkpoint.folders import Checkpoint, Keeping
+from megatron_opdv.config.settings import Settings
 from megatron_opdv.distributed.background import in_background
 from megatron_opdv.distributed.world import World
 from megatron_opdv.models.weight_map import Block
 from megatron_opdv.models.weights import local_blocks
+from megatron_opdv.storage import Record
 from megatron_opdv.training.optimizer.optimizer import Optimizer
 from megatron_opdv.training.optimizer.shards import Shard, StateDict
 from megatron_opdv.training.planning.plan import Plan
@@ -22,62 +24,86 @@ from megatron_opdv.training.teacher import Teacher
 log = logging.getLogger(__name__)
 
 
-class Checkpointer:
-    """Every rank makes every call."""
+def manifest_of(plan: Plan) -> Record:
+    """Return the entries that the manifests of all of a run's checkpoints have in common."""
+    manifest = {
+        "identity": plan.identity,
+        "left_out": plan.data.schedule.left_out,
+        "image_limits": asdict(plan.settings.image_limits),
+    }
+    if plan.trainable.lora:
+        manifest["lora"] = plan.trainable.lora.as_json()
+    return manifest
 
-    def __init__(self, plan: Plan, world: World, optimizer: Optimizer, teacher: Teacher) -> None:
-        self._plan, self._world, self._optimizer, self._teacher = plan, world, optimizer, teacher
-        self._writers, self._shards = world, [shard for shard in optimizer.shards if not shard.is_copy]
-        self._under_way: Future[None] | None = None
-        self._copy: StateDict | None = None
-        if plan.settings.async_save:
-            self._writers = world.for_another_thread()
-            # Zeros take their pages now: a host that is too small fails at once, and no save waits for pages.
-            own = self._own_state().items()
-            self._copy = {kind: [torch.zeros(each.numel()) for each in tensors] for kind, tensors in own}
+
+class Checkpointer:
+    """Writes and reads a run's checkpoints. Every rank makes every call.
+
+    Args:
+        manifest: The entries that every checkpoint's manifest has, from `manifest_of`.
+        spared_steps: The steps whose checkpoints are never deleted.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        world: World,
+        optimizer: Optimizer,
+        teacher: Teacher,
+        *,
+        manifest: Record,
+        spared_steps: list[int],
+    ) -> None:
+        self._settings = settings
+        self._world = world
+        self._optimizer = optimizer
+        self._teacher = teacher
+        self._manifest = manifest
+        self._spared_steps = spared_steps
+        self._saved_shards = [shard for shard in optimizer.shards if not shard.is_copy]
+        self._writers = world.for_another_thread() if settings.async_save else world
+        self._host_copy = self._allocate_host_copy() if settings.async_save else None
+        self._background_save: Future[None] | None = None
 
     def save(self, step: int, best: int | None) -> None:
+        """Save the present state as the checkpoint of `step`, and delete those that are no longer kept.
+
+        With --async-save it returns once the state is copied to host memory.
+
+        Args:
+            best: The step that --keep-best-checkpoint keeps, if any.
+        """
         self.wait()
-        plan = self._plan
-        state = self._own_state()
+        state = self._state_to_save()
         if step == 0:  # the teacher is still the student, and Adam has no moments
             state = {"student": state["student"]}
-        manifest = {
-            "step": step,
-            "updates": self._optimizer.updates,
-            "kinds": [*state],
-            "identity": plan.identity,
-            "left_out": plan.data.schedule.left_out,
-            "image_limits": asdict(plan.settings.image_limits),
-        }
-        if plan.trainable.lora:
-            manifest["lora"] = plan.trainable.lora.as_json()
-        keeping = Keeping(plan.settings.keep_checkpoints, plan.spared, best)
-
-        def write(tensors: StateDict) -> None:
-            store.save(
-                plan.settings.save, self._blocks(tensors, self._shards), manifest, self._writers, keeping
-            )
-            log.info("Saved step %d.", step)
-
-        if self._copy is None or step == 0:
-            return write(state)
+        manifest = {"step": step, "updates": self._optimizer.updates, "kinds": list(state), **self._manifest}
+        keeping = Keeping(self._settings.keep_checkpoints, self._spared_steps, best)
+        if self._host_copy is None or step == 0:
+            self._write(state, manifest, keeping)
+            return
         for kind, tensors in state.items():
-            for copy, tensor in zip(self._copy[kind], tensors, strict=True):
+            for copy, tensor in zip(self._host_copy[kind], tensors, strict=True):
                 copy.copy_(tensor.detach().view(-1))
-        self._under_way = in_background(partial(write, self._copy))
+        self._background_save = in_background(partial(self._write, self._host_copy, manifest, keeping))
 
     def check(self) -> None:
-        """Raise the error of the save under way, if it has met one."""
-        if self._under_way and self._world.all_reduce([self._under_way.done()])[0]:
+        """Raise the error of the background save, if it has ended with one. Do not wait for it otherwise."""
+        if not self._background_save:
+            return
+        (ranks_done,) = self._world.all_reduce([self._background_save.done()])
+        if ranks_done:
             self.wait()
 
     def wait(self) -> None:
-        under_way, self._under_way = self._under_way, None
-        if under_way:
-            under_way.result()
+        """Wait until the background save, if there is one, is on disk. Raise its error, once."""
+        background_save = self._background_save
+        self._background_save = None
+        if background_save:
+            background_save.result()
 
     def load(self, checkpoint: Checkpoint) -> None:
+        """Set the student's weights, the optimizer's state and the teacher's from a checkpoint."""
         log.info("%s from %s.", "Resuming" if checkpoint.step else "Starting", checkpoint.path)
         state = {kind: tensors for kind, tensors in self._state_dict().items() if kind in checkpoint.kinds}
         store.load(checkpoint.path, self._blocks(state, self._optimizer.shards))
@@ -85,21 +111,36 @@ class Checkpointer:
         self._optimizer.set_updates(checkpoint.updates)
         self._teacher.loaded(state)
 
+    def _write(self, state: StateDict, manifest: Record, keeping: Keeping) -> None:
+        blocks = self._blocks(state, self._saved_shards)
+        store.save(self._settings.save, blocks, manifest, self._writers, keeping)
+        log.info("Saved step %d.", manifest["step"])
+
+    def _allocate_host_copy(self) -> StateDict:
+        """Flat tensors in host memory for all that this rank saves.
+
+        Zeros take their pages now: a host that is too small fails at once, and no save waits for pages.
+        """
+        host_copy = {}
+        for kind, tensors in self._state_to_save().items():
+            host_copy[kind] = [torch.zeros(tensor.numel()) for tensor in tensors]
+        return host_copy
+
     def _state_dict(self) -> StateDict:
         return self._optimizer.state_dict() | self._teacher.state_dict()
 
-    def _own_state(self) -> StateDict:
-        """What this rank is the one to save."""
-        shards = self._optimizer.shards
-        return {
-            kind: [tensor for shard, tensor in zip(shards, tensors, strict=True) if not shard.is_copy]
-            for kind, tensors in self._state_dict().items()
-        }
+    def _state_to_save(self) -> StateDict:
+        """The state without the shards that another rank also has, and saves."""
+        state = {}
+        for kind, tensors in self._state_dict().items():
+            pairs = zip(self._optimizer.shards, tensors, strict=True)
+            state[kind] = [tensor for shard, tensor in pairs if not shard.is_copy]
+        return state
 
     def _blocks(self, state: StateDict, shards: list[Shard]) -> Iterator[tuple[str, Block]]:
+        """Yield each kind of state with each block of a Hugging Face tensor that this rank's shards hold."""
         for kind, tensors in state.items():
             for shard, tensor in zip(shards, tensors, strict=True):
-                for block in local_blocks(
-                    shard.rule, tensor.detach().view(-1), self._world.dims, shard.start
-                ):
+                flat = tensor.detach().view(-1)
+                for block in local_blocks(shard.rule, flat, self._world.dims, shard.start):
                     yield kind, block

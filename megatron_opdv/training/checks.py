@@ -1,7 +1,14 @@
-"""Scores the student on the held-out rows and on the probe, and knows its best step and any decline."""
+"""Scores the student on the held-out rows and on the probe, and knows its best step and any decline.
+
+The probe is a few training rows, answered again at intervals, to show a model that is getting worse.
+"""
+
+from functools import partial
 
 from megatron_opdv.checkpoint import folders
+from megatron_opdv.config.settings import Settings
 from megatron_opdv.distributed.world import World
+from megatron_opdv.methods.base import Method
 from megatron_opdv.run import decline
 from megatron_opdv.run.decline import HELD_OUT, PROBE, Change, check_path, checked_steps
 from megatron_opdv.run.reader import accuracy
@@ -9,63 +16,82 @@ from megatron_opdv.run.stale_scores import add_to_metrics
 from megatron_opdv.storage import Record, read_records
 from megatron_opdv.training.batches import probe
 from megatron_opdv.training.batches.validation import Answerer
-from megatron_opdv.training.planning.plan import Plan
+from megatron_opdv.training.planning.data import TrainingData
 from megatron_opdv.training.recording import Recording
+
+type _References = dict[int, str | None]  # what each probe row's answer is compared with, by row index
 
 
 class Checks:
-    """Every rank makes every call, and gets the same answers. Only the first reads the run folder.
+    """Every rank makes every call, and gets the same answers. Only rank 0 reads the run folder.
 
     Args:
-        answerer: None where the run has no sampler, and so nothing is checked.
+        answerer: None where the run draws no responses, and so nothing is checked.
+        start_step: The number of steps that are already done.
+        resumes: Whether those are this run folder's own, so that its stored scores count.
+
+    Attributes:
+        decline: A fall in accuracy, once the evidence for it is enough to stop the run.
     """
 
-    def __init__(self, plan: Plan, world: World, recording: Recording, answerer: Answerer | None) -> None:
-        self._plan = plan
-        self._run = plan.settings.save
+    def __init__(
+        self,
+        settings: Settings,
+        data: TrainingData,
+        method: Method,
+        world: World,
+        *,
+        recording: Recording,
+        answerer: Answerer | None,
+        start_step: int,
+        resumes: bool,
+    ) -> None:
+        self._settings = settings
+        self._run = settings.save
+        self._data = data
+        self._method = method
         self._world = world
         self._recording = recording
         self._answerer = answerer
-        self.decline: Change | None = None  # set once the evidence is enough to stop the run
+        self._start_step = start_step
+        self.decline: Change | None = None
 
-        with world.failing_together():
-            stored = self._read_folder() if world.rank == 0 else ({}, {}, set())
-        self._accuracies, self._references, self._saved_steps = world.all_gather(stored)[0]
+        self._accuracies, self._references, self._saved_steps = world.from_first_rank(self._read_folder)
         self._rows_are_new = not self._accuracies
         self._probe_rows: list[int] = []
-        if plan.needs_sampler and plan.done < plan.settings.train_iters:
-            self._probe_rows = probe.probe_rows(plan.data, plan.settings.train_iters)
-        if not plan.resumes:  # an earlier start that saved nothing may have had other flags
+        if answerer and start_step < settings.train_iters:
+            self._probe_rows = probe.probe_rows(data, settings.train_iters)
+        if not resumes:  # an earlier start that saved nothing may have had other flags
             self._accuracies.clear()
             self._references.clear()
 
     @property
     def best_step(self) -> int | None:
-        """Under --keep-best-checkpoint, the first with the highest held-out accuracy."""
-        if not self._plan.settings.keep_best_checkpoint:
+        """With --keep-best-checkpoint, the first step with the highest held-out accuracy; else None."""
+        if not self._settings.keep_best_checkpoint:
             return None
-        candidates = (
-            step for step in self._accuracies if step > self._plan.done or step in self._saved_steps
-        )
-        return max(sorted(candidates), key=self._accuracies.__getitem__, default=None)
+        # A step from before the start can be the best only if its checkpoint is still there.
+        candidates = [
+            step for step in self._accuracies if step > self._start_step or step in self._saved_steps
+        ]
+        return max(sorted(candidates), key=lambda step: self._accuracies[step], default=None)
 
     def lacks_step_zero(self) -> bool:
         """Whether the starting model must be scored again, as after the held-out rows have changed."""
         return self._lacks_probe() or self._lacks_validation(0) or self.lacks_checkpoint(0)
 
     def lacks_checkpoint(self, step: int) -> bool:
-        """Whether --keep-best-checkpoint needs a save of the step that the run began with."""
-        return self._plan.settings.keep_best_checkpoint and step not in self._saved_steps
+        """Whether --keep-best-checkpoint needs a save of `step`, which the run began with."""
+        return self._settings.keep_best_checkpoint and step not in self._saved_steps
 
     def score_start(self, step: int) -> None:
         """Score the model that the run begins with, which the caller then saves if `lacks_checkpoint`."""
         if self._lacks_validation(step):
             self._validate(step)
         if self._answerer and self._lacks_probe():
-            records = probe.first_probe(
-                self._plan.data, self._plan.method, self._answerer.training_rows, self._probe_rows
-            )
-            self._references = {record["row"]: record["reference"] for record in records}
+            answer = self._answerer.training_rows
+            records = probe.first_probe(self._data, self._method, answer, self._probe_rows)
+            self._references = _references_of(records)
             self._write_probe(step, records)
 
     def score_resumed(self, step: int) -> None:
@@ -76,37 +102,37 @@ class Checks:
             self._recording.write(lambda _: add_to_metrics(self._run, step, scores))
 
     def after_step(self, step: int) -> Record:
-        """Make the checks that are due. Return their metrics."""
+        """Make the checks that are due after `step`, and update `decline`. Return their metrics."""
         metrics = {}
-        validates = bool(self._plan.data.held_out) and self._validates_at(step)
-        probes = bool(self._references) and probe.is_due(self._plan.settings, step)
+        validates = bool(self._data.held_out) and self._validates_at(step)
+        probes = bool(self._references) and probe.is_due(self._settings, step)
         if validates:
             metrics = self._validate(step)
         if probes and self._answerer:
-            records = probe.probe(self._plan.data, self._answerer.training_rows, self._references)
+            records = probe.probe(self._data, self._answerer.training_rows, self._references)
             self._write_probe(step, records)
         if validates or probes:
-            with self._world.failing_together():
-                found = decline.find_lasting_decline(self._run, step) if self._world.rank == 0 else None
-            self.decline = self._world.all_gather(found)[0]
+            self.decline = self._world.from_first_rank(partial(decline.find_lasting_decline, self._run, step))
         return metrics
 
     def note_saved(self, step: int) -> None:
+        """Record that `step` has a checkpoint."""
         self._saved_steps.add(step)
 
     def _lacks_validation(self, step: int) -> bool:
-        return bool(self._plan.data.held_out) and step not in self._accuracies
+        return bool(self._data.held_out) and step not in self._accuracies
 
     def _lacks_probe(self) -> bool:
         return bool(self._probe_rows) and not self._references
 
     def _validates_at(self, step: int) -> bool:
-        settings = self._plan.settings
-        return step >= settings.train_iters or bool(
-            settings.eval_interval and step % settings.eval_interval == 0
-        )
+        if step >= self._settings.train_iters:
+            return True
+        interval = self._settings.eval_interval
+        return bool(interval and step % interval == 0)
 
     def _validate(self, step: int) -> Record:
+        """Answer and score the held-out rows, write their records, and return the metrics."""
         assert self._answerer
         records, faults = self._answerer.held_out_rows()
         self._recording.write(lambda recorder: recorder.write_validation(step, records, faults))
@@ -117,14 +143,18 @@ class Checks:
         if records:
             self._recording.write(lambda recorder: recorder.write_probe(step, records))
 
-    def _read_folder(self) -> tuple[dict[int, float], dict[int, str | None], set[int]]:
-        """The held-out accuracy by step, the probe's references by row, and the steps with a checkpoint."""
-        accuracies = {
-            step: accuracy(read_records(check_path(self._run, HELD_OUT, step))) or 0
-            for step in checked_steps(self._run, HELD_OUT)
-        }
+    def _read_folder(self) -> tuple[dict[int, float], _References, set[int]]:
+        """The held-out accuracy by step, the first probe's references, and the steps with a checkpoint."""
+        accuracies = {}
+        for step in checked_steps(self._run, HELD_OUT):
+            records = read_records(check_path(self._run, HELD_OUT, step))
+            accuracies[step] = accuracy(records) or 0
         references = {}
-        for step in checked_steps(self._run, PROBE)[:1]:
-            records = read_records(check_path(self._run, PROBE, step))
-            references = {record["row"]: record["reference"] for record in records}
+        probed_steps = checked_steps(self._run, PROBE)
+        if probed_steps:
+            references = _references_of(read_records(check_path(self._run, PROBE, probed_steps[0])))
         return accuracies, references, set(folders.saved_steps(self._run))
+
+
+def _references_of(probe_records: list[Record]) -> _References:
+    return {record["row"]: record["reference"] for record in probe_records}

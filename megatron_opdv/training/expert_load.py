@@ -1,4 +1,4 @@
-"""How evenly a step uses the experts, and how much each pack counts in the loss that evens it."""
+"""How evenly a step uses the experts, and how much each pack counts in the load-balancing loss."""
 
 import torch
 
@@ -7,23 +7,41 @@ from megatron_opdv.models.vlm import VisionLanguageModel
 from megatron_opdv.training.batches.packing import Pack
 
 
-def weigh_balance(packs: list[Pack], coefficient: float, world: World) -> None:
-    """By its share of the step's tokens, as in Megatron."""
-    if coefficient:
-        (total,) = world.all_reduce([sum(pack.real_tokens for pack in packs) * world.dims.is_replica_leader])
-        for pack in packs:
-            pack.segments.balance_weight = coefficient * pack.real_tokens / max(total, 1)
+def weigh_balance_loss(packs: list[Pack], coefficient: float, world: World) -> None:
+    """Give each pack's load-balancing loss its share of `coefficient`: by its tokens, as in Megatron.
+
+    Every rank calls this.
+    """
+    if not coefficient:
+        return
+    replica_tokens = sum(pack.real_tokens for pack in packs) if world.dims.is_replica_leader else 0
+    (step_tokens,) = world.all_reduce([replica_tokens])
+    for pack in packs:
+        pack.segments.balance_weight = coefficient * pack.real_tokens / max(step_tokens, 1)
 
 
-def take_load(model: VisionLanguageModel, world: World) -> dict[str, float | None]:
-    """The metrics of the student's tokens since the last call."""
-    if not (experts := model.family.experts):
+def take_load_metrics(model: VisionLanguageModel, world: World) -> dict[str, float | None]:
+    """Return the metrics of the tokens that the routers have counted, and reset their counts.
+
+    Every rank calls this. A model without experts has no such metrics.
+
+    Returns:
+        "experts/max_load", the largest ratio of an expert's tokens to its layer's mean; and
+        "experts/idle_fraction", the share of experts that got no token. Both are None if no token was routed.
+    """
+    experts = model.family.experts
+    if not experts:
         return {}
-    load = torch.zeros(model.config.num_layers, experts.count, dtype=torch.long, device=model.device)
+    local = torch.zeros(model.config.num_layers, experts.count, dtype=torch.long, device=model.device)
     for index, layer in zip(model.stage_layers, model.decoder.layers, strict=True):
         if index in experts.layers:
-            load[index] = layer.mlp.router.load
+            local[index] = layer.mlp.router.load
             layer.mlp.router.load.zero_()
-    load = torch.tensor(world.all_reduce(load.flatten().tolist())).view(load.shape)[sorted(experts.layers)]
-    figures = {"max_load": (load.amax(1) / load.mean(1)).max(), "idle_fraction": (load == 0).double().mean()}
-    return {f"experts/{name}": float(each) if load.any() else None for name, each in figures.items()}
+    totals = world.all_reduce(local.flatten().tolist())
+    load = torch.tensor(totals).view(local.shape)[sorted(experts.layers)]  # [layers with experts, experts]
+    if not load.any():
+        return {"experts/max_load": None, "experts/idle_fraction": None}
+    return {
+        "experts/max_load": float((load.amax(1) / load.mean(1)).max()),
+        "experts/idle_fraction": float((load == 0).double().mean()),
+    }

@@ -1,36 +1,39 @@
-"""The training loop."""
+"""The training loop. Start reading at `Trainer.step`."""
 
 import logging
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+
+import torch
 
 from megatron_opdv.checkpoint import folders
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.distributed.world import World
-from megatron_opdv.errors import OpdvError, RunError
+from megatron_opdv.errors import OpdvError
 from megatron_opdv.loss import describe_path
 from megatron_opdv.models.self_check import check_kernels
-from megatron_opdv.run import decline
 from megatron_opdv.run.outcome import Outcome
 from megatron_opdv.run.progress import progress_bar
 from megatron_opdv.run.reader import validation_path
 from megatron_opdv.run.recorder import Recorder, changed_settings
 from megatron_opdv.run.stale_scores import scores_are_current
+from megatron_opdv.training.batches.engine import TrainingEngine
 from megatron_opdv.training.batches.generation import Generation
 from megatron_opdv.training.batches.validation import Answerer
-from megatron_opdv.training.checkpointer import Checkpointer
+from megatron_opdv.training.checkpointer import Checkpointer, manifest_of
 from megatron_opdv.training.checks import Checks
+from megatron_opdv.training.ema_teacher import EmaTeacher
 from megatron_opdv.training.meter import Meter
-from megatron_opdv.training.planning.footprint import describe
+from megatron_opdv.training.planning.budget import budget_memory
 from megatron_opdv.training.planning.forecast import forecast
 from megatron_opdv.training.planning.plan import Plan, plan_run
-from megatron_opdv.training.planning.room import fit
-from megatron_opdv.training.planning.scaling import fit_images
-from megatron_opdv.training.recording import Recording
+from megatron_opdv.training.planning.summary import describe
+from megatron_opdv.training.recording import Recording, open_run_folder
 from megatron_opdv.training.rollout_setup import connect_servers, embed_engine, open_loader
 from megatron_opdv.training.student import Student
 from megatron_opdv.training.targets import make_targets
-from megatron_opdv.training.teacher import EmaTeacher, FrozenTeacher, NoTeacher, Teacher
+from megatron_opdv.training.teacher import FrozenTeacher, NoTeacher, Teacher
 from megatron_opdv.training.vision import FeatureCache, Vision
 
 log = logging.getLogger(__name__)
@@ -39,25 +42,46 @@ log = logging.getLogger(__name__)
 def train(
     settings: Settings, cache: FeatureCache | None = None, report: Callable[[], None] | None = None
 ) -> None:
-    """Runs of one model in one process may share a `cache`. The first rank calls `report` however it ends."""
+    """Plan a run, and train it from its latest checkpoint until it ends or is asked to stop.
+
+    Every rank calls this. A process may call it again, with any model and layout, and from any thread; but
+    only one run at a time, as Megatron's process groups are global. Signal handlers are left as they were.
+
+    Args:
+        cache: The frozen encoder's features, for runs of one model in one process to share.
+        report: Called on rank 0 however the training ends, while the run folder is still locked.
+
+    Raises:
+        UserError: If the settings, the model or the data are wrong.
+        RunError: If the run cannot go on.
+    """
     with ExitStack() as stack:
         plan, world = plan_run(settings, stack)
-        plan = fit_images(plan, world)
         log.info("%s", describe(plan))
-        if world.all_gather(_is_complete(plan))[0]:
-            _report_complete(plan)
+        outcome = Outcome(plan.settings, world)
+        if world.from_first_rank(partial(_is_complete, plan)):
+            _report_complete(plan, outcome)
             return
-        with world.failing_together():
-            if world.rank == 0:
-                forecast(plan)
+        world.from_first_rank(partial(forecast, plan))
         if report and world.rank == 0:
             stack.callback(report)
-        outcome = Outcome(plan.settings, world)
+        if world.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()  # an earlier run's peak must not show in this one's metrics
         stack.enter_context(outcome.catching_signals())
         Trainer(plan, world, stack, outcome, cache).run()
 
 
 class Trainer:
+    """Builds the parts of a run from its plan, loads its checkpoint, and takes its steps.
+
+    Every rank makes every call.
+
+    Args:
+        stack: Closes what the trainer opens: files, threads and servers.
+        outcome: Decides when to save and stop. The default one catches no signals.
+        cache: A feature cache to use in place of a new one.
+    """
+
     def __init__(
         self,
         plan: Plan,
@@ -66,64 +90,47 @@ class Trainer:
         outcome: Outcome | None = None,
         cache: FeatureCache | None = None,
     ) -> None:
-        settings, meter = plan.settings, Meter(world.device)
-        self.plan, self.settings, self.world, self.meter = plan, settings, world, meter
+        settings = plan.settings
+        self.plan = plan
+        self.settings = settings
+        self.world = world
+        self.meter = Meter(world.device)
         self.outcome = outcome or Outcome(settings, world)
-        self.recompute, sampler_room = fit(plan, world)
-        with world.failing_together():
-            check_kernels(
-                [each.family for each in (plan, plan.teacher) if each], settings.layout, world.device
-            )
-        engine = connect_servers(plan, world, meter, sampler_room, stack)
-        self.recording = stack.enter_context(closing(Recording(plan, world, meter, self.outcome)))
-        log.info("Loss on %s: %s", world.device.type, describe_path(world.device))
-        room = settings.feature_cache_mb
-        cache = (cache or FeatureCache(room)) if room else None
-        self.vision = Vision(cache, meter)
-        self.student = Student(plan, world, self.vision, meter, self.recompute)
-        self.teacher: Teacher = NoTeacher(world.dims.last_stage)
-        if plan.teacher:
-            vision = Vision(cache, meter, plan.identity["teacher_hf_model"].encode())
-            self.teacher = FrozenTeacher(plan.of_teacher(), world, vision, meter)
-        elif plan.method.has_teacher:
-            self.teacher = EmaTeacher(settings, self.student, self.vision, meter)
-        self.checkpointer = Checkpointer(plan, world, self.student.optimizer, self.teacher)
-        stack.callback(self.checkpointer.wait)  # however the run ends, and before its folder is let go
-        if not engine and plan.needs_sampler:
-            engine = embed_engine(plan, self.student, self.vision, sampler_room)
-        self.loader = open_loader(plan, world, stack)
-        self.rollouts = Generation(
-            settings,
-            plan.data,
-            plan.method,
-            world,
-            loader=self.loader,
-            engine=engine,
-            meter=meter,
-            outcome=self.outcome,
-            as_teacher=self._as_teacher,
-        )
-        answerer = Answerer(settings, plan.data, self.loader, engine, world) if engine else None
-        self.checks = Checks(plan, world, self.recording, answerer)
 
-        # Until its checkpoint is loaded, the student is the model that the run began with.
-        if plan.resumes and not settings.load and self.checks.lacks_step_zero():
-            if engine:
-                engine.sync_weights(self.student)
-            self._score_start(0)
-        if plan.start:
-            self.checkpointer.load(plan.start)
-        if engine:
-            engine.sync_weights(self.student)
+        # Whatever can refuse the run comes before the weights load.
+        self.recompute, sampler_bytes = budget_memory(plan.workload, plan.data, world)
+        self._check_kernels()
+        engine = connect_servers(plan, world, self.meter, sampler_bytes, stack)
+        self.recording = self._open_recording(stack)
+        log.info("Loss on %s: %s", world.device.type, describe_path(world.device))
+
+        cache = (cache or FeatureCache(settings.feature_cache_mb)) if settings.feature_cache_mb else None
+        self.vision = Vision(cache, self.meter)
+        self.student = self._load_student()
+        self.teacher = self._load_teacher(cache)
+        self.checkpointer = self._open_checkpointer(stack)
+
+        if not engine and plan.needs_sampler:
+            engine = embed_engine(plan, self.student, self.vision, sampler_bytes)
+        self.loader = open_loader(plan, world, stack)
+        self.rollouts = self._make_generation(engine)
+        self.checks = self._make_checks(engine)
+        self._load_start(engine)
 
     def step(self, step: int) -> None:
+        """Draw responses, have the teacher score them, update the student, and record the step."""
         self.meter.restart()
         batch = self.rollouts.generate(step)
         targets = make_targets(self.plan.method, self.teacher, batch)
         stats = self.student.train_step(batch, targets)
         self.teacher.follow()
         self.rollouts.update_weights(self.student)
-        metrics = self.recording.record(batch, targets, stats) | {"bad_rows": len(self.loader.faults)}
+
+        metrics = self.recording.record(batch, targets, stats)
+        metrics["bad_rows"] = len(self.loader.faults)
+        if stats.drifted:  # only now, as the recorded rollouts may show why
+            self.outcome.refuse_drift(step, stats.gap)
+        self.outcome.count_step(step, stats.updated, empty=not batch.responses)
         if not self.outcome.failed:
             with self.outcome.deferring_failure():
                 metrics |= self.checks.after_step(step)
@@ -131,91 +138,174 @@ class Trainer:
         self.recording.write(lambda recorder: recorder.write_metrics(metrics))
 
     def run(self) -> None:
-        saved = self.plan.done
-        last = self.settings.train_iters
-        optimizer = self.student.optimizer
-        if self.plan.resumes:
-            self.checks.score_resumed(saved)
-        else:
-            self._score_start(saved)
-        if (best := self.checks.best_step) is not None:
-            self.recording.write(lambda _: folders.point_at_best(self.settings.save, best))
-        for step in progress_bar(range(saved + 1, last + 1), "training", self.world.rank):
-            updates = optimizer.updates
-            try:
-                self.step(step)
-            except OpdvError as error:
-                # Unless this step has changed the weights, they are still those of the one before.
-                if error.on_all_ranks and optimizer.updates == updates and saved < step - 1:
-                    self.save(step - 1)
-                raise
+        """Take the steps that are left, saving and stopping as the outcome decides."""
+        last_step = self.settings.train_iters
+        self._score_before_training()
+        steps = range(self.plan.start_step + 1, last_step + 1)
+        for step in progress_bar(steps, "training", self.world.rank):
+            self._step_or_save_previous(step)
             self.checkpointer.check()
-            saves, reason = self.outcome.after(step)
-            gives_up = self.checks.decline and self.settings.on_worse == "stop" and step < last
-            if saves or gives_up or self.checks.best_step == step:
-                self.save(saved := step)
-            if reason or gives_up or step == last:
+            decision = self.outcome.after(step, self.checks.decline, is_best=self.checks.best_step == step)
+            if decision.save:
+                self.save(step)
+            if decision.stop:
                 self.checkpointer.wait()
-            if gives_up:
-                self._give_up(step)
-            if reason and step < last:
-                log.info("Stopped by %s after step %d. The same command resumes.", reason, step)
-                return
-            self.outcome.raise_failure(step)
-        with self.world.failing_together():
-            _require_an_update(optimizer.updates, self.settings)
+                self.outcome.end(decision)
+                if step < last_step:
+                    return
+        self.outcome.require_an_update(self.student.optimizer.updates)
         self.recording.write(Recorder.finish)
 
     def save(self, step: int) -> None:
+        """Flush the run's records, and save the present state as the checkpoint of `step`."""
         self.recording.write(Recorder.flush)
         self.checks.note_saved(step)
         self.checkpointer.save(step, self.checks.best_step)
 
-    def _as_teacher(self) -> AbstractContextManager[None]:
-        assert isinstance(self.teacher, EmaTeacher)
-        self.student.gathered()  # no weight may still be on its way when the teacher's take its place
-        return self.teacher.in_model()
+    def _step_or_save_previous(self, step: int) -> None:
+        """Take a step. If it fails, save the one before where that is still possible, and re-raise."""
+        updates = self.student.optimizer.updates
+        try:
+            self.step(step)
+        except OpdvError as error:
+            weights_changed = self.student.optimizer.updates != updates
+            if self.outcome.saves_previous_step(error, weights_changed):
+                self.save(step - 1)
+            raise
+
+    def _score_before_training(self) -> None:
+        """Score the weights that the run starts from, and link the best checkpoint so far."""
+        if self.plan.resumes:
+            self.checks.score_resumed(self.plan.start_step)
+        else:
+            self._score_start(self.plan.start_step)
+        best = self.checks.best_step
+        if best is not None:
+            self.recording.write(lambda _: folders.point_at_best(self.settings.save, best))
 
     def _score_start(self, step: int) -> None:
+        """Score the model that the run began with, and save it if it may turn out to be the best."""
         self.checks.score_start(step)
         if self.checks.lacks_checkpoint(step):
             self.save(step)
 
-    def _give_up(self, step: int) -> None:
+    def _as_teacher(self) -> AbstractContextManager[None]:
+        """Return a context within which the student's modules hold the moving average's weights."""
+        assert isinstance(self.teacher, EmaTeacher)
+        self.student.gathered()  # no weight may still be on its way when the teacher's take its place
+        return self.teacher.in_model()
+
+    def _check_kernels(self) -> None:
+        families = [self.plan.family]
+        if self.plan.teacher:
+            families.append(self.plan.teacher.family)
         with self.world.failing_together():
-            raise RunError(
-                f"the run has stopped, as the model is clearly getting worse: {self.checks.decline}. "
-                f"{decline.advice(self.settings.save, step)} To go on all the same, pass --on-worse continue."
-            )
+            check_kernels(families, self.settings.layout, self.world.device)
+
+    def _open_recording(self, stack: ExitStack) -> Recording:
+        return Recording(
+            self.settings,
+            self.world,
+            self.meter,
+            tokenizer=self.plan.data.prompts.tokenizer,
+            data_fingerprint=self.plan.identity["data_path"],
+            open_folder=partial(open_run_folder, self.plan, stack),
+        )
+
+    def _load_student(self) -> Student:
+        return Student(
+            self.settings,
+            self.plan.method,
+            self.world,
+            source=self.plan.source,
+            trainable=self.plan.trainable,
+            vision=self.vision,
+            meter=self.meter,
+            recompute=self.recompute,
+        )
+
+    def _load_teacher(self, cache: FeatureCache | None) -> Teacher:
+        plan = self.plan
+        if plan.teacher:
+            vision = Vision(cache, self.meter, owner=plan.identity["teacher_hf_model"].encode())
+            return FrozenTeacher(plan.teacher, self.settings, self.world, vision, self.meter)
+        if plan.method.has_teacher:
+            return EmaTeacher(self.settings, self.student, self.vision, self.meter)
+        return NoTeacher(self.world.dims.last_stage)
+
+    def _open_checkpointer(self, stack: ExitStack) -> Checkpointer:
+        checkpointer = Checkpointer(
+            self.settings,
+            self.world,
+            self.student.optimizer,
+            self.teacher,
+            manifest=manifest_of(self.plan),
+            spared_steps=self.plan.spared_steps,
+        )
+        stack.callback(checkpointer.wait)  # however the run ends, and before its folder is unlocked
+        return checkpointer
+
+    def _make_generation(self, engine: TrainingEngine | None) -> Generation:
+        return Generation(
+            self.settings,
+            self.plan.data,
+            self.plan.method,
+            self.world,
+            loader=self.loader,
+            engine=engine,
+            meter=self.meter,
+            outcome=self.outcome,
+            as_teacher=self._as_teacher,
+        )
+
+    def _make_checks(self, engine: TrainingEngine | None) -> Checks:
+        plan = self.plan
+        answerer = Answerer(self.settings, plan.data, self.loader, engine, self.world) if engine else None
+        return Checks(
+            self.settings,
+            plan.data,
+            plan.method,
+            self.world,
+            recording=self.recording,
+            answerer=answerer if plan.needs_sampler else None,
+            start_step=plan.start_step,
+            resumes=plan.resumes,
+        )
+
+    def _load_start(self, engine: TrainingEngine | None) -> None:
+        """Load the checkpoint that the run starts from, if any, and give the engine the student's weights."""
+        # Until its checkpoint is loaded, the student is the model that the run began with.
+        if self.plan.resumes and not self.settings.load and self.checks.lacks_step_zero():
+            if engine:
+                engine.sync_weights(self.student)
+            self._score_start(0)
+        if self.plan.start:
+            self.checkpointer.load(self.plan.start)
+        if engine:
+            engine.sync_weights(self.student)
 
 
 def _is_complete(plan: Plan) -> bool:
     """Whether the run has all its steps, and its last one's score on the present held-out rows."""
-    if not plan.start or plan.done < plan.settings.train_iters:
+    if not plan.start or plan.start_step < plan.settings.train_iters:
         return False
-    if not plan.separation or not plan.separation.scored:
+    scored = plan.separation.scored
+    if not scored:
         return True
     run = plan.settings.save
-    return validation_path(run, plan.done).exists() and scores_are_current(run, plan.separation.scored)
+    return validation_path(run, plan.start_step).exists() and scores_are_current(run, scored)
 
 
-def _report_complete(plan: Plan) -> None:
+def _report_complete(plan: Plan, outcome: Outcome) -> None:
+    """Say that a run which has all its steps is not trained again, and mark it as finished."""
     assert plan.start
-    _require_an_update(plan.start.updates, plan.settings)
+    outcome.require_an_update(plan.start.updates)
     log.info("Nothing to do: %s has all %d steps.", plan.start.path, plan.settings.train_iters)
-    if changes := changed_settings(plan.settings):
+    changes = changed_settings(plan.settings)
+    if changes:
         log.warning(
             "These changes have no effect on it: %s. To train with them, choose another --save, or raise "
             "--train-iters.",
             "; ".join(changes),
         )
     (plan.settings.save / "finished").touch()
-
-
-def _require_an_update(updates: int, settings: Settings) -> None:
-    if not updates:
-        raise RunError(
-            f"no step of the run in {settings.save} was applied: each had only bad rows, "
-            "or a gradient that was "
-            "not finite. Its log and bad_rows.jsonl say which. Cure that, and choose another --save."
-        )

@@ -1,21 +1,34 @@
-"""Measures a step: the seconds of each phase, and sums such as its tokens."""
+"""Measures a step: the seconds of each phase, its tokens and its floating-point operations."""
 
 import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+
+from megatron_opdv.training.flop_counter import FlopCounter
 
 PHASES = ("data", "rollout", "vision", "teacher", "student", "optimizer", "weight_sync")
 
 
+class _Mark(NamedTuple):
+    """A change of phase."""
+
+    moment: Any  # a CUDA event on a GPU, else the clock's seconds
+    phase: str | None  # the one that starts then
+
+
 class Meter:
-    """Time in a phase within a phase counts for the inner one alone.
+    """Times the blocks of `with meter(phase):`. Time in a nested phase counts for the inner one alone.
 
     On a GPU each change of phase is an event in its stream, so the host waits only in `read`.
+
+    Attributes:
+        tokens: The tokens that this replica has fed since the restart, under "student" and "teacher".
+        flops: This rank's work since the restart.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -23,32 +36,42 @@ class Meter:
         self.restart()
 
     def restart(self) -> None:
+        """Start to measure a new step."""
+        self.tokens: Counter[str] = Counter()
+        self.flops = FlopCounter()
         self._started = time.perf_counter()
-        self.sums: Any = Counter()  # of this rank; a value may be a tensor, which spares a read-back
-        self._phases: list[str] = []
-        self._marks: list[tuple[Any, str | None]] = []  # each a moment, and the phase that starts then
+        self._open_phases: list[str] = []
+        self._marks: list[_Mark] = []
 
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
-        self._phases.append(phase)
+        """Count the block's time for `phase`, one of PHASES."""
+        self._open_phases.append(phase)
         self._mark()
         yield
-        self._phases.pop()
+        self._open_phases.pop()
         self._mark()
 
     def read(self) -> dict[str, float]:
-        """The seconds of each phase since the restart, and under "step" all of them."""
+        """Return the seconds of each phase since the restart, and under "step" the whole time."""
         if self._on_gpu and self._marks:
-            self._marks[-1][0].synchronize()
+            self._marks[-1].moment.synchronize()
         seconds = dict.fromkeys(PHASES, 0.0)
-        for (start, phase), (end, _) in pairwise(self._marks):
-            if phase:
-                seconds[phase] += start.elapsed_time(end) / 1000 if self._on_gpu else end - start
-        return seconds | {"step": time.perf_counter() - self._started}
+        for start, end in pairwise(self._marks):
+            if start.phase:
+                seconds[start.phase] += self._seconds_between(start, end)
+        seconds["step"] = time.perf_counter() - self._started
+        return seconds
 
     def _mark(self) -> None:
         moment: Any = time.perf_counter()
         if self._on_gpu:
             moment = torch.cuda.Event(enable_timing=True)
             moment.record()
-        self._marks.append((moment, self._phases[-1] if self._phases else None))
+        phase = self._open_phases[-1] if self._open_phases else None
+        self._marks.append(_Mark(moment, phase))
+
+    def _seconds_between(self, start: _Mark, end: _Mark) -> float:
+        if self._on_gpu:
+            return start.moment.elapsed_time(end.moment) / 1000
+        return end.moment - start.moment

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -17,14 +17,16 @@ from megatron_opdv.training.vision import Vision
 
 
 def counted_packs(
-    jobs: list[Job], model: VisionLanguageModel, settings: Settings, meter: Meter, whose: str
+    jobs: list[Job],
+    model: VisionLanguageModel,
+    settings: Settings,
+    meter: Meter,
+    role: Literal["student", "teacher"],
 ) -> list[Pack]:
-    """Pack the student's or the teacher's jobs, and count their tokens and their decoder's work."""
+    """Pack the student's or the teacher's jobs, and add the packs' tokens and FLOPs to `meter`."""
     packs = make_packs(jobs, model, settings)
-    fed = [each.segments for each in packs if each.jobs]
-    meter.sums[f"tokens/{whose}"] = sum(segments.all.total for segments in fed)
-    if model.post_process:
-        meter.sums["flops"] += sum(model.flops.decoder(each, whose == "student") for each in fed)
+    meter.tokens[role] += sum(pack.segments.all.total for pack in packs if pack.jobs)
+    meter.flops.add_packs(model, packs, trains=role == "student")
     return packs
 
 
@@ -35,34 +37,38 @@ def run_packs(
     finish: Callable[[Pack, Tensor], Tensor | None],
     before: Callable[[Any, Pack], None] | None = None,
 ) -> None:
-    """On the last stage, `finish` gets the hidden states that predict each response token.
+    """Run each pack forward. With gradients enabled, run it backward too, and reduce them at the end.
 
-    With gradients enabled it returns the pack's share of the loss, and gradients are reduced at the end.
+    Every rank of a replica calls this with the same packs.
+
+    Args:
+        model: A VisionLanguageModel, or Megatron's DDP around one.
+        vision: Gives the first stage its images' features.
+        finish: Called on the last stage with each pack, and the hidden states [response tokens, hidden] that
+            predict its labels. With gradients enabled it returns the pack's share of the loss.
+        before: Called on every stage with the unwrapped model, before each pack's forward pass.
     """
-    bare: Any = getattr(model, "module", model)
-    bare.config.no_sync_func = getattr(model, "no_sync", None)
+    unwrapped: Any = getattr(model, "module", model)
+    unwrapped.config.no_sync_func = getattr(model, "no_sync", None)
 
-    def forward(
+    def forward_step(
         queue: Iterator[tuple[Pack, Pack | None]], model: nn.Module
     ) -> tuple[Tensor, Callable[[Tensor], Any]]:
         pack, next_pack = next(queue)
         if before:
-            before(bare, pack)
-        visual = vision.features(bare, pack.prompts) if bare.pre_process else None
-        if next_pack and bare.pre_process:
-            vision.upload_ahead(bare, next_pack.prompts)
-        if visual is not None and pack.visual_kept is not None:
-            visual = visual[:, pack.visual_kept]
+            before(unwrapped, pack)
+        visual = _visual_features(unwrapped, vision, pack, next_pack) if unwrapped.pre_process else None
         output = model(pack.token_ids, pack.positions, pack.segments, pack.visual_rows, visual)
-        return output, partial(last, pack)
+        return output, partial(loss_step, pack)
 
-    def last(pack: Pack, hidden: Tensor) -> tuple[Tensor, int, None]:
+    def loss_step(pack: Pack, hidden: Tensor) -> tuple[Tensor, int, None]:
         loss = finish(pack, pack.predicting(hidden))
         # A token count of 0 tells Megatron to leave the gradients unscaled.
         return hidden if loss is None else loss, 0, None
 
-    get_forward_backward_func()(
-        forward_step_func=forward,
+    schedule = get_forward_backward_func()
+    schedule(
+        forward_step_func=forward_step,
         data_iterator=pairwise([*packs, None]),
         model=model,
         num_microbatches=len(packs),
@@ -70,3 +76,18 @@ def run_packs(
         micro_batch_size=1,
         forward_only=not torch.is_grad_enabled(),
     )
+
+
+def _visual_features(
+    model: VisionLanguageModel, vision: Vision, pack: Pack, next_pack: Pack | None
+) -> Tensor | None:
+    """The features [levels, visual tokens, hidden] of this rank's part of `pack`, if it has images.
+
+    It also starts to upload the next pack's images, beside this one's forward pass.
+    """
+    features = vision.features(model, pack.prompts)
+    if next_pack:
+        vision.upload_ahead(model, next_pack.prompts)
+    if features is not None and pack.visual_kept is not None:
+        features = features[:, pack.visual_kept]
+    return features

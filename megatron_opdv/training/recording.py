@@ -1,16 +1,17 @@
-"""Turns a step of all ranks into rollout records and metrics, which the first rank writes."""
+"""Turns a step of all ranks into rollout records and metrics, which rank 0 writes to the run folder."""
 
 import resource
 from collections.abc import Callable
+from contextlib import ExitStack, closing
+from typing import Any
 
 import torch
 
 from megatron_opdv.checkpoint import model_copy
+from megatron_opdv.config.settings import Settings
 from megatron_opdv.distributed.world import World
-from megatron_opdv.errors import RunError
 from megatron_opdv.models.flops import peak_flops
 from megatron_opdv.rollout.replay import DATA_MARK
-from megatron_opdv.run.outcome import Outcome
 from megatron_opdv.run.recorder import Recorder
 from megatron_opdv.run.samples import rows_to_keep, write_sample
 from megatron_opdv.run.stale_scores import refresh_scores
@@ -20,115 +21,141 @@ from megatron_opdv.training.batches.batch import Batch, Group, Stats, Target, Ta
 from megatron_opdv.training.meter import Meter
 from megatron_opdv.training.planning.plan import Plan
 
+_TRAINER_PHASES = ("vision", "teacher", "student", "optimizer")  # those that "mfu/trainer" is timed over
+
+
+def open_run_folder(plan: Plan, stack: ExitStack) -> Recorder:
+    """Store the plan's settings, model files and split in the run folder. Only rank 0 calls this.
+
+    Returns:
+        The writer of the folder's records, which `stack` closes.
+    """
+    run = plan.settings.save
+    recorder = Recorder(plan.settings, plan.identity, plan.spared_steps, plan.start_step)
+    stack.enter_context(closing(recorder))
+    model_copy.keep_source(run, plan.source, plan.trainable, plan.identity["hf_model"])
+    plan.separation.stored.write(run)
+    if plan.separation.scored:
+        refresh_scores(run, plan.separation.scored)
+    return recorder
+
 
 class Recording:
-    """Every rank makes every call."""
+    """The run folder's records, as all ranks see them. Every rank makes every call, and rank 0 writes.
 
-    def __init__(self, plan: Plan, world: World, meter: Meter, outcome: Outcome) -> None:
-        self._plan, self._settings, self._world = plan, plan.settings, world
-        self._meter, self._outcome = meter, outcome
-        self._recorder: Recorder | None = None
+    Args:
+        tokenizer: Decodes the tokens of the samples that the report shows.
+        data_fingerprint: Of --data-path. Each rollout is marked with it, so that a replay can check its rows.
+        open_folder: Returns the folder's writer. It is called on rank 0 alone.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        world: World,
+        meter: Meter,
+        *,
+        tokenizer: Any,
+        data_fingerprint: str,
+        open_folder: Callable[[], Recorder],
+    ) -> None:
+        self._settings = settings
+        self._world = world
+        self._meter = meter
+        self._tokenizer = tokenizer
+        self._data_mark = data_fingerprint[:DATA_MARK]
         with world.failing_together():
-            self._peak = (peak_flops(world.device, plan.settings.layout.bf16) or 0) * world.size
-            if world.rank == 0:
-                self._open_folder()
-
-    def _open_folder(self) -> None:
-        plan = self._plan
-        run = plan.settings.save
-        self._recorder = Recorder(plan.settings, plan.identity, plan.spared, plan.done)
-        model_copy.keep_source(run, plan.source, plan.trainable, plan.identity["hf_model"])
-        assert plan.separation
-        plan.separation.stored.write(run)
-        if plan.separation.scored:
-            refresh_scores(run, plan.separation.scored)
+            device_peak = peak_flops(world.device, settings.layout.bf16) or 0
+            self._peak_flops = device_peak * world.size
+            self._recorder = open_folder() if world.rank == 0 else None
 
     def record(self, batch: Batch, targets: Targets, stats: Stats) -> Record:
-        """Write the step's rollouts, and return its metrics."""
-        step = batch.step
-        world = self._world
-        groups = targets.of if world.dims.is_stage_leader else {}
-        own = [record for group, target in groups.items() for record in self._records(step, group, target)]
-        records_of, peaks = zip(*world.gather((own, _peak_mb(world.device))), strict=True)
-        records = sorted((record for each in records_of for record in each), key=lambda each: each["group"])
-        self.write(lambda recorder: self._write_rollouts(recorder, batch, records, stats))
-        self._outcome.count_step(step, stats.updated, empty=not batch.responses)
+        """Write the step's rollouts, and return its metrics. Only rank 0's cover all replicas."""
+        local_records = []
+        if self._world.dims.is_stage_leader:  # only the last stage has targets
+            for group, target in targets.of.items():
+                local_records += self._rollout_records(batch.step, group, target)
+
+        records = []
+        peaks = []
+        for rank_records, peak_mb in self._world.gather((local_records, _peak_mb(self._world.device))):
+            records += rank_records
+            peaks.append(peak_mb)
+        records.sort(key=lambda record: record["group"])
+        self.write(lambda recorder: self._write_rollouts(recorder, batch, records))
         return _metrics(batch, records, stats) | {"memory_peak_mb": max(peaks)} | self._speeds(stats)
 
     def write(self, write: Callable[[Recorder], None]) -> None:
+        """Call `write` with the folder's writer on rank 0. If it fails, all ranks fail together."""
         with self._world.failing_together():
             if self._recorder:
                 write(self._recorder)
 
-    def close(self) -> None:
-        if self._recorder:
-            self._recorder.close()
-
-    def _write_rollouts(self, recorder: Recorder, batch: Batch, records: list[Record], stats: Stats) -> None:
-        settings, tokenizer = self._settings, self._plan.data.prompts.tokenizer
+    def _write_rollouts(self, recorder: Recorder, batch: Batch, records: list[Record]) -> None:
+        """Write all the step's responses, and for its first groups a sample with their images."""
         recorder.write_rollouts(batch.step, records)
-        for group in batch.groups[: rows_to_keep(batch.step, settings.train_iters)]:
+        samples = rows_to_keep(batch.step, self._settings.train_iters)
+        for group in batch.groups[:samples]:
             views = [prompt.view for prompt in (group.prompt, *group.views)]
-            own = [record for record in records if record["group"] == group.slot]
-            write_sample(settings.save, batch.step, group.row, views, own, tokenizer)
-        if stats.drifted:  # only now, as the rollouts may show why
-            raise RunError(
-                f"the sampler has drifted from the student: at step {batch.step}, rollout_logprob_gap is "
-                f"{stats.gap:.3g}, above --max-logprob-gap {settings.max_logprob_gap}. That step was not "
-                "applied. Check that the servers get each push, and run in the trainer's precision."
-                + " With --overlap-rollouts a large step shows here too: lower --lr, or raise the limit."
-                * settings.overlap_rollouts
-            )
+            group_records = [record for record in records if record["group"] == group.slot]
+            write_sample(self._settings.save, batch.step, group.row, views, group_records, self._tokenizer)
 
     def _speeds(self, stats: Stats) -> Record:
-        dims = self._world.dims  # each tensor and context rank has counted the work that they share
-        (flops,) = self._world.all_reduce(
-            [self._meter.sums["flops"] / dims.tensor.size() / dims.context.size]
-        )
-        seconds, tokens = self._meter.read(), stats.sums["tokens/student"] + stats.sums["tokens/teacher"]
-        in_trainer = sum(seconds[phase] for phase in ("vision", "teacher", "student", "optimizer"))
-        return {f"time/{phase}": each for phase, each in seconds.items()} | {
+        """The metrics of time: each phase's seconds, tokens a second, and model FLOPs utilisation."""
+        flops = self._meter.flops.total(self._world, trained_tokens=stats.sums["head_tokens"])
+        seconds = self._meter.read()
+        tokens = stats.sums["tokens/student"] + stats.sums["tokens/teacher"]
+        trainer_seconds = sum(seconds[phase] for phase in _TRAINER_PHASES)
+        times = {f"time/{phase}": duration for phase, duration in seconds.items()}
+        return times | {
             "tokens_per_second": tokens / seconds["step"],
-            "mfu": _ratio(flops, self._peak * seconds["step"]),
-            "mfu/trainer": _ratio(flops, self._peak * in_trainer),
+            "mfu": _ratio(flops, self._peak_flops * seconds["step"]),
+            "mfu/trainer": _ratio(flops, self._peak_flops * trainer_seconds),
         }
 
-    def _records(self, step: int, group: Group, target: Target) -> list[Record]:
-        row, weights = group.row, target.weights.split(group.lengths)
+    def _rollout_records(self, step: int, group: Group, target: Target) -> list[Record]:
+        """A line of the rollouts file for each of the group's responses."""
+        weights = target.weights.split(group.lengths)
         margins = None if target.margins is None else target.margins.split(group.lengths)
-        return [
-            {
+        records = []
+        for index, (response, text) in enumerate(zip(group.responses, group.texts, strict=True)):
+            record = {
                 "format_version": ROLLOUT_LINE.version,
                 "step": step,
-                "row": row.index,
+                "row": group.row.index,
                 "group": group.slot,
                 "response_ids": response.token_ids,
                 "text": text,
                 "truncated": response.truncated,
-                "correct": solves(text, row),
+                "correct": solves(text, group.row),
                 "logprobs": response.logprobs,
                 "margins": margins[index].tolist() if margins else None,
                 "weights": weights[index].tolist(),
-                "data": self._plan.identity["data_path"][:DATA_MARK],
+                "data": self._data_mark,
             }
-            for index, (response, text) in enumerate(zip(group.responses, group.texts, strict=True))
-        ]
+            records.append(record)
+        return records
 
 
 def _metrics(batch: Batch, records: list[Record], stats: Stats) -> Record:
-    total = stats.sums
+    """The metrics of what a step drew and learnt, given its rollouts' records."""
+    sums = stats.sums
+    margins: list[float] = []
+    for record in records:
+        margins += record["margins"] or []
+    verdicts = [record["correct"] for record in records if record["correct"] is not None]
     return {
         "step": batch.step,
-        "loss": total["loss"],
-        "trust_fraction": _ratio(total["head_tokens"], batch.tokens),
-        "margin_mean": _mean([margin for record in records for margin in record["margins"] or ()]),
-        "entropy": _ratio(total["entropy"], total["head_tokens"]),
+        "loss": sums["loss"],
+        "trust_fraction": _ratio(sums["head_tokens"], batch.tokens),
+        "margin_mean": _mean(margins),
+        "entropy": _ratio(sums["entropy"], sums["head_tokens"]),
         "response_length": _ratio(batch.tokens, batch.responses),
         "truncated_fraction": _mean([record["truncated"] for record in records]),
-        "accuracy": _mean([record["correct"] for record in records if record["correct"] is not None]),
+        "accuracy": _mean(verdicts),
         "rollout_logprob_gap": stats.gap,
-        "tokens/student": int(total["tokens/student"]),
-        "tokens/teacher": int(total["tokens/teacher"]),
+        "tokens/student": int(sums["tokens/student"]),
+        "tokens/teacher": int(sums["tokens/teacher"]),
         "grad_norm": stats.grad_norm,
         "lr": stats.lr,
         "skipped": not stats.updated,
@@ -137,6 +164,7 @@ def _metrics(batch: Batch, records: list[Record], stats: Stats) -> Record:
 
 
 def _peak_mb(device: torch.device) -> float:
+    """The most MiB so far: of tensors on a GPU, or of the whole process on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated() / 2**20
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10

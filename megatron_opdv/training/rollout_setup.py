@@ -13,6 +13,7 @@ from megatron_opdv.training.batches.student_engine import StudentEngine
 from megatron_opdv.training.meter import Meter
 from megatron_opdv.training.planning.footprint import sampler_needs
 from megatron_opdv.training.planning.plan import Plan
+from megatron_opdv.training.planning.workload import Workload
 from megatron_opdv.training.student import Student
 from megatron_opdv.training.vision import Vision
 
@@ -54,7 +55,7 @@ def connect_servers(
             world,
             stack,
             free_bytes=free_bytes,
-            max_sequences=max_sequences(plan, free_bytes),
+            max_sequences=max_sequences(plan.workload, free_bytes),
             longest_prompt=plan.data.longest_prompt,
         )
     engine = ServerEngine(options, settings, plan.source, plan.data, plan.trainable, world, meter)
@@ -73,10 +74,10 @@ def embed_engine(plan: Plan, student: Student, vision: Vision, cache_bytes: floa
     )
 
 
-def max_sequences(plan: Plan, free_bytes: float) -> int:
+def max_sequences(workload: Workload, free_bytes: float) -> int:
     """Return how many responses, in whole groups, a colocated server with this memory can draw at once."""
     if not math.isfinite(free_bytes):
         return MAX_SEQUENCES
-    working_bytes, group_bytes, _ = sampler_needs(plan, stage=0)
-    groups = max(1, int((free_bytes - working_bytes) // group_bytes))
-    return min(MAX_SEQUENCES, groups * plan.settings.rollouts_per_prompt)
+    needs = sampler_needs(workload, stage=0)
+    groups = max(1, int((free_bytes - needs.working) // needs.group_cache))
+    return min(MAX_SEQUENCES, groups * workload.settings.rollouts_per_prompt)

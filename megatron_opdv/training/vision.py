@@ -7,7 +7,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from megatron_opdv.data.types import Prompt
 from megatron_opdv.distributed.transfers import Upload, host_copy
@@ -17,12 +17,14 @@ from megatron_opdv.training.meter import Meter
 
 _ENCODED = "encoded"  # the name under which a prompt's encoder output is uploaded, in place of its pixels
 
+type _Uploaded = dict[Prompt, dict[str, Tensor]]  # each prompt's tensors that are already on the GPU, by name
+
 
 class FeatureCache:
     """Outputs of frozen encoders in host memory, from step to step.
 
-    Once it is full it keeps what it has. Rows come round in cycles, so whatever it dropped to make room
-    would be needed again before what took its place.
+    Once it is full it keeps what it has, and evicts nothing. Rows come round in cycles, so whatever it
+    evicted would be needed again before what took its place.
     """
 
     def __init__(self, megabytes: int) -> None:
@@ -30,7 +32,11 @@ class FeatureCache:
         self._features: dict[bytes, Tensor] = {}
 
     def get(self, owner: bytes, prompt: KeyedPrompt, encode: Callable[[], Tensor]) -> Tensor:
-        """The features that it holds, on the host; else those that `encode` makes."""
+        """Return the prompt's cached features, on the host; else call `encode`, and cache those if they fit.
+
+        Args:
+            owner: Identifies the encoder.
+        """
         key = owner + prompt.key
         if key in self._features:
             return self._features[key]
@@ -41,17 +47,20 @@ class FeatureCache:
         return features
 
 
-class _Piece(NamedTuple):
-    """One pass of the encoder. Context ranks each have an equal part of its tokens, padded."""
+class _EncoderOutput(NamedTuple):
+    """One pass of the encoder. Context ranks each have an equal, padded shard of its tokens."""
 
     prompts: list[Prompt]
-    encoded: Tensor  # [levels, this rank's visual tokens, width]
+    encoded: Tensor  # [levels, this rank's visual tokens, encoder width]
 
 
 class Vision:
-    """All ranks of a first stage must make the same calls, as they share the encoder and its images.
+    """Runs a model's vision encoder and projector, reusing the encoder's output where it can.
+
+    All ranks of a first stage must make the same calls, as they share the encoder and its images.
 
     Args:
+        cache: Keeps a frozen encoder's outputs from step to step.
         owner: Tells this encoder's entries in the cache from another's.
     """
 
@@ -74,17 +83,16 @@ class Vision:
         if not prompts:
             return None
         with self._meter("vision"):
-            pieces = self._pieces(model, prompts, keep)
-            layout = [(piece.prompts, piece.encoded.shape[1]) for piece in pieces]
-            encoded = torch.cat([piece.encoded for piece in pieces], 1) if pieces[1:] else pieces[0].encoded
-            del pieces
+            outputs = self._encoder_outputs(model, prompts, keep)
+            passes = [(output.prompts, output.encoded.shape[1]) for output in outputs]
+            encoded = outputs[0].encoded
+            if len(outputs) > 1:
+                encoded = torch.cat([output.encoded for output in outputs], dim=1)
+            del outputs  # frees the parts before the projector runs
             projected = model.projector(encoded)
             if model.dims.context.size > 1:
-                projected = _gathered(model, projected, layout)
-        # A lone linear layer after a frozen encoder needs no gradient of its input.
-        passes = model.flops.passes - (isinstance(model.projector, nn.Linear) and not encoded.requires_grad)
-        flops = model.flops.projector(projected.shape[1])
-        self._meter.sums["flops"] += flops * (passes if projected.requires_grad else 1)
+                projected = _gather_context_shards(model, projected, passes)
+        self._meter.flops.add_projector(model, encoded, projected)
         return projected
 
     def upload_ahead(self, model: VisionLanguageModel, prompts: Sequence[Prompt]) -> None:
@@ -97,60 +105,72 @@ class Vision:
             elif prompt.pixels and self._cache is None:
                 self._uploads[prompt] = Upload(device_inputs(prompt), model.device)
 
-    def _pieces(self, model: VisionLanguageModel, prompts: list[Prompt], keep: bool) -> list[_Piece]:
+    def _encoder_outputs(
+        self, model: VisionLanguageModel, prompts: list[Prompt], keep: bool
+    ) -> list[_EncoderOutput]:
+        """The encoder's output for the prompts: from one pass over all where possible, else one for each."""
         uploaded = {prompt: upload.result() for prompt, upload in self._uploads.items()}
         self._uploads.clear()
-        encode = partial(self._encode, model, uploaded)
 
         # A pass over several prompts is faster, but one from the cache must not depend on its neighbours,
-        # and context ranks cannot tell their parts of it apart by prompt.
+        # and context ranks cannot tell their shards of it apart by prompt.
         by_prompt = self._cache is not None or (keep and model.dims.context.size > 1)
-        if not by_prompt and not any(prompt in self._kept for prompt in prompts):
-            encoded = encode(prompts)
-            if keep:
-                counts = [model.family.visual_tokens(prompt.pixels) for prompt in prompts]
-                for prompt, own in zip(prompts, encoded.split(counts, dim=1), strict=True):
-                    self._kept[prompt] = host_copy(own, model.device)
-            return [_Piece(prompts, encoded)]
+        if by_prompt or any(prompt in self._kept for prompt in prompts):
+            return [self._output_for(model, uploaded, prompt, keep) for prompt in prompts]
 
-        pieces = []
-        for prompt in prompts:
-            if prompt in self._kept:
-                encoded = uploaded[prompt][_ENCODED] if prompt in uploaded else self._kept[prompt]
-            elif self._cache is not None and isinstance(prompt, KeyedPrompt):
-                encoded = self._cache.get(self._owner, prompt, partial(encode, [prompt]))
-            else:
-                encoded = encode([prompt])
-            if keep and prompt not in self._kept:
-                self._kept[prompt] = host_copy(encoded, model.device)
-            pieces.append(_Piece([prompt], encoded.to(model.device, non_blocking=True)))
-        return pieces
+        encoded = self._encode(model, uploaded, prompts)
+        if keep:
+            counts = [model.family.visual_tokens(prompt.pixels) for prompt in prompts]
+            for prompt, part in zip(prompts, encoded.split(counts, dim=1), strict=True):
+                self._kept[prompt] = host_copy(part, model.device)
+        return [_EncoderOutput(prompts, encoded)]
 
-    def _encode(
-        self, model: VisionLanguageModel, uploaded: dict[Prompt, dict[str, Tensor]], prompts: list[Prompt]
-    ) -> Tensor:
+    def _output_for(
+        self, model: VisionLanguageModel, uploaded: _Uploaded, prompt: Prompt, keep: bool
+    ) -> _EncoderOutput:
+        """The encoder's output for one prompt: kept from earlier in the step, cached, or computed now."""
+        encode = partial(self._encode, model, uploaded, [prompt])
+        if prompt in self._kept:
+            encoded = uploaded[prompt][_ENCODED] if prompt in uploaded else self._kept[prompt]
+        elif self._cache is not None and isinstance(prompt, KeyedPrompt):
+            encoded = self._cache.get(self._owner, prompt, encode)
+        else:
+            encoded = encode()
+        if keep and prompt not in self._kept:
+            self._kept[prompt] = host_copy(encoded, model.device)
+        return _EncoderOutput([prompt], encoded.to(model.device, non_blocking=True))
+
+    def _encode(self, model: VisionLanguageModel, uploaded: _Uploaded, prompts: list[Prompt]) -> Tensor:
+        """Run the encoder once over the prompts' images: [levels, this rank's visual tokens, width]."""
         pixels = [prompt.pixels | uploaded.get(prompt, {}) for prompt in prompts]
         encoded = model.encoder(pixels, model.dims.context)
-        patches = (count for prompt in prompts for count in model.family.patches(prompt.pixels))
-        self._meter.sums["flops"] += model.flops.encoder(patches, encoded.requires_grad)
+        self._meter.flops.add_encoder(model, prompts, encoded)
         return encoded
 
 
 def device_inputs(prompt: Prompt) -> dict[str, Tensor]:
-    """The tensors of a prompt's images that the encoder uploads. It reads their sizes on the host."""
+    """Return the tensors of a prompt's images that the encoder uploads. It reads their sizes on the host."""
     return {name: tensor for name, tensor in prompt.pixels.items() if name != "image_grid_thw"}
 
 
 def with_pinned_images(prompt: Prompt, device: torch.device) -> Prompt:
+    """Return the prompt with its pixels in pinned memory, if `device` is a GPU."""
     pinned = {name: host_copy(tensor, device) for name, tensor in device_inputs(prompt).items()}
     return replace(prompt, pixels=prompt.pixels | pinned)
 
 
-def _gathered(model: VisionLanguageModel, own: Tensor, layout: list[tuple[list[Prompt], int]]) -> Tensor:
-    """All context ranks' tokens without their padding, given each piece's prompts and this rank's length."""
-    parts = own.transpose(0, 1).split([length for _, length in layout])
-    wholes = []
-    for part, (prompts, _) in zip(parts, layout, strict=True):
-        count = sum(model.family.visual_tokens(prompt.pixels) for prompt in prompts)
-        wholes.append(model.dims.context.all_gather(part)[:count])
-    return torch.cat(wholes).transpose(0, 1)
+def _gather_context_shards(
+    model: VisionLanguageModel, local: Tensor, passes: list[tuple[list[Prompt], int]]
+) -> Tensor:
+    """All context ranks' features without their padding, [levels, visual tokens, hidden].
+
+    Args:
+        local: This rank's shards of all the encoder's passes, [levels, local tokens, hidden].
+        passes: For each pass, its prompts and the length of a rank's shard.
+    """
+    shards = local.transpose(0, 1).split([length for _, length in passes])
+    gathered = []
+    for shard, (prompts, _) in zip(shards, passes, strict=True):
+        tokens = sum(model.family.visual_tokens(prompt.pixels) for prompt in prompts)
+        gathered.append(model.dims.context.all_gather(shard)[:tokens])
+    return torch.cat(gathered).transpose(0, 1)

@@ -17,7 +17,7 @@ pytestmark = without_gpu
 
 TRAINED = "--bf16", "--vision-encoder=trained"
 # A step's own; then one for each of the teacher's packs, and two for each of the student's.
-READ_BACKS = {"teacher.score_views": 1, "student.train_step": 2, "optimizer.step": 1, "meter.read": 1}
+READ_BACKS = {"teacher.score_views": 1, "student._sum_over_ranks": 2, "optimizer.step": 1, "meter.read": 1}
 READ_BACKS |= {"shard.checked_ids": 2, "head.run_head": 1}
 # A 4B model's proportions, so that each kind of tensor has its true share of the memory.
 NARROW = Size(

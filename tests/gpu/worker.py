@@ -47,7 +47,7 @@ def run(command, stack):
         steps.append(counts)
         if plan.settings.save_interval == 1:
             trainer.save(step)
-    return {"steps": steps, "estimate": footprint.peak(footprint.estimate(plan, 0))}
+    return {"steps": steps, "estimate": footprint.peak(footprint.estimate(plan.workload, 0))}
 
 
 if __name__ == "__main__":

@@ -13,55 +13,84 @@ from megatron_opdv.training.optimizer.shards import make_shards
 
 
 class DeviceAdam:
+    """An `Adam` whose master weights and moments are on the parameters' device.
+
+    Args:
+        ddp: Megatron's DistributedDataParallel around the model.
+    """
+
     def __init__(self, ddp: Any, settings: Settings) -> None:
         with cuda_type_names(ddp.parameters()):
             self._megatron = get_megatron_optimizer(_optimizer_config(settings), [ddp])
-        self._chained = [each for each in self._megatron.chained_optimizers if not each.is_stub_optimizer]
-        self._adams = [each.optimizer for each in self._chained]
-        for each in self._chained:
-            each.init_state_fn(each.optimizer, each.config)
-            for group in each.optimizer.param_groups:  # Megatron leaves this to its scheduler
+        # Each of Megatron's optimizers wraps an Adam: PyTorch's, Transformer Engine's or Apex's.
+        self._wrappers = [
+            wrapper for wrapper in self._megatron.chained_optimizers if not wrapper.is_stub_optimizer
+        ]
+        self._adams = [wrapper.optimizer for wrapper in self._wrappers]
+        for wrapper in self._wrappers:
+            wrapper.init_state_fn(wrapper.optimizer, wrapper.config)
+            for group in wrapper.optimizer.param_groups:  # Megatron leaves this to its scheduler
                 group["weight_decay"] = settings.weight_decay * group["wd_mult"]
-        self.shards = make_shards(ddp.module, settings.layout, self._own_stretches(ddp).__getitem__)
+        masters = self._masters(ddp)
+        self.shards = make_shards(ddp.module, settings.layout, lambda parameter: masters[parameter])
 
     def moments(self, name: str) -> list[Tensor]:
-        state = {master: each for adam in self._adams for master, each in adam.state.items()}
+        """Return "exp_avg" or "exp_avg_sq" for each shard. An empty shard gets an empty tensor."""
+        state = {}
+        for adam in self._adams:
+            state.update(adam.state)
         return [state[shard.master][name] if shard.master.numel() else shard.master for shard in self.shards]
 
     def set_updates(self, updates: int) -> None:
-        for adam, group in [(each, own) for each in self._adams for own in each.param_groups]:
-            if not isinstance(adam, torch.optim.Adam | torch.optim.AdamW):
-                group["step"] = updates  # where Transformer Engine and Apex keep it
-                continue
-            group["fused"] = True
-            for master in group["params"]:
-                adam.state[master]["step"] = torch.tensor(float(updates), device=master.device)
+        """Set the number of updates so far, which the bias correction reads."""
+        for adam in self._adams:
+            for group in adam.param_groups:
+                if not isinstance(adam, torch.optim.Adam | torch.optim.AdamW):
+                    group["step"] = updates  # where Transformer Engine and Apex keep it
+                    continue
+                group["fused"] = True
+                for master in group["params"]:
+                    adam.state[master]["step"] = torch.tensor(float(updates), device=master.device)
 
     def step(self, lr: float) -> None:
-        for group in chain(*(adam.param_groups for adam in self._adams)):
-            group["lr"] = lr
+        """Update the master weights, and write them to the parameters."""
+        for adam in self._adams:
+            for group in adam.param_groups:
+                group["lr"] = lr
         self._megatron.prepare_grads()
         self._megatron.step_with_ready_grads()
         self._megatron.zero_grad()
 
-    def _own_stretches(self, ddp: Any) -> dict[Tensor, tuple[int, Tensor]]:
+    def _masters(self, ddp: Any) -> dict[Tensor, tuple[int, Tensor]]:
+        """For each parameter, the start and the float32 values of this rank's shard."""
+        masters = {}
         if not ddp.ddp_config.use_distributed_optimizer:
-            return {each: (0, getattr(each, "main_param", each)) for each in ddp.parameters()}
-        stretches = {each: (0, each.new_empty(0, dtype=torch.float32)) for each in ddp.parameters()}
-        for megatron in self._chained:
-            own = chain(*megatron.model_fp32_groups, *megatron.model_float16_groups)
-            masters = chain(*megatron.shard_fp32_groups, *megatron.shard_fp32_from_float16_groups)
-            for each, master in zip(own, masters, strict=True):
-                stretches[each] = megatron._get_model_param_range_map(each)["param"].start, master
-        return stretches
+            for parameter in ddp.parameters():
+                masters[parameter] = (0, getattr(parameter, "main_param", parameter))
+            return masters
+
+        for parameter in ddp.parameters():  # it stays empty if other ranks hold the whole parameter
+            masters[parameter] = (0, parameter.new_empty(0, dtype=torch.float32))
+        for wrapper in self._wrappers:
+            parameters = chain(*wrapper.model_fp32_groups, *wrapper.model_float16_groups)
+            shards = chain(*wrapper.shard_fp32_groups, *wrapper.shard_fp32_from_float16_groups)
+            for parameter, master in zip(parameters, shards, strict=True):
+                start = wrapper._get_model_param_range_map(parameter)["param"].start
+                masters[parameter] = (start, master)
+        return masters
 
 
 def _optimizer_config(settings: Settings) -> OptimizerConfig:
-    names = "lr", "min_lr", "weight_decay", "adam_beta1", "adam_beta2", "adam_eps"
+    layout = settings.layout
     return OptimizerConfig(
-        bf16=settings.layout.bf16,
-        params_dtype=torch.bfloat16 if settings.layout.bf16 else torch.float32,
-        use_distributed_optimizer=settings.layout.use_distributed_optimizer,
-        overlap_param_gather=settings.layout.overlap_param_gather,
-        **{name: getattr(settings, name) for name in names},
+        bf16=layout.bf16,
+        params_dtype=torch.bfloat16 if layout.bf16 else torch.float32,
+        use_distributed_optimizer=layout.use_distributed_optimizer,
+        overlap_param_gather=layout.overlap_param_gather,
+        lr=settings.lr,
+        min_lr=settings.min_lr,
+        weight_decay=settings.weight_decay,
+        adam_beta1=settings.adam_beta1,
+        adam_beta2=settings.adam_beta2,
+        adam_eps=settings.adam_eps,
     )

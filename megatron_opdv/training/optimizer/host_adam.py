@@ -11,57 +11,91 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from megatron_opdv.config.settings import Settings
-from megatron_opdv.training.optimizer.shards import buffers_of, make_shards
+from megatron_opdv.training.optimizer.shards import MOMENTS, Shard, buffers_of, make_shards
 
-_PIECE = 2**25  # elements that travel at once, through one pinned buffer
+_CHUNK = 2**25  # elements that travel at once, through one pinned buffer
 
 
 class HostAdam:
+    """An `Adam` whose master weights and moments are in host memory.
+
+    Args:
+        ddp: Megatron's DistributedDataParallel around the model.
+    """
+
     def __init__(self, ddp: Any, settings: Settings) -> None:
-        self._ddp, self._settings, self._updates = ddp, settings, 0
-        self.shards = make_shards(ddp.module, settings.layout, self._own_stretch)
-        self._moments = {
-            name: [torch.zeros_like(shard.master) for shard in self.shards]
-            for name in ("exp_avg", "exp_avg_sq")
-        }
-        size = min(_PIECE, max(shard.master.numel() for shard in self.shards))
-        self._buffer = torch.empty(size, pin_memory=ddp.module.device.type == "cuda")
+        self._ddp = ddp
+        self._settings = settings
+        self._updates = 0
+        self.shards = make_shards(ddp.module, settings.layout, self._master_of)
+        self._moments = {}
+        for name in MOMENTS:
+            self._moments[name] = [torch.zeros_like(shard.master) for shard in self.shards]
+        largest_shard = max(shard.master.numel() for shard in self.shards)
+        on_gpu = ddp.module.device.type == "cuda"
+        self._gradient_buffer = torch.empty(min(_CHUNK, largest_shard), pin_memory=on_gpu)
 
     def moments(self, name: str) -> list[Tensor]:
+        """Return "exp_avg" or "exp_avg_sq" for each shard."""
         return self._moments[name]
 
     def set_updates(self, updates: int) -> None:
+        """Set the number of updates so far, which the bias correction reads."""
         self._updates = updates
 
     def step(self, lr: float) -> None:
-        settings = self._settings
-        for shard, *moments in zip(self.shards, *self._moments.values(), strict=True):
-            decay = settings.weight_decay if shard.parameter.dim() > 1 else 0.0  # as in Megatron
-            whole = shard.gradient, shard.of(shard.parameter), shard.master, *moments
-            for gradient, values, *state in zip(*(each.split(_PIECE) for each in whole), strict=True):
-                self._adamw(self._buffer[: len(gradient)].copy_(gradient), state, lr, decay)
-                values.copy_(state[0])
+        """Update the master weights, and write them to the parameters."""
+        for index, shard in enumerate(self.shards):
+            self._update(shard, self._moments["exp_avg"][index], self._moments["exp_avg_sq"][index], lr)
         self._updates += 1
-        if settings.layout.use_distributed_optimizer and not settings.layout.overlap_param_gather:
+        layout = self._settings.layout
+        if layout.use_distributed_optimizer and not layout.overlap_param_gather:
             self._ddp.start_param_sync()
 
-    def _adamw(self, gradient: Tensor, state: list[Tensor], lr: float, decay: float) -> None:
-        settings, (master, first, second) = self._settings, state
-        options: dict[str, Any] = {
-            "beta1": settings.adam_beta1,
-            "beta2": settings.adam_beta2,
-            "eps": settings.adam_eps,
-        }
-        options |= {"lr": lr, "weight_decay": decay, "fused": True, "amsgrad": False, "maximize": False}
-        adamw([master], [gradient], [first], [second], [], [torch.tensor(float(self._updates))], **options)
+    def _update(self, shard: Shard, exp_avg: Tensor, exp_avg_sq: Tensor, lr: float) -> None:
+        """Apply AdamW to one shard, a chunk at a time."""
+        settings = self._settings
+        weight_decay = settings.weight_decay if shard.parameter.dim() > 1 else 0.0  # as in Megatron
+        for start in range(0, shard.master.numel(), _CHUNK):
+            chunk = slice(start, start + _CHUNK)
+            master = shard.master[chunk]
+            gradient = self._gradient_buffer[: len(master)]
+            gradient.copy_(shard.gradient[chunk])
+            adamw(
+                params=[master],
+                grads=[gradient],
+                exp_avgs=[exp_avg[chunk]],
+                exp_avg_sqs=[exp_avg_sq[chunk]],
+                max_exp_avg_sqs=[],
+                state_steps=[torch.tensor(float(self._updates))],
+                lr=lr,
+                beta1=settings.adam_beta1,
+                beta2=settings.adam_beta2,
+                eps=settings.adam_eps,
+                weight_decay=weight_decay,
+                fused=True,
+                amsgrad=False,
+                maximize=False,
+            )
+            shard.slice_of(shard.parameter)[chunk].copy_(master)
 
-    def _own_stretch(self, parameter: Tensor) -> tuple[int, Tensor]:
-        """A sharded optimizer gives each data-parallel rank an equal stretch of each of DDP's buckets."""
-        low, high = 0, parameter.numel()
+    def _master_of(self, parameter: Tensor) -> tuple[int, Tensor]:
+        """The start of this rank's shard of `parameter`, and a float32 copy of that shard on the host."""
+        start = 0
+        end = parameter.numel()
         if self._settings.layout.use_distributed_optimizer:
-            (buffer,) = (each for each in buffers_of(self._ddp) if parameter in each.param_index_map)
-            start, _, bucket = buffer.param_index_map[parameter]
-            (first, last), group = buffer.bucket_indices[bucket], buffer.data_parallel_group
-            size = (last - first) // group.size()
-            low, high = (max(0, first + rank * size - start) for rank in (group.rank(), group.rank() + 1))
-        return low, parameter.detach().view(-1)[low:high].to("cpu", torch.float32, copy=True)
+            start, end = self._shard_range(parameter)
+        return start, parameter.detach().view(-1)[start:end].to("cpu", torch.float32, copy=True)
+
+    def _shard_range(self, parameter: Tensor) -> tuple[int, int]:
+        """This rank's equal part of the parameter's DDP bucket, counted from the parameter's first element.
+
+        It may reach past the parameter's end.
+        """
+        (buffer,) = [buffer for buffer in buffers_of(self._ddp) if parameter in buffer.param_index_map]
+        parameter_start, _, bucket = buffer.param_index_map[parameter]
+        bucket_start, bucket_end = buffer.bucket_indices[bucket]
+        group = buffer.data_parallel_group
+        length = (bucket_end - bucket_start) // group.size()
+        start = bucket_start + group.rank() * length - parameter_start
+        return max(0, start), max(0, start + length)

@@ -3,44 +3,56 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_opdv.config.flags import dashed
 from megatron_opdv.config.layout import layout_of
+from megatron_opdv.config.settings import Settings
 from megatron_opdv.gpu import has_gpu, prefers_bf16
 from megatron_opdv.models.fit import try_fit_layout
 from megatron_opdv.models.trainable import Trainable
 from megatron_opdv.training.planning import footprint
-from megatron_opdv.training.planning.plan import Plan, world_size
+from megatron_opdv.training.planning.data import TrainingData
+from megatron_opdv.training.planning.workload import Workload, world_size
 
-type Flags = dict[str, Any]
-type Choice = tuple[Flags, float]  # with a guess of the share that it adds to a step's time, to order them
+type Flags = dict[str, Any]  # values by the setting's name
 
-_SAVINGS: list[Choice] = [
-    ({"use_distributed_optimizer": True}, 0.01),
-    ({"recompute_as_needed": True}, 0.1),
-    ({"optimizer_cpu_offload": True}, 0.5),
+
+class _Choice(NamedTuple):
+    """Layout flags that save memory."""
+
+    flags: Flags
+    slowdown: float  # a guess of the share that they add to a step's time, only to order the choices
+
+
+_NO_CHANGE = _Choice({}, 0.0)
+_BF16 = _Choice({"bf16": True}, -1)
+_SAVINGS = [
+    _Choice({"use_distributed_optimizer": True}, 0.01),
+    _Choice({"recompute_as_needed": True}, 0.1),
+    _Choice({"optimizer_cpu_offload": True}, 0.5),
 ]
-_ADAPTERS = {"lora_rank": 16}
-_PACK_SIZES = 16384, 8192, 6144, 4096, 3072, 2048, 1024
-_RESPONSE_LENGTHS = 4096, 2048, 1024, 512, 256, 128
+_ADAPTERS: Flags = {"lora_rank": 16}
+_PACK_SIZES = (16384, 8192, 6144, 4096, 3072, 2048, 1024)
+_RESPONSE_LENGTHS = (4096, 2048, 1024, 512, 256, 128)
 
 
-def fits(plan: Plan, free_memory: Sequence[float]) -> bool:
+def fits(workload: Workload, free_memory: Sequence[float]) -> bool:
     """Whether each stage's fullest pack fits in the bytes that `free_memory` gives for that stage."""
-    return all(
-        footprint.peak(footprint.estimate(plan, stage, room=0)) <= free
-        for stage, free in enumerate(free_memory)
-    )
+    for stage, free in enumerate(free_memory):
+        sizes = footprint.estimate(workload, stage, free_memory=0)
+        if footprint.peak(sizes) > free:
+            return False
+    return True
 
 
-def advise(plan: Plan, free: float) -> str:
-    """What to tell a user whose run needs more than the `free` bytes of a GPU."""
+def advise(workload: Workload, data: TrainingData, free: float) -> str:
+    """Return what to tell a user whose run needs more than the `free` bytes of a GPU."""
     # Adapters change what is learnt, so they come second.
-    same = _flags_that_fit(plan, free)
+    same = _flags_that_fit(workload, data, free, adapters={})
     adapted = None
-    if not plan.settings.has_adapters:
-        adapted = _flags_that_fit(plan, free, _ADAPTERS)
+    if not workload.settings.has_adapters:
+        adapted = _flags_that_fit(workload, data, free, _ADAPTERS)
     if same and adapted:
         return f"It fits with {same}.\nIf adapters will do, it also fits with {adapted}."
     if same or adapted:
@@ -51,107 +63,138 @@ def advise(plan: Plan, free: float) -> str:
     )
 
 
-def _flags_that_fit(plan: Plan, free: float, adapters: Flags | None = None) -> str | None:
-    """The flags to add, as text; None if nothing fits.
+def _flags_that_fit(workload: Workload, data: TrainingData, free: float, adapters: Flags) -> str | None:
+    """The flags to add, as text that starts with those of `adapters`; None if nothing fits.
 
     Layouts and smaller packs leave the result as it is, so they are tried first. Smaller images come next,
     and shorter responses last.
     """
-    adapters = adapters or {}
-    plan = _with_settings(plan, world_size=world_size(plan.settings), **adapters)
+    workload = workload.with_settings(world_size=world_size(workload.settings), **adapters)
     if adapters:
-        plan = replace(plan, trainable=Trainable.of(plan.settings, plan.family))
+        workload = replace(workload, trainable=Trainable.of(workload.settings, workload.student.family))
 
-    def works(candidate: Plan, longest_prompt: int, sizes: Flags) -> bool:
-        candidate = replace(candidate, data=plan.data.with_longest_prompt(longest_prompt))
+    def works(candidate: Workload, longest_prompt: int, sizes: Flags) -> bool:
+        candidate = candidate.with_longest_prompt(longest_prompt).with_settings(**sizes)
         stages = candidate.settings.layout.pipeline_model_parallel_size
-        return fits(_with_settings(candidate, **sizes), [free] * stages)
+        return fits(candidate, [free] * stages)
 
     layouts = []
-    for flags, candidate in _layouts(plan):
-        if works(candidate, plan.data.longest_prompt, {}):
+    for flags, candidate in _layouts(workload):
+        if works(candidate, workload.longest_prompt, {}):
             return _as_text(adapters | flags)
         layouts.append((flags, candidate))
-    packs = _lower_values(plan, "max_tokens_per_pack", _PACK_SIZES)
-    shortest_response = plan.data.replay.longest if plan.data.replay else 0
+
+    packs = _lower_values(workload.settings, "max_tokens_per_pack", _PACK_SIZES)
+    shortest_response = data.replay.longest if data.replay else 0
     lengths = [length for length in _RESPONSE_LENGTHS if length >= shortest_response]
-    responses = _lower_values(plan, "max_response_length", lengths)
+    responses = _lower_values(workload.settings, "max_response_length", lengths)
     # Most layouts fail even with the smallest sizes. Dropping those now keeps the search quick.
-    layouts = [layout for layout in layouts if works(layout[1], 1, packs[-1] | responses[-1])]
+    smallest = packs[-1] | responses[-1]
+    layouts = [(flags, candidate) for flags, candidate in layouts if works(candidate, 1, smallest)]
     if not layouts:
         return None
-    for response, (pixels, longest), (flags, candidate) in product(responses, _image_sizes(plan), layouts):
+
+    image_sizes = _image_sizes(workload.settings, data)
+    for response, (pixels, longest), (flags, candidate) in product(responses, image_sizes, layouts):
         if works(candidate, longest, packs[-1] | response):
-            pack = next(pack for pack in packs if works(candidate, longest, pack | response))
-            return _as_text(adapters | flags | pack | pixels | response)
+            largest_pack = next(pack for pack in packs if works(candidate, longest, pack | response))
+            return _as_text(adapters | flags | largest_pack | pixels | response)
     return None
 
 
-def _lower_values(plan: Plan, name: str, values: Sequence[int]) -> list[Flags]:
+def _lower_values(settings: Settings, name: str, values: Sequence[int]) -> list[Flags]:
     """No change to the setting `name`, then each of `values` that is below the run's own."""
-    return [{}, *({name: value} for value in values if value < getattr(plan.settings, name))]
+    current = getattr(settings, name)
+    lower = [{name: value} for value in values if value < current]
+    return [{}, *lower]
 
 
-def _image_sizes(plan: Plan) -> Iterator[tuple[Flags, int]]:
+def _image_sizes(settings: Settings, data: TrainingData) -> Iterator[tuple[Flags, int]]:
     """The images as they are, then ever smaller: the flag for each size, and the longest prompt with it."""
-    data = plan.data
     yield {}, data.longest_prompt
     for max_pixels in data.prompts.limits_to_suggest():
         longest = max(data.prompts.length_with(shape, max_pixels) for shape in data.shapes())
-        if longest < data.longest_prompt and _teacher_prompts_fit(plan, max_pixels):
+        if longest < data.longest_prompt and _teacher_prompts_fit(settings, data, max_pixels):
             yield {"max_pixels": max_pixels}, longest
 
 
-def _teacher_prompts_fit(plan: Plan, max_pixels: int) -> bool:
-    """With --max-pixels nothing is scaled to fit, so a teacher's view with more images could be too long."""
-    if plan.settings.teacher_max_pixels:
+def _teacher_prompts_fit(settings: Settings, data: TrainingData, max_pixels: int) -> bool:
+    """Whether every teacher's view stays within --max-prompt-length under this --max-pixels.
+
+    With --max-pixels nothing is scaled to fit, so a teacher's view with more images could be too long.
+    """
+    if settings.teacher_max_pixels:
         return True
-    return all(
-        plan.data.teacher_prompts.length_with(row.teacher_shape, max_pixels)
-        <= plan.settings.max_prompt_length
-        for row in plan.data.schedule.checked.good.values()
-        if row.teacher_shape
-    )
+    for row in data.schedule.checked.good.values():
+        if not row.teacher_shape:
+            continue
+        if data.teacher_prompts.length_with(row.teacher_shape, max_pixels) > settings.max_prompt_length:
+            return False
+    return True
 
 
-def _layouts(plan: Plan) -> Iterator[tuple[Flags, Plan]]:
-    """Each layout that the model takes, fastest first, with the flags that it adds to the user's own."""
-    settings = plan.settings
+def _layouts(workload: Workload) -> Iterator[tuple[Flags, Workload]]:
+    """Each layout that the model takes, fastest first: the flags that it adds, and the workload in it."""
+    settings = workload.settings
     given = {name: value for name, value in vars(settings.layout).items() if name in settings.given}
-    teacher_family = plan.teacher.family if plan.teacher else None
+    family = workload.student.family
+    teacher_family = workload.teacher.family if workload.teacher else None
     has_engine = settings.layout.transformer_engine and not settings.has_adapters
-    combinations = product(*_choices(plan, given))
-    for combination in sorted(combinations, key=lambda chosen: sum(cost for _, cost in chosen)):
-        flags = {name: value for choice, _ in combination for name, value in choice.items()}
-        layout = layout_of(given | flags, has_engine)
-        if fitting := try_fit_layout(layout, plan.family, world_size(settings), teacher_family):
-            yield flags, _with_settings(plan, layout=fitting)
+    combinations = product(*_choices(workload, given))
+    for combination in sorted(combinations, key=_slowdown):
+        flags: Flags = {}
+        for choice in combination:
+            flags |= choice.flags
+        wanted = layout_of(given | flags, has_engine)
+        layout = try_fit_layout(wanted, family, world_size(settings), teacher_family)
+        if layout:
+            yield flags, workload.with_settings(layout=layout)
 
 
-def _choices(plan: Plan, given: Flags) -> list[list[Choice]]:
-    """For each layout flag that the user has not given, its values; the first leaves it out."""
-    processes = world_size(plan.settings)
-    sizes = [size for size in (2, 4, 8) if processes % (size * plan.settings.layout.replica_size) == 0]
-    options = [[saving] for saving in _SAVINGS]
-    if plan.settings.dry_run or prefers_bf16() or not has_gpu():
-        options.insert(0, [({"bf16": True}, -1)])
-    options.append([({"tensor_model_parallel_size": n, "sequence_parallel": True}, 0.1 * n) for n in sizes])
-    if experts := plan.family.experts:
-        shares = [size for size in range(2, processes + 1) if experts.count % size == 0]
-        options.append([({"expert_model_parallel_size": size}, 0.01 * size) for size in shares])
-    options.append([({"context_parallel_size": size}, 0.15 * size) for size in sizes])
+def _slowdown(choices: Sequence[_Choice]) -> float:
+    return sum(choice.slowdown for choice in choices)
+
+
+def _choices(workload: Workload, given: Flags) -> list[list[_Choice]]:
+    """For each way to save memory, its alternatives: no change, then those that leave `given` flags alone."""
+    ways = []
+    if workload.settings.dry_run or prefers_bf16() or not has_gpu():
+        ways.append([_BF16])
+    for saving in _SAVINGS:
+        ways.append([saving])
+    ways += _parallel_choices(workload)
+
     choices = []
-    for values in options:
-        allowed = [(flags, cost) for flags, cost in values if not flags.keys() & given.keys()]
-        choices.append([({}, 0.0), *allowed])
+    for alternatives in ways:
+        allowed = [choice for choice in alternatives if given.keys().isdisjoint(choice.flags)]
+        choices.append([_NO_CHANGE, *allowed])
     return choices
 
 
-def _with_settings(plan: Plan, **changes: Any) -> Plan:
-    return replace(plan, settings=replace(plan.settings, **changes))
+def _parallel_choices(workload: Workload) -> list[list[_Choice]]:
+    """The sizes of tensor, expert and context parallelism that the number of ranks allows."""
+    ranks = world_size(workload.settings)
+    tensor = []
+    context = []
+    for size in (2, 4, 8):
+        if ranks % (size * workload.settings.layout.replica_size) == 0:
+            tensor.append(
+                _Choice({"tensor_model_parallel_size": size, "sequence_parallel": True}, 0.1 * size)
+            )
+            context.append(_Choice({"context_parallel_size": size}, 0.15 * size))
+    expert = []
+    experts = workload.student.family.experts
+    for size in range(2, ranks + 1):
+        if experts and experts.count % size == 0:
+            expert.append(_Choice({"expert_model_parallel_size": size}, 0.01 * size))
+    return [tensor, expert, context]
 
 
 def _as_text(flags: Flags) -> str:
-    return " ".join(
-        dashed(name) if value is True else f"{dashed(name)} {value}" for name, value in flags.items()
-    )
+    """The flags as they are typed on a command line."""
+    words = []
+    for name, value in flags.items():
+        words.append(dashed(name))
+        if value is not True:
+            words.append(str(value))
+    return " ".join(words)

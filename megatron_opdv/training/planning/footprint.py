@@ -1,212 +1,228 @@
-"""An estimate of each stage's memory."""
+"""An estimate of the memory that one rank of each pipeline stage needs."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import NamedTuple
 
 from megatron_opdv.config.layout import Layout
-from megatron_opdv.models.families.base import HEAD
-from megatron_opdv.models.trainable import Trainable, count, shapes
+from megatron_opdv.config.settings import Settings
+from megatron_opdv.models.families.base import HEAD, Family
+from megatron_opdv.models.trainable import count, shapes
 from megatron_opdv.models.vlm import stage_of
 from megatron_opdv.rollout.embedded.cache import CacheSize
 from megatron_opdv.rollout.embedded.engine import DEFAULT_BUDGET
 from megatron_opdv.rollout.embedded.stages import PREFILL_TOKENS
 from megatron_opdv.rollout.embedded.tokens import LOGIT_ROWS
 from megatron_opdv.training.planning.activations import Activations
-from megatron_opdv.training.planning.plan import Plan, world_size
+from megatron_opdv.training.planning.workload import ModelShape, Workload, world_size
 
 GIB = 2**30
-# What tensors cannot have: a share lost between the allocator's blocks, and NCCL's and cuBLAS's buffers.
-USABLE, RESERVED = 0.92, 2 * GIB
-# Guesses of what vLLM keeps while it sleeps, and of what it needs besides weights and cache.
-_SERVER_ASLEEP, _SERVER_AT_WORK = 2 * GIB, 3 * GIB
+USABLE = 0.92  # the share of a GPU's memory that is not lost between the allocator's blocks
+RESERVED = 2 * GIB  # NCCL's and cuBLAS's buffers
+# Guesses of what vLLM keeps while it sleeps, and of what it needs besides weights and cache while awake.
+_SERVER_ASLEEP = 2 * GIB
+_SERVER_AWAKE = 3 * GIB
+# While a token is drawn: float32 log-probabilities and probabilities, and the float64 sums of those.
+_SAMPLING_BYTES_PER_LOGIT = 24
 
-type Sizes = dict[str, float]
-
-
-def describe(plan: Plan) -> str:
-    settings, layout, checked = plan.settings, plan.settings.layout, plan.data.schedule.checked
-    rows, context = checked.rows, layout.context_parallel_size
-    lines = [
-        f"{settings.hf_model}: {plan.source.family}, {parameter_count(plan):,} parameters, "
-        f"{'bf16' if layout.bf16 else 'float32'}, {layout.transformer_impl} layers, method {settings.method}",
-        f"{count(plan.trainable.tensors()):,} parameters train"
-        + f", in adapters of rank {settings.lora_rank}" * settings.has_adapters,
-        f"{world_size(settings)} process(es) = tensor {layout.tensor_model_parallel_size} x pipeline "
-        f"{layout.pipeline_model_parallel_size}{f' x context {context}' * (context > 1)} "
-        f"x data {world_size(settings) // layout.replica_size}"
-        + f"; experts over {layout.expert_model_parallel_size}"
-        * (layout.expert_model_parallel_size > 1),
-        f"{rows.name}: {len(rows):,} rows{f' in {len(rows.files):,} files' * (len(rows.files) > 1)}, "
-        f"{len(checked.faults)} skipped as bad, longest prompt {max(checked.lengths.values()):,} tokens",
-    ]
-    if plan.teacher:
-        lines.insert(
-            2,
-            f"frozen teacher {settings.teacher_hf_model}: {parameter_count(plan.of_teacher()):,} parameters",
-        )
-    if left_out := len(rows) - plan.data.schedule.size:
-        cause = f"--split {settings.split}"
-        if rows.held_out_by_source():
-            cause = "The data's own split"
-        lines.append(f"{cause} keeps {left_out:,} of them out of training")
-    for part in rows.parts if len(rows.parts) > 1 else ():
-        lines.append(f"  {part.name}: {len(part.rows):,} rows, {part.weight:.1%} of each step")
-    if settings.epochs:
-        lines.append(f"--epochs {settings.epochs:g} is {settings.train_iters:,} steps")
-    if plan.data.dialect.notice:
-        lines.append(plan.data.dialect.notice)
-    return "\n".join(lines)
+type Sizes = dict[str, float]  # bytes by use: "weights", "gradients", "optimizer", "activations" and so on
 
 
-def memory_table(plan: Plan) -> str:
-    stages = plan.settings.layout.stages(plan.family.text.num_hidden_layers)
-    estimates = [estimate(plan, stage, planned_room(plan)) for stage in range(len(stages))]
-    lines = [
-        f"Estimated memory of each rank in GiB, with the fullest pack ({_fullest_pack(plan):,} tokens). "
-        "Sampler and activations take turns.",
-        "".join(f"{name:>12}" for name in ["stage", "layers", *estimates[0], "total"]),
-    ]
-    for stage, (layers, sizes) in enumerate(zip(stages, estimates, strict=True)):
-        cells = [
-            stage,
-            f"{layers.start}-{layers.stop - 1}",
-            *(f"{each / GIB:.2f}" for each in [*sizes.values(), peak(sizes)]),
-        ]
-        lines.append("".join(f"{cell:>12}" for cell in cells))
-    if most := max(host_bytes(plan, stage) for stage in range(len(stages))):
-        lines.append(f"Each rank also keeps up to {most / GIB:.1f} GiB in host memory.")
-    return "\n".join(lines)
+class SamplerNeeds(NamedTuple):
+    """The sampler's memory on one rank, in bytes.
+
+    Attributes:
+        working: All but its key-value cache.
+        group_cache: The cache of one prompt with its responses, at full length.
+        step_cache: The cache of all this rank's groups of a step, at full length.
+    """
+
+    working: float
+    group_cache: float
+    step_cache: float
 
 
-def parameter_count(plan: Plan) -> int:
-    return count(shapes(plan.family.rules(1).values()))
+@dataclass
+class _ParameterCounts:
+    """The parameters on one rank of a stage."""
+
+    trained: int = 0
+    frozen: int = 0
+    with_state: float = 0.0  # the trained ones whose float32 optimizer state this rank keeps
 
 
-def planned_room(plan: Plan) -> float | None:
-    """The bytes that tensors may take on a card of --gpu-memory-gb."""
-    return plan.settings.gpu_memory_gb and USABLE * plan.settings.gpu_memory_gb * GIB - RESERVED
+def estimate(workload: Workload, stage: int, free_memory: float | None = None) -> Sizes:
+    """Estimate the bytes that one rank of a pipeline stage needs, by use, with the fullest pack.
 
-
-def estimate(plan: Plan, stage: int, room: float | None = None) -> Sizes:
-    """Bytes. The sampler takes what `room` leaves, and at least enough for one prompt."""
-    layout, (trained, frozen, shard) = plan.settings.layout, _parameters(plan, stage)
-    width, on_device = 2 if layout.bf16 else 4, shard * (not layout.optimizer_cpu_offload)
-    sizes = {
-        "weights": width * (trained + frozen),
-        "gradients": 4 * trained,
-        "optimizer": (8 + 4 * layout.bf16) * on_device,
-        "teacher": (width * trained + 4 * layout.bf16 * on_device) * plan.averages,
-    }
-    tokens, patches = _fullest_pack(plan), _most_patches(plan)
-    activations = Activations(plan, stage).least_bytes(
-        *(each / layout.context_parallel_size for each in (tokens, patches))
-    )
-    if plan.teacher:
-        teacher = plan.of_teacher()
-        sizes["teacher"] = width * sum(_parameters(teacher, stage)[:2])
-        own = (each / layout.context_parallel_size for each in (tokens, _most_patches(teacher)))
-        activations = max(activations, Activations(teacher, stage).forward_only_bytes(*own))
-    if plan.settings.colocate_rollouts:
-        sizes["vLLM asleep"] = _SERVER_ASLEEP
-    working, least, most = sampler_needs(plan, stage)
-    cache = DEFAULT_BUDGET if room is None else room - state(sizes) - working
-    return sizes | {"sampler": working + min(max(cache, least), most), "activations": activations}
+    Args:
+        free_memory: The bytes that tensors may take. The sampler's cache takes what is left of them, and at
+            least enough for one prompt. With None it takes its default budget.
+    """
+    sizes = _state_sizes(workload, stage)
+    sampler = sampler_needs(workload, stage)
+    cache = DEFAULT_BUDGET if free_memory is None else free_memory - state(sizes) - sampler.working
+    cache = min(max(cache, sampler.group_cache), sampler.step_cache)
+    sizes["sampler"] = sampler.working + cache
+    sizes["activations"] = _activation_bytes(workload, stage)
+    return sizes
 
 
 def state(sizes: Sizes) -> float:
-    """What stays throughout a step."""
+    """Return the bytes of an estimate that stay allocated throughout a step."""
     return sum(size for name, size in sizes.items() if name not in ("sampler", "activations"))
 
 
 def peak(sizes: Sizes) -> float:
+    """Return the most bytes of an estimate that are allocated at once. Sampler and activations take turns."""
     return state(sizes) + max(sizes["sampler"], sizes["activations"])
 
 
-def host_bytes(plan: Plan, stage: int) -> float:
-    """Offloaded state; and a background save's copy, of what no other rank saves."""
-    settings, layout = plan.settings, plan.settings.layout
-    sharded = replace(
-        plan, settings=replace(settings, layout=replace(layout, use_distributed_optimizer=True))
-    )
-    offloaded, copied = _parameters(plan, stage)[2], _parameters(sharded, stage)[2]
-    return plan.state_bytes * (layout.optimizer_cpu_offload * offloaded + settings.async_save * copied)
+def planned_free_memory(settings: Settings) -> float | None:
+    """Return the bytes that tensors may take on a GPU of --gpu-memory-gb, or None without that flag."""
+    if not settings.gpu_memory_gb:
+        return None
+    return USABLE * settings.gpu_memory_gb * GIB - RESERVED
 
 
-def sampler_needs(plan: Plan, stage: int) -> tuple[float, float, float]:
-    """Bytes besides its cache; the cache of one group; and that of a whole step's, at full length."""
-    settings, layout, longest = plan.settings, plan.settings.layout, plan.data.longest_prompt
-    if not plan.needs_sampler or (settings.servers and not settings.colocate_rollouts):
-        return 0, 0, 0
-    prompts = math.ceil(settings.global_batch_size * layout.replica_size / world_size(settings))
-    responses = settings.rollouts_per_prompt if plan.method.samples else 1
-    if settings.colocate_rollouts:  # each server holds all the layers
-        size = CacheSize.of(plan.family, Layout(layout.tensor_model_parallel_size, bf16=layout.bf16))
-        weights = (2 if layout.bf16 else 4) * parameter_count(plan) / layout.tensor_model_parallel_size
-        group = size.group(longest, responses, settings.max_response_length)
-        return weights + _SERVER_AT_WORK, group, prompts * group
-    prompts = math.ceil(prompts / layout.context_parallel_size)
-    group = CacheSize.of(plan.family, layout).group(longest, responses, settings.max_response_length)
-    tokens = max(longest, min(PREFILL_TOKENS, prompts * longest))
-    # While a token is drawn: float32 log-probabilities and chances, and the float64 sums of those.
-    logits = 24 * min(LOGIT_ROWS, prompts * responses) * plan.family.text.vocab_size
-    return (
-        max(Activations(plan, stage).forward_only_bytes(tokens, _patches(plan, tokens)), logits),
-        group,
-        prompts * group,
-    )
+def host_bytes(workload: Workload, stage: int) -> float:
+    """Return one rank's bytes of host memory for --optimizer-cpu-offload and for --async-save's copy."""
+    student = workload.student
+    parameters = 0.0
+    if student.layout.optimizer_cpu_offload:
+        parameters += _parameters(student, workload, stage).with_state
+    if workload.settings.async_save:
+        # A rank copies only what no other rank saves: on average, as much as a sharded optimizer gives it.
+        sharded = replace(student, layout=replace(student.layout, use_distributed_optimizer=True))
+        parameters += _parameters(sharded, workload, stage).with_state
+    return workload.state_bytes * parameters
 
 
-def _parameters(plan: Plan, stage: int) -> tuple[int, int, float]:
-    """On one rank: those that train, the frozen ones, and those whose float32 state it keeps."""
-    counts = _stage_parameters(
-        plan.trainable, plan.settings.layout, world_size(plan.settings), plan.source.tied
-    )
-    return counts[stage]
+def sampler_needs(workload: Workload, stage: int) -> SamplerNeeds:
+    """Estimate the memory of the embedded sampler or of a colocated server. Other servers take none."""
+    settings = workload.settings
+    if not workload.needs_sampler or (settings.servers and not settings.colocate_rollouts):
+        return SamplerNeeds(0, 0, 0)
+    responses = settings.rollouts_per_prompt if workload.method.samples else 1
+    if settings.colocate_rollouts:
+        return _colocated_server_needs(workload, responses)
+    return _embedded_sampler_needs(workload, stage, responses)
+
+
+def parameter_count(family: Family) -> int:
+    """Return the number of parameters of the whole model."""
+    return count(shapes(family.rules(1).values()))
+
+
+def fullest_pack(workload: Workload) -> int:
+    """Return the most tokens that a pack can have. One group is never split, so it may exceed the limit."""
+    settings = workload.settings
+    group = workload.longest_training_prompt + settings.rollouts_per_prompt * settings.max_response_length
+    groups = settings.micro_batch_size or settings.global_batch_size
+    return max(group, min(settings.max_tokens_per_pack, group * groups))
+
+
+def _state_sizes(workload: Workload, stage: int) -> Sizes:
+    """The bytes that stay allocated throughout a step, by use."""
+    layout = workload.settings.layout
+    width = _parameter_bytes(layout)
+    student = _parameters(workload.student, workload, stage)
+    state_on_gpu = 0 if layout.optimizer_cpu_offload else student.with_state
+    master_bytes = 4 if layout.bf16 else 0  # in float32, the parameters are their own master weights
+    sizes: Sizes = {
+        "weights": width * (student.trained + student.frozen),
+        "gradients": 4 * student.trained,
+        "optimizer": (8 + master_bytes) * state_on_gpu,
+        "teacher": 0,
+    }
+    if workload.has_ema_teacher:
+        sizes["teacher"] = width * student.trained + master_bytes * state_on_gpu
+    if workload.frozen_teacher:
+        teacher = _parameters(workload.frozen_teacher, workload, stage)
+        sizes["teacher"] = width * (teacher.trained + teacher.frozen)
+    if workload.settings.colocate_rollouts:
+        sizes["vLLM asleep"] = _SERVER_ASLEEP
+    return sizes
+
+
+def _activation_bytes(workload: Workload, stage: int) -> float:
+    """The larger of the student's and a frozen teacher's activations, for the fullest pack."""
+    settings = workload.settings
+    context_ranks = settings.layout.context_parallel_size
+    pack_tokens = fullest_pack(workload)
+    tokens = pack_tokens / context_ranks
+    # As if the prompts of a pack were all image.
+    visual_tokens = max(workload.longest_training_prompt, min(pack_tokens, settings.max_tokens_per_pack))
+
+    student = workload.student
+    patches = _patches(student.family, visual_tokens) / context_ranks
+    student_bytes = Activations(student, workload, stage).least_bytes(tokens, patches)
+    teacher = workload.frozen_teacher
+    if not teacher:
+        return student_bytes
+    patches = _patches(teacher.family, visual_tokens) / context_ranks
+    return max(student_bytes, Activations(teacher, workload, stage).forward_only_bytes(tokens, patches))
+
+
+def _colocated_server_needs(workload: Workload, responses: int) -> SamplerNeeds:
+    """Each server holds all the layers, split over one tensor-parallel group."""
+    settings = workload.settings
+    family = workload.student.family
+    tensor_ranks = settings.layout.tensor_model_parallel_size
+    weights = _parameter_bytes(settings.layout) * parameter_count(family) / tensor_ranks
+    cache = CacheSize.of(family, Layout(tensor_ranks, bf16=settings.layout.bf16))
+    group = cache.group(workload.longest_prompt, responses, settings.max_response_length)
+    return SamplerNeeds(weights + _SERVER_AWAKE, group, workload.prompts_per_replica * group)
+
+
+def _embedded_sampler_needs(workload: Workload, stage: int, responses: int) -> SamplerNeeds:
+    """It uses the student's weights, and context ranks each draw for a share of the prompts."""
+    settings = workload.settings
+    student = workload.student
+    longest = workload.longest_prompt
+    prompts = math.ceil(workload.prompts_per_replica / settings.layout.context_parallel_size)
+    cache = CacheSize.of(student.family, settings.layout)
+    group = cache.group(longest, responses, settings.max_response_length)
+
+    prefill_tokens = max(longest, min(PREFILL_TOKENS, prompts * longest))
+    prefill_patches = _patches(student.family, prefill_tokens)
+    prefill = Activations(student, workload, stage).forward_only_bytes(prefill_tokens, prefill_patches)
+    logit_rows = min(LOGIT_ROWS, prompts * responses)
+    logits = _SAMPLING_BYTES_PER_LOGIT * logit_rows * student.family.text.vocab_size
+    return SamplerNeeds(max(prefill, logits), group, prompts * group)
+
+
+def _parameter_bytes(layout: Layout) -> int:
+    return 2 if layout.bf16 else 4
+
+
+def _parameters(model: ModelShape, workload: Workload, stage: int) -> _ParameterCounts:
+    """Count a model's parameters on one rank of a stage."""
+    return _parameters_by_stage(model, world_size(workload.settings))[stage]
 
 
 @lru_cache(maxsize=1024)  # the search for flags that fit asks about each layout many times
-def _stage_parameters(
-    trainable: Trainable, layout: Layout, processes: int, tied: bool
-) -> list[tuple[int, int, float]]:
-    ranks = layout.tensor_model_parallel_size
-    stages = layout.stages(trainable.family.text.num_hidden_layers)
-    trained = [0] * len(stages)
-    frozen = [0] * len(stages)
-    with_state = [0.0] * len(stages)
-    for name, rule in trainable.rules(ranks).items():
-        if name == HEAD and tied and len(stages) == 1:
+def _parameters_by_stage(model: ModelShape, ranks: int) -> list[_ParameterCounts]:
+    """Count a model's parameters on one rank of each stage, in a world of `ranks`."""
+    layout = model.layout
+    tensor_ranks = layout.tensor_model_parallel_size
+    stages = layout.stages(model.family.text.num_hidden_layers)
+    by_stage = [_ParameterCounts() for _ in stages]
+    for name, rule in model.trainable.rules(tensor_ranks).items():
+        if name == HEAD and model.tied and len(stages) == 1:
             continue
-        stage = stage_of(name, stages)
-        cuts = layout.expert_model_parallel_size if rule.is_expert else ranks
-        size = math.prod(rule.local_matrix(cuts))
-        if rule not in trainable:
-            frozen[stage] += size
+        counts = by_stage[stage_of(name, stages)]
+        shards = layout.expert_model_parallel_size if rule.is_expert else tensor_ranks
+        size = math.prod(rule.local_matrix(shards))
+        if rule not in model.trainable:
+            counts.frozen += size
             continue
-        trained[stage] += size
-        copies = processes // len(stages) // cuts
-        with_state[stage] += size / copies if layout.use_distributed_optimizer else size
-    return list(zip(trained, frozen, with_state, strict=True))
+        counts.trained += size
+        copies = ranks // len(stages) // shards
+        counts.with_state += size / copies if layout.use_distributed_optimizer else size
+    return by_stage
 
 
-def _fullest_pack(plan: Plan) -> int:
-    settings = plan.settings
-    group = (
-        max(plan.data.schedule.checked.lengths.values())
-        + settings.rollouts_per_prompt * settings.max_response_length
-    )
-    return max(
-        group,
-        min(settings.max_tokens_per_pack, group * (settings.micro_batch_size or settings.global_batch_size)),
-    )
-
-
-def _most_patches(plan: Plan) -> float:
-    """As if the prompts of a pack were all image."""
-    shared = min(_fullest_pack(plan), plan.settings.max_tokens_per_pack)
-    visual = max(*plan.data.schedule.checked.lengths.values(), shared)
-    return _patches(plan, visual)
-
-
-def _patches(plan: Plan, visual_tokens: int) -> float:
-    return visual_tokens * plan.family.merged_width / plan.family.vision.hidden_size
+def _patches(family: Family, visual_tokens: int) -> float:
+    """The image patches that the encoder turns into so many visual tokens."""
+    return visual_tokens * family.merged_width / family.vision.hidden_size

@@ -1,8 +1,9 @@
-"""What can be said before step 1 of a schedule that learns little, and of a disk that will fill."""
+"""Warns before step 1 of a learning-rate schedule that learns little, and of a disk that will fill."""
 
 import logging
 import math
 import shutil
+from pathlib import Path
 
 from megatron_opdv.checkpoint import folders, model_copy
 from megatron_opdv.config.settings import Settings
@@ -14,53 +15,83 @@ log = logging.getLogger(__name__)
 
 
 def forecast(plan: Plan) -> None:
-    if warning := schedule_warning(plan.settings):
+    """Log any fault of the learning-rate schedule, and check the disk's free space."""
+    warning = schedule_warning(plan.settings)
+    if warning:
         log.warning("%s", warning)
     check_disk(plan)
 
 
 def schedule_warning(settings: Settings) -> str | None:
-    steps, warmup = settings.train_iters, settings.warmup_steps
-    cure = "Lower --lr-warmup-iters or --lr-warmup-fraction, or raise --train-iters."
+    """Return a warning if the learning rate is 0 for some of the run, or never reaches --lr."""
+    steps = settings.train_iters
+    warmup = settings.warmup_steps
+    fix = "Lower --lr-warmup-iters or --lr-warmup-fraction, or raise --train-iters."
     if not settings.lr:
         return "--lr is 0, so nothing will be learnt."
     if steps == 1 and warmup and not settings.lr_warmup_init:
-        return f"the warm-up gives the only step a learning rate of 0, so nothing will be learnt. {cure}"
+        return f"the warm-up gives the only step a learning rate of 0, so nothing will be learnt. {fix}"
     if warmup >= steps:
-        return f"the warm-up, {warmup:g} steps, is as long as the run, which so never reaches --lr. {cure}"
-    ends = settings.lr_decay_iters or steps
-    if ends + 1 < steps and not settings.min_lr and settings.lr_decay_style in ("linear", "cosine"):
-        return f"the learning rate is 0 after step {ends}. Raise --lr-decay-iters or --min-lr."
+        return f"the warm-up, {warmup:g} steps, is as long as the run, which so never reaches --lr. {fix}"
+    decay_end = settings.lr_decay_iters or steps
+    decays_to_zero = not settings.min_lr and settings.lr_decay_style in ("linear", "cosine")
+    if decays_to_zero and decay_end + 1 < steps:
+        return f"the learning rate is 0 after step {decay_end}. Raise --lr-decay-iters or --min-lr."
     return None
 
 
 def check_disk(plan: Plan) -> None:
-    """An old checkpoint goes only once the new one is whole, so there must be room for one more."""
-    settings, done = plan.settings, plan.done
-    each = plan.state_bytes * count(plan.trainable.tensors())
-    saves = math.ceil(settings.train_iters / settings.save_interval) - done // settings.save_interval
-    replaced = [step for step in folders.saved_steps(settings.save) if step and step not in plan.spared]
-    more = min(
-        saves, max(1, settings.keep_checkpoints + 1 - len(replaced)) if settings.keep_checkpoints else saves
-    )
-    if settings.keep_best_checkpoint:  # which saves between the intervals too
-        more += (
-            1 if settings.keep_checkpoints else (settings.train_iters - done) // (settings.eval_interval or 1)
-        )
-    folder = next(
-        path for path in [settings.save.absolute(), *settings.save.absolute().parents] if path.exists()
-    )
+    """Log how much disk the run's checkpoints will take, and how much is free.
+
+    Raises:
+        UserError: If they do not fit. A dry run only warns, as it may plan for another machine.
+    """
+    settings = plan.settings
+    parameters = count(plan.trainable.tensors())
+    checkpoint_bytes = plan.workload.state_bytes * parameters
+    checkpoints = _more_checkpoints(settings, plan.start_step, plan.spared_steps)
+    needed = checkpoints * checkpoint_bytes
+    message = f"checkpoints need {needed / 1e9:.1f} GB more ({checkpoints} of {checkpoint_bytes / 1e9:.1f}), "
+
+    copy_bytes = 0
+    if not settings.dry_run:
+        copy_bytes = model_copy.bytes_to_copy(settings.save, plan.source, plan.trainable)
+    if copy_bytes:
+        needed += copy_bytes
+        message += f"the copy of the frozen weights {copy_bytes / 1e9:.1f} GB, "
+    if settings.keep_best_checkpoint and not plan.start_step:
+        needed += 4 * parameters  # step 0 is saved too, as float32 weights alone
+
+    folder = _nearest_existing(settings.save)
     free = shutil.disk_usage(folder).free
-    said = f"checkpoints need {more * each / 1e9:.1f} GB more ({more} of {each / 1e9:.1f}), "
-    copy = 0 if settings.dry_run else model_copy.bytes_to_copy(settings.save, plan.source, plan.trainable)
-    if copy:
-        said += f"the copy of the frozen weights {copy / 1e9:.1f} GB, "
-    said += f"and {free / 1e9:.1f} GB are free"
-    first = 4 * count(plan.trainable.tensors()) if settings.keep_best_checkpoint and not done else 0  # step 0
-    if more * each + copy + first <= free:
-        log.info("Disk: %s.", said)
+    message += f"and {free / 1e9:.1f} GB are free"
+    if needed <= free:
+        log.info("Disk: %s.", message)
         return
-    said += f" in {folder}. Make room, choose another --save, or keep fewer with --keep-checkpoints."
-    if not settings.dry_run:  # which may plan for another machine
-        raise UserError(said)
-    log.warning("%s", said)
+    message += f" in {folder}. Make room, choose another --save, or keep fewer with --keep-checkpoints."
+    if not settings.dry_run:
+        raise UserError(message)
+    log.warning("%s", message)
+
+
+def _more_checkpoints(settings: Settings, start_step: int, spared_steps: list[int]) -> int:
+    """The most checkpoints that will be on disk at once, beyond those that are there now."""
+    interval = settings.save_interval
+    saves = math.ceil(settings.train_iters / interval) - start_step // interval
+    if not settings.keep_checkpoints:
+        if settings.keep_best_checkpoint:  # any validation may be the best so far, and is then saved
+            saves += (settings.train_iters - start_step) // (settings.eval_interval or 1)
+        return saves
+
+    # An old checkpoint is deleted only once the new one is whole, so one more than are kept must fit.
+    replaceable = [step for step in folders.saved_steps(settings.save) if step and step not in spared_steps]
+    more = min(saves, max(1, settings.keep_checkpoints + 1 - len(replaceable)))
+    return more + 1 if settings.keep_best_checkpoint else more
+
+
+def _nearest_existing(path: Path) -> Path:
+    """The path itself if it exists, else its nearest parent that does."""
+    path = path.absolute()
+    while not path.exists():
+        path = path.parent
+    return path

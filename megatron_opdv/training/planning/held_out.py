@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from megatron_opdv.config.settings import Settings
 from megatron_opdv.data.collection.image_identity import Keys
 from megatron_opdv.data.collection.row_set import RowSet
 from megatron_opdv.data.collection.split import RowSplit, divide_rows, row_keys
-from megatron_opdv.distributed.world import World
+from megatron_opdv.distributed.world import World, failing_together
 from megatron_opdv.errors import UserError
 from megatron_opdv.migrations.run_folder import read_run_config
 from megatron_opdv.run.stale_scores import ScoredRows
@@ -28,7 +28,14 @@ log = logging.getLogger(__name__)
 
 
 class KeyReader:
-    """The keys of a set's rows, each read once. The ranks share the work, so every rank makes every call."""
+    """Reads the keys that identify the images of a set's rows, each row once.
+
+    The ranks share the work, so every rank makes every call.
+
+    Attributes:
+        rows: The set.
+        known: The keys read so far, by row index.
+    """
 
     def __init__(self, rows: RowSet, world: World | None, by_source_name: bool = True) -> None:
         self.rows = rows
@@ -37,42 +44,63 @@ class KeyReader:
         self._by_source_name = by_source_name
 
     def read(self, indices: Iterable[int]) -> dict[int, Keys]:
+        """Return the keys of the rows at `indices`, by ascending index."""
         wanted = sorted(indices)
-        new = [index for index in wanted if index not in self.known]
+        unread = [index for index in wanted if index not in self.known]
         rank = self._world.rank if self._world else 0
         ranks = self._world.size if self._world else 1
-        own = new[len(new) * rank // ranks : len(new) * (rank + 1) // ranks]
-        with _together(self._world):
-            found = row_keys(self.rows, own, by_source_name=self._by_source_name, quiet=rank > 0)
-        shares = self._world.all_gather(found) if self._world else [found]
-        self.known.update(zip(new, (keys for share in shares for keys in share), strict=True))
+        first = len(unread) * rank // ranks
+        end = len(unread) * (rank + 1) // ranks
+        with failing_together(self._world):
+            found = row_keys(
+                self.rows, unread[first:end], by_source_name=self._by_source_name, quiet=rank > 0
+            )
+        by_rank = self._world.all_gather(found) if self._world else [found]
+        self.known.update(zip(unread, chain.from_iterable(by_rank), strict=True))
         return {index: self.known[index] for index in wanted}
 
 
 class Split(NamedTuple):
+    """How the rows of --data-path are divided.
+
+    Attributes:
+        sides: The indices of the training rows and of the held-out ones.
+        by_content: Whether a row's images chose its side. False if an earlier run's split by order is kept.
+        keys: The reader of those rows' keys.
+    """
+
     sides: RowSplit
-    by_content: bool  # False where an earlier run's split by order is kept
-    keys: KeyReader  # of the rows of --data-path
+    by_content: bool
+    keys: KeyReader
 
 
 class Separation(NamedTuple):
-    """What a run knows once its held-out rows are compared with all that it trains on."""
+    """What a run knows once its held-out rows are compared with all that it trains on.
+
+    Attributes:
+        stored: What the run folder keeps of the split, for the runs that go on from this one.
+        scored: The held-out rows that are scored. None if none is left.
+        split_is_safe: Whether none of the rows that --split picks by content was trained on.
+    """
 
     stored: StoredSplit
-    scored: ScoredRows | None  # None if no held-out row is left
-    split_is_safe: bool = False  # whether none of the rows that --split picks by content was trained on
+    scored: ScoredRows | None
+    split_is_safe: bool = False
 
 
 def choose_split(settings: Settings, rows: RowSet, world: World | None) -> Split:
-    """A run that goes on from another with the same rows and --split keeps that one's sides."""
+    """Divide the rows by --split. A run that goes on from one with the same rows and flag keeps its sides."""
     keys = KeyReader(rows, world)
     for run, identity in _earlier_runs(settings):
-        with _together(world):
+        with failing_together(world):
             sides = stored_sides(run, identity, rows, settings.split)
         if sides:
             return Split(sides, identity[BY_CONTENT], keys)
-    sides = divide_rows(rows, settings.split, lambda: list(keys.read(range(len(rows))).values()))
-    return Split(sides, True, keys)
+
+    def all_keys() -> list[Keys]:
+        return list(keys.read(range(len(rows))).values())
+
+    return Split(divide_rows(rows, settings.split, all_keys), by_content=True, keys=keys)
 
 
 def separate(
@@ -88,52 +116,77 @@ def separate(
     Raises:
         UserError: If a new run has no held-out row left.
     """
-    rows = split.keys.rows
+    stored = _record_split(settings, split, schedule, start, world, has_held_out=held_out is not None)
+    if not held_out:
+        return Separation(stored, None)
+
+    reader = split.keys
+    if held_out.rows is not reader.rows:
+        reader = KeyReader(held_out.rows, world, by_source_name=False)
+    held_out_keys = reader.read(held_out.lengths)
+    trained = set(stored.trained_keys)
+    seen = [index for index, keys in held_out_keys.items() if not trained.isdisjoint(keys)]
     resumes = start is not None and start.belongs_to(settings.save)
-    with _together(world):
-        stored = StoredSplit.read(start.path.parent) if start else None
-        trained = set(stored.trained_keys) if stored else set()
-        if start and held_out and not stored and not resumes:
+    _leave_unscored(held_out, seen, settings, resumes)
+    if not held_out.lengths:
+        return Separation(stored, None)
+
+    modified = _last_modified(held_out.rows) if settings.valid_data_path else 0
+    fingerprint = _fingerprint(held_out, held_out_keys)
+    scored = ScoredRows(held_out.rows, sorted(held_out.lengths), fingerprint, modified)
+    return Separation(stored, scored, split_is_safe=bool(settings.split and split.by_content and not seen))
+
+
+def _record_split(
+    settings: Settings,
+    split: Split,
+    schedule: Schedule,
+    start: Checkpoint | None,
+    world: World | None,
+    has_held_out: bool,
+) -> StoredSplit:
+    """The split, with the keys of every image that this run or the one of `start` trains on."""
+    rows = split.keys.rows
+    trained: set[str] = set()
+    rows_with_keys: set[int] = set()
+    with failing_together(world):
+        earlier = StoredSplit.read(start.path.parent) if start else None
+        if start and earlier:
+            trained = set(earlier.trained_keys)
+            if start.identity.get("data_path") == rows.fingerprint:
+                rows_with_keys = set(earlier.rows_with_keys)
+        elif start and has_held_out and not start.belongs_to(settings.save):
             trained = _keys_of_loaded_run(settings, start, rows)
-    same_rows = start is not None and start.identity.get("data_path") == rows.fingerprint
-    rows_with_keys = set(stored.rows_with_keys) if stored and same_rows else set()
-    reachable = _reachable_rows(settings, schedule, compared=held_out is not None)
+
+    reachable = _reachable_rows(settings, schedule, has_held_out)
     reachable |= split.keys.known.keys() & set(split.sides.training.tolist())
     for keys in split.keys.read(reachable - rows_with_keys).values():
         trained.update(keys)
     unused = np.setdiff1d(np.arange(len(rows)), np.concatenate(split.sides))
-    record = StoredSplit(
+    return StoredSplit(
         split.sides.held_out.tolist(), unused.tolist(), sorted(trained), sorted(rows_with_keys | reachable)
     )
-    if not held_out:
-        return Separation(record, None)
-    reader = split.keys if held_out.rows is rows else KeyReader(held_out.rows, world, by_source_name=False)
-    held_out_keys = reader.read(held_out.lengths)
-    seen = [index for index, keys in held_out_keys.items() if not trained.isdisjoint(keys)]
-    _leave_unscored(held_out, seen, settings, resumes)
-    if not held_out.lengths:
-        return Separation(record, None)
-    files = [file.path for file in held_out.rows.files if settings.valid_data_path and file.path.exists()]
-    modified = max((path.stat().st_mtime for path in files), default=0)
-    fingerprint = _fingerprint(held_out, held_out_keys)
-    scored = ScoredRows(held_out.rows, sorted(held_out.lengths), fingerprint, modified)
-    return Separation(record, scored, split_is_safe=bool(settings.split and split.by_content and not seen))
 
 
 def _earlier_runs(settings: Settings) -> Iterator[tuple[Path, Record]]:
     """Yield the folder and the identity of each run that this one goes on from, or replays."""
-    for folder in (settings.save, settings.load):
-        if folder and (checkpoint := folders.latest(folder)):
-            yield checkpoint.path.resolve().parent, checkpoint.identity
-            break
-    if settings.replay_rollouts:
-        path = settings.replay_rollouts.resolve()
-        for folder in (path, *path.parents[:2]):
-            if (folder / "rollouts").is_dir() and (config := read_run_config(folder)):
-                yield folder, config["identity"]
+    checkpoint = folders.latest(settings.save)
+    if not checkpoint and settings.load:
+        checkpoint = folders.latest(settings.load)
+    if checkpoint:
+        yield checkpoint.path.resolve().parent, checkpoint.identity
+    if not settings.replay_rollouts:
+        return
+    # The flag may name a run folder, its rollouts folder, or one file in that.
+    path = settings.replay_rollouts.resolve()
+    for folder in (path, *path.parents[:2]):
+        config = read_run_config(folder) if (folder / "rollouts").is_dir() else None
+        if config:
+            yield folder, config["identity"]
 
 
 def _keys_of_loaded_run(settings: Settings, start: Checkpoint, rows: RowSet) -> set[str]:
+    """The keys of the images that the run of --load trained on, where its folder does not list them."""
     run = start.path.parent
     keys = trained_keys(run, start.identity, rows)
     if keys is not None:
@@ -148,18 +201,25 @@ def _keys_of_loaded_run(settings: Settings, start: Checkpoint, rows: RowSet) -> 
     return set()
 
 
-def _reachable_rows(settings: Settings, schedule: Schedule, compared: bool) -> set[int]:
-    """With held-out rows, all that were checked, so that a longer run mostly scores the same ones."""
+def _reachable_rows(settings: Settings, schedule: Schedule, has_held_out: bool) -> set[int]:
+    """The indices of the rows that count as trained on: those that the run's steps will draw.
+
+    With held-out rows, all that were checked count, so that a longer run mostly scores the same ones.
+    """
     checked = schedule.checked.lengths
-    if settings.dry_run and not compared:
+    if settings.dry_run and not has_held_out:
         return set()
     draws = settings.train_iters * settings.global_batch_size
-    if compared or settings.replay_rollouts or draws >= len(checked):
+    if has_held_out or settings.replay_rollouts or draws >= len(checked):
         return set(checked)
-    return {row for step in range(1, settings.train_iters + 1) for _, row in schedule.rows(step)}
+    drawn: set[int] = set()
+    for step in range(1, settings.train_iters + 1):
+        drawn.update(row for _, row in schedule.rows(step))
+    return drawn
 
 
 def _leave_unscored(held_out: CheckedRows, seen: list[int], settings: Settings, resumes: bool) -> None:
+    """Turn the held-out rows at the indices `seen`, whose images are trained on, into faults."""
     if not seen:
         return
     trainers = f"--data-path, or --load {settings.load}," if settings.load else "--data-path"
@@ -172,17 +232,20 @@ def _leave_unscored(held_out: CheckedRows, seen: list[int], settings: Settings, 
         raise UserError(f"{summary}. Give --valid-data-path other images, or use --split 90,10.")
     log.warning("%s. They are not scored.", summary)
     for index in seen:
-        del held_out.lengths[index], held_out.good[index]
+        del held_out.lengths[index]
+        del held_out.good[index]
         held_out.faults[index] = f"{held_out.rows[index].where}: its image, or a copy of it, is trained on"
 
 
+def _last_modified(rows: RowSet) -> float:
+    """When the newest of the set's files was written, or 0 if none is on disk."""
+    return max((file.path.stat().st_mtime for file in rows.files if file.path.exists()), default=0)
+
+
 def _fingerprint(held_out: CheckedRows, keys: dict[int, Keys]) -> str:
+    """A hash of the scored rows' questions, answers and images."""
     digest = hashlib.sha256()
     for index in sorted(held_out.lengths):
         row = held_out.rows[index]
         digest.update(json.dumps([index, row.view().turns, row.answers, keys[index]]).encode())
     return digest.hexdigest()[:16]
-
-
-def _together(world: World | None) -> AbstractContextManager[None]:
-    return world.failing_together() if world else nullcontext()

@@ -4,11 +4,12 @@ import logging
 from bisect import bisect_left
 from dataclasses import replace
 
+from megatron_opdv.config.settings import Settings
 from megatron_opdv.distributed.world import World
-from megatron_opdv.run.image_scaling import SCALED_TO
 from megatron_opdv.training.planning.advice import fits
-from megatron_opdv.training.planning.plan import Plan
-from megatron_opdv.training.planning.room import free_memory_by_stage
+from megatron_opdv.training.planning.budget import free_memory_by_stage
+from megatron_opdv.training.planning.data import TrainingData
+from megatron_opdv.training.planning.workload import Workload
 
 log = logging.getLogger(__name__)
 
@@ -19,54 +20,56 @@ _SHORTEST_WITHOUT_RECOMPUTATION = 4096
 _LENGTH_STEP = 256
 
 
-def fit_images(plan: Plan, world: World | None) -> Plan:
-    """Settle the size of the run's images. Every rank calls this; a dry run has no `world`.
+def fit_images(workload: Workload, data: TrainingData, world: World | None) -> Settings:
+    """Settle the size of the run's images, in `data`. Every rank calls this; a dry run has no `world`.
 
-    Returns the plan with the target length in its identity. If the student's images are scaled, its
-    `max_pixels` is the largest that the student sees, which is how exports and `opdv eval` learn of it.
+    Returns:
+        The run's settings. If the student's images are scaled, their `max_pixels` is the largest that the
+        student sees, which is how exports and `opdv eval` learn of it.
     """
-    prompts = plan.data.prompts
-    if prompts.target_length is not None and not plan.data.scaling_is_settled:
-        _scale_for_gpu(plan, free_memory_by_stage(plan, world))
-    plan = replace(plan, identity=plan.identity | {SCALED_TO: prompts.target_length})
-    if prompts.target_length is None:
-        return plan
-    max_pixels = prompts.limit_for_export(plan.data.shapes())
-    _report(plan, max_pixels)
-    return replace(plan, settings=replace(plan.settings, max_pixels=max_pixels))
+    settings = workload.settings
+    if data.prompts.target_length is None:
+        return settings
+    if not data.scaling_is_settled:
+        _scale_for_gpu(workload, data, free_memory_by_stage(settings, world))
+    max_pixels = data.prompts.limit_for_export(data.shapes())
+    _report(settings, data, max_pixels)
+    return replace(settings, max_pixels=max_pixels)
 
 
-def _scale_for_gpu(plan: Plan, free_memory: list[float]) -> None:
-    """Lower the target length to the longest that fits. If none does, change nothing."""
-    if fits(plan, free_memory):
+def _scale_for_gpu(workload: Workload, data: TrainingData, free_memory: list[float]) -> None:
+    """Lower the target length of `data`'s prompts to the longest that fits. If none does, change nothing."""
+    if fits(workload, free_memory):
         return
-    data = plan.data
-    if plan.settings.layout.recompute_granularity == "full":
+    if workload.settings.layout.recompute_granularity == "full":
         shortest = _SHORTEST_WITH_RECOMPUTATION
     else:
         shortest = _SHORTEST_WITHOUT_RECOMPUTATION
     lengths = range(shortest, data.longest_prompt, _LENGTH_STEP)
 
     def is_too_long(length: int) -> bool:
-        return not fits(replace(plan, data=data.with_longest_prompt(length)), free_memory)
+        return not fits(workload.with_longest_prompt(length), free_memory)
 
     fitting = bisect_left(lengths, True, key=is_too_long)
     if not fitting:
         return
     before = data.prompts.target_length
     data.scale_to(lengths[fitting - 1])
-    if not fits(plan, free_memory):  # some prompt's text is too long, which smaller images do not help
+    scaled = replace(
+        workload, longest_prompt=data.longest_prompt, longest_training_prompt=data.longest_training_prompt
+    )
+    if not fits(scaled, free_memory):  # some prompt's text is too long, which smaller images do not help
         data.scale_to(before)
 
 
-def _report(plan: Plan, max_pixels: int | None) -> None:
-    data = plan.data
+def _report(settings: Settings, data: TrainingData, max_pixels: int | None) -> None:
+    """Tell the user how many rows have their images scaled down, and why."""
     scaled = 0
     for rows in data.checked_sets:
         scaled += sum(map(rows.row_check.scales_images, rows.good.values()))
     if not scaled:
         return
-    if data.prompts.target_length == plan.settings.max_prompt_length:
+    if data.prompts.target_length == settings.max_prompt_length:
         reason = "as --max-prompt-length asks"
     elif data.scaling_is_settled:
         reason = "as when this run began"

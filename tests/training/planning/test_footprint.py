@@ -10,30 +10,63 @@ from megatron_opdv.errors import UserError
 from megatron_opdv.methods.base import METHODS
 from megatron_opdv.models.families.registry import family_of
 from megatron_opdv.models.trainable import Trainable
-from megatron_opdv.training.planning import footprint
+from megatron_opdv.training.planning import budget, footprint
 from megatron_opdv.training.planning.activations import Activations
 from megatron_opdv.training.planning.arguments import parse_settings
-from megatron_opdv.training.planning.data import TrainingData
-from megatron_opdv.training.planning.plan import Plan
-from megatron_opdv.training.planning.room import check_dry_run
+from megatron_opdv.training.planning.workload import Workload
 from megatron_opdv.training.rollout_setup import max_sequences
 from tests.models.test_backbones import BACKBONES, true_config
 from tests.processes import ROOT, Forked
 
 RECIPES = {"Qwen3-VL-4B": "3vl_4b", "Qwen3-VL-8B": "3vl_8b", "Qwen3.5-4B": "35_4b", "Qwen3.5-9B": "35_9b"}
 REQUIRED = ["--hf-model=m", "--data-path=d", "--save=s"]
+PROMPT_TOKENS = 3366
+# Rows whose images cannot be made smaller, which is all that the advice asks of them.
+DATA = SimpleNamespace(
+    longest_prompt=PROMPT_TOKENS, replay=None, prompts=SimpleNamespace(limits_to_suggest=list)
+)
 
 
-def plan_of(name, *flags):
-    settings, config = parse_settings([*REQUIRED, "--dry-run", *flags]), true_config(name)
-    family, checked = family_of(config), SimpleNamespace(lengths={0: 3366})
-    prompts = SimpleNamespace(limits_to_suggest=list)
-    source, data = (
-        SimpleNamespace(tied=config.tie_word_embeddings),
-        TrainingData(prompts, prompts, SimpleNamespace(checked=checked), None, None, False),
+def workload_of(name, *flags):
+    """A dry run of the real backbone `name` with these flags, on prompts of the paper's length."""
+    settings = parse_settings([*REQUIRED, "--dry-run", *flags])
+    config = true_config(name)
+    method = METHODS[settings.method](settings)
+    return Workload(
+        settings=settings,
+        method=method,
+        trainable=Trainable.of(settings, family_of(config)),
+        tied=config.tie_word_embeddings,
+        teacher=None,
+        needs_sampler=method.samples,
+        longest_prompt=PROMPT_TOKENS,
+        longest_training_prompt=PROMPT_TOKENS,
     )
-    trainable = Trainable.of(settings, family)
-    return Plan(settings, source, family, trainable, METHODS[settings.method](settings), data, {}, None, [])
+
+
+def check_dry_run(workload):
+    budget.check_dry_run(workload, DATA)
+
+
+def recipe_flags(recipe):
+    """The trainer's flags under a Slurm recipe, on GPUs of 79 GiB with the servers elsewhere."""
+    script = (ROOT / f"slurm/opdv_qwen{recipe}.sh").read_text()
+    flags = " ".join(re.findall(r"RECIPE_FLAGS\+?=\((.*)\)", script)).split()
+    sizes = dict(re.findall(r"\{(TP|PP):=(\d+)", script))
+    flags.append(f"--tensor-model-parallel-size={sizes['TP']}")
+    flags.append(f"--pipeline-model-parallel-size={sizes.get('PP', 1)}")
+    if sizes["TP"] != "1":
+        flags.append("--sequence-parallel")
+    return [*flags, "--bf16", "--gpu-memory-gb=79", "--rollout-url=server"]
+
+
+def recomputed_layers(workload, stage, response_tokens):
+    """The text layers that --recompute-as-needed recomputes for one prompt with eight such responses."""
+    state = footprint.state(footprint.estimate(workload, stage))
+    free = footprint.planned_free_memory(workload.settings) - state
+    activations = Activations(workload.student, workload, stage)
+    text_layers, _ = activations.layers_to_recompute(PROMPT_TOKENS + 8 * response_tokens, 4 * 3350, free)
+    return text_layers
 
 
 @pytest.mark.fast
@@ -47,7 +80,7 @@ def plan_of(name, *flags):
     ],
 )
 def test_state_is_so_many_bytes_for_each_of_transformers_parameters(flags, each):
-    sizes = footprint.estimate(plan_of("Qwen3-VL-4B", "--vision-encoder=trained", *flags.split()), 0)
+    sizes = footprint.estimate(workload_of("Qwen3-VL-4B", "--vision-encoder=trained", *flags.split()), 0)
     assert (
         sum(sizes[name] for name in ("weights", "gradients", "optimizer", "teacher"))
         == each * BACKBONES["Qwen3-VL-4B"][-1]
@@ -56,30 +89,24 @@ def test_state_is_so_many_bytes_for_each_of_transformers_parameters(flags, each)
 
 @pytest.mark.fast
 def test_stages_share_the_weights_and_recomputation_saves_activations():
-    whole = footprint.estimate(plan_of("Qwen3-VL-8B"), 0)
-    cut = plan_of("Qwen3-VL-8B", "--pipeline-model-parallel-size=3")
+    whole = footprint.estimate(workload_of("Qwen3-VL-8B"), 0)
+    cut = workload_of("Qwen3-VL-8B", "--pipeline-model-parallel-size=3")
     assert sum(footprint.estimate(cut, stage)["weights"] for stage in range(3)) == whole["weights"]
-    lean = footprint.estimate(plan_of("Qwen3-VL-8B", "--recompute-granularity=full"), 0)
+    lean = footprint.estimate(workload_of("Qwen3-VL-8B", "--recompute-granularity=full"), 0)
     assert lean["activations"] < whole["activations"] / 4
 
 
 @pytest.mark.fast
 @pytest.mark.parametrize("name", RECIPES)
-def test_each_recipe_fits_and_a_typical_pack_recomputes_less(name):
-    script = (ROOT / f"slurm/opdv_qwen{RECIPES[name]}.sh").read_text()
-    tensor = int(re.search(r"TP:=(\d)", script)[1])
-    flags = " ".join(re.findall(r"RECIPE_FLAGS\+?=\((.*)\)", script)).split()
-    flags += [f"--tensor-model-parallel-size={tensor}", *["--sequence-parallel"] * (tensor > 1), "--bf16"]
-    plan = plan_of(name, *flags, "--world-size=6", "--gpu-memory-gb=79", "--rollout-url=server")
-    sizes, room = footprint.estimate(plan, 0), footprint.planned_room(plan)
-    state, layers = footprint.state(sizes), plan.family.text.num_hidden_layers
-    typical, fullest = (
-        Activations(plan, 0).layers_to_recompute(3366 + 8 * n, 4 * 3350, room - state) for n in (141, 1024)
-    )
-    print(
-        f"{name}: state {state / 2**30:.0f} GiB; of {layers} layers recomputes {typical[0]} to {fullest[0]}"
-    )
-    assert footprint.peak(sizes) < room and typical[0] < fullest[0] < layers
+def test_each_recipe_fits_and_would_not_without_its_recomputation(name):
+    flags = [*recipe_flags(RECIPES[name]), "--world-size=6"]
+    workload = workload_of(name, *flags)
+    check_dry_run(workload)
+    without = [flag for flag in flags if flag != "--recompute-as-needed"]
+    with pytest.raises(UserError, match="It fits with --recompute-as-needed"):
+        check_dry_run(workload_of(name, *without))
+    layers = workload.student.family.text.num_hidden_layers
+    assert recomputed_layers(workload, 0, 141) < recomputed_layers(workload, 0, 1024) < layers
 
 
 @pytest.mark.fast
@@ -105,43 +132,29 @@ def test_a_users_own_recomputation_wins_over_the_recipes():
 )
 def test_a_4b_model_fits_one_card_with_the_flags_that_a_dry_run_names(name, card, flags, limit):
     with pytest.raises(UserError, match=f"It fits with {flags}\\."):
-        check_dry_run(plan_of(name, f"--gpu-memory-gb={card}"))
-    plan = plan_of(name, f"--gpu-memory-gb={card}", *flags.split())
-    check_dry_run(plan)
-    for room in None, footprint.planned_room(plan):
-        sizes = footprint.estimate(plan, 0, room)
+        check_dry_run(workload_of(name, f"--gpu-memory-gb={card}"))
+    workload = workload_of(name, f"--gpu-memory-gb={card}", *flags.split())
+    check_dry_run(workload)
+    for free in None, footprint.planned_free_memory(workload.settings):
+        sizes = footprint.estimate(workload, 0, free)
         assert sizes["sampler"] > 2**30 and footprint.peak(sizes) < limit * 2**30
 
 
 @pytest.mark.fast
 def test_a_colocated_server_is_given_no_more_sequences_than_it_has_states_for():
-    plan = plan_of("Qwen3.5-4B", "--bf16", "--colocate-rollouts", "--world-size=4")
+    workload = workload_of("Qwen3.5-4B", "--bf16", "--colocate-rollouts", "--world-size=4")
     weights = 2 * BACKBONES["Qwen3.5-4B"][-1]
     state = 24 * 32 * 128 * 128 * 4  # recurrent layers, heads, a head's matrix, and float32
-    counts = {room: max_sequences(plan, room * 2**30) for room in (14, 20, 70)}
+    counts = {room: max_sequences(workload, room * 2**30) for room in (14, 20, 70)}
     assert 8 <= counts[14] < counts[20] < counts[70] == 256
     assert all(weights + count * state < room * 2**30 for room, count in counts.items())
 
 
 @pytest.mark.fast
 def test_the_30b_recipe_fits_its_four_nodes():
-    script = (ROOT / "slurm/opdv_qwen3vl_30b.sh").read_text()
-    flags = " ".join(re.findall(r"RECIPE_FLAGS\+?=\((.*)\)", script)).split()
-    flags += [
-        f"--pipeline-model-parallel-size={re.search(r'PP:=(.)', script)[1]}",
-        "--bf16",
-        "--rollout-url=server",
-    ]
-    plan = plan_of("Qwen3-VL-30B-A3B", *flags, "--world-size=24", "--gpu-memory-gb=79")
-    check_dry_run(plan)
-    sizes = [footprint.estimate(plan, stage) for stage in range(3)]
-    for stage, each in enumerate(sizes):
-        state = footprint.state(each)
-        free = footprint.planned_room(plan) - state
-        layers = [
-            Activations(plan, stage).layers_to_recompute(3366 + 8 * n, 4 * 3350, free)[0] for n in (141, 1024)
-        ]
-        print(f"stage {stage}: state {state / 2**30:.0f} GiB; recomputes {layers[0]} to {layers[1]} layers")
+    workload = workload_of("Qwen3-VL-30B-A3B", *recipe_flags("3vl_30b"), "--world-size=24")
+    check_dry_run(workload)
+    sizes = [footprint.estimate(workload, stage) for stage in range(3)]
     # All 24 ranks together hold Adam's moments and the float32 weights exactly once.
     assert 8 * sum(each["optimizer"] for each in sizes) == pytest.approx(
         12 * BACKBONES["Qwen3-VL-30B-A3B"][-1]

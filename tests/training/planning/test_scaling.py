@@ -14,12 +14,10 @@ from megatron_opdv.checkpoint.folders import MANIFEST
 from megatron_opdv.data.views import Sample, original_view
 from megatron_opdv.errors import UserError
 from megatron_opdv.run.image_scaling import SCALED_TO
-from megatron_opdv.training.planning import footprint
+from megatron_opdv.training.planning import budget, footprint
 from megatron_opdv.training.planning.arguments import parse_settings
 from megatron_opdv.training.planning.footprint import GIB, RESERVED, USABLE
 from megatron_opdv.training.planning.plan import plan_dry_run
-from megatron_opdv.training.planning.room import check_dry_run
-from megatron_opdv.training.planning.scaling import fit_images
 from tests.data.samples import check, noise, write_jsonl
 from tests.models.test_backbones import true_config
 from tests.processes import Forked
@@ -29,7 +27,12 @@ ROW = {"images": ["photo.png"], "problem": "What is it?", "bbox": [10, 10, 40, 4
 
 
 def planned(*flags):
-    return fit_images(plan_dry_run(parse_settings([*map(str, flags), "--dry-run"])), None)
+    """The plan of a dry run with these flags."""
+    return plan_dry_run(parse_settings([*map(str, flags), "--dry-run"]))
+
+
+def check_dry_run(plan):
+    budget.check_dry_run(plan.workload, plan.data)
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +69,9 @@ def test_the_readmes_command_takes_a_phones_photo(true_size, caplog):
 def test_a_smaller_gpu_gets_smaller_images_and_small_images_stay(true_size, caplog):
     flags = *true_size("Qwen3-VL-4B", (4032, 3024)), *README_FLAGS
     roomy = planned(*flags)
-    too_small = (footprint.peak(footprint.estimate(roomy, 0, room=0)) + RESERVED) / USABLE / GIB - 0.5
+    too_small = (
+        footprint.peak(footprint.estimate(roomy.workload, 0, free_memory=0)) + RESERVED
+    ) / USABLE / GIB - 0.5
     plan = planned(*flags, f"--gpu-memory-gb={too_small}")
     check_dry_run(plan)
     assert 2048 < plan.data.longest_prompt < roomy.data.longest_prompt and "fits this GPU" in caplog.text

@@ -1,0 +1,68 @@
+"""The student's output head over one pack, as a method's `loss` gets it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_opdv.errors import UserError
+from megatron_opdv.loss import HeadOutput, distill, policy_loss
+from megatron_opdv.training.batches.batch import Target
+
+
+@dataclass(frozen=True)
+class PackHead:
+    """Implements `methods.Head` with the fused losses, for the R response tokens of a pack.
+
+    Attributes:
+        hidden: The student's hidden states that predict them, [R, hidden].
+        weight: This rank's shard of the student's output layer, [vocabulary shard, hidden].
+        teacher_weight: The same of the teacher, if there is one.
+        targets: What the teacher gave each of the pack's groups.
+        labels: The tokens' ids, [R].
+        token_weights: Each token's weight in the whole step's loss, [R].
+        old_logprobs: The sampler's log-probabilities [R], if it drew them before the last update.
+        options: The losses' keyword arguments on how the vocabulary is sharded and the gradient is kept.
+    """
+
+    hidden: Tensor
+    weight: Tensor
+    teacher_weight: Tensor | None
+    targets: list[Target]
+    labels: Tensor
+    token_weights: Tensor
+    old_logprobs: Tensor | None
+    options: dict[str, Any]
+
+    def distill(self, top_k: int, alpha: float) -> HeadOutput:
+        """Return the weighted top-k divergence from the teacher's distribution after its first view."""
+        hidden = [target.teacher_hidden for target in self.targets if target.teacher_hidden is not None]
+        lse = [target.teacher_lse for target in self.targets if target.teacher_lse is not None]
+        if self.teacher_weight is None or len(hidden) != len(self.targets):
+            raise UserError("a method that distils must have a teacher, and give it a view of every row.")
+        return distill(
+            self.hidden,
+            self.weight,
+            torch.cat(hidden),
+            self.teacher_weight,
+            self.token_weights,
+            token_ids=self.labels,
+            teacher_lse=torch.cat(lse),
+            rollout_logprobs=self.old_logprobs,
+            top_k=top_k,
+            alpha=alpha,
+            **self.options,
+        )
+
+    def policy(self, clip: tuple[float, float] | None = None) -> HeadOutput:
+        """Return the weighted policy-gradient loss of the tokens; with `clip`, PPO's clipped one."""
+        return policy_loss(
+            self.hidden,
+            self.weight,
+            self.labels,
+            self.token_weights,
+            old_logprobs=self.old_logprobs if clip else None,
+            clip=clip,
+            **self.options,
+        )
