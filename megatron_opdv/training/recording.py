@@ -73,7 +73,7 @@ class Recording:
         """Write the step's rollouts, and return its metrics. Only rank 0's cover all replicas."""
         local_records = []
         if self._world.dims.is_stage_leader:  # only the last stage has targets
-            for group, target in targets.of.items():
+            for group, target in targets.by_group.items():
                 local_records += self._rollout_records(batch.step, group, target)
 
         records = []

@@ -124,7 +124,7 @@ class Student:
             hidden=hidden,
             weight=self.model.head_weight,
             teacher_weight=targets.teacher_head,
-            targets=[targets.of[group] for group in groups],
+            targets=[targets.by_group[group] for group in groups],
             labels=pack.labels,
             token_weights=token_weights.to(hidden.device, non_blocking=True),
             old_logprobs=sampler_logprobs if batch.stale else None,
@@ -142,7 +142,9 @@ class Student:
 
     def _token_weights(self, groups: list[Group], batch: Batch, targets: Targets) -> Tensor:
         """Each response token's weight in the step's loss on this rank: [response tokens], on the host."""
-        weights = torch.cat([targets.of[group].weights / self._divisors(group, batch) for group in groups])
+        weights = torch.cat(
+            [targets.by_group[group].weights / self._divisors(group, batch) for group in groups]
+        )
         context = self._world.dims.context
         if context.size == 1:
             return weights

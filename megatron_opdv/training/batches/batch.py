@@ -100,11 +100,11 @@ class Targets:
     """The targets of a batch.
 
     Attributes:
-        of: The target of each group.
+        by_group: The target of each group.
         teacher_head: The output layer's weight, which makes logits of the teacher's hidden states.
     """
 
-    of: dict[Group, Target]
+    by_group: dict[Group, Target]
     teacher_head: Tensor | None
 
 
