@@ -6,7 +6,7 @@ from collections import defaultdict
 from megatron_opdv.data.boxes import Size
 from megatron_opdv.data.images import exif_orientation, image_size
 from megatron_opdv.data.types import Box
-from megatron_opdv.labelling.photos import Annotation, Photo, Remark, looks_like_fractions
+from megatron_opdv.labelling.photos import Annotation, Photo, Remark, clean_name, looks_like_fractions
 from megatron_opdv.labelling.regions import MAX_AREA_SHARE
 
 UPRIGHT = "upright"
@@ -64,11 +64,12 @@ def labelled_boxes(
     labels: dict[Box, list[str]] = defaultdict(list)
     left_out = []
     for annotation in photo.annotations or ():
+        label = clean_name(annotation.label)
         box = _in_pixels(annotation.box, size, photo.fractions, orientation)
         x1, y1, x2, y2 = box
         area = (x2 - x1) * (y2 - y1)
         reason = _why_unusable(annotation, area, photo.fractions)
-        if not reason and annotation.label in labels.get(box, ()):
+        if not reason and label in labels.get(box, ()):
             reason = "boxes that repeat another"
         if not reason and small_only and area > MAX_AREA_SHARE * math.prod(size):
             reason = "boxes over a tenth of their image, which need no zoom"
@@ -76,7 +77,7 @@ def labelled_boxes(
             shown = ", ".join(f"{value:g}" for value in annotation.box)
             left_out.append(Remark(reason, f"{photo.where}, box [{shown}]"))
         else:
-            labels[box].append(annotation.label)
+            labels[box].append(label)
 
     usable = {}
     for box, names in labels.items():

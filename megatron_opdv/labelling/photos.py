@@ -1,6 +1,7 @@
 """What every source gives: photos, with their labelled boxes where it has any."""
 
 import math
+import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -63,6 +64,15 @@ type Entry = Photo | Remark  # what a source gives: a photo, or why something is
 def image_not_found(name: str, where: str | Path) -> Remark:
     """Return the remark on a missing image, which the annotation at `where` calls `name`."""
     return Remark("images that were not found (--images names their folder)", f"{where}: {name[:200]!r}")
+
+
+def clean_name(name: str) -> str:
+    """Give one spelling to labels and file names that look the same.
+
+    macOS stores an accent as a separate character, and text from a web page has no-break spaces.
+    """
+    composed = unicodedata.normalize("NFC", name)
+    return " ".join(composed.split())
 
 
 def parse_number(value: object, what: str, where: str | Path) -> float:

@@ -14,7 +14,7 @@ from megatron_opdv.labelling.formats import detect, pdf
 from megatron_opdv.labelling.formats.coco import is_annotations_folder, read_coco
 from megatron_opdv.labelling.formats.files import Folders, is_image
 from megatron_opdv.labelling.formats.labelme import read_labelme
-from megatron_opdv.labelling.formats.splits import split_of_folders
+from megatron_opdv.labelling.formats.splits import split_of_file, split_of_folders
 from megatron_opdv.labelling.formats.voc import read_voc
 from megatron_opdv.labelling.formats.yolo import read_yolo
 from megatron_opdv.labelling.formats.yolo_folder import read_yolo_folder
@@ -162,6 +162,7 @@ class Source:
         if chosen == detect.LABELME:
             return self._with_unlabelled(read_labelme(paths, folders))
         if chosen == detect.COCO:
+            self._note_damaged_splits(files, paths)
             return self._with_unlabelled(self._read_coco(paths))
         if len(paths) > 1:
             raise UserError(f"{self.path} has both {paths[0]} and {paths[1]}; give the one that you mean")
@@ -197,6 +198,14 @@ class Source:
         for path in folders.walk(folders.images):
             if is_image(path) and hash(path) not in named:
                 yield Photo(path, ())
+
+    def _note_damaged_splits(self, files: list[Path], coco_files: list[Path]) -> None:
+        """Add a note on each file such as val.json that breaks before it shows whether it is COCO."""
+        for file in files:
+            if file.suffix.lower() != ".json" or file in coco_files or not split_of_file(file.stem):
+                continue
+            if error := detect.json_error(file):
+                self.notes.append(f"a file is not read: {error}")
 
     def _note_labels_nearby(self) -> None:
         """Add a note if the source is a data set's folder of images, and its labels lie beside it."""

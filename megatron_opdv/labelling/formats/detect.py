@@ -40,6 +40,17 @@ def json_format(path: Path) -> str | None:
     return None
 
 
+def json_error(path: Path) -> str | None:
+    """Return the message on a .json file that does not parse, and None for any other file."""
+    if path.suffix.lower() != ".json" or not path.is_file():
+        return None
+    try:
+        list(top_level_keys(path))
+    except UserError as error:
+        return str(error)
+    return None
+
+
 def find_annotations(files: list[Path], folders: Folders) -> dict[str, list[Path]]:
     """Sort a folder's annotation files by format.
 
@@ -92,12 +103,15 @@ def refuse_unread_labels(files: list[Path], folders: Folders) -> None:
         why = _sign_of_labels(file, folders, names, stems)
         if is_image(file) and file.stem in photo_stems and _is_in_mask_folder(file, folders):
             why = "it lies in a folder of masks and is named like a photo"
-        if why:
-            raise UserError(
-                f"{file} seems to hold labels, as {why}, but is not COCO, Pascal VOC, YOLO or LabelMe. "
-                "Export the boxes as one of those, or pass --ignore-labels to read the images alone. "
-                "Rows with questions need no `opdv data make`: train on their file."
-            )
+        if not why:
+            continue
+        if error := json_error(file):
+            raise UserError(f"{error}, or pass --ignore-labels to read the images alone")
+        raise UserError(
+            f"{file} seems to hold labels, as {why}, but is not COCO, Pascal VOC, YOLO or LabelMe. "
+            "Export the boxes as one of those, or pass --ignore-labels to read the images alone. "
+            "Rows with questions need no `opdv data make`: train on their file."
+        )
 
 
 def _is_in_mask_folder(image: Path, folders: Folders) -> bool:

@@ -6,6 +6,7 @@ from functools import lru_cache
 from pathlib import Path, PureWindowsPath
 
 from megatron_opdv.errors import UserError
+from megatron_opdv.labelling.photos import clean_name
 
 LOSSY_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".heic", ".heif", ".hif")
 IMAGE_SUFFIXES = (*LOSSY_SUFFIXES, ".png", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".jp2")
@@ -32,7 +33,7 @@ class Folders:
         self.source = source
         self.images = images or source
         self._allowed = (source.resolve(), self.images.resolve())
-        self._names_in = lru_cache(8)(_names_by_casefold)
+        self._names_in = lru_cache(8)(_names_by_key)
 
     def require_inside(self, path: Path) -> Path:
         """Return the path, or raise a UserError if a link leads it out of both folders."""
@@ -132,9 +133,9 @@ class Folders:
         return self.require_inside(Path(os.path.normpath(literal)))
 
     def find_in_folder(self, folder: Path, name: str) -> Path | None:
-        """Find a folder's entry under that name, or else under the name in another letter case."""
+        """Find a folder's entry under that name, or else in another letter case or Unicode spelling."""
         if not (folder / name).exists():
-            name = self._names_in(folder).get(name.casefold(), "")
+            name = self._names_in(folder).get(_name_key(name), "")
         return self.require_inside(folder / name) if name else None
 
     def _image_folders_of(self, annotation: Path) -> list[Path]:
@@ -167,10 +168,15 @@ class Folders:
         return any(real.is_relative_to(folder) for folder in self._allowed)
 
 
-def _names_by_casefold(folder: Path) -> dict[str, str]:
+def _name_key(name: str) -> str:
+    return clean_name(name).casefold()
+
+
+def _names_by_key(folder: Path) -> dict[str, str]:
     if not folder.is_dir():
         return {}
-    return {name.casefold(): name for name in sorted(os.listdir(folder))}  # noqa: PTH208 (no Path for each)
+    names = sorted(os.listdir(folder))  # noqa: PTH208 (a Path for each would be slower)
+    return {_name_key(name): name for name in names}
 
 
 def _raise(error: OSError) -> None:

@@ -17,6 +17,7 @@ from megatron_opdv.labelling.photos import (
     Entry,
     Photo,
     box_around_rotated,
+    clean_name,
     image_not_found,
     parse_number,
     stated_size,
@@ -47,7 +48,7 @@ def read_voc(files: list[Path], folders: Folders) -> Iterator[Entry]:
         for folder in path.parents:
             if folder.name.lower() == "annotations" and folder.parent.is_relative_to(folders.source):
                 name = path.relative_to(folder).with_suffix("").as_posix()
-                split = read_image_sets(folder.parent).get(name, split)
+                split = read_image_sets(folder.parent).get(clean_name(name), split)
         yield Photo(
             path=image,
             annotations=tuple(annotations),
@@ -73,7 +74,7 @@ def _read_image_sets(folders: Folders, root: Path) -> dict[str, str]:
     for path in sorted([*root.glob("ImageSets/*.txt"), *root.glob("ImageSets/Main/*.txt")]):
         if split := split_named_strictly(path.stem):
             lines = folders.read_lines(path, MAX_LIST_BYTES)
-            listed[split].update(name for _, name in lines if name)
+            listed[split].update(clean_name(name) for _, name in lines if name)
     return splits_by_member(listed)
 
 

@@ -55,12 +55,16 @@ def read_yolo(path: Path, folders: Folders) -> Iterator[Entry]:
 
 def read_settings(path: Path, folders: Folders) -> dict[str, Any]:
     """Return what a data.yaml holds. Any other file is a UserError."""
+    data = folders.read_bytes(path, MAX_BYTES)
     try:
         # This loader runs nothing and leaves every value as text, so a class named `no` or `007` stays so.
-        content = yaml.load(folders.read_bytes(path, MAX_BYTES), yaml.BaseLoader)
+        content = yaml.load(data, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         cause = " ".join(str(error).split())
-        raise UserError(f"{path} is not YAML in UTF-8 ({cause}); correct it") from None
+        fix = "correct it"
+        if "\N{NO-BREAK SPACE}".encode() in data:  # no editor shows it, and YAML's message does not either
+            fix += ", and replace its no-break spaces by plain ones"
+        raise UserError(f"{path} is not YAML in UTF-8 ({cause}); {fix}") from None
     if not isinstance(content, dict) or not isinstance(content.get("names"), list | dict):
         raise UserError(
             f"{path} lists no `names`; give YOLO's data.yaml, with `train` and the classes' `names`"
