@@ -63,14 +63,14 @@ def _check_attention(name: str, device: torch.device) -> CheckResult:
 
 def _attention_error(shape: AttentionShape, device: torch.device) -> float:
     """The largest relative error, against float64, of the kernel that was chosen for this head size."""
-    kernel = chosen.attention.get(shape.size)
+    kernel = chosen.attention.get(shape.head_size)
     if isinstance(kernel, CudnnAttention):
-        kernel = CudnnAttention(least_work=0)  # or it would leave these short spans to FlashAttention 2
+        kernel = CudnnAttention(min_work=0)  # or it would leave these short spans to FlashAttention 2
     ours = kernel_errors.on_segments(partial(segment_attention, causal=shape.causal, kernel=kernel))
     formula = partial(formulas.on_packed_row, partial(formulas.attention, causal=shape.causal))
-    query_shape = (shape.group, shape.size)
-    key_shape = (1, shape.size)
-    inputs = kernel_errors.draw(BF16, query_shape, key_shape, key_shape)
+    query_shape = (shape.group_size, shape.head_size)
+    key_shape = (1, shape.head_size)
+    inputs = kernel_errors.random_inputs(BF16, query_shape, key_shape, key_shape)
     return error_with_gradients(ours, formula, inputs, device, torch.float64)
 
 

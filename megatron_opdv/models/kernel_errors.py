@@ -16,29 +16,36 @@ from megatron_opdv.models.kernels.decode_attention import DecodeSpans, KeysAndVa
 from megatron_opdv.models.kernels.segments import Segments
 
 CPU = torch.device("cpu")
+# The lengths in the packed row that the problems use: each prompt's, and those of its responses.
 # cuDNN pads the first prompt, takes the second as it is, and leaves the third to FlashAttention 2.
 PROMPTS = [700, 256, 61]
 RESPONSES = [[70, 1, 9], [33, 12], [5]]
-TOKENS = sum(PROMPTS) + sum(map(sum, RESPONSES))
+TOKENS = sum(PROMPTS) + sum(sum(lengths) for lengths in RESPONSES)
 
 
 class AttentionShape(NamedTuple):
-    size: int  # of a head
-    group: int  # query heads for each key head
+    """What decides whether an attention kernel works for a layer."""
+
+    head_size: int
+    group_size: int  # query heads for each key head
     causal: bool
 
     @staticmethod
     def of(family: Family) -> list["AttentionShape"]:
-        """The language model's, and the encoder's."""
+        """Return the shapes of the family's language model and of its vision encoder."""
         text = family.text
         vision = family.vision
+        text_group_size = text.num_attention_heads // text.num_key_value_heads
+        vision_head_size = vision.hidden_size // vision.num_attention_heads
         return [
-            AttentionShape(text.head_dim, text.num_attention_heads // text.num_key_value_heads, True),
-            AttentionShape(vision.hidden_size // vision.num_attention_heads, 1, False),
+            AttentionShape(text.head_dim, text_group_size, causal=True),
+            AttentionShape(vision_head_size, group_size=1, causal=False),
         ]
 
 
 class RecurrentShape(NamedTuple):
+    """The heads of a Gated DeltaNet layer, and the size of each."""
+
     key_heads: int
     value_heads: int
     key_size: int
@@ -46,7 +53,7 @@ class RecurrentShape(NamedTuple):
 
     @staticmethod
     def of(family: Family, tensor_ranks: int) -> "RecurrentShape":
-        """With a rank's true numbers of heads, as flash-linear-attention tunes itself for those."""
+        """Return the shape on one of `tensor_ranks`, as flash-linear-attention tunes itself for that."""
         text = family.text
         return RecurrentShape(
             text.linear_num_key_heads // tensor_ranks,
@@ -59,88 +66,115 @@ class RecurrentShape(NamedTuple):
 def attention(
     kernel: AttentionKernel, shape: AttentionShape, dtype: torch.dtype, device: torch.device
 ) -> float:
-    """In the output and the gradients."""
+    """Return the error of `kernel` on a packed row, in the output and the gradients."""
     attend = on_segments(partial(segment_attention, causal=shape.causal, kernel=kernel))
-    inputs = draw(dtype, (2 * shape.group, shape.size), (2, shape.size), (2, shape.size))
-    return error_with_gradients(attend, attend, inputs, device)
+    return error_with_gradients(attend, attend, _attention_inputs(shape, dtype), device)
 
 
 def decoding(shape: AttentionShape, dtype: torch.dtype, device: torch.device) -> float:
-    """For one token of three responses, whose caches are part full."""
+    """Return the error of `decode_attention` for one token of three responses, whose caches are part full."""
     prompt_lengths = [9, 140]
     response_counts = [2, 1]
     rows = sum(response_counts)
     capacity = 160
-    length = 70
-    q, keys, values = draw(dtype, (2 * shape.group, shape.size), (2, shape.size), (2, shape.size))
+    used_length = 70
+    q, keys, values = _attention_inputs(shape, dtype)
 
     def attend(device: torch.device, dtype: torch.dtype) -> Tensor:
-        caches = [tensor.to(device, dtype) for tensor in (keys, values)]
+        caches = [keys.to(device, dtype), values.to(device, dtype)]
         prompts = [cache[-sum(prompt_lengths) :].clone() for cache in caches]
         responses = [cache[: rows * capacity].unflatten(0, (rows, capacity)) for cache in caches]
         return decode_attention(
             q[:rows].to(device, dtype),
             KeysAndValues(*prompts),
             KeysAndValues(*responses),
-            torch.full((rows,), length, dtype=torch.int32, device=device),
-            DecodeSpans(prompt_lengths, response_counts, capacity, shape.group, device),
+            torch.full((rows,), used_length, dtype=torch.int32, device=device),
+            DecodeSpans(prompt_lengths, response_counts, capacity, shape.group_size, device),
         )
 
-    return largest_error([attend(device, dtype)], [attend(CPU, torch.float32)])
+    result = attend(device, dtype)
+    reference = attend(CPU, torch.float32)
+    return largest_error([result], [reference])
 
 
 def delta_rule(shape: RecurrentShape, dtype: torch.dtype, device: torch.device, gradients: bool) -> float:
+    """Return the error of the gated delta rule on a packed row: in the output, and if asked the gradients."""
     kernel = on_segments(recurrence.forked_delta_rule)
     inputs = delta_rule_inputs(shape, dtype)
     if gradients:
         return error_with_gradients(kernel, kernel, inputs, device)
     result = kernel(*(tensor.to(device) for tensor in inputs))
-    return largest_error([result], [kernel(*(tensor.float() for tensor in inputs))])
+    reference = kernel(*(tensor.float() for tensor in inputs))
+    return largest_error([result], [reference])
 
 
 def delta_step(shape: RecurrentShape, dtype: torch.dtype, device: torch.device) -> float:
-    """In the outputs of four tokens of three sequences, and in the state that they leave."""
-    rows = 3
-    inputs = [tensor[: 4 * rows].split(rows) for tensor in delta_rule_inputs(shape, dtype)]
+    """Return the error of four steps of the gated delta rule on three sequences, in the outputs and state."""
+    sequences = 3
+    steps = 4
+    inputs = delta_rule_inputs(shape, dtype)
 
     def run(device: torch.device) -> list[Tensor]:
-        state = torch.zeros(rows, shape.value_heads, shape.key_size, shape.value_size, device=device)
-        outputs = [
-            recurrence.delta_step(state, *(tensor.to(device) for tensor in token))
-            for token in zip(*inputs, strict=True)
-        ]
+        state = torch.zeros(sequences, shape.value_heads, shape.key_size, shape.value_size, device=device)
+        outputs = []
+        for step in range(steps):
+            rows = slice(step * sequences, (step + 1) * sequences)
+            step_inputs = [tensor[rows].to(device) for tensor in inputs]
+            outputs.append(recurrence.delta_step(state, *step_inputs))
         return [*outputs, state]
 
     return largest_error(run(device), run(CPU))
 
 
 def grouped_product(dtype: torch.dtype, device: torch.device) -> float:
-    """With odd counts of tokens, and with experts that get none: first, last and between."""
-    counts = [0, 1, 0, 129, TOKENS - 137, 7, 0]
-    x, weights = draw(dtype, (64,), (64,))
-    weights = weights[: len(counts) * 96].unflatten(0, (-1, 96))
+    """Return the error of the experts' grouped matrix product, in the output and the gradients.
 
-    def plain(x: Tensor, weights: Tensor) -> Tensor:
-        return torch.cat([rows @ weight.T for rows, weight in zip(x.split(counts), weights, strict=True)])
+    The experts get odd counts of tokens, and some get none: the first, the last and one between.
+    """
+    token_counts = [0, 1, 0, 129, TOKENS - 137, 7, 0]
+    in_features = 64
+    out_features = 96
+    x, weight_rows = random_inputs(dtype, (in_features,), (in_features,))
+    weights = weight_rows[: len(token_counts) * out_features].unflatten(0, (-1, out_features))
 
-    ends = torch.tensor(counts).cumsum(0, dtype=torch.int32).to(device)
-    return error_with_gradients(partial(experts.grouped_product, ends=ends), plain, [x, weights], device)
+    def expert_by_expert(x: Tensor, weights: Tensor) -> Tensor:
+        products = [rows @ weight.T for rows, weight in zip(x.split(token_counts), weights, strict=True)]
+        return torch.cat(products)
+
+    ends = torch.tensor(token_counts).cumsum(0, dtype=torch.int32).to(device)
+    kernel = partial(experts.grouped_product, ends=ends)
+    return error_with_gradients(kernel, expert_by_expert, [x, weights], device)
 
 
-def draw(dtype: torch.dtype, *shapes: tuple[int, ...]) -> list[Tensor]:
-    """A random tensor of [TOKENS, *shape] for each shape, the same at every call."""
+def random_inputs(dtype: torch.dtype, *shapes: tuple[int, ...]) -> list[Tensor]:
+    """Return a random tensor of [TOKENS, *shape] on the CPU for each shape, the same at every call."""
     generator = torch.Generator().manual_seed(0)
     return [torch.randn(TOKENS, *shape, generator=generator).to(dtype) for shape in shapes]
 
 
 def delta_rule_inputs(shape: RecurrentShape, dtype: torch.dtype) -> list[Tensor]:
-    """q, k, v, g and β."""
-    keys = shape.key_heads, shape.key_size
-    heads = (shape.value_heads,)
-    q, k, v, g, beta = draw(dtype, keys, keys, (shape.value_heads, shape.value_size), heads, heads)
-    return [q, k, v, -g.float().abs() / 20, beta.sigmoid()]
+    """Return random q, k, v, g and β for TOKENS tokens, with a slow decay g and with β between 0 and 1."""
+    key_shape = (shape.key_heads, shape.key_size)
+    value_shape = (shape.value_heads, shape.value_size)
+    gate_shape = (shape.value_heads,)
+    q, k, v, g, beta = random_inputs(dtype, key_shape, key_shape, value_shape, gate_shape, gate_shape)
+    log_decay = -g.float().abs() / 20
+    return [q, k, v, log_decay, beta.sigmoid()]
 
 
 def on_segments(kernel: Kernel) -> Kernel:
-    """Give a kernel the Segments of PROMPTS and RESPONSES as its last positional argument."""
-    return lambda *tensors: kernel(*tensors, Segments(PROMPTS, RESPONSES, tensors[0].device))
+    """Wrap `kernel`, so that it gets the Segments of PROMPTS and RESPONSES after its tensors."""
+
+    def run(*tensors: Tensor) -> Tensor:
+        segments = Segments(PROMPTS, RESPONSES, tensors[0].device)
+        return kernel(*tensors, segments)
+
+    return run
+
+
+def _attention_inputs(shape: AttentionShape, dtype: torch.dtype) -> list[Tensor]:
+    """Random q, k and v for TOKENS tokens, with two key heads."""
+    key_heads = 2
+    query_shape = (key_heads * shape.group_size, shape.head_size)
+    key_shape = (key_heads, shape.head_size)
+    return random_inputs(dtype, query_shape, key_shape, key_shape)

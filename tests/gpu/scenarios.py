@@ -162,7 +162,7 @@ def attention_choice(gpu, flash4, cudnn):
     interface = stand_ins.flash4_interface(gpu, scale=2.0 if flash4 == "wrong" else 1.0)
     kernels = {aten._scaled_dot_product_cudnn_attention.default: wrong_cudnn} if cudnn == "wrong" else {}
     with (
-        mock.patch.object(flash4_attention, "is_offered", lambda device: flash4 != "absent"),
+        mock.patch.object(flash4_attention, "is_available", lambda device: flash4 != "absent"),
         mock.patch.dict(sys.modules, {"flash_attn.cute.interface": interface}),
         mock.patch.dict(cuda_only.CUDA_ONLY, kernels),
         mock.patch.dict(chosen.attention),

@@ -30,8 +30,8 @@ def install(gpu):
     delta_rule.fla_step_kernel = lambda: fla_step
     chosen.fla_chunks = chosen.fla_steps = chosen.flash_decoding = True  # for runs that skip the check
     # So that the small models' longer prompts and images go to cuDNN.
-    cudnn_attention.LEAST_WORK = 2**16
-    cudnn_attention.SMALLEST_STEP = 16
+    cudnn_attention.MIN_WORK = 2**16
+    cudnn_attention.MIN_SIZE_STEP = 16
 
 
 class DeltaRule(torch.autograd.Function):
@@ -44,7 +44,9 @@ class DeltaRule(torch.autograd.Function):
         ctx.save_for_backward(q.clone(), k.clone(), v.contiguous(), v.new_empty(*v.shape[:2], 64))
         ctx.inputs = [each if each is None else gpu.on_host(each).clone().requires_grad_() for each in inputs]
         with torch.enable_grad():
-            ctx.outputs = delta_rule._chunked(Spans(gpu.on_host(offsets).diff().tolist(), "cpu"), *ctx.inputs)
+            ctx.outputs = delta_rule.chunked_delta_rule(
+                Spans(gpu.on_host(offsets).diff().tolist(), "cpu"), *ctx.inputs
+            )
         return tuple(gpu.on_device(each.detach().clone()) for each in ctx.outputs)
 
     @staticmethod

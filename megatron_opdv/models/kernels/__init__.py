@@ -1,1 +1,1 @@
-"""Attention and the gated delta rule over packed rows."""
+"""The layers' kernels: attention and the gated delta rule over packed rows, and small fused functions."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from megatron_opdv.models.kernels import flash_attention
 from megatron_opdv.models.kernels.choice import AttentionKernel, chosen
 from megatron_opdv.models.kernels.merge import merge
-from megatron_opdv.models.kernels.segments import Segments
+from megatron_opdv.models.kernels.segments import Segments, Spans
 
 
 class SegmentAttention(nn.Module):
@@ -40,55 +40,85 @@ def segment_attention(
     causal: bool = True,
     kernel: AttentionKernel | None = None,
 ) -> Tensor:
-    """Attention over a packed row, [tokens, heads, size], by `kernel` or the one chosen at start-up."""
-    if not flash_attention.has_flash(q):
+    """Compute attention over a packed row, in which each response also attends to its whole prompt.
+
+    Args:
+        q: [tokens, heads, head size].
+        k: [tokens, key heads, head size].
+        v: Like `k`.
+        segments: Where the prompts and the responses are in the row.
+        causal: Whether a token sees only the tokens up to itself in its own segment.
+        kernel: What runs 16-bit tensors on a GPU. The default is the one chosen at start-up.
+
+    Returns:
+        The output, like `q`.
+    """
+    if not flash_attention.can_use_flash(q):
         kernel = flash_attention
     elif kernel is None:
-        kernel = chosen.attention.get(q.shape[2], flash_attention)
+        head_size = q.shape[2]
+        kernel = chosen.attention.get(head_size, flash_attention)
     return _Attention.apply(q.contiguous(), k.contiguous(), v.contiguous(), segments, causal, kernel)
 
 
 class _Attention(torch.autograd.Function):
-    """The first `n` tokens are the prompts. Being few and long, they get a call of their own."""
+    """Three calls of a kernel: prompts to themselves, responses to themselves, and responses to prompts.
+
+    The prompts are the row's first `n` tokens. Being few and long, they get a call of their own.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, segments: Segments, causal: bool, kernel: AttentionKernel
     ) -> Tensor:
+        """Attend, and merge each response's two results by their log-sum-exps."""
         prompts = segments.prompts
         responses = segments.responses
         n = prompts.total
         out, lse = kernel.attend(q[:n], k[:n], v[:n], prompts, prompts, causal)
         if segments.parents:
-            to_themselves = kernel.attend(q[n:], k[n:], v[n:], responses, responses, causal)
-            to_prompts = kernel.attend(q[n:], k[:n], v[:n], segments.groups, prompts, False)
-            response_out, response_lse = merge(*to_themselves, *to_prompts)
+            own_out, own_lse = kernel.attend(q[n:], k[n:], v[n:], responses, responses, causal)
+            shared_out, shared_lse = kernel.attend(q[n:], k[:n], v[:n], segments.groups, prompts, False)
+            response_out, response_lse = merge(own_out, own_lse, shared_out, shared_lse)
             out = torch.cat([out, response_out])
             lse = torch.cat([lse, response_lse])
         ctx.save_for_backward(q, k, v, out, lse)
-        ctx.settings = segments, causal, kernel
+        ctx.segments = segments
+        ctx.causal = causal
+        ctx.kernel = kernel
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Run the backward pass of each call with the merged output and log-sum-exp, and add the results."""
         q, k, v, out, lse = ctx.saved_tensors
-        segments, causal, kernel = ctx.settings
+        segments = ctx.segments
         prompts = segments.prompts
         responses = segments.responses
-        n = prompts.total
+        prompt_rows = slice(None, prompts.total)
+        response_rows = slice(prompts.total, None)
         grad = grad.contiguous()
 
-        def gradients(query_rows: slice, key_rows: slice, *spans_and_mask: Any) -> tuple[Tensor, ...]:
-            inputs = q[query_rows], k[key_rows], v[key_rows], out[query_rows], lse[query_rows]
-            return kernel.attend_backward(grad[query_rows], *inputs, *spans_and_mask)
+        def gradients(
+            query_rows: slice, key_rows: slice, queries: Spans, keys: Spans, causal: bool
+        ) -> tuple[Tensor, ...]:
+            return ctx.kernel.attend_backward(
+                grad[query_rows],
+                q[query_rows],
+                k[key_rows],
+                v[key_rows],
+                out[query_rows],
+                lse[query_rows],
+                queries,
+                keys,
+                causal,
+            )
 
-        prompt_rows = slice(None, n)
-        dq, dk, dv = gradients(prompt_rows, prompt_rows, prompts, prompts, causal)
+        dq, dk, dv = gradients(prompt_rows, prompt_rows, prompts, prompts, ctx.causal)
         if segments.parents:
-            response_rows = slice(n, None)
-            own_dq, own_dk, own_dv = gradients(response_rows, response_rows, responses, responses, causal)
+            own_dq, own_dk, own_dv = gradients(response_rows, response_rows, responses, responses, ctx.causal)
             shared_dq, shared_dk, shared_dv = gradients(
-                response_rows, prompt_rows, segments.groups, prompts, False
+                response_rows, prompt_rows, segments.groups, prompts, causal=False
             )
             dq = torch.cat([dq, own_dq.add_(shared_dq)])
             dk = torch.cat([dk.add_(shared_dk), own_dk])

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 type TensorFunction = Callable[..., tuple[Tensor, ...]]
 
-CHECKED_TOKENS = 96
+CHECKED_TOKENS = 96  # the rows of random input on which a compiled form is compared with the plain one
 _serial_numbers = count()
 
 
@@ -32,20 +32,25 @@ class CompilerState:
 
     switched_off: frozenset[str] = frozenset()  # NAME, for each --no-NAME-fusion flag
     failed: bool = False  # True once the compiler has raised an error
-    faults: list[str] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)  # the warnings given so far, for `opdv doctor`
 
 
 state = CompilerState()
 
 
 def compiles_on(device: torch.device) -> bool:
-    """Whether to compile for `device`. That is every GPU, unless OPDV_COMPILE is 0 (never) or 1 (always)."""
+    """Return whether to compile for `device`: on a GPU, unless OPDV_COMPILE is 0 (never) or 1 (always).
+
+    After the compiler has failed once, nothing is compiled.
+    """
     setting = os.environ.get("OPDV_COMPILE", "")
     if setting not in ("", "0", "1"):
         raise UserError(f"OPDV_COMPILE must be 0 or 1, not {setting!r}.")
     if state.failed:
         return False
-    return setting == "1" if setting else device.type == "cuda"
+    if setting:
+        return setting == "1"
+    return device.type == "cuda"
 
 
 class Compiled:
@@ -65,7 +70,7 @@ class Compiled:
         self.plain = plain
         self._traced = traced or plain
         self._switch = switch
-        self._forms: dict[Hashable, TensorFunction] = {}
+        self._forms: dict[Hashable, TensorFunction] = {}  # what runs, by the arguments' signature
 
     def __call__(self, *rows: Tensor, **constants: Any) -> tuple[Tensor, ...]:
         """Apply the function. Autograd does not follow the results."""
@@ -90,7 +95,7 @@ class Compiled:
                 f"{self.name} could not be compiled ({first_line(error)}), so every layer runs uncompiled, "
                 "which is slower. The compiler needs gcc and Python's headers."
             )
-        return self(*rows, **constants)
+        return self(*rows, **constants)  # in its plain form, now that `state.failed` is set
 
     def _checked_form(self, rows: tuple[Tensor, ...], constants: dict[str, Any]) -> TensorFunction:
         """Compile for arguments like these. Return the result if it is right, and else the plain form."""
@@ -107,7 +112,7 @@ class Compiled:
 
 
 def compile_for_any_length(function: TensorFunction) -> TensorFunction:
-    """`torch.compile`, with the first dimension of each positional argument left open."""
+    """Return `torch.compile` of `function`, with the first dimension of each positional argument dynamic."""
 
     def entry(*rows: Tensor, **constants: Any) -> tuple[Tensor, ...]:
         return function(*rows, **constants)
@@ -129,16 +134,20 @@ def _detached(value: Any) -> Any:
 
 
 def _signature(rows: tuple[Tensor, ...], constants: dict[str, Any]) -> Hashable:
-    """All that a compiled form depends on. The compiler treats 0 and 1 rows as cases of their own."""
-    layouts = tuple((tensor.shape[1:], tensor.stride(0), tensor.dtype) for tensor in rows)
-    settings = tuple(
-        (value.shape, value.dtype) if isinstance(value, Tensor) else value for value in constants.values()
-    )
-    return rows[0].device, min(len(rows[0]), 2), layouts, settings
+    """A key that holds all that a compiled form depends on."""
+    row_layouts = [(tensor.shape[1:], tensor.stride(0), tensor.dtype) for tensor in rows]
+    settings = []
+    for value in constants.values():
+        if isinstance(value, Tensor):
+            settings.append((value.shape, value.dtype))
+        else:
+            settings.append(value)
+    length_class = min(len(rows[0]), 2)  # the compiler treats 0 and 1 rows as cases of their own
+    return rows[0].device, length_class, tuple(row_layouts), tuple(settings)
 
 
 def _random_rows(rows: tuple[Tensor, ...]) -> list[Tensor]:
-    """Short tensors with the same strides. Real ones could hide a fault, as many gradients are zero."""
+    """Short random tensors with the strides of `rows`. Real values could hide a fault, as many are zero."""
     generator = torch.Generator().manual_seed(0)
     samples = []
     for tensor in rows:
@@ -151,5 +160,6 @@ def _random_rows(rows: tuple[Tensor, ...]) -> list[Tensor]:
 
 
 def _report(fault: str) -> None:
+    """Log a warning, and keep it in `state.faults`."""
     state.faults.append(fault)
     log.warning("%s", fault)

@@ -25,25 +25,28 @@ from megatron_opdv.models.kernels.segments import Spans, spans_of
 aten = torch.ops.aten
 
 # Multiply-adds in a span's scores, below which the extra calls and copies cost about what the kernel saves.
-LEAST_WORK = 2**33
-SMALLEST_STEP = 128  # tokens between two sizes; the kernel works in tiles of this many
+MIN_WORK = 2**33
+MIN_SIZE_STEP = 128  # tokens between two sizes of the ladder; the kernel works in tiles of this many
 # Sizes between a length and its double. Attention to another span has two lengths, and so needs fewer.
 SELF_ATTENTION_SIZES = 8
 CROSS_ATTENTION_SIZES = 4
 
+_NO_DROPOUT = 0.0
 
-def is_offered(device: torch.device) -> bool:
-    """Whether this is a GPU and a release on which cuDNN's attention beats FlashAttention 2."""
+
+def is_available(device: torch.device) -> bool:
+    """Return whether cuDNN's attention beats FlashAttention 2 here: on Hopper or Blackwell, from 9.18 on."""
     version = torch.backends.cudnn.version() or 0
-    return torch.cuda.get_device_capability(device)[0] in (9, 10) and version >= 91800
+    major, _ = torch.cuda.get_device_capability(device)
+    return major in (9, 10) and version >= 91800
 
 
 class _Piece(NamedTuple):
-    """One long span, or a run of short ones."""
+    """One long span for cuDNN, or a run of short spans for FlashAttention 2."""
 
-    queries: Spans
+    queries: Spans  # the piece's own, counted from its start
     keys: Spans
-    query_rows: slice
+    query_rows: slice  # where it is in the whole row
     key_rows: slice
     cudnn_queries: int  # the lengths that cuDNN is given; 0 for short spans
     cudnn_keys: int
@@ -51,18 +54,18 @@ class _Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class CudnnAttention:
-    """An AttentionKernel. Spans with less work than `least_work` go to FlashAttention 2."""
+    """An `AttentionKernel`. Spans with fewer multiply-adds than `min_work` go to FlashAttention 2."""
 
-    least_work: int
+    min_work: int
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, queries: Spans, keys: Spans, causal: bool
     ) -> tuple[Tensor, Tensor]:
-        results = [
-            _forward(piece, q[piece.query_rows], k[piece.key_rows], v[piece.key_rows], causal)
-            for piece in self._pieces(q, queries, keys, causal)
-        ]
-        out, lse = _joined(results)
+        """Attend from query span i to key span i. Return the output, like `q`, and its log-sum-exp."""
+        results: list[tuple[Tensor, ...]] = []
+        for piece in self._pieces(q, queries, keys, causal):
+            results.append(_forward(piece, q[piece.query_rows], k[piece.key_rows], v[piece.key_rows], causal))
+        out, lse = _concatenate(results)
         return out, lse
 
     def attend_backward(
@@ -77,100 +80,131 @@ class CudnnAttention:
         keys: Spans,
         causal: bool,
     ) -> tuple[Tensor, ...]:
+        """Return the gradients of q, k and v, as `AttentionKernel.attend_backward` describes."""
         results = []
         for piece in self._pieces(q, queries, keys, causal):
-            rows = piece.query_rows
-            inputs = grad[rows], q[rows], k[piece.key_rows], v[piece.key_rows], out[rows], lse[rows]
-            results.append(_backward(piece, *inputs, causal))
-        return _joined(results)
+            gradients = _backward(
+                piece,
+                grad[piece.query_rows],
+                q[piece.query_rows],
+                k[piece.key_rows],
+                v[piece.key_rows],
+                out[piece.query_rows],
+                lse[piece.query_rows],
+                causal,
+            )
+            results.append(gradients)
+        return _concatenate(results)
 
     def _pieces(self, q: Tensor, queries: Spans, keys: Spans, causal: bool) -> Iterator[_Piece]:
-        width = q.shape[1] * q.shape[2]
-        sizes = SELF_ATTENTION_SIZES if queries is keys else CROSS_ATTENTION_SIZES
+        """Divide the row, in order: each long span is a piece, and so is each run of short spans."""
+        _, heads, head_size = q.shape
+        sizes_per_doubling = SELF_ATTENTION_SIZES if queries is keys else CROSS_ATTENTION_SIZES
 
-        def long_span_index(index: int) -> int | None:
+        def index_if_long(index: int) -> int | None:
             """None for every short span, so that neighbours among those form one group."""
-            work = queries.lengths[index] * keys.lengths[index] * width // (2 if causal else 1)
-            return index if work >= self.least_work and keys.lengths[index] >= SMALLEST_STEP else None
+            work = queries.lengths[index] * keys.lengths[index] * heads * head_size
+            if causal:
+                work //= 2
+            is_long = work >= self.min_work and keys.lengths[index] >= MIN_SIZE_STEP
+            return index if is_long else None
 
-        for long_index, group in groupby(range(len(keys.lengths)), long_span_index):
+        for long_index, group in groupby(range(len(keys.lengths)), index_if_long):
             indices = list(group)
-            own_queries, query_rows = queries.part(indices[0], indices[-1] + 1)
-            own_keys, key_rows = keys.part(indices[0], indices[-1] + 1)
-            cudnn_queries = cudnn_keys = 0
+            start = indices[0]
+            stop = indices[-1] + 1
+            own_queries, query_rows = queries.part(start, stop)
+            own_keys, key_rows = keys.part(start, stop)
+            cudnn_queries = 0
+            cudnn_keys = 0
             if long_index is not None:
-                cudnn_queries = _size_above(own_queries.total, sizes)
-                cudnn_keys = cudnn_queries if causal else _size_below(own_keys.total, sizes)
+                cudnn_queries = _round_up(own_queries.total, sizes_per_doubling)
+                cudnn_keys = cudnn_queries if causal else _round_down(own_keys.total, sizes_per_doubling)
             yield _Piece(own_queries, own_keys, query_rows, key_rows, cudnn_queries, cudnn_keys)
 
 
 def _forward(piece: _Piece, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
-    if not piece.cudnn_keys:
+    """The output and the log-sum-exp of one piece. The tensors hold only its rows."""
+    cudnn_keys = piece.cudnn_keys
+    if not cudnn_keys:
         return flash_attention.attend(q, k, v, piece.queries, piece.keys, causal)
 
-    taken = piece.cudnn_keys
     batch_out, batch_lse, *_ = aten._scaled_dot_product_cudnn_attention(
-        _as_batch(q, piece.cudnn_queries), _as_batch(k, taken), _as_batch(v, taken), None, True, 0.0, causal
+        _as_batch(q, piece.cudnn_queries),
+        _as_batch(k, cudnn_keys),
+        _as_batch(v, cudnn_keys),
+        None,  # attn_bias
+        True,  # compute_log_sumexp
+        _NO_DROPOUT,
+        causal,
     )
     out = _as_rows(batch_out, len(q))
-    lse = batch_lse.reshape(q.shape[1], -1).T[: len(q)].contiguous()
-    if taken >= len(k):
+    heads = q.shape[1]
+    lse = batch_lse.reshape(heads, -1).T[: len(q)].contiguous()
+    if cudnn_keys >= len(k):
         return out, lse
 
-    left = spans_of((len(k) - taken,), q.device)
-    return merge(out, lse, *flash_attention.attend(q, k[taken:], v[taken:], piece.queries, left, False))
+    remaining_keys = spans_of((len(k) - cudnn_keys,), q.device)
+    remaining_out, remaining_lse = flash_attention.attend(
+        q, k[cudnn_keys:], v[cudnn_keys:], piece.queries, remaining_keys, causal=False
+    )
+    return merge(out, lse, remaining_out, remaining_lse)
 
 
 def _backward(
     piece: _Piece, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool
 ) -> tuple[Tensor, ...]:
-    if not piece.cudnn_keys:
+    """The gradients of one piece's q, k and v. The tensors hold only its rows."""
+    cudnn_queries = piece.cudnn_queries
+    cudnn_keys = piece.cudnn_keys
+    if not cudnn_keys:
         return flash_attention.attend_backward(grad, q, k, v, out, lse, piece.queries, piece.keys, causal)
 
-    padded = piece.cudnn_queries
-    taken = piece.cudnn_keys
     no_seed = torch.zeros((), dtype=torch.long, device=q.device)
     batch_dq, batch_dk, batch_dv = aten._scaled_dot_product_cudnn_attention_backward(
-        _as_batch(grad, padded),
-        _as_batch(q, padded),
-        _as_batch(k, taken),
-        _as_batch(v, taken),
-        _as_batch(out, padded),
-        functional.pad(lse.T, (0, padded - len(q))).contiguous()[None, :, :, None],
-        no_seed,
-        no_seed,
-        None,
-        None,
-        None,
-        padded,
-        taken,
-        0.0,
+        _as_batch(grad, cudnn_queries),
+        _as_batch(q, cudnn_queries),
+        _as_batch(k, cudnn_keys),
+        _as_batch(v, cudnn_keys),
+        _as_batch(out, cudnn_queries),
+        _lse_as_batch(lse, cudnn_queries),
+        no_seed,  # philox_seed
+        no_seed,  # philox_offset
+        None,  # attn_bias
+        None,  # cum_seq_q
+        None,  # cum_seq_k
+        cudnn_queries,  # max_q
+        cudnn_keys,  # max_k
+        _NO_DROPOUT,
         causal,
     )
     dq = _as_rows(batch_dq, len(q))
     dk = _as_rows(batch_dk, len(k))
     dv = _as_rows(batch_dv, len(v))
-    if taken >= len(k):
+    if cudnn_keys >= len(k):
         return dq, dk, dv
 
-    left = spans_of((len(k) - taken,), q.device)
-    left_dq, left_dk, left_dv = flash_attention.attend_backward(
-        grad, q, k[taken:], v[taken:], out, lse, piece.queries, left, False
+    remaining_keys = spans_of((len(k) - cudnn_keys,), q.device)
+    remaining_dq, remaining_dk, remaining_dv = flash_attention.attend_backward(
+        grad, q, k[cudnn_keys:], v[cudnn_keys:], out, lse, piece.queries, remaining_keys, causal=False
     )
-    return dq.add_(left_dq), torch.cat([dk, left_dk]), torch.cat([dv, left_dv])
+    return dq.add_(remaining_dq), torch.cat([dk, remaining_dk]), torch.cat([dv, remaining_dv])
 
 
-def _step(length: int, sizes_per_doubling: int) -> int:
+def _size_step(length: int, sizes_per_doubling: int) -> int:
+    """The distance between two sizes of the ladder, near `length`."""
     power_of_two_below = 1 << (length.bit_length() - 1)
-    return max(SMALLEST_STEP, power_of_two_below // sizes_per_doubling)
+    return max(MIN_SIZE_STEP, power_of_two_below // sizes_per_doubling)
 
 
-def _size_above(length: int, sizes_per_doubling: int) -> int:
-    return length + -length % _step(length, sizes_per_doubling)
+def _round_up(length: int, sizes_per_doubling: int) -> int:
+    """The smallest size of the ladder that is at least `length`."""
+    return length + -length % _size_step(length, sizes_per_doubling)
 
 
-def _size_below(length: int, sizes_per_doubling: int) -> int:
-    return length - length % _step(length, sizes_per_doubling)
+def _round_down(length: int, sizes_per_doubling: int) -> int:
+    """The largest size of the ladder that is at most `length`."""
+    return length - length % _size_step(length, sizes_per_doubling)
 
 
 def _as_batch(rows: Tensor, length: int) -> Tensor:
@@ -180,12 +214,19 @@ def _as_batch(rows: Tensor, length: int) -> Tensor:
     return rows[:length].contiguous()[None].transpose(1, 2)
 
 
+def _lse_as_batch(lse: Tensor, length: int) -> Tensor:
+    """From [tokens, heads] to [1, heads, length, 1], padded with zeros."""
+    padded = functional.pad(lse.T, (0, length - len(lse)))
+    return padded.contiguous()[None, :, :, None]
+
+
 def _as_rows(batch: Tensor, length: int) -> Tensor:
     """From [1, heads, tokens, size] to [at most `length` tokens, heads, size]."""
     return batch[0].transpose(0, 1)[:length].contiguous()
 
 
-def _joined(results: list[tuple[Tensor, ...]] | list[tuple[Tensor, Tensor]]) -> tuple[Tensor, ...]:
+def _concatenate(results: list[tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
+    """Join the pieces' results along the tokens, position by position. A single piece is not copied."""
     if len(results) == 1:
         return results[0]
     return tuple(torch.cat(parts) for parts in zip(*results, strict=True))

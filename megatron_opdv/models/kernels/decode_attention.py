@@ -12,13 +12,15 @@ from torch import Tensor
 from megatron_opdv.models.kernels import flash_attention
 from megatron_opdv.models.kernels.choice import chosen
 from megatron_opdv.models.kernels.fusion import fused
-from megatron_opdv.models.kernels.merge import blend
+from megatron_opdv.models.kernels.merge import merge_outputs
 from megatron_opdv.models.kernels.segments import Spans
 
 aten = torch.ops.aten
 
 
 class KeysAndValues(NamedTuple):
+    """One layer's cached keys and values, both [..., key heads, head size]."""
+
     keys: Tensor
     values: Tensor
 
@@ -29,7 +31,7 @@ class DecodeSpans:
     Args:
         prompt_lengths: The tokens of each prompt.
         response_counts: How many consecutive rows of the batch answer each prompt.
-        capacity: The tokens that each response has room for.
+        capacity: The most tokens that each response's cache holds.
         group_size: The query heads for each key head.
     """
 
@@ -54,66 +56,89 @@ def decode_attention(
     """Attend to the prompts and to the responses so far.
 
     Args:
-        q: [rows, heads, size].
-        prompts: [tokens of all prompts, key heads, size].
-        responses: [rows, capacity, key heads, size]. The unused part must be finite.
+        q: [rows, heads, head size].
+        prompts: [tokens of all prompts, key heads, head size].
+        responses: [rows, capacity, key heads, head size]. The unused part must be finite.
         lengths: The used tokens of each response, [rows] in int32. They are all equal.
+        spans: Which rows answer which prompt.
 
     Returns:
         The output, like `q`.
     """
-    rows, _, size = q.shape
+    rows, _, head_size = q.shape
     key_heads = prompts.keys.shape[1]
-    folded = q.reshape(rows, key_heads, -1, size).transpose(1, 2).contiguous()
-    own, own_lse = _attend_to_responses(folded, responses, lengths, spans)
-    shared, shared_lse = flash_attention.attend(
-        folded.flatten(0, 1), *prompts, spans.queries_by_prompt, spans.prompt_keys, False
+    # [rows, group size, key heads, head size]
+    folded = q.reshape(rows, key_heads, -1, head_size).transpose(1, 2).contiguous()
+
+    response_out, response_lse = _attend_to_responses(folded, responses, lengths, spans)
+    prompt_out, prompt_lse = flash_attention.attend(
+        folded.flatten(0, 1),
+        prompts.keys,
+        prompts.values,
+        spans.queries_by_prompt,
+        spans.prompt_keys,
+        causal=False,
     )
-    return _merge_and_unfold(
-        own, own_lse, shared.unflatten(0, (rows, -1)), shared_lse.unflatten(0, (rows, -1))
-    )
+    prompt_out = prompt_out.unflatten(0, (rows, -1))
+    prompt_lse = prompt_lse.unflatten(0, (rows, -1))
+    return _merge_and_unfold(response_out, response_lse, prompt_out, prompt_lse)
 
 
 @fused()
-def _merge_and_unfold(own: Tensor, own_lse: Tensor, shared: Tensor, shared_lse: Tensor) -> Tensor:
-    """From [rows, group, key heads, size] to [rows, heads, size]."""
-    return blend(own, own_lse, shared, shared_lse).transpose(1, 2).flatten(1, 2)
+def _merge_and_unfold(
+    response_out: Tensor, response_lse: Tensor, prompt_out: Tensor, prompt_lse: Tensor
+) -> Tensor:
+    """Merge two outputs of [rows, group size, key heads, head size] into one of [rows, heads, head size]."""
+    merged = merge_outputs(response_out, response_lse, prompt_out, prompt_lse)
+    return merged.transpose(1, 2).flatten(1, 2)
 
 
 def _attend_to_responses(
     folded: Tensor, responses: KeysAndValues, lengths: Tensor, spans: DecodeSpans
 ) -> tuple[Tensor, Tensor]:
-    """The output, [rows, group, key heads, size] like `folded`, and its log-sum-exp."""
-    if folded.is_cpu:  # where reading the length costs nothing
-        length = int(lengths[0])
-        keys, values = (cache[:, :length].transpose(1, 2) for cache in responses)
-        out, lse = flash_attention.attend_batch(folded.transpose(1, 2), keys, values, False)
-        return out.transpose(1, 2), lse.transpose(1, 2)
-    if chosen.flash_decoding and flash_attention.has_flash(folded):
-        return _by_flash_attention(folded, responses, lengths, spans)
-    return _by_mask(folded, responses, lengths)
+    """Attend from each row's queries to the first `lengths` keys of its own response.
+
+    Returns:
+        The output, [rows, group size, key heads, head size] like `folded`, and its log-sum-exp.
+    """
+    if folded.is_cpu:
+        return _attend_on_cpu(folded, responses, lengths)
+    if chosen.flash_decoding and flash_attention.can_use_flash(folded):
+        return _attend_with_flash(folded, responses, lengths, spans)
+    return _attend_with_mask(folded, responses, lengths)
 
 
-def _by_flash_attention(
+def _attend_on_cpu(folded: Tensor, responses: KeysAndValues, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """`_attend_to_responses` on a slice of the caches. On a CPU, reading their length costs nothing."""
+    length = int(lengths[0])
+    keys = responses.keys[:, :length].transpose(1, 2)
+    values = responses.values[:, :length].transpose(1, 2)
+    out, lse = flash_attention.attend_batch(folded.transpose(1, 2), keys, values, causal=False)
+    return out.transpose(1, 2), lse.transpose(1, 2)
+
+
+def _attend_with_flash(
     folded: Tensor, responses: KeysAndValues, lengths: Tensor, spans: DecodeSpans
 ) -> tuple[Tensor, Tensor]:
+    """`_attend_to_responses` by FlashAttention 2, which reads `lengths` on the device."""
     out, lse, *_ = aten._flash_attention_forward(
         folded.flatten(0, 1),
         responses.keys.flatten(0, 1),
         responses.values.flatten(0, 1),
         *flash_attention.span_arguments(spans.queries_by_response, spans.response_keys),
-        0.0,
-        False,
-        False,
+        0.0,  # dropout_p
+        False,  # is_causal
+        False,  # return_debug_mask
         seqused_k=lengths,
     )
     return out.view_as(folded), lse.T.unflatten(0, folded.shape[:2])
 
 
-def _by_mask(folded: Tensor, responses: KeysAndValues, lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """The plain form, which reads each response's whole capacity."""
-    capacity, _, size = responses.keys.shape[1:]
-    scores = torch.einsum("rghd,rthd->rght", folded.float(), responses.keys.float()) * size**-0.5
+def _attend_with_mask(folded: Tensor, responses: KeysAndValues, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """`_attend_to_responses` in plain PyTorch, which reads each response's whole capacity."""
+    _, capacity, _, head_size = responses.keys.shape
+    # r: row, g: query of a group, h: key head, t: cached token, d: channel of a head.
+    scores = torch.einsum("rghd,rthd->rght", folded.float(), responses.keys.float()) * head_size**-0.5
     unused = torch.arange(capacity, device=folded.device) >= lengths[:, None]
     scores = scores.masked_fill(unused[:, None, None], -torch.inf)
     out = torch.einsum("rght,rthd->rghd", scores.softmax(-1), responses.values.float())

@@ -9,14 +9,14 @@ from torch import Tensor
 from megatron_opdv.models.kernels.segments import Spans
 
 
-def is_offered(device: torch.device) -> bool:
-    """Whether the package is installed, and the GPU is Hopper or later."""
+def is_available(device: torch.device) -> bool:
+    """Return whether the package is installed, and the GPU is Hopper or later."""
     installed = any(metadata.distributions(name="flash-attn-4"))
     return installed and torch.cuda.get_device_capability(device)[0] >= 9
 
 
 class Flash4Attention:
-    """An AttentionKernel.
+    """An `AttentionKernel`.
 
     The package's public functions keep the log-sum-exp to themselves in the backward pass, where we must pass
     in a merged one. So this calls the two functions below them, as PyTorch's own binding does.
@@ -28,6 +28,7 @@ class Flash4Attention:
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, queries: Spans, keys: Spans, causal: bool
     ) -> tuple[Tensor, Tensor]:
+        """Attend from query span i to key span i. Return the output, like `q`, and its log-sum-exp."""
         out, lse, *_ = self._interface._flash_attn_fwd(
             q, k, v, causal=causal, return_lse=True, **_span_arguments(queries, keys)
         )
@@ -45,12 +46,14 @@ class Flash4Attention:
         keys: Spans,
         causal: bool,
     ) -> tuple[Tensor, ...]:
+        """Return the gradients of q, k and v, as `AttentionKernel.attend_backward` describes."""
         return self._interface._flash_attn_bwd(
             q, k, v, out, grad, lse.T.contiguous(), causal=causal, **_span_arguments(queries, keys)
         )
 
 
 def _span_arguments(queries: Spans, keys: Spans) -> dict[str, Tensor | int]:
+    """The keyword arguments that tell FlashAttention 4 where the spans are."""
     return {
         "cu_seqlens_q": queries.offsets,
         "cu_seqlens_k": keys.offsets,

@@ -1,7 +1,8 @@
 """PyTorch's fused attention kernels over spans of a row, with the log-sum-exp that lets results be merged.
 
-Tensors are [tokens, heads, size]; a log-sum-exp is [tokens, heads]. Query span i attends to key span i.
-This module is the AttentionKernel that runs wherever no other was chosen.
+This module is the `AttentionKernel` that runs wherever no other was chosen, and that protocol in choice.py
+gives the shapes. 16-bit tensors on a GPU take one call of FlashAttention 2 for all spans. Others take one
+call for each span: of the memory-efficient kernel on a GPU, and of PyTorch's flash kernel on a CPU.
 """
 
 import torch
@@ -12,17 +13,26 @@ from megatron_opdv.models.kernels.segments import Spans
 
 aten = torch.ops.aten
 
+_NO_DROPOUT = 0.0
+
 
 def attend(
     q: Tensor, k: Tensor, v: Tensor, queries: Spans, keys: Spans, causal: bool
 ) -> tuple[Tensor, Tensor]:
-    if has_flash(q):
+    """Attend from query span i to key span i. Return the output, like `q`, and its log-sum-exp."""
+    if can_use_flash(q):
+        return_debug_mask = False
         out, lse, *_ = aten._flash_attention_forward(
-            q, k, v, *span_arguments(queries, keys), 0.0, causal, False
+            q, k, v, *span_arguments(queries, keys), _NO_DROPOUT, causal, return_debug_mask
         )
         return out, lse.T
-    spans = zip(_split(q, queries), _split(k, keys), _split(v, keys), strict=True)
-    outs, lses = zip(*(attend_batch(*span, causal) for span in spans), strict=True)
+
+    outs = []
+    lses = []
+    for span_q, span_k, span_v in zip(_split(q, queries), _split(k, keys), _split(v, keys), strict=True):
+        out, lse = attend_batch(span_q, span_k, span_v, causal)
+        outs.append(out)
+        lses.append(lse)
     return _join(outs), _join(lses)
 
 
@@ -37,71 +47,116 @@ def attend_backward(
     keys: Spans,
     causal: bool,
 ) -> tuple[Tensor, ...]:
-    """The gradients of q, k and v. `out` and `lse` may cover more keys; these then get their share."""
-    if has_flash(q):
-        seed, unused = torch.zeros(2, dtype=torch.uint64, device=q.device), q.new_empty(0)
+    """Return the gradients of q, k and v. `out` and `lse` may cover more keys; these then get their share."""
+    if can_use_flash(q):
+        seed = torch.zeros(2, dtype=torch.uint64, device=q.device)
+        unused = q.new_empty(0)
+        spans = span_arguments(queries, keys)
         return aten._flash_attention_backward(
-            grad, q, k, v, out, lse.T.contiguous(), *span_arguments(queries, keys), 0.0, causal, seed, unused
+            grad, q, k, v, out, lse.T.contiguous(), *spans, _NO_DROPOUT, causal, seed, unused
         )
-    inputs = (grad, queries), (q, queries), (k, keys), (v, keys), (out, queries), (lse, queries)
-    grads = [_span_backward(causal, *span) for span in zip(*(_split(*each) for each in inputs), strict=True)]
-    return tuple(_join(parts) for parts in zip(*grads, strict=True))
+
+    inputs_by_span = zip(
+        _split(grad, queries),
+        _split(q, queries),
+        _split(k, keys),
+        _split(v, keys),
+        _split(out, queries),
+        _split(lse, queries),
+        strict=True,
+    )
+    dqs = []
+    dks = []
+    dvs = []
+    for span_grad, span_q, span_k, span_v, span_out, span_lse in inputs_by_span:
+        dq, dk, dv = _attend_batch_backward(span_grad, span_q, span_k, span_v, span_out, span_lse, causal)
+        dqs.append(dq)
+        dks.append(dk)
+        dvs.append(dv)
+    return _join(dqs), _join(dks), _join(dvs)
 
 
-def has_flash(q: Tensor) -> bool:
-    """Whether FlashAttention 2 takes this tensor."""
+def can_use_flash(q: Tensor) -> bool:
+    """Return whether FlashAttention 2 takes this tensor: it must be 16-bit, and on a GPU."""
     return q.is_cuda and q.dtype != torch.float32
 
 
 def span_arguments(queries: Spans, keys: Spans) -> tuple[Tensor, Tensor, int, int]:
+    """Return FlashAttention 2's `cum_seq_q`, `cum_seq_k`, `max_q` and `max_k` for these spans."""
     # With a longest query of 1 the kernel takes a special path, which our checks do not cover.
     return queries.offsets, keys.offsets, max(2, queries.longest), keys.longest
 
 
-def _split(tensor: Tensor, spans: Spans) -> tuple[Tensor, ...]:
-    return tensor[None].transpose(1, 2).split(spans.lengths, dim=2)
-
-
-def _join(parts: tuple[Tensor, ...]) -> Tensor:
-    return torch.cat([part[0].transpose(0, 1) for part in parts])
-
-
 def attend_batch(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
-    """Here tensors are [batch, heads, tokens, size]."""
+    """Attend within a batch of sequences of one length, without FlashAttention 2.
+
+    Args:
+        q: [batch, heads, queries, head size].
+        k: [batch, key heads, keys, head size].
+        v: Like `k`.
+        causal: Whether query i sees only the keys up to i.
+
+    Returns:
+        The output, like `q`, and the log-sum-exp of each query's scores, [batch, heads, queries].
+    """
     if not q.is_cuda:
-        return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal)
+        return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, _NO_DROPOUT, causal)
+    heads = q.shape[1]
     out, lse, *_ = aten._scaled_dot_product_efficient_attention(
-        q, _widen(k, q), _widen(v, q), None, True, 0.0, causal
+        q,
+        _repeat_heads(k, heads),
+        _repeat_heads(v, heads),
+        None,  # attn_bias
+        True,  # compute_log_sumexp
+        _NO_DROPOUT,
+        causal,
     )
-    return out, lse[..., : q.shape[2]]
+    return out, lse[..., : q.shape[2]]  # the kernel pads it
 
 
-def _span_backward(
-    causal: bool, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
+def _attend_batch_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool
 ) -> tuple[Tensor, ...]:
+    """The gradients of `attend_batch` in q, k and v, given its results and the gradient of `out`."""
     if not q.is_cuda:
-        return aten._scaled_dot_product_flash_attention_for_cpu_backward(grad, q, k, v, out, lse, 0.0, causal)
-    lse = pad(
-        lse, (0, -lse.shape[-1] % 32), value=torch.inf
-    ).contiguous()  # as that kernel's forward leaves it
+        return aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            grad, q, k, v, out, lse, _NO_DROPOUT, causal
+        )
+    heads = q.shape[1]
+    padding = -lse.shape[-1] % 32  # as the kernel's forward pass leaves it
+    padded_lse = pad(lse, (0, padding), value=torch.inf).contiguous()
     seed = torch.zeros((), dtype=torch.long)
     dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(
         grad,
         q,
-        _widen(k, q),
-        _widen(v, q),
-        None,
+        _repeat_heads(k, heads),
+        _repeat_heads(v, heads),
+        None,  # attn_bias
         out,
-        lse,
-        seed,
-        seed,
-        0.0,
-        [True, True, True, False],
+        padded_lse,
+        seed,  # philox_seed
+        seed,  # philox_offset
+        _NO_DROPOUT,
+        [True, True, True, False],  # grad_input_mask: all but the bias
         causal,
     )
-    return dq, *(each.unflatten(1, (k.shape[1], -1)).sum(2) for each in (dk, dv))
+    by_key_head = (k.shape[1], -1)  # sums the gradients of a key head's copies
+    return dq, dk.unflatten(1, by_key_head).sum(2), dv.unflatten(1, by_key_head).sum(2)
 
 
-def _widen(keys: Tensor, q: Tensor) -> Tensor:
-    """CUDA's float32 kernel wants a key head for each query head."""
-    return keys if keys.shape[1] == q.shape[1] else keys.repeat_interleave(q.shape[1] // keys.shape[1], dim=1)
+def _split(tensor: Tensor, spans: Spans) -> tuple[Tensor, ...]:
+    """From [tokens, heads, ...] to a view [1, heads, span's tokens, ...] of each span."""
+    return tensor[None].transpose(1, 2).split(spans.lengths, dim=2)
+
+
+def _join(parts: list[Tensor]) -> Tensor:
+    """The inverse of `_split`, to [tokens, heads, ...]."""
+    return torch.cat([part[0].transpose(0, 1) for part in parts])
+
+
+def _repeat_heads(tensor: Tensor, heads: int) -> Tensor:
+    """Repeat keys or values [batch, key heads, ...] to `heads`. CUDA's float32 kernel has no shared heads."""
+    key_heads = tensor.shape[1]
+    if key_heads == heads:
+        return tensor
+    return tensor.repeat_interleave(heads // key_heads, dim=1)

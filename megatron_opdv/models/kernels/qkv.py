@@ -14,19 +14,20 @@ from megatron_opdv.models.kernels.fusion import fused
 
 
 def split_qkv(qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries, keys and values, for a model with neither RoPE nor QK norm."""
-    queries, keys, values = qkv.split([qkv.shape[2] - 2, 1, 1], dim=2)
+    """Split `qkv` into queries, keys and values, for a model with neither RoPE nor QK norm."""
+    queries_per_key = qkv.shape[2] - 2
+    queries, keys, values = qkv.split([queries_per_key, 1, 1], dim=2)
     return queries.flatten(1, 2), keys.squeeze(2), values.squeeze(2)
 
 
 @fused(switch="rope", linear=True)
 def split_and_rotate(qkv: Tensor, rotation: Tensor) -> tuple[Tensor, ...]:
-    """Queries, keys and values, for a model with RoPE and no QK norm."""
+    """Split `qkv` into queries, keys and values, and apply RoPE to the first two. There is no QK norm."""
     queries, keys, values = split_qkv(qkv)
     return (
         _rotate(queries, rotation).to(qkv.dtype),
         _rotate(keys, rotation).to(qkv.dtype),
-        _own_copy(values),
+        _contiguous_copy(values),
     )
 
 
@@ -41,26 +42,45 @@ def split_norm_and_rotate(
     zero_centred: bool,
     gated: bool,
 ) -> tuple[Tensor, ...]:
-    """Queries, keys and values, and if `gated` the queries' gates, for a model with QK norm and RoPE."""
+    """Split `qkv` into heads, and apply RMSNorm and then RoPE to the queries and the keys.
+
+    Args:
+        qkv: [tokens, key heads, heads per key head, size].
+        rotation: RoPE's cosines and sines, [tokens, 2, pairs].
+        query_weight: The scale of the queries' norm, [size].
+        key_weight: The scale of the keys' norm, [size].
+        eps: The norms' epsilon.
+        zero_centred: Whether a norm's scale is 1 + its weight.
+        gated: Whether `qkv` holds a gate for each query head.
+
+    Returns:
+        The queries, keys and values, and if `gated` the gates. Each is [tokens, its heads, size].
+    """
 
     def norm_and_rotate(heads: Tensor, weight: Tensor) -> Tensor:
         scale = 1 + weight.float() if zero_centred else weight.float()
         normed = functional.rms_norm(heads.float(), scale.shape, scale, eps)
         return _rotate(normed.flatten(1, 2), rotation).to(qkv.dtype)
 
-    query_heads = (qkv.shape[2] - 2) // (2 if gated else 1)
-    gate_heads = query_heads if gated else 0
+    query_and_gate_heads = qkv.shape[2] - 2
+    gate_heads = query_and_gate_heads // 2 if gated else 0
+    query_heads = query_and_gate_heads - gate_heads
     queries, gates, keys, values = qkv.split([query_heads, gate_heads, 1, 1], dim=2)
     results = (
         norm_and_rotate(queries, query_weight),
         norm_and_rotate(keys, key_weight),
-        _own_copy(values.squeeze(2)),
+        _contiguous_copy(values.squeeze(2)),
     )
-    return (*results, _own_copy(gates).flatten(1, 2)) if gated else results
+    if not gated:
+        return results
+    return (*results, _contiguous_copy(gates).flatten(1, 2))
 
 
 def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
-    """Turn the first 2 * pairs channels of each head. Channel i is paired with channel i + pairs."""
+    """Apply RoPE to `heads` [tokens, heads, size], with a float32 result.
+
+    Only the first 2 * pairs channels are rotated. Channel i is paired with channel i + pairs.
+    """
     cos, sin = rotation.split(1, dim=1)
     pairs = rotation.shape[2]
     first, second, rest = heads.split([pairs, pairs, heads.shape[2] - 2 * pairs], dim=2)
@@ -70,5 +90,6 @@ def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
     return torch.cat(pieces, dim=2)
 
 
-def _own_copy(tensor: Tensor) -> Tensor:
+def _contiguous_copy(tensor: Tensor) -> Tensor:
+    """A copy that shares no memory with `tensor`. `contiguous()` may return a view, of all of `qkv`."""
     return tensor.clone(memory_format=torch.contiguous_format)

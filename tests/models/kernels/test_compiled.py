@@ -39,19 +39,21 @@ ONLY_FORWARD = {"decoding's merge", "one token's convolution", "merge"}
 
 @pytest.fixture(autouse=True)
 def compiling(monkeypatch):
+    """Compile on the CPU too, and start with no faults."""
     monkeypatch.setenv("OPDV_COMPILE", "1")
     monkeypatch.setattr(compiled, "state", compiled.CompilerState())
 
 
 def results(function, shapes, keywords, tokens, dtype, gradients=True):
-    """The outputs, and the gradients of all the inputs but RoPE's table."""
+    """Call `function` on random inputs. Return its outputs, and the gradients of all but RoPE's table."""
     generator = torch.Generator().manual_seed(tokens)
 
     def draw(*shape):
         return torch.randn(shape, generator=generator).to(dtype).requires_grad_(gradients)
 
     rows = [draw(tokens, *shape) for shape in shapes]
-    if len(shapes[0]) == 3 and len(rows) == 2:
+    takes_rope_table = len(shapes[0]) == 3 and len(rows) == 2
+    if takes_rope_table:
         rows[1].requires_grad_(False)
     weights = {name: draw(*shape) for name, shape in keywords.items() if isinstance(shape, tuple)}
     outputs = function(*rows, **keywords | weights)
