@@ -3,57 +3,68 @@
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from megatron_opdv.cli.model_flags import add_model_flags, options_from
-from megatron_opdv.config.flags import given_in, positive_int
+from megatron_opdv.cli.model_flags import add_model_flags, given_fields
+from megatron_opdv.config.flags import given_in
 from megatron_opdv.config.servers import add_server_arguments, server_options
-from megatron_opdv.config.settings import split_shares
-from megatron_opdv.errors import UserError
-from megatron_opdv.evaluation.benchmarks import BENCHMARKS, PAPER_BENCHMARKS
-from megatron_opdv.evaluation.comparison import EvalOptions, compare_models
-from megatron_opdv.evaluation.judge import Judge
-from megatron_opdv.evaluation.loading import is_run, run_settings
-from megatron_opdv.evaluation.results import format_results
+from megatron_opdv.evaluation.benchmark_formats import BENCHMARKS, PROMPT_STYLES
+from megatron_opdv.evaluation.comparison import compare_models
+from megatron_opdv.evaluation.options import EvalOptions
+from megatron_opdv.evaluation.results import Comparison
+from megatron_opdv.evaluation.tables import format_results
 from megatron_opdv.report.evaluation import write_evaluation
+
+_UNREAD_PRINTED = 3  # responses of each model
+_UNREAD_CHARACTERS = 120  # from the end of each
+
+
+def main(argv: Sequence[str]) -> None:
+    """Score the models that `argv` names, print the tables, and write their page."""
+    options = parse(argv)
+    comparison = compare_models(options)
+    _print_unread(comparison, options.output)
+    print(f"\n{format_results(comparison.summary)}")
+    page = options.output / "results.html"
+    write_evaluation(comparison, page)
+    print(f"\nThe page is {page}; results.json and the responses are beside it.")
 
 
 def parse(argv: Sequence[str]) -> EvalOptions:
+    """Turn the command's arguments into checked options."""
     parser = argparse.ArgumentParser(
         prog="opdv eval", description="Score models. Every response is kept, and the same command resumes."
     )
-    many: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
     parser.add_argument(
         "--hf-model",
         required=True,
+        nargs="+",
+        action="extend",
         metavar="MODEL",
-        **many,
         help="hub names, model folders or run folders; each is compared with the first",
     )
     parser.add_argument(
         "--benchmark",
+        nargs="+",
+        action="extend",
         metavar="NAME[=COPY]",
-        **many,
         help=f"of {', '.join(BENCHMARKS)} (default: all but mmstar, unless --data-path is given)",
     )
     parser.add_argument(
         "--data-path",
         type=Path,
+        nargs="+",
+        action="extend",
         metavar="FILE",
-        **many,
         help="files, folders or patterns of rows with answers",
     )
     parser.add_argument(
         "--split", metavar="95,5", help="score only the rows that training holds out with this flag"
     )
-    parser.add_argument(
-        "--output", type=Path, default=Path("runs/eval"), metavar="DIR", help="default: runs/eval"
-    )
-    parser.add_argument("--limit", type=positive_int, metavar="N", help="a fixed sample of N questions a set")
+    parser.add_argument("--output", type=Path, metavar="DIR", help=f"default: {EvalOptions.output}")
+    parser.add_argument("--limit", type=int, metavar="N", help="a fixed sample of N questions a set")
     parser.add_argument(
         "--prompts",
-        choices=("authors", "paper"),
-        default="authors",
+        choices=PROMPT_STYLES,
         help="each benchmark's own (default), or those of the OPD-V paper's code",
     )
     parser.add_argument(
@@ -63,40 +74,15 @@ def parse(argv: Sequence[str]) -> EvalOptions:
     add_model_flags(parser)
     add_server_arguments(parser)
     args = parser.parse_args(argv)
-    args.servers = server_options(given_in(args))
-    args.runs = [name for name in args.hf_model if is_run(name)]
-    mistakes = {
-        "--judge-url and --judge-model go together": bool(args.judge_url) != bool(args.judge_model),
-        "--weights has no effect, as no --hf-model is a run folder": args.weights and not args.runs,
-        "--split needs --data-path, and a held-out share above 0": args.split is not None
-        and not (args.data_path and split_shares(args.split)[1]),
-        "--hf-model names a model twice": len(set(args.hf_model)) < len(args.hf_model),
-    }
-    for mistake in filter(mistakes.get, mistakes):
-        raise UserError(mistake)
-    args.judge, args.benchmarks = Judge(args.judge_url, args.judge_model) if args.judge_url else None, {}
-    for entry in args.benchmark or ([] if args.data_path else PAPER_BENCHMARKS):
-        name, _, copy = entry.partition("=")
-        if name not in BENCHMARKS:
-            raise UserError(
-                f"--benchmark {name} is unknown. Choose from {', '.join(BENCHMARKS)}, or use --data-path."
-            )
-        if name in args.benchmarks:
-            raise UserError(f"--benchmark names {name} twice")
-        args.benchmarks[name] = Path(copy).expanduser() if copy else None
-    # All models answer the same rows, so they are read as the first run read its own.
-    return options_from(EvalOptions, args, run_settings(args.runs[0]) if args.runs else {})
+    return EvalOptions(servers=server_options(given_in(args)), **given_fields(EvalOptions, args))
 
 
-def main(argv: Sequence[str]) -> None:
-    options = parse(argv)
-    comparison, page = compare_models(options), options.output / "results.html"
-    summary, unread = comparison.summary, comparison.unread
-    for name in filter(unread.get, unread):
-        path = options.output / summary["models"][name]["folder"] / "unread.json"
-        print(f"{name}: {len(unread[name])} unread, counted as wrong; all are in {path}")
-        for record in unread[name][:3]:
-            print(f"  {record['set']}, row {record['row']}: {record['response'][-120:]!r}")
-    print(f"\n{format_results(summary)}")
-    write_evaluation(comparison, page)
-    print(f"\nThe page is {page}; results.json and the responses are beside it.")
+def _print_unread(comparison: Comparison, output: Path) -> None:
+    """Print how many of each model's responses could not be read, with the first few."""
+    for name, records in comparison.unread.items():
+        if not records:
+            continue
+        path = output / comparison.summary["models"][name]["folder"] / "unread.json"
+        print(f"{name}: {len(records)} unread, counted as wrong; all are in {path}")
+        for record in records[:_UNREAD_PRINTED]:
+            print(f"  {record['set']}, row {record['row']}: {record['response'][-_UNREAD_CHARACTERS:]!r}")

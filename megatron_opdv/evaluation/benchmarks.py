@@ -1,219 +1,161 @@
-"""The paper's six benchmarks and MMStar, read from their published parquet files."""
+"""Reads a benchmark from its published parquet files."""
 
 import base64
 import binascii
-import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_opdv.data.types import IMAGE_MARK, Row
 from megatron_opdv.errors import UserError, first_line
+from megatron_opdv.evaluation.benchmark_formats import BENCHMARKS, Item
 from megatron_opdv.evaluation.questions import Question, QuestionSet, digest
 from megatron_opdv.scoring.choices import extract_choice
-from megatron_opdv.scoring.options import list_options
 from megatron_opdv.storage import Record
 
-
-@dataclass(frozen=True)
-class Asked:
-    text: str
-    answer: str
-    options: dict[str, str]
-    categories: tuple[str, ...]
-    question: str = ""  # with `order`, where a question comes in several option orders
-    order: str | None = None
+_LETTERS = ("A", "B", "C", "D", "E")
 
 
-def _text(record: Record, column: str) -> str:
-    return "" if record[column] is None else str(record[column]).strip()
+class _Location(NamedTuple):
+    """Where a question's record is."""
 
+    path: Path
+    offset: int  # its index within that file
 
-def _vstar(record: Record, style: str) -> Asked:
-    text, ending = _text(record, "text"), "Answer with the option's letter from the given choices directly."
-    prompt = text if text.endswith(ending) else f"{text}\n{ending}"
-    return Asked(prompt, _text(record, "label").upper(), list_options(prompt), (_text(record, "category"),))
-
-
-def _zoombench(record: Record, style: str) -> Asked:
-    # The paper's code reads the first pair of columns, and the authors' converter the second.
-    question, answer = (
-        ("prompt", "answer") if "prompt" in record and "query" not in record else ("query", "response")
-    )
-    options = list_options(_text(record, question))
-    kind = "multiple choice" if options else "open"
-    return Asked(_text(record, question), _text(record, answer), options, (kind,))
-
-
-def _hrbench(record: Record, style: str) -> Asked:
-    question = _text(record, "question")
-    options = {key: text for key in "ABCD" if (text := _text(record, key))}
-    if style == "paper":
-        prompt = f"{question} Select from the following choices." + "".join(
-            f"\n({k}) {v}" for k, v in options.items()
-        )
-    else:
-        listed = "".join(f"{key}. {text}\n" for key, text in options.items())
-        ending = "Please select the correct answer from the options above. \n"
-        prompt = f"Question: {question}\nOptions:\n{listed}{ending}"
-    category, order = _text(record, "category"), _text(record, "cycle_category")
-    return Asked(prompt, _text(record, "answer"), options, (category,), question, order)
-
-
-def _mme(template: str, record: Record, style: str) -> Asked:
-    listed = "\n".join(
-        text for option in record["multi-choice options"] or () if (text := str(option).strip())
-    )
-    category = _text(record, "category")  # "Perception/Monitoring"
-    categories = tuple(dict.fromkeys([category.partition("/")[0], category]))
-    prompt = template.format(_text(record, "question"), listed)
-    return Asked(prompt, _text(record, "answer"), list_options(listed), categories)
-
-
-def _mmstar(record: Record, style: str) -> Asked:
-    question = _text(record, "question").replace(" Please answer yes or no.", "")
-    # Most rows list their options on one line, where an option's own text may hold "Sample A." or "B:".
-    inline = re.search(r"\nOptions: A: (.*?), B: (.*?)(?:, C: (.*?))?(?:, D: (.*))?\Z", question, re.DOTALL)
-    texts = zip("ABCD", inline.groups(), strict=True) if inline else list_options(question).items()
-    category = _text(record, "category")
-    return Asked(
-        f"{question}\nAnswer with the option's letter from the given choices directly",
-        _text(record, "answer"),
-        {key: text for key, text in texts if text is not None},
-        (category, f"{category}/{_text(record, 'l2_category')}"),
-    )
-
-
-_MME_EN = (
-    "{} The choices are listed below:\n{}\nSelect the best answer to the above multiple-choice question "
-    "based on "
-    "the image. Respond with only the letter (A, B, C, D, or E) of the correct option.\nThe best answer is: "
-)
-_MME_CN = (
-    "{} 选项如下所示:\n{}\n根据图像选择上述多项选择题的最佳答案。"
-    "只需回答正确选项的字母（A, B, C, D 或 E）。\n最佳答案为： "
-)
-
-
-@dataclass(frozen=True)
-class Benchmark:
-    title: str
-    repository: str
-    files: str  # a pattern within it
-    image_column: str
-    ask: Callable[[Record, str], Asked]
-
-
-_MME = "yifanzhang114/MME-RealWorld"
-PAPER_BENCHMARKS = {
-    "vstar": Benchmark("V*", "lmms-lab/vstar-bench", "data/test*.parquet", "image", _vstar),
-    "zoombench": Benchmark("ZoomBench", "inclusionAI/ZoomBench", "data/test*.parquet", "image", _zoombench),
-    "hrbench-4k": Benchmark("HR-4K", "DreamMr/HR-Bench", "hr_bench_4k.parquet", "image", _hrbench),
-    "hrbench-8k": Benchmark("HR-8K", "DreamMr/HR-Bench", "hr_bench_8k.parquet", "image", _hrbench),
-    "mme-realworld": Benchmark(
-        "MME-RW", f"{_MME}-Lmms-eval", "data/*.parquet", "bytes", partial(_mme, _MME_EN)
-    ),
-    "mme-realworld-cn": Benchmark(
-        "MME-RW-CN", f"{_MME}-CN-Lmms-eval", "data/*.parquet", "bytes", partial(_mme, _MME_CN)
-    ),
-}
-# MMStar asks general questions, so it shows what a model forgot while it learnt to look at details.
-BENCHMARKS = PAPER_BENCHMARKS | {
-    "mmstar": Benchmark("MMStar", "Lin-Chen/MMStar", "mmstar.parquet", "image", _mmstar)
-}
+    def __str__(self) -> str:
+        return f"{self.path}, row {self.offset + 1}"
 
 
 def open_benchmark(name: str, copy: Path | None = None, style: str = "authors") -> QuestionSet:
-    """Read every question's text now, and its image when it is asked. `copy` stands in for the hub."""
+    """Read the text of every question of a benchmark. Each image is read only when it is asked.
+
+    Args:
+        name: A key of BENCHMARKS.
+        copy: A downloaded folder, or one parquet file. Without it, the benchmark comes from the hub.
+        style: One of PROMPT_STYLES.
+    """
     benchmark = BENCHMARKS[name]
-    files = _find_files(name, copy)
-    questions: list[Question] = []
-    places: list[tuple[Path, int]] = []
-    ids: dict[Any, int] = {}
-    seen: Counter[Any] = Counter()
+    files = _find_files(name, copy or _download(name))
+    items = []
+    locations = []
     for path in files:
-        for place, record in enumerate(_text_records(path, name)):
-            try:
-                asked = benchmark.ask(record, style)
-            except (KeyError, TypeError) as error:
-                raise _not_this_benchmark(
-                    path, name, f"column {error} is missing or of another type"
-                ) from None
-            if not asked.answer:
-                raise UserError(f"{path}, row {place + 1}: it has no answer. Download the benchmark again.")
-            options = asked.options
-            if not (options and extract_choice(asked.answer, options)):
-                # A letter as the answer means multiple choice, even if the options are written unusually.
-                options = (
-                    dict.fromkeys("ABCDE", "") if asked.answer in set("ABCDE") and name != "zoombench" else {}
-                )
-            # Two images may share a question's text. Its nth row in each option order is the nth image's.
-            wording = (asked.question, asked.categories)
-            seen[wording, asked.order] += 1
-            question_id = ids.setdefault(
-                len(questions) if asked.order is None else (wording, seen[wording, asked.order]), len(ids)
-            )
-            problem = IMAGE_MARK + asked.text.replace(IMAGE_MARK, "").lstrip()
-            questions.append(
-                Question(len(questions), problem, (asked.answer,), options, question_id, asked.categories)
-            )
-            places.append((path, place))
-    if not questions:
+        for offset, record in enumerate(_read_text_columns(path, name)):
+            location = _Location(path, offset)
+            items.append(_parse(record, location, name, style))
+            locations.append(location)
+    if not items:
         raise UserError(f"{files[0]} has no rows. Download the benchmark again.")
 
-    def read(wanted: Sequence[Question]) -> Iterator[Row]:
-        for path in files:
-            here = {places[q.row][1]: q for q in wanted if places[q.row][0] == path}
-            for place, image in _images(path, benchmark.image_column, set(here)):
-                question = here[place]
-                yield Row(
-                    question.row,
-                    f"{path}, row {place + 1}",
-                    question.problem,
-                    (image,),
-                    answer=question.answer,
-                )
+    questions = []
+    for row, (item, question_id) in enumerate(zip(items, _question_ids(items), strict=True)):
+        question = Question(
+            row=row,
+            problem=IMAGE_MARK + item.prompt.replace(IMAGE_MARK, "").lstrip(),
+            answers=(item.answer,),
+            options=_options_for_scoring(item, name),
+            id=question_id,
+            categories=item.categories,
+        )
+        questions.append(question)
 
-    fingerprint = digest(
-        [[path.stat().st_size for path in files], *((q.problem, q.answer) for q in questions)]
+    file_sizes = [path.stat().st_size for path in files]
+    texts = [(question.problem, question.answer) for question in questions]
+    return QuestionSet(
+        name=name,
+        title=benchmark.title,
+        suite=name.partition("-")[0],
+        questions=questions,
+        fingerprint=digest([file_sizes, *texts]),
+        read=partial(_read_rows, files, locations, benchmark.image_column),
     )
-    return QuestionSet(name, benchmark.title, name.partition("-")[0], questions, fingerprint, read)
 
 
-def _find_files(name: str, copy: Path | None) -> list[Path]:
+def _parse(record: Record, location: _Location, name: str, style: str) -> Item:
+    """Parse a record of the benchmark `name`, and raise a UserError if it is not one."""
+    try:
+        item = BENCHMARKS[name].parse(record, style)
+    except (KeyError, TypeError) as error:
+        reason = f"column {error} is missing or of another type"
+        raise _not_this_benchmark(location.path, name, reason) from None
+    if not item.answer:
+        raise UserError(f"{location}: it has no answer. Download the benchmark again.")
+    return item
+
+
+def _options_for_scoring(item: Item, name: str) -> dict[str, str]:
+    """Return the options by which responses to an item of the benchmark `name` are read; none if open."""
+    if item.options and extract_choice(item.answer, item.options):
+        return item.options
+    # A letter as the answer means multiple choice, even if the options are written unusually. But
+    # ZoomBench has open questions, whose answer may be a letter that the image shows.
+    if item.answer in _LETTERS and name != "zoombench":
+        return dict.fromkeys(_LETTERS, "")
+    return {}
+
+
+def _question_ids(items: Sequence[Item]) -> list[int]:
+    """Number the items from 0, with one number for all the option orders of one question."""
+    id_by_key: dict[Hashable, int] = {}
+    occurrences: Counter[Hashable] = Counter()
+    ids = []
+    for row, item in enumerate(items):
+        key: Hashable = row
+        if item.order is not None:
+            # Two images may share a question's text. Its nth row in each option order is the nth image's.
+            wording = (item.question, item.categories)
+            occurrences[wording, item.order] += 1
+            key = (wording, occurrences[wording, item.order])
+        ids.append(id_by_key.setdefault(key, len(id_by_key)))
+    return ids
+
+
+def _download(name: str) -> Path:
+    """Download a benchmark's files into the hub's cache, and return their folder."""
+    from huggingface_hub import snapshot_download
+
     benchmark = BENCHMARKS[name]
-    if copy is None:
-        from huggingface_hub import snapshot_download
+    try:
+        folder = snapshot_download(
+            benchmark.repository, repo_type="dataset", allow_patterns=[benchmark.files]
+        )
+    except Exception as error:  # The hub client raises its own, httpx's and the system's.
+        raise UserError(
+            f"cannot download {benchmark.repository} ({first_line(error)}). "
+            f"Run `hf download --repo-type dataset {benchmark.repository} --local-dir DIR` "
+            f"where the hub is in reach, and pass --benchmark {name}=DIR."
+        ) from None
+    return Path(folder)
 
-        try:
-            copy = Path(
-                snapshot_download(benchmark.repository, repo_type="dataset", allow_patterns=[benchmark.files])
-            )
-        except Exception as error:  # The hub client raises its own, httpx's and the system's.
-            reason = first_line(error)
-            raise UserError(
-                f"cannot download {benchmark.repository} ({reason}). Run `hf download --repo-type dataset "
-                f"{benchmark.repository} --local-dir DIR` where the hub is in reach, and pass --benchmark "
-                f"{name}=DIR."
-            ) from None
+
+def _find_files(name: str, copy: Path) -> list[Path]:
+    """Return the parquet files of a benchmark's copy, which is a folder or a single file."""
     if copy.is_file():
         return [copy]
-    files = sorted(copy.glob(benchmark.files)) or sorted(copy.glob(Path(benchmark.files).name))
+    benchmark = BENCHMARKS[name]
+    files = sorted(copy.glob(benchmark.files))
+    if not files:  # the user may have named the folder that holds the files themselves
+        files = sorted(copy.glob(Path(benchmark.files).name))
     if not files:
         raise UserError(
             f"--benchmark {name}: there is no {copy / benchmark.files}. "
             f"Give a copy of {benchmark.repository}."
         )
     # A download that stopped between shards would otherwise pass for the whole benchmark.
-    total = files[0].stem.rpartition("-of-")[2].partition("-")[0]
-    if "-of-" in files[0].stem and total.isdecimal() and len(files) < int(total):
+    num_shards = _shard_count(files[0])
+    if len(files) < num_shards:
         raise UserError(
-            f"--benchmark {name}: {copy} has {len(files)} of {int(total)} files. Download the rest."
+            f"--benchmark {name}: {copy} has {len(files)} of {num_shards} files. Download the rest."
         )
     return files
+
+
+def _shard_count(path: Path) -> int:
+    """Return the number of shards that a name like train-00000-of-00002.parquet gives, or else 1."""
+    _, separator, rest = path.stem.rpartition("-of-")
+    count = rest.partition("-")[0]
+    return int(count) if separator and count.isdecimal() else 1
 
 
 def _not_this_benchmark(path: Path, name: str, reason: str) -> UserError:
@@ -223,24 +165,46 @@ def _not_this_benchmark(path: Path, name: str, reason: str) -> UserError:
     )
 
 
-def _text_records(path: Path, name: str) -> list[Record]:
+def _read_text_columns(path: Path, name: str) -> list[Record]:
+    """Return the records of one file of the benchmark `name`, without their images."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+    image_column = BENCHMARKS[name].image_column
     try:
         with pq.ParquetFile(path) as file:
-            columns, image = file.schema_arrow.names, BENCHMARKS[name].image_column
-            if image not in columns:
-                raise _not_this_benchmark(path, name, f"column {image!r} is missing")
-            return file.read(
-                [column for column in columns if column not in (image, "crop_image")]
-            ).to_pylist()
+            columns = file.schema_arrow.names
+            if image_column not in columns:
+                raise _not_this_benchmark(path, name, f"column {image_column!r} is missing")
+            text_columns = [column for column in columns if column not in (image_column, "crop_image")]
+            return file.read(text_columns).to_pylist()
     except (OSError, pa.ArrowException) as error:
         raise _not_this_benchmark(path, name, str(error).strip().rstrip(".")) from None
 
 
-def _images(path: Path, column: str, wanted: set[int]) -> Iterator[tuple[int, bytes]]:
-    """Streams: one file can hold several gigabytes of images."""
+def _read_rows(
+    files: Sequence[Path], locations: Sequence[_Location], image_column: str, wanted: Sequence[Question]
+) -> Iterator[Row]:
+    """Yield the wanted questions as rows with their images. `locations` has an entry for every row."""
+    for path in files:
+        by_offset = {}
+        for question in wanted:
+            location = locations[question.row]
+            if location.path == path:
+                by_offset[location.offset] = question
+        for offset, image in _read_images(path, image_column, set(by_offset)):
+            question = by_offset[offset]
+            yield Row(
+                index=question.row,
+                where=str(locations[question.row]),
+                problem=question.problem,
+                images=(image,),
+                answer=question.answer,
+            )
+
+
+def _read_images(path: Path, column: str, wanted: set[int]) -> Iterator[tuple[int, bytes]]:
+    """Yield the offset and encoded image of each wanted record. It streams, as files are large."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -248,21 +212,31 @@ def _images(path: Path, column: str, wanted: set[int]) -> Iterator[tuple[int, by
         with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             start = 0
             for group in range(file.num_row_groups):
-                places = range(start, start := start + file.metadata.row_group(group).num_rows)
-                if not wanted.isdisjoint(places):
-                    batches = file.iter_batches(1, row_groups=[group], columns=[column], use_threads=False)
-                    for place, batch in zip(places, batches, strict=True):
-                        if place in wanted:
-                            yield place, _image_bytes(batch[0][0].as_py())
+                offsets = range(start, start + file.metadata.row_group(group).num_rows)
+                start = offsets.stop
+                if wanted.isdisjoint(offsets):
+                    continue
+                batches = file.iter_batches(1, row_groups=[group], columns=[column], use_threads=False)
+                for offset, batch in zip(offsets, batches, strict=True):
+                    if offset in wanted:
+                        cell = batch[0][0].as_py()
+                        yield offset, _image_bytes(cell)
     except (OSError, pa.ArrowException) as error:
         raise UserError(f"{path} is damaged ({error}). Download the benchmark again.") from None
 
 
 def _image_bytes(cell: Any) -> bytes:
-    """A cell that is no image gives empty bytes; decoding them then fails with the row's number."""
+    """Return the encoded image in a cell: bytes, base64 text, or a dictionary with either under "bytes".
+
+    Any other cell gives empty bytes. Decoding them then fails with the row's number.
+    """
     if isinstance(cell, dict):
         cell = cell.get("bytes")
+    if isinstance(cell, bytes):
+        return cell
+    if not isinstance(cell, str):
+        return b""
     try:
-        return base64.b64decode(cell) if isinstance(cell, str) else cell if isinstance(cell, bytes) else b""
+        return base64.b64decode(cell)
     except (binascii.Error, ValueError):
         return b""

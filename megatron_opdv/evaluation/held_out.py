@@ -1,10 +1,10 @@
 """`opdv eval --split`: the held-out rows that none of the models has trained on."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from megatron_opdv.checkpoint import folders
+from megatron_opdv.checkpoint.folders import Checkpoint, require_latest
 from megatron_opdv.data.collection.row_set import RowSet
 from megatron_opdv.data.collection.split import divide_rows, row_keys
 from megatron_opdv.errors import UserError
@@ -14,24 +14,24 @@ from megatron_opdv.storage import EXPORT_SPLIT_KEY
 
 
 def held_out_rows(rows: RowSet, split: str, models: Sequence[str], runs: Sequence[str]) -> list[int]:
-    """Return the indices of the rows to score.
+    """Return the indices of the rows to score: the held-out ones, less any that one of the runs trained on.
 
     Args:
-        rows: Those of --data-path.
+        rows: The rows of --data-path.
         split: The value of --split.
-        models: Every --hf-model.
-        runs: Those of them that are run folders. The first that split these rows so decides the sides.
+        models: Every value of --hf-model.
+        runs: Those of them that are run folders.
+
+    Raises:
+        UserError: If no row is left, or if it cannot be known which rows a model has trained on.
     """
     for name in models:
         if name not in runs:
             _refuse_export_of_other_split(name, split)
-    checkpoints = {name: folders.require_latest(Path(name).resolve()) for name in runs}
-    stored = (stored_sides(run.path.parent, run.identity, rows, split) for run in checkpoints.values())
-    sides = next(filter(None, stored), None)
-    if sides is None:
-        sides = divide_rows(rows, split, lambda: row_keys(rows, range(len(rows))))
-    indices = sides.held_out.tolist()
-    keys = dict(zip(indices, row_keys(rows, indices), strict=True))
+    checkpoints = {name: require_latest(Path(name).resolve()) for name in runs}
+    indices = _held_out_indices(rows, split, checkpoints.values())
+    keys_by_row = dict(zip(indices, row_keys(rows, indices), strict=True))
+
     for name, checkpoint in checkpoints.items():
         trained = trained_keys(checkpoint.path.parent, checkpoint.identity, rows)
         if trained is None:
@@ -39,26 +39,42 @@ def held_out_rows(rows: RowSet, split: str, models: Sequence[str], runs: Sequenc
                 f"--split: {name} does not list what it trained on, and its data has changed since. "
                 "Give the --data-path as it was in training."
             )
-        unseen = {index: own for index, own in keys.items() if trained.isdisjoint(own)}
-        summary = f"{name} has trained on {len(keys) - len(unseen):,} of the {len(keys):,} held-out rows"
+        unseen = {index: keys for index, keys in keys_by_row.items() if trained.isdisjoint(keys)}
+        num_seen = len(keys_by_row) - len(unseen)
+        summary = f"{name} has trained on {num_seen:,} of the {len(keys_by_row):,} held-out rows"
         if not unseen:
             raise UserError(
                 f"--split {split}: {summary}. Give the --split of its training, or rows with other images."
             )
-        if len(unseen) < len(keys):
+        if num_seen:
             print(f"{summary}, or on copies of their images. Those are not scored.", file=sys.stderr)
-        keys = unseen
-    return list(keys)
+        keys_by_row = unseen
+    return list(keys_by_row)
+
+
+def _held_out_indices(rows: RowSet, split: str, checkpoints: Iterable[Checkpoint]) -> list[int]:
+    """Return the rows that `split` holds out. The first run that stored this split of them decides."""
+    for checkpoint in checkpoints:
+        sides = stored_sides(checkpoint.path.parent, checkpoint.identity, rows, split)
+        if sides:
+            return sides.held_out.tolist()
+    sides = divide_rows(rows, split, lambda: row_keys(rows, range(len(rows))))
+    return sides.held_out.tolist()
 
 
 def _refuse_export_of_other_split(name: str, split: str) -> None:
-    """An export does not list what it was trained on, but says which --split is safe for it."""
+    """Raise a UserError if the model `name` is the export of a run that had another --split.
+
+    An export does not list what it was trained on, but its metadata says which --split is safe for it.
+    """
     from safetensors import safe_open
 
-    with safe_open(next(iter(find_model(name).tensor_files.values())), "pt") as file:
-        own = (file.metadata() or {}).get(EXPORT_SPLIT_KEY)
-    if own is not None and not same_shares(own, split):
-        advice = f"Give --split {own}, or name" if own else "Name"
+    first_file = next(iter(find_model(name).tensor_files.values()))
+    with safe_open(first_file, "pt") as file:
+        metadata = file.metadata() or {}
+    safe_split = metadata.get(EXPORT_SPLIT_KEY)  # empty if none is safe
+    if safe_split is not None and not same_shares(safe_split, split):
+        advice = f"Give --split {safe_split}, or name" if safe_split else "Name"
         raise UserError(
             f"--split {split} could score rows that {name} was trained on. {advice} its run folder instead, "
             "which lists them."

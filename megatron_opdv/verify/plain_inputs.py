@@ -12,15 +12,15 @@ from megatron_opdv.models.hub import HfModel
 
 
 def load_plain_model(source: HfModel, device: torch.device | str = "cpu", bf16: bool = False) -> Any:
+    """Load transformers' own model for inference, in bfloat16 or else in float32."""
     logging.disable_progress_bar()
-    model = AutoModelForImageTextToText.from_pretrained(
-        source.folder, dtype=torch.bfloat16 if bf16 else torch.float32
-    )
+    dtype = torch.bfloat16 if bf16 else torch.float32
+    model = AutoModelForImageTextToText.from_pretrained(source.folder, dtype=dtype)
     return model.to(device).eval().requires_grad_(False)
 
 
 def model_inputs(model: Any, prompt: Prompt) -> dict[str, Tensor]:
-    """The keyword arguments of transformers' forward pass."""
+    """Return a prompt as the keyword arguments of transformers' forward pass, with a batch size of 1."""
     inputs = {"input_ids": prompt.token_ids[None], **prompt.pixels}
     if hasattr(model.model, "rope_deltas"):
         # The model keeps the last prompt's M-RoPE offset, and would apply it to a prompt with no image.

@@ -31,10 +31,16 @@ SCRIPT = {
 
 
 class Scripted:
-    """Stands in for the engine. A KeyboardInterrupt among the responses is raised."""
+    """Stands in for the engine, and gives the texts in `responses` in order.
+
+    A KeyboardInterrupt among them is raised.
+    """
 
     def __init__(self, folder):
-        self.builder, self.responses, self.prompts, self.calls = load_prompt_builder(folder), [], [], []
+        self.builder = load_prompt_builder(folder)
+        self.responses = []
+        self.prompts = []  # of every request so far
+        self.calls = []  # the number of requests in each call
 
     def generate(self, requests, sampling):
         assert (sampling.n, sampling.temperature) == (1, 0)
@@ -43,14 +49,19 @@ class Scripted:
         texts = [self.responses.pop(0) for _ in requests]
         if KeyboardInterrupt in texts:
             raise KeyboardInterrupt
-        return [[Response(tuple(self.builder.encode(text)), truncated=text == "11 or 12")] for text in texts]
+        return [[self._response(text)] for text in texts]
 
     def close(self):
         pass
 
+    def _response(self, text):
+        token_ids = tuple(self.builder.encode(text))
+        return Response(token_ids, truncated=text == "11 or 12")
+
 
 @pytest.fixture
 def engine(tiny_model, monkeypatch):
+    """A `Scripted` engine, which `opdv eval` gets in place of the embedded one."""
     scripted = Scripted(tiny_model("qwen3_vl"))
     monkeypatch.setattr("megatron_opdv.evaluation.loading.embedded_engine", lambda *_: scripted)
     return scripted
@@ -58,34 +69,35 @@ def engine(tiny_model, monkeypatch):
 
 @pytest.fixture
 def copies(tmp_path):
+    """For each of the paper's benchmarks, the value of --benchmark that names a small copy of it."""
     return {name: f"{name}={folder}" for name, folder in write_all(tmp_path).items()}
 
 
 @pytest.fixture
 def evaluate(tiny_model, tmp_path):
+    """A function that runs `opdv eval`, checks its status, and returns each model's part of results.json."""
+
     def run(*flags, models=None, status=0):
         models = models or [tiny_model("qwen3_vl")]
-        assert (
-            main(list(map(str, ["eval", "--hf-model", *models, "--output", tmp_path / "out", *flags])))
-            == status
-        )
-        return (
-            None
-            if status
-            else list(json.loads((tmp_path / "out/results.json").read_text())["models"].values())
-        )
+        arguments = ["eval", "--hf-model", *models, "--output", tmp_path / "out", *flags]
+        assert main([str(argument) for argument in arguments]) == status
+        if status:
+            return None
+        results = json.loads((tmp_path / "out/results.json").read_text())
+        return list(results["models"].values())
 
     return run
 
 
 def data_file(folder, answers, name="test.jsonl"):
+    """Write a row with an image of its own for each of `answers`, and return the file's path."""
     folder.mkdir(exist_ok=True)
-    for index in range(len(answers)):
+    lines = []
+    for index, answer in enumerate(answers):
         (folder / f"{index}.png").write_bytes(png(80 * index % 256))
-    rows = [
-        {"images": [f"{i}.png"], "problem": "<image>Which digit?", "answer": a} for i, a in enumerate(answers)
-    ]
-    (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        row = {"images": [f"{index}.png"], "problem": "<image>Which digit?", "answer": answer}
+        lines.append(json.dumps(row) + "\n")
+    (folder / name).write_text("".join(lines))
     return folder / name
 
 
@@ -124,7 +136,7 @@ def test_two_models_are_compared_question_by_question(evaluate, engine, copies, 
 
 
 def test_resumes_after_an_interrupt_and_a_torn_line(evaluate, engine, copies, tmp_path, monkeypatch):
-    monkeypatch.setattr("megatron_opdv.evaluation.comparison.REQUESTS_A_CALL", 2)
+    monkeypatch.setattr("megatron_opdv.evaluation.responses.EMBEDDED_BATCH_SIZE", 2)
     engine.responses = ["A", "D", "B", KeyboardInterrupt]
     evaluate("--benchmark", copies["vstar"], status=130)
     (path,) = (tmp_path / "out").glob("*/vstar-*.jsonl")
@@ -143,6 +155,7 @@ def test_resumes_after_an_interrupt_and_a_torn_line(evaluate, engine, copies, tm
 
 
 def lines_of(folder, pattern):
+    """Return the records of the one file under `folder` that matches `pattern`."""
     (path,) = folder.glob(pattern)
     return [json.loads(line) for line in path.read_text().splitlines()]
 
@@ -268,29 +281,36 @@ def test_real_responses_are_transformers_greedy_ones(evaluate, tiny_model, famil
         assert record["response_ids"] == expected[0, inputs["input_ids"].shape[1] :].tolist()
 
 
+class JudgeHandler(BaseHTTPRequestHandler):
+    """Accepts two responses and is unsure of all others. It notes each request on its server."""
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        case = json.loads(body["messages"][-1]["content"])
+        response = case["response"]
+        self.server.references.append(case["reference"])
+        self.server.asked.append(response)
+
+        allowed = self.path == "/v1/chat/completions" and self.headers["Authorization"] == "Bearer key"
+        self.send_response(self.server.failures.pop(response, 200) if allowed else 401)
+        self.end_headers()
+        verdict = {"two": "Yes", "A lorry.": "**Yes.**"}.get(response, "Hard to say.")
+        completion = {"choices": [{"message": {"content": verdict}}]}
+        self.wfile.write(json.dumps(completion).encode())
+
+    def log_message(self, *_):
+        pass
+
+
 @pytest.fixture
 def judge(monkeypatch):
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            case = json.loads(body["messages"][-1]["content"])
-            response = case["response"]
-            server.references.append(case["reference"])
-            server.asked.append(response)
-            allowed = self.path == "/v1/chat/completions" and self.headers["Authorization"] == "Bearer key"
-            self.send_response(401 if not allowed else server.failures.pop(response, 200))
-            self.end_headers()
-            verdict = {"two": "Yes", "A lorry.": "**Yes.**"}.get(response, "Hard to say.")
-            self.wfile.write(json.dumps({"choices": [{"message": {"content": verdict}}]}).encode())
-
-        def log_message(self, *_):
-            pass
-
+    """A judge's server on this machine. Its `flags` point `opdv eval` at it."""
     monkeypatch.setenv("JUDGE_API_KEY", "key")
     monkeypatch.setattr("megatron_opdv.evaluation.judge.PAUSES", (0,))
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.asked, server.failures = [], {}
-        server.references = []
+    with ThreadingHTTPServer(("127.0.0.1", 0), JudgeHandler) as server:
+        server.asked = []  # the response in each request
+        server.references = []  # the reference answer in each request
+        server.failures = {}  # for a response, the HTTP status that its next request gets
         server.flags = ["--judge-url", f"http://127.0.0.1:{server.server_port}/v1/", "--judge-model", "m"]
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server

@@ -4,7 +4,8 @@ import pytest
 
 from megatron_opdv.evaluation.intervals import average, paired, score_interval, show, wilson
 from megatron_opdv.evaluation.questions import Question, QuestionSet
-from megatron_opdv.evaluation.results import Graded, format_results, summarise
+from megatron_opdv.evaluation.results import Graded, summarise
+from megatron_opdv.evaluation.tables import format_results
 
 pytestmark = pytest.mark.fast
 

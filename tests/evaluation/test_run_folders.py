@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from megatron_opdv.cli import main
-from tests.evaluation.test_diagnose import noise
+from tests.evaluation.diagnosis.test_diagnose import noise
 from tests.processes import Forked
 from tests.rollout.conftest import fake_server  # noqa: F401
 from tests.rollout.fake_server import CHAT
@@ -16,22 +16,26 @@ from tests.rollout.real_server import RealServer, needs_vllm, write_model
 
 
 def opdv(*arguments):
-    assert main(list(map(str, arguments))) == 0
+    """Run a command in this process, and check that it succeeds."""
+    assert main([str(argument) for argument in arguments]) == 0
 
 
 def train(model, folder):
-    """Two steps, large enough to change the greedy responses."""
-    rows = []
+    """Train two steps, large enough to change the greedy responses.
+
+    Returns `folder`, which then holds the rows in d.jsonl, the run in run/ and its export in hf/.
+    """
+    lines = []
     for index in range(3):
         noise(64, 64, seed=index).save(folder / f"{index}.png")
-        rows.append(
-            {"images": [f"{index}.png"], "problem": "<image>What?", "bbox": [4, 4, 30, 30], "answer": "7"}
-        )
-    (folder / "d.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        row = {"images": [f"{index}.png"], "problem": "<image>What?", "bbox": [4, 4, 30, 30], "answer": "7"}
+        lines.append(json.dumps(row) + "\n")
+    (folder / "d.jsonl").write_text("".join(lines))
+
     flags = "--train-iters 2 --global-batch-size 2 --rollouts-per-prompt 2 --max-response-length 6 --lr 3e-2"
     flags += " --lr-warmup-iters 0 --max-pixels 1024 --negative-view blur"
-    places = ["--hf-model", model, "--data-path", folder / "d.jsonl", "--save", folder / "run"]
-    Forked("train", *places, *flags.split()).ends()
+    paths = ["--hf-model", model, "--data-path", folder / "d.jsonl", "--save", folder / "run"]
+    Forked("train", *paths, *flags.split()).ends()
     opdv("export", "--load", folder / "run", "--output", folder / "hf")
     return folder
 
@@ -47,20 +51,19 @@ def trained(base, tmp_path_factory):
 
 
 def responses(trained, output, *arguments):
-    opdv(
-        "eval",
-        "--data-path",
-        trained / "d.jsonl",
-        "--max-response-length",
-        6,
-        "--output",
-        output,
-        "--hf-model",
-        *arguments,
-    )
-    models = json.loads((output / "results.json").read_text())["models"].values()
-    files = [next((output / model["folder"]).glob("d-*.jsonl")) for model in models]
-    return [[json.loads(line)["response_ids"] for line in file.read_text().splitlines()] for file in files]
+    """Run `opdv eval` on the training rows, and return each model's responses as token ids.
+
+    `arguments` are the models, followed by any flags.
+    """
+    flags = ["--data-path", trained / "d.jsonl", "--max-response-length", 6, "--output", output]
+    opdv("eval", *flags, "--hf-model", *arguments)
+    results = json.loads((output / "results.json").read_text())
+    by_model = []
+    for model in results["models"].values():
+        journal = next((output / model["folder"]).glob("d-*.jsonl"))
+        lines = journal.read_text().splitlines()
+        by_model.append([json.loads(line)["response_ids"] for line in lines])
+    return by_model
 
 
 def test_a_run_answers_as_its_export_does_under_its_own_image_limits(base, trained, tmp_path):

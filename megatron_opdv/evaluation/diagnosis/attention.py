@@ -21,36 +21,56 @@ from megatron_opdv.errors import UserError
 from megatron_opdv.models.hub import HfModel
 from megatron_opdv.rollout.protocol import Response
 
-ROWS = 64  # of an attention matrix, or of the logits, at a time
-_NAME = "opdv_attention_ratio"
+CHUNK_TOKENS = 64  # response tokens whose attention weights, or logits, exist at once
+_IMPLEMENTATION = "opdv_attention_ratio"  # the name under which transformers knows our attention
 
 
 @dataclass(frozen=True)
-class Reading:
+class ResponseScore:
+    """What the model makes of one response after one prompt."""
+
     logprobs: Tensor  # [response tokens]
-    ratio: float  # attention on visual tokens over attention on all other tokens
+    ratio: float  # the Modality-Balance Attention Ratio: attention on visual tokens over that on all others
 
 
 def softmax_layers(config: Any, chosen: Collection[int] | None = None) -> list[int]:
-    """The layers that have an attention matrix, counted from 0; or those of them that the user chose."""
-    text = config.text_config
-    kinds = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
-    layers = [index for index, kind in enumerate(kinds) if kind == "full_attention"]
-    if lacking := sorted(set(chosen or ()) - set(layers)):
+    """Return the indices of the layers whose attention is measured, ascending from 0.
+
+    Args:
+        config: The model's transformers config.
+        chosen: The value of --layers. By default, all layers that have an attention matrix.
+
+    Raises:
+        UserError: If a chosen layer has no softmax attention.
+    """
+    text_config = config.text_config
+    layer_types = getattr(text_config, "layer_types", None)
+    if layer_types:
+        layers = [index for index, kind in enumerate(layer_types) if kind == "full_attention"]
+    else:
+        layers = list(range(text_config.num_hidden_layers))
+    if not chosen:
+        return layers
+    unsupported = set(chosen) - set(layers)
+    if unsupported:
+        choices = " ".join(map(str, layers))
         raise UserError(
-            f"--layers: layer {lacking[0]} has no softmax attention. "
-            f"Choose from {' '.join(map(str, layers))}."
+            f"--layers: layer {min(unsupported)} has no softmax attention. Choose from {choices}."
         )
-    return sorted(set(chosen)) if chosen else layers
+    return sorted(set(chosen))
 
 
 def load_model(folder: Path, device: str, dtype: torch.dtype) -> Any:
+    """Load transformers' own model from a Hugging Face folder, for inference."""
     logging.disable_progress_bar()
-    options = {"dtype": dtype, "use_safetensors": True, "trust_remote_code": False}
-    return AutoModelForImageTextToText.from_pretrained(folder, **options).to(device).eval()
+    model = AutoModelForImageTextToText.from_pretrained(
+        folder, dtype=dtype, use_safetensors=True, trust_remote_code=False
+    )
+    return model.to(device).eval()
 
 
 def model_inputs(model: Any, prompt: Prompt) -> dict[str, Tensor]:
+    """Return a prompt as the keyword arguments of transformers' forward pass, with a batch size of 1."""
     inputs = {"input_ids": prompt.token_ids[None], **prompt.pixels}
     if hasattr(model.model, "rope_deltas"):
         # The model keeps the last prompt's M-RoPE offset, and would apply it to a prompt with no image.
@@ -60,75 +80,140 @@ def model_inputs(model: Any, prompt: Prompt) -> dict[str, Tensor]:
 
 
 class Prefill:
-    """A prompt that the model has read once, its images included. Use it before the model reads another."""
+    """A prompt's KV cache in transformers' model, from which responses are scored and decoded.
+
+    Use it before the model prefills another prompt, as the model keeps only the last one's position offset.
+    """
 
     @torch.no_grad()
     def __init__(self, model: Any, prompt: Prompt) -> None:
         inputs = model_inputs(model, prompt)
         output = model.model(**inputs, use_cache=True)
-        self._model, self._last, self._cache = model, output.last_hidden_state[0, -1:].clone(), output.cache
-        self._visual = inputs["input_ids"][0] == model.config.image_token_id
+        self._model = model
+        self._last_hidden = output.last_hidden_state[0, -1:].clone()  # [1, hidden size]
+        self._cache = output.cache
+        self._is_visual = inputs["input_ids"][0] == model.config.image_token_id  # [prompt tokens]
 
     @torch.no_grad()
-    def read(self, responses: Sequence[Sequence[int]], layers: Collection[int]) -> list[Reading]:
-        """Each response's log-probabilities and Modality-Balance Attention Ratio after this prompt."""
-        readings = {}
-        for response in dict.fromkeys(map(tuple, responses)):
-            ids = torch.tensor(response, device=self._model.device)
-            with _measuring(self._model, self._visual, layers) as mass:
-                # A copy, as a recurrent layer's state cannot be wound back.
-                hidden = self._extend(copy.deepcopy(self._cache), ids)
-            before = torch.cat([self._last, hidden[:-1]])
-            logprobs = [
-                self._model.lm_head(states).float().log_softmax(-1).gather(1, tokens[:, None])[:, 0]
-                for states, tokens in zip(before.split(ROWS), ids.split(ROWS), strict=True)
-            ]
-            readings[response] = Reading(torch.cat(logprobs).cpu(), (mass[0] / mass[1]).item())
-        return [readings[tuple(response)] for response in responses]
+    def score(self, responses: Sequence[Sequence[int]], layers: Collection[int]) -> list[ResponseScore]:
+        """Return each response's log-probabilities and attention ratio. Equal responses are scored once.
+
+        Args:
+            responses: Token ids.
+            layers: The indices of the layers whose attention counts.
+        """
+        scores = {}
+        for response in map(tuple, responses):
+            if response not in scores:
+                scores[response] = self._score_one(response, layers)
+        return [scores[tuple(response)] for response in responses]
 
     @torch.no_grad()
     def answer(self, hf_model: HfModel, max_tokens: int) -> Response:
-        """The greedy response. An engine would have to encode the images again to give it."""
-        cache, hidden, ids = copy.deepcopy(self._cache), self._last, []
+        """Decode the greedy response. An engine would have to encode the images again to give it."""
+        cache = copy.deepcopy(self._cache)
+        hidden = self._last_hidden
+        ids = []
         while True:
             logits = self._model.lm_head(hidden)
             logits[:, list(hf_model.banned_ids)] = -torch.inf
             token = logits.argmax(-1)
             ids.append(int(token))
-            if ids[-1] in hf_model.end_ids or len(ids) == max_tokens:
-                return Response(tuple(ids), truncated=ids[-1] not in hf_model.end_ids)
+            ended = ids[-1] in hf_model.end_ids
+            if ended or len(ids) == max_tokens:
+                return Response(tuple(ids), truncated=not ended)
             hidden = self._extend(cache, token)
 
+    def _score_one(self, response: Sequence[int], layers: Collection[int]) -> ResponseScore:
+        ids = torch.tensor(response, device=self._model.device)
+        cache = copy.deepcopy(self._cache)  # a recurrent layer's state cannot be wound back
+        meter = _AttentionMeter(self._is_visual, layers)
+        with _using_attention(self._model, meter):
+            hidden = self._extend(cache, ids)
+
+        # Each token is predicted from the hidden state before it.
+        previous_hidden = torch.cat([self._last_hidden, hidden[:-1]])
+        logprobs = []
+        for states, tokens in zip(previous_hidden.split(CHUNK_TOKENS), ids.split(CHUNK_TOKENS), strict=True):
+            all_logprobs = self._model.lm_head(states).float().log_softmax(-1)
+            logprobs.append(all_logprobs.gather(1, tokens[:, None])[:, 0])
+        return ResponseScore(torch.cat(logprobs).cpu(), meter.ratio())
+
     def _extend(self, cache: Any, ids: Tensor) -> Tensor:
-        return self._model.model(input_ids=ids[None], cache=cache, use_cache=True).last_hidden_state[0]
+        """Append the tokens `ids` to `cache`, and return their hidden states [tokens, hidden size]."""
+        output = self._model.model(input_ids=ids[None], cache=cache, use_cache=True)
+        return output.last_hidden_state[0]
+
+
+class _AttentionMeter:
+    """An attention function for transformers that also sums its weights, on visual tokens and on others."""
+
+    def __init__(self, is_visual: Tensor, layers: Collection[int]) -> None:
+        self._is_visual = is_visual  # [prompt tokens]
+        self._layers = layers
+        self._on_visual = torch.zeros((), dtype=torch.float64, device=is_visual.device)
+        self._on_others = torch.zeros_like(self._on_visual)
+
+    def ratio(self) -> float:
+        """Return the attention on visual tokens so far, divided by that on all other tokens."""
+        return (self._on_visual / self._on_others).item()
+
+    def __call__(
+        self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, scaling: float, **_: Any
+    ) -> tuple[Tensor, None]:
+        """Compute one layer's causal attention of a response over the prompt and itself.
+
+        Args:
+            module: The layer's attention module.
+            query: [1, heads, response tokens, head size].
+            key: [1, KV heads, prompt and response tokens, head size].
+            value: Shaped as `key`.
+            mask: Not used; the causal mask comes from the positions.
+            scaling: The factor of the scores.
+
+        Returns:
+            The output [1, response tokens, heads, head size], and None in place of the weights.
+        """
+        heads = query.shape[1]
+        head_size = query.shape[3]
+        kv_heads, length = key.shape[1:3]
+        keys = key[0].float().mT
+        values = value[0].float()
+        key_positions = torch.arange(length, device=key.device)
+        query_positions = key_positions[len(self._is_visual) :]
+
+        query_chunks = query[0].split(CHUNK_TOKENS, dim=1)
+        outputs = []
+        for queries, positions in zip(query_chunks, query_positions.split(CHUNK_TOKENS), strict=True):
+            # Query heads that share a key head are stacked as rows, so the keys need no copy.
+            stacked_queries = queries.float().reshape(kv_heads, -1, head_size)
+            scores = (stacked_queries @ keys).view(heads, len(positions), length)
+            scores.mul_(scaling)
+            scores.masked_fill_(key_positions > positions[:, None], -torch.inf)
+            weights = scores.softmax(-1)
+            if module.layer_idx in self._layers:
+                self._add(weights)
+            output = weights.view(kv_heads, -1, length) @ values
+            outputs.append(output.view(heads, len(positions), -1))
+        by_token = torch.cat(outputs, dim=1).transpose(0, 1)
+        return by_token[None].to(query.dtype).contiguous(), None
+
+    def _add(self, weights: Tensor) -> None:
+        """Add attention weights [heads, queries, keys] to the two sums."""
+        by_key = weights.sum((0, 1)).double()
+        on_prompt = by_key[: len(self._is_visual)]
+        on_visual = on_prompt[self._is_visual].sum()
+        self._on_visual += on_visual
+        self._on_others += by_key.sum() - on_visual
 
 
 @contextmanager
-def _measuring(model: Any, visual: Tensor, layers: Collection[int]) -> Iterator[Tensor]:
-    """Swaps in an attention that also sums its weights into [on visual tokens, on all others]."""
-    mass = torch.zeros(2, dtype=torch.float64, device=visual.device)
-
-    def attend(
-        module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, scaling: float, **_: Any
-    ) -> tuple[Tensor, None]:
-        places = torch.arange(key.shape[2], device=key.device)
-        keys, values = key[0].float().mT, value[0].float()
-        outputs = []
-        for rows, own in zip(query[0].split(ROWS, 1), places[len(visual) :].split(ROWS), strict=True):
-            # Query heads that share a key head are stacked as rows, so the keys need no copy.
-            scores = (rows.float().reshape(len(keys), -1, rows.shape[-1]) @ keys).view(*rows.shape[:2], -1)
-            weights = scores.mul_(scaling).masked_fill_(places > own[:, None], -torch.inf).softmax(-1)
-            if module.layer_idx in layers:
-                received = weights.sum((0, 1)).double()
-                on_visual = received[: len(visual)][visual].sum()
-                mass.add_(torch.stack([on_visual, received.sum() - on_visual]))
-            outputs.append((weights.view(len(keys), -1, len(places)) @ values).view(*rows.shape[:2], -1))
-        return torch.cat(outputs, 1).transpose(0, 1)[None].to(query.dtype).contiguous(), None
-
-    AttentionInterface.register(_NAME, attend)
-    usual = model.config.text_config._attn_implementation
-    model.set_attn_implementation({"text_config": _NAME})
+def _using_attention(model: Any, attention: _AttentionMeter) -> Iterator[None]:
+    """Within the block, the model's text layers compute their attention with `attention`."""
+    AttentionInterface.register(_IMPLEMENTATION, attention)
+    original = model.config.text_config._attn_implementation
+    model.set_attn_implementation({"text_config": _IMPLEMENTATION})
     try:
-        yield mass
+        yield
     finally:
-        model.set_attn_implementation({"text_config": usual})
+        model.set_attn_implementation({"text_config": original})

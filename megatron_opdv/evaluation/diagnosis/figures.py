@@ -1,6 +1,5 @@
 """Whether the views carry signal: margins, attention ratios and accuracy on the student's responses."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -8,176 +7,252 @@ from typing import Any
 import numpy as np
 
 from megatron_opdv.evaluation.diagnosis.verdict import Answers, format_verdict, give_verdict
-from megatron_opdv.evaluation.intervals import ends, show, wilson
-from megatron_opdv.evaluation.results import markdown
-from megatron_opdv.storage import DIAGNOSIS
+from megatron_opdv.evaluation.intervals import format_ends, show, wilson
+from megatron_opdv.evaluation.tables import markdown
+from megatron_opdv.storage import DIAGNOSIS, Record
 
+# Each view's key and title, in the order in which the paper's attention ratios rise.
 ROLES = {"negative": "Negative Teacher", "student": "Student", "positive": "Positive Teacher"}
 RESAMPLES = 2000
-FEWEST_ROWS = 5  # below this, resampling says nothing
+MIN_ROWS = 5  # below this, resampling says nothing
 _ROUNDING = 1e-9  # a smaller difference between two means is rounding error
+_MIN_TRUST_FRACTION = 0.05  # below either of these, OPD-V has no signal
+_MIN_WEIGHT = 1e-3
+
+# For each difference between right and wrong responses: the finding if it is above 0, below 0, or unclear.
+_FINDINGS = {
+    "teacher_gain_right_minus_wrong": (
+        "The Positive Teacher favours right responses more than the student does",
+        "The Positive Teacher favours WRONG responses more than the student does; check the crops",
+        "It is not shown that the Positive Teacher favours right responses more than the student does",
+    ),
+    "margin_right_minus_wrong": (
+        "Right responses have higher margins than wrong ones, so they weigh more",
+        "WRONG responses have higher margins than right ones; try another --negative-view",
+        "It is not shown that right responses have higher margins than wrong ones",
+    ),
+}
 
 
 @dataclass(frozen=True)
 class Trajectory:
+    """One sampled response, scored after the student's view and both teachers' views."""
+
     row: int
     response_ids: Sequence[int]
     text: str
-    correct: bool | None
-    margin: float  # mean over its tokens
-    weight: float  # mean of the margins' positive parts
-    trust_fraction: float
+    correct: bool | None  # None where the row has no answer
+    margin: float  # the mean over its tokens of the Positive minus the Negative Teacher's log-probability
+    weight: float  # the mean of the margins' positive parts
+    trust_fraction: float  # the share of its tokens whose margin is above 0
     teacher_gain: float  # log-probability of the response under the Positive Teacher, minus under the student
-    ratios: Mapping[str, float]  # by role
+    ratios: Mapping[str, float]  # the attention ratio, by the keys of ROLES
 
 
-class _Resampler:
-    """Means with 95% intervals. Whole rows are resampled, as a row's responses are far from independent."""
+class _Bootstrap:
+    """Means over responses, with 95% intervals.
+
+    Whole rows are resampled, as a row's responses are far from independent. Each array of values or mask
+    has one entry for each response. An estimate has `value`, `low` and `high`, or is None for an empty mask.
+    """
 
     def __init__(self, rows: Sequence[int]) -> None:
-        _, self._row = np.unique(rows, return_inverse=True)
-        count = self._row.max() + 1
-        draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES)
-        self._times = np.vstack([np.ones(count), draws])  # the first is the sample itself
+        _, self._row_of_response = np.unique(rows, return_inverse=True)
+        num_rows = self._row_of_response.max() + 1
+        draws = np.random.default_rng(0).multinomial(num_rows, np.full(num_rows, 1 / num_rows), RESAMPLES)
+        # [1 + RESAMPLES, rows]: how often each row is drawn. The first line is the sample itself.
+        self._row_counts = np.vstack([np.ones(num_rows), draws])
 
-    def means(self, values: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-        totals = self._times @ np.bincount(self._row, np.where(chosen, values, 0))
+    def count_rows(self, mask: np.ndarray) -> int:
+        """Return the number of rows that have a response in `mask`."""
+        return len(set(self._row_of_response[mask]))
+
+    def mean(self, values: np.ndarray, mask: np.ndarray | None = None) -> Record | None:
+        """Estimate the mean of `values` over the responses in `mask`; by default over all."""
+        if mask is None:
+            mask = np.ones(len(values), bool)
+        return _estimate(self._means(values, mask))
+
+    def difference(self, values: np.ndarray, first: np.ndarray, second: np.ndarray) -> Record | None:
+        """Estimate the mean of `values` in the mask `first`, minus that in the mask `second`."""
+        return _estimate(self._means(values, first) - self._means(values, second))
+
+    def accuracy(self, right: np.ndarray, mask: np.ndarray) -> Record | None:
+        """Estimate the share of right responses in `mask`. Rows that are all alike get Wilson's interval."""
+        estimate = self.mean(right, mask)
+        num_rows = self.count_rows(mask)
+        if estimate and estimate["low"] is None and num_rows >= MIN_ROWS:
+            estimate["low"], estimate["high"] = wilson(estimate["value"] * num_rows, num_rows)
+        return estimate
+
+    def _means(self, values: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        """Return the mean [1 + RESAMPLES] in the sample and in each resample; NaN where there is none."""
+        row_totals = np.bincount(self._row_of_response, np.where(mask, values, 0))
+        row_sizes = np.bincount(self._row_of_response, mask)
         with np.errstate(invalid="ignore"):
-            means = totals / (self._times @ np.bincount(self._row, chosen))
-        if len(set(self._row[chosen])) < FEWEST_ROWS:
+            means = (self._row_counts @ row_totals) / (self._row_counts @ row_sizes)
+        if self.count_rows(mask) < MIN_ROWS:
             means[1:] = np.nan
         return means
 
 
-def _estimate(means: np.ndarray) -> dict[str, float | None] | None:
+def _estimate(means: np.ndarray) -> Record | None:
+    """Turn the sample's mean, followed by the resamples' means, into a value with its percentile interval."""
     if np.isnan(means[0]):
         return None
-    drawn = means[1:][~np.isnan(means[1:])]
-    low, high = np.quantile(drawn, [0.025, 0.975]).tolist() if len(drawn) else (math.nan, math.nan)
-    # Where all rows are alike, so are all resamples. That is no interval, and no certainty either.
-    spread = high - low > _ROUNDING
-    return {"value": float(means[0]), "low": low if spread else None, "high": high if spread else None}
+    estimate: Record = {"value": float(means[0]), "low": None, "high": None}
+    resampled = means[1:]
+    resampled = resampled[~np.isnan(resampled)]
+    if len(resampled):
+        low, high = np.quantile(resampled, [0.025, 0.975]).tolist()
+        # Where all rows are alike, so are all resamples. That is no interval, and no certainty either.
+        if high - low > _ROUNDING:
+            estimate.update(low=low, high=high)
+    return estimate
 
 
-def diagnose(trajectories: Sequence[Trajectory], answers: Sequence[Answers], bins: int = 5) -> dict[str, Any]:
-    """What diagnosis.json holds."""
-    resampler = _Resampler([t.row for t in trajectories])
-    margin, weight, trust, gain = (
-        np.array([getattr(t, name) for t in trajectories])
-        for name in ("margin", "weight", "trust_fraction", "teacher_gain")
-    )
-    ratios = {role: np.array([t.ratios[role] for t in trajectories]) for role in ROLES}
-    gap = ratios["positive"] - ratios["negative"]
-    right, wrong = (np.array([t.correct is verdict for t in trajectories]) for verdict in (True, False))
-    everything = np.ones(len(trajectories), bool)
+def diagnose(trajectories: Sequence[Trajectory], answers: Sequence[Answers], bins: int = 5) -> Record:
+    """Compute the figures, findings and verdict that diagnosis.json holds.
 
-    def mean(values: np.ndarray, chosen: np.ndarray = everything) -> Any:
-        return _estimate(resampler.means(values, chosen))
+    Args:
+        trajectories: Every sampled response of every row.
+        answers: Each row's greedy responses.
+        bins: Into how many intervals of the margin the responses are sorted.
+    """
 
-    def count_rows(chosen: np.ndarray) -> int:
-        return len({t.row for t, inside in zip(trajectories, chosen, strict=True) if inside})
+    def column(field: str) -> np.ndarray:
+        return np.array([getattr(trajectory, field) for trajectory in trajectories])
 
-    def accuracy(chosen: np.ndarray) -> Any:
-        estimate, rows = mean(right, chosen), count_rows(chosen)
-        if estimate and estimate["low"] is None and rows >= FEWEST_ROWS:
-            estimate["low"], estimate["high"] = wilson(estimate["value"] * rows, rows)
-        return estimate
+    rows = [trajectory.row for trajectory in trajectories]
+    margins = column("margin")
+    right = np.array([trajectory.correct is True for trajectory in trajectories])
+    wrong = np.array([trajectory.correct is False for trajectory in trajectories])
+    has_answer = right | wrong
+    ratios = {}
+    for role in ROLES:
+        ratios[role] = np.array([trajectory.ratios[role] for trajectory in trajectories])
+    ratio_gaps = ratios["positive"] - ratios["negative"]
 
-    def right_minus_wrong(values: np.ndarray) -> Any:
-        return _estimate(resampler.means(values, right) - resampler.means(values, wrong))
-
-    # About equally many responses in each interval; equal margins stay together.
-    interval = np.searchsorted(np.quantile(margin, np.arange(1, bins) / bins), margin)
-    intervals = [
-        {
-            "from": float(margin[inside].min()),
-            "to": float(margin[inside].max()),
-            "responses": int(inside.sum()),
-            "accuracy": accuracy(inside & (right | wrong)),
-            "ratio_gap": mean(gap, inside),
+    bootstrap = _Bootstrap(rows)
+    intervals = []
+    for in_bin in _equal_bins(margins, bins):
+        interval = {
+            "from": float(margins[in_bin].min()),
+            "to": float(margins[in_bin].max()),
+            "responses": int(in_bin.sum()),
+            "accuracy": bootstrap.accuracy(right, in_bin & has_answer),
+            "ratio_gap": bootstrap.mean(ratio_gaps, in_bin),
         }
-        for inside in (interval == index for index in np.unique(interval))
-    ]
-    found: dict[str, Any] = {
-        "rows": len({t.row for t in trajectories}),
-        "ratios": {role: mean(values) for role, values in ratios.items()},
-        "ratio_gap": mean(gap),
-        "accuracy": accuracy(right | wrong),
-        "margin": mean(margin),
-        "weight": mean(weight),
-        "trust_fraction": mean(trust),
-        "margin_right_minus_wrong": right_minus_wrong(margin),
-        "teacher_gain_right_minus_wrong": right_minus_wrong(gain),
+        intervals.append(interval)
+
+    figures: Record = {
+        "rows": len(set(rows)),
+        "ratios": {role: bootstrap.mean(values) for role, values in ratios.items()},
+        "ratio_gap": bootstrap.mean(ratio_gaps),
+        "accuracy": bootstrap.accuracy(right, has_answer),
+        "margin": bootstrap.mean(margins),
+        "weight": bootstrap.mean(column("weight")),
+        "trust_fraction": bootstrap.mean(column("trust_fraction")),
+        "margin_right_minus_wrong": bootstrap.difference(margins, right, wrong),
+        "teacher_gain_right_minus_wrong": bootstrap.difference(column("teacher_gain"), right, wrong),
         "intervals": intervals,
     }
-    found["findings"] = _findings(found, min(count_rows(right), count_rows(wrong)) >= FEWEST_ROWS)
-    found["trajectories"] = [asdict(t) for t in trajectories]
-    return DIAGNOSIS.stamp({"verdict": give_verdict(answers, _has_signal(found)), **found})
+    enough_rows = min(bootstrap.count_rows(right), bootstrap.count_rows(wrong)) >= MIN_ROWS
+    figures["findings"] = _findings(figures, enough_rows)
+    figures["trajectories"] = [asdict(trajectory) for trajectory in trajectories]
+    verdict = give_verdict(answers, _has_signal(figures))
+    return DIAGNOSIS.stamp({"verdict": verdict, **figures})
+
+
+def _equal_bins(values: np.ndarray, bins: int) -> list[np.ndarray]:
+    """Return the masks of up to `bins` ascending bins of about equal size. Equal values stay together."""
+    edges = np.quantile(values, np.arange(1, bins) / bins)
+    bin_of_value = np.searchsorted(edges, values)
+    return [bin_of_value == index for index in np.unique(bin_of_value)]
+
+
+def _has_signal(figures: Record) -> bool:
+    """Return whether the two teachers differ enough for OPD-V to give tokens any weight."""
+    enough_tokens = figures["trust_fraction"]["value"] >= _MIN_TRUST_FRACTION
+    return enough_tokens and figures["weight"]["value"] >= _MIN_WEIGHT
+
+
+def _findings(figures: Record, enough_rows: bool) -> list[str]:
+    """Put the figures into sentences. Right and wrong responses are compared only with `enough_rows`."""
+    if not _has_signal(figures):
+        return [
+            "No signal: hardly any token is likelier under the Positive Teacher than under the Negative, "
+            "so OPD-V would learn next to nothing. "
+            "Look at the views with `opdv data check FILE --dump-views DIR`."
+        ]
+    findings = [f"{figures['trust_fraction']['value']:.0%} of a response's tokens are in the trust region."]
+    if enough_rows:
+        for key, sentences in _FINDINGS.items():
+            findings.append(_finding_by_sign(figures[key], *sentences))
+    else:
+        findings.append(
+            f"To tell whether margins favour right responses takes {MIN_ROWS} rows with a right response and "
+            f"{MIN_ROWS} with a wrong one. Give rows an answer, or raise --limit."
+        )
+    findings.append(_finding_on_ratios(figures["ratios"]))
+    return findings
+
+
+def _finding_by_sign(estimate: Record, if_above: str, if_below: str, if_unclear: str) -> str:
+    """Choose a sentence by the side of 0 on which the estimate's interval lies, and append the estimate."""
+    low = estimate["value"] if estimate["low"] is None else estimate["low"]
+    high = estimate["value"] if estimate["high"] is None else estimate["high"]
+    if low > _ROUNDING:
+        sentence = if_above
+    elif high < -_ROUNDING:
+        sentence = if_below
+    else:
+        sentence = if_unclear
+    return f"{sentence}: {show(estimate, '+.2f')} nats."
+
+
+def _finding_on_ratios(ratios: Mapping[str, Record]) -> str:
+    """Say in which order the three views' attention ratios rise, and whether that is the paper's."""
+    values = {role: estimate["value"] for role, estimate in ratios.items()}
+    ascending = sorted(values, key=lambda role: values[role])
+    order = ", ".join(ROLES[role] for role in ascending)
+    as_in_paper = values["negative"] < values["student"] < values["positive"]
+    remark = "as in the paper" if as_in_paper else "unlike the paper's"
+    return f"Attention ratios rise in the order {order}, {remark}."
 
 
 def margin_span(interval: Mapping[str, Any], style: str) -> str:
-    """The label of one of a diagnosis's `intervals`."""
-    return " to ".join(ends(interval["from"], interval["to"], style) or [f"{interval['from']:{style}}"])
+    """Return the label of one of a diagnosis's `intervals`, such as "+0.10 to +0.25", in a number format."""
+    ends = format_ends(interval["from"], interval["to"], style)
+    if ends is None:
+        return format(interval["from"], style)
+    return " to ".join(ends)
 
 
-def _has_signal(found: Mapping[str, Any]) -> bool:
-    return found["trust_fraction"]["value"] >= 0.05 and found["weight"]["value"] >= 1e-3
+def format_diagnosis(diagnosis: Mapping[str, Any]) -> str:
+    """Format the result of `diagnose` for a terminal: the verdict, two tables and the findings."""
+    counts = f"{diagnosis['rows']} rows, {len(diagnosis['trajectories'])} responses"
+    overall = [[counts, "mean (95% interval)"]]
+    for role, estimate in diagnosis["ratios"].items():
+        overall.append([f"attention ratio, {ROLES[role]}", show(estimate)])
+    overall.append(["ratio gap, Positive minus Negative", show(diagnosis["ratio_gap"], "+.3f")])
+    overall.append(["margin", show(diagnosis["margin"], "+.3f")])
+    overall.append(["accuracy of the sampled responses", show(diagnosis["accuracy"], ".0%")])
 
-
-def _findings(found: Mapping[str, Any], enough_rows: bool) -> list[str]:
-    if not _has_signal(found):
-        return [
-            "No signal: hardly any token is likelier under the Positive Teacher than under the Negative, "
-            "so OPD-V "
-            "would learn next to nothing. Look at the views with `opdv data check FILE --dump-views DIR`."
+    by_margin = [["mean margin", "responses", "accuracy", "ratio gap"]]
+    for interval in diagnosis["intervals"]:
+        cells = [
+            margin_span(interval, "+.3f"),
+            str(interval["responses"]),
+            show(interval["accuracy"], ".0%"),
+            show(interval["ratio_gap"], "+.3f"),
         ]
-    findings = [f"{found['trust_fraction']['value']:.0%} of a response's tokens are in the trust region."]
-    claims = {
-        "teacher_gain_right_minus_wrong": (
-            "The Positive Teacher favours right responses more than the student does",
-            "The Positive Teacher favours WRONG responses more than the student does; check the crops",
-            "It is not shown that the Positive Teacher favours right responses more than the student does",
-        ),
-        "margin_right_minus_wrong": (
-            "Right responses have higher margins than wrong ones, so they weigh more",
-            "WRONG responses have higher margins than right ones; try another --negative-view",
-            "It is not shown that right responses have higher margins than wrong ones",
-        ),
-    }
-    for key, (above, below, unclear) in claims.items() if enough_rows else ():
-        estimate = found[key]
-        low, high = (estimate["value" if estimate[end] is None else end] for end in ("low", "high"))
-        claim = above if low > _ROUNDING else below if high < -_ROUNDING else unclear
-        findings.append(f"{claim}: {show(estimate, '+.2f')} nats.")
-    if not enough_rows:
-        findings.append(
-            f"To tell whether margins favour right responses takes {FEWEST_ROWS} rows with a right "
-            "response and "
-            f"{FEWEST_ROWS} with a wrong one. Give rows an answer, or raise --limit."
-        )
-    values = {ROLES[role]: estimate["value"] for role, estimate in found["ratios"].items()}
-    order = sorted(values, key=values.__getitem__)
-    same = order == list(ROLES.values()) and len(set(values.values())) == 3
-    remark = "as in the paper" if same else "unlike the paper's"
-    return [*findings, f"Attention ratios rise in the order {', '.join(order)}, {remark}."]
+        by_margin.append(cells)
 
-
-def format_diagnosis(found: Mapping[str, Any]) -> str:
-    overall = [
-        [f"{found['rows']} rows, {len(found['trajectories'])} responses", "mean (95% interval)"],
-        *([f"attention ratio, {ROLES[role]}", show(estimate)] for role, estimate in found["ratios"].items()),
-        ["ratio gap, Positive minus Negative", show(found["ratio_gap"], "+.3f")],
-        ["margin", show(found["margin"], "+.3f")],
-        ["accuracy of the sampled responses", show(found["accuracy"], ".0%")],
+    parts = [
+        format_verdict(diagnosis["verdict"]),
+        markdown(overall),
+        markdown(by_margin),
+        "\n".join(diagnosis["findings"]),
     ]
-    intervals = [["mean margin", "responses", "accuracy", "ratio gap"]] + [
-        [
-            margin_span(i, "+.3f"),
-            str(i["responses"]),
-            show(i["accuracy"], ".0%"),
-            show(i["ratio_gap"], "+.3f"),
-        ]
-        for i in found["intervals"]
-    ]
-    parts = format_verdict(found["verdict"]), markdown(overall), markdown(intervals)
-    return "\n\n".join([*parts, "\n".join(found["findings"])])
+    return "\n\n".join(parts)

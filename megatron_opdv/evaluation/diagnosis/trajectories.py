@@ -1,11 +1,12 @@
-"""The work of `opdv diagnose`: draws responses, scores them after each view, and answers on two of them."""
+"""The work of `opdv diagnose`: samples responses, scores them after each view, and answers on two views."""
 
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from itertools import chain, islice
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
@@ -15,161 +16,193 @@ from megatron_opdv.data.split_names import TRAINING
 from megatron_opdv.data.types import Prompt, Row, RowSource
 from megatron_opdv.errors import RowError, RunError, UserError
 from megatron_opdv.evaluation import loading
-from megatron_opdv.evaluation.answering import REQUESTS_A_CALL, build_prompt
+from megatron_opdv.evaluation.answering import EMBEDDED_BATCH_SIZE, build_prompt
 from megatron_opdv.evaluation.diagnosis.figures import Trajectory, diagnose
 from megatron_opdv.evaluation.diagnosis.verdict import Answers, is_blank
+from megatron_opdv.evaluation.options import DiagnoseOptions
 from megatron_opdv.evaluation.output import make_output, write_json
 from megatron_opdv.models.hub import HfModel, load_prompt_builder
 from megatron_opdv.rollout.protocol import Request, Response, Sampling
 from megatron_opdv.scoring.answers import same_answer, solves
 from megatron_opdv.storage import Record
 
-type Drawn = dict[int, list[tuple[int, ...]]]  # the responses' token ids, by row
+if TYPE_CHECKING:
+    from megatron_opdv.evaluation.diagnosis.attention import ResponseScore
 
-
-@dataclass(frozen=True)
-class DiagnoseOptions(loading.ModelOptions):
-    hf_model: str
-    data_path: Sequence[str]
-    teacher_max_pixels: int | None
-    positive_view: str
-    negative_view: str
-    layers: Sequence[int] | None
-    seed: int
-    limit: int
-    rollouts_per_prompt: int
-    bins: int
+type TokenIds = tuple[int, ...]
 
 
 def diagnose_model(options: DiagnoseOptions) -> tuple[Record, RowSource]:
-    """Write diagnosis.json. Returns what it holds, and the rows that its numbers refer to."""
-    limits, chat = options.limits_for(options.hf_model), options.chat_for(options.hf_model)
+    """Diagnose a model on a random sample of rows, and write diagnosis.json under --output.
+
+    Returns:
+        What that file holds, and the rows that its indices refer to.
+    """
     rows = options.open_rows(options.data_path, TRAINING)
-    chosen = sorted(random.Random(options.seed).sample(range(len(rows)), min(options.limit, len(rows))))
-    with suppress(RowError):  # a bad row is reported later, when it is drawn
-        if not any(rows[index].images for index in chosen):
+    sample_size = min(options.limit, len(rows))
+    indices = sorted(random.Random(options.seed).sample(range(len(rows)), sample_size))
+    with suppress(RowError):  # a bad row is reported later, when its responses are sampled
+        if not any(rows[index].images for index in indices):
             rows.refuse_without_images(always=True)
     make_output(options.output)
-    from megatron_opdv.evaluation.diagnosis import attention
+    from megatron_opdv.evaluation.diagnosis import attention  # loads torch, so only after the quick checks
 
-    with loading.open_model(options.hf_model, options) as model:
+    with loading.open_model(options.hf_model, options.output, options.weights) as model:
         layers = attention.softmax_layers(model.config, options.layers)
-        longest = options.longest_prompt(model)
-        student = teacher = load_prompt_builder(model.folder, limits, chat)
-        if options.teacher_max_pixels is not None:
-            try:
-                teacher = load_prompt_builder(
-                    model.folder, replace(limits, max_pixels=options.teacher_max_pixels), chat
-                )
-            except UserError as error:
-                raise UserError(str(error).replace("--max-pixels", "--teacher-max-pixels")) from None
-
-        def prompts(index: int) -> dict[str, Prompt]:
-            return _prompts(rows[index], student, teacher, longest, options)
-
+        diagnoser = _Diagnoser(model, rows, layers, options)
         # The engine is closed before transformers' model loads, so the weights are never held twice.
-        drawn = _draw(model, _requests(chosen, prompts, options), options)
+        responses_by_row = diagnoser.sample_responses(indices)
         scorer = attention.load_model(model.folder, *loading.device_and_dtype())
-        trajectories, answers = [], []
-        for index, responses in tqdm(drawn.items(), "scoring", unit="row", disable=None):
-            row, shown, readings, greedy = rows[index], prompts(index), {}, []
-            for role, prompt in shown.items():
-                prefill = attention.Prefill(scorer, prompt)
-                readings[role] = prefill.read(responses, layers)
-                if role != "negative":
-                    greedy.append(prefill.answer(model, options.max_response_length))
-                del prefill  # its cache is large
-            for place, ids in enumerate(responses):
-                by_role = {role: each[place] for role, each in readings.items()}
-                trajectories.append(_trajectory(row, ids, student.decode(ids), by_role))
-            answers.append(_answers(row, shown, greedy, student))
-    options = replace(options, layers=layers)
-    names = (
-        "teacher_max_pixels",
-        "positive_view",
-        "negative_view",
-        "layers",
-        "seed",
-        "max_response_length",
-        "box_padding",
-    )
-    settings = {"hf_model": options.hf_model, "data_path": " ".join(options.data_path)}
-    settings |= {name: getattr(options, name) for name in names} | asdict(limits) | asdict(chat)
-    found = {"settings": settings, **diagnose(trajectories, answers, options.bins)}
-    write_json(options.output / "diagnosis.json", found)
-    return found, rows
+        trajectories = []
+        answers = []
+        for index, responses in tqdm(responses_by_row.items(), desc="scoring", unit="row", disable=None):
+            row_trajectories, row_answers = diagnoser.score_row(scorer, rows[index], responses)
+            trajectories += row_trajectories
+            answers.append(row_answers)
 
-
-def _prompts(
-    row: Row, student: PromptBuilder, teacher: PromptBuilder, longest: int, options: DiagnoseOptions
-) -> dict[str, Prompt]:
-    if not row.images:
-        raise RowError(f"{row.where}: it has no image, so no attention ratio; pass --on-bad-row skip")
-    sample = views.Sample(row)
-    positive = views.positive_view(options.positive_view, sample)
-    negative = views.negative_view(options.negative_view, sample, positive, options.seed, step=1)
-    if positive.drop_fraction or negative.drop_fraction:
-        raise UserError(
-            "`opdv diagnose` cannot drop visual tokens, as prune does. Pass --negative-view mask."
-        )
-    return {
-        "student": build_prompt(student, views.original_view(sample), row.where, longest),
-        "positive": build_prompt(teacher, positive, row.where, longest),
-        "negative": build_prompt(teacher, negative, row.where, longest),
+    diagnosis = {
+        "settings": _stored_settings(options, layers),
+        **diagnose(trajectories, answers, options.bins),
     }
+    write_json(options.output / "diagnosis.json", diagnosis)
+    return diagnosis, rows
 
 
-def _requests(
-    chosen: Sequence[int], prompts: Callable[[int], dict[str, Prompt]], options: DiagnoseOptions
-) -> Iterator[Request]:
-    """Builds the teachers' prompts too, so that a row with a bad crop is found before it is answered."""
-    for index in tqdm(chosen, "drawing", unit="row", disable=None):
-        seed = random.Random(f"{options.seed}/{index}").getrandbits(62)
-        try:
-            yield Request(prompts(index)["student"], seed, index)
-        except RowError as error:
-            if options.skip is None:
-                raise
-            options.skip(error)
+class _Diagnoser:
+    """Builds each row's three prompts, samples the student's responses, and scores them."""
+
+    def __init__(
+        self, model: HfModel, rows: RowSource, layers: Sequence[int], options: DiagnoseOptions
+    ) -> None:
+        self._model = model
+        self._rows = rows
+        self._layers = layers
+        self._options = options
+        self._max_prompt_length = loading.max_prompt_length(model, options.max_response_length)
+        self._student_builder, self._teacher_builder = _prompt_builders(model, options)
+
+    def sample_responses(self, indices: Sequence[int]) -> dict[int, list[TokenIds]]:
+        """Sample responses to the rows at `indices` with the embedded engine. Skipped rows get no entry."""
+        options = self._options
+        requests = self._requests(indices)
+        first = next(requests, None)  # before the engine loads its weights
+        if first is None:
+            raise UserError(f"every row was skipped. Run `opdv data check {' '.join(options.data_path)}`.")
+        requests = chain([first], requests)
+
+        sampling = Sampling(n=options.rollouts_per_prompt, max_tokens=options.max_response_length)
+        responses_by_row = {}
+        with closing(loading.embedded_engine(self._model)) as engine:
+            while batch := list(islice(requests, EMBEDDED_BATCH_SIZE)):
+                for request, responses in zip(batch, engine.generate(batch, sampling), strict=True):
+                    responses_by_row[request.row] = [response.token_ids for response in responses]
+                batch.clear()  # frees its pixels before the next batch is built
+        return responses_by_row
+
+    def score_row(
+        self, scorer: Any, row: Row, responses: Sequence[TokenIds]
+    ) -> tuple[list[Trajectory], Answers]:
+        """Score a row's sampled responses after its three prompts, and answer it greedily on two of them.
+
+        Args:
+            scorer: Transformers' own model.
+            row: The row.
+            responses: The student's sampled responses to it.
+        """
+        from megatron_opdv.evaluation.diagnosis.attention import Prefill
+
+        prompts = self._prompts(row)
+        scores = {}
+        greedy = {}
+        for role, prompt in prompts.items():
+            prefill = Prefill(scorer, prompt)
+            scores[role] = prefill.score(responses, self._layers)
+            if role != "negative":
+                greedy[role] = prefill.answer(self._model, self._options.max_response_length)
+            del prefill  # its cache is large
+
+        trajectories = []
+        for index, ids in enumerate(responses):
+            response_scores = {role: scores[role][index] for role in scores}
+            trajectories.append(_trajectory(row, ids, self._student_builder.decode(ids), response_scores))
+        return trajectories, self._answers(row, prompts, greedy)
+
+    def _requests(self, indices: Sequence[int]) -> Iterator[Request]:
+        """Yield a request for each row that is not skipped.
+
+        The teachers' prompts are built too, so that a row with a bad crop is found before it is answered.
+        """
+        skip = self._options.skip
+        for index in tqdm(indices, desc="drawing", unit="row", disable=None):
+            seed = random.Random(f"{self._options.seed}/{index}").getrandbits(62)
+            try:
+                yield Request(self._prompts(self._rows[index])["student"], seed, index)
+            except RowError as error:
+                if skip is None:
+                    raise
+                skip(error)
+
+    def _prompts(self, row: Row) -> dict[str, Prompt]:
+        """Return a row's prompts for the "student", the "positive" teacher and the "negative" teacher."""
+        if not row.images:
+            raise RowError(f"{row.where}: it has no image, so no attention ratio; pass --on-bad-row skip")
+        options = self._options
+        sample = views.Sample(row)
+        positive = views.positive_view(options.setting("positive_view"), sample)
+        negative = views.negative_view(
+            options.setting("negative_view"), sample, positive, options.seed, step=1
+        )
+        if positive.drop_fraction or negative.drop_fraction:
+            raise UserError(
+                "`opdv diagnose` cannot drop visual tokens, as prune does. Pass --negative-view mask."
+            )
+        original = views.original_view(sample)
+        return {
+            "student": build_prompt(self._student_builder, original, row.where, self._max_prompt_length),
+            "positive": build_prompt(self._teacher_builder, positive, row.where, self._max_prompt_length),
+            "negative": build_prompt(self._teacher_builder, negative, row.where, self._max_prompt_length),
+        }
+
+    def _answers(self, row: Row, prompts: Mapping[str, Prompt], greedy: Mapping[str, Response]) -> Answers:
+        """Grade a row's greedy responses to the student's and the Positive Teacher's prompt."""
+        full = self._student_builder.decode(greedy["student"].token_ids)
+        crop = self._student_builder.decode(greedy["positive"].token_ids)
+        # In a row with several images, those that the teacher sees unchanged are no crops.
+        student_images = prompts["student"].view.images
+        teacher_images = prompts["positive"].view.images
+        crops = [image for image in teacher_images if image not in student_images]
+        return Answers(
+            row=row.index,
+            where=row.where,
+            full=full,
+            crop=crop,
+            full_correct=solves(full, row),
+            crop_correct=solves(crop, row),
+            agree=same_answer(full, crop, row.problem),
+            blank=all(is_blank(image) for image in crops or teacher_images),
+            truncated=any(response.truncated for response in greedy.values()),
+        )
 
 
-def _draw(model: HfModel, requests: Iterator[Request], options: DiagnoseOptions) -> Drawn:
-    if (first := next(requests, None)) is None:
-        raise UserError(f"every row was skipped. Run `opdv data check {' '.join(options.data_path)}`.")
-    sampling = Sampling(options.rollouts_per_prompt, options.max_response_length)
-    requests = chain([first], requests)
-    drawn: Drawn = {}
-    with closing(loading.embedded_engine(model)) as engine:
-        while batch := list(islice(requests, REQUESTS_A_CALL)):
-            for request, responses in zip(batch, engine.generate(batch, sampling), strict=True):
-                drawn[request.row] = [response.token_ids for response in responses]
-            batch.clear()  # frees its pixels before the next batch is built
-    return drawn
+def _prompt_builders(model: HfModel, options: DiagnoseOptions) -> tuple[PromptBuilder, PromptBuilder]:
+    """Return the student's prompt builder and the teachers'. They differ only with --teacher-max-pixels."""
+    limits, chat = options.prompt_options(options.hf_model)
+    student = load_prompt_builder(model.folder, limits, chat)
+    teacher_max_pixels = options.setting("teacher_max_pixels")
+    if teacher_max_pixels is None:
+        return student, student
+    try:
+        teacher = load_prompt_builder(model.folder, replace(limits, max_pixels=teacher_max_pixels), chat)
+    except UserError as error:
+        raise UserError(str(error).replace("--max-pixels", "--teacher-max-pixels")) from None
+    return student, teacher
 
 
-def _answers(
-    row: Row, prompts: dict[str, Prompt], greedy: Sequence[Response], builder: PromptBuilder
-) -> Answers:
-    full, crop = (builder.decode(response.token_ids) for response in greedy)
-    # In a row with several images, those that the teacher sees unchanged are no crops.
-    originals, seen = prompts["student"].view.images, prompts["positive"].view.images
-    crops = [image for image in seen if image not in originals] or seen
-    return Answers(
-        row=row.index,
-        where=row.where,
-        full=full,
-        crop=crop,
-        full_correct=solves(full, row),
-        crop_correct=solves(crop, row),
-        agree=same_answer(full, crop, row.problem),
-        blank=all(map(is_blank, crops)),
-        truncated=any(response.truncated for response in greedy),
-    )
-
-
-def _trajectory(row: Row, ids: Sequence[int], text: str, readings: Record) -> Trajectory:
-    student, positive, negative = (readings[role].logprobs for role in ("student", "positive", "negative"))
-    margins = positive - negative
+def _trajectory(row: Row, ids: Sequence[int], text: str, scores: Mapping[str, "ResponseScore"]) -> Trajectory:
+    """Reduce one response's scores after the three prompts, by role, to its figures."""
+    student = scores["student"].logprobs
+    positive = scores["positive"].logprobs
+    margins = positive - scores["negative"].logprobs
     if not math.isfinite((margins + student).sum().item()):
         raise RunError(f"{row.where}: the model's output is not finite. Use an earlier checkpoint.")
     return Trajectory(
@@ -181,5 +214,23 @@ def _trajectory(row: Row, ids: Sequence[int], text: str, readings: Record) -> Tr
         weight=margins.clamp(min=0).mean().item(),
         trust_fraction=(margins > 0).float().mean().item(),
         teacher_gain=(positive - student).sum().item(),
-        ratios={role: reading.ratio for role, reading in readings.items()},
+        ratios={role: score.ratio for role, score in scores.items()},
     )
+
+
+def _stored_settings(options: DiagnoseOptions, layers: Sequence[int]) -> Record:
+    """Return the `settings` of diagnosis.json, with the defaults that were used filled in."""
+    limits, chat = options.prompt_options(options.hf_model)
+    return {
+        "hf_model": options.hf_model,
+        "data_path": " ".join(options.data_path),
+        "teacher_max_pixels": options.setting("teacher_max_pixels"),
+        "positive_view": options.setting("positive_view"),
+        "negative_view": options.setting("negative_view"),
+        "layers": layers,
+        "seed": options.seed,
+        "max_response_length": options.max_response_length,
+        "box_padding": options.setting("box_padding"),
+        **asdict(limits),
+        **asdict(chat),
+    }

@@ -8,15 +8,34 @@ from megatron_opdv.evaluation.diagnosis.verdict import Answers, format_verdict, 
 
 pytestmark = pytest.mark.fast
 
-FIXED, BROKEN, RIGHT, WRONG, OPEN = (False, True), (True, False), (True, True), (False, False), (None, None)
+# Whether a row is right on the full image, and on the crop.
+FIXED = (False, True)
+BROKEN = (True, False)
+RIGHT = (True, True)
+WRONG = (False, False)
+OPEN = (None, None)  # it has no answer
 
 
 def answers(outcomes, blank=0, differ=0):
-    """The first `blank` rows have a blank crop, and the first `differ` have responses that disagree."""
-    return [
-        Answers(i, f"d.jsonl, line {i + 1}", "1", "2", full, crop, i >= differ, i < blank, truncated=False)
-        for i, (full, crop) in enumerate(outcomes)
-    ]
+    """Return a row's answers for each pair of (right on the full image, right on the crop).
+
+    The first `blank` rows have a blank crop, and the first `differ` have responses that disagree.
+    """
+    rows = []
+    for index, (full_correct, crop_correct) in enumerate(outcomes):
+        row = Answers(
+            row=index,
+            where=f"d.jsonl, line {index + 1}",
+            full="1",
+            crop="2",
+            full_correct=full_correct,
+            crop_correct=crop_correct,
+            agree=index >= differ,
+            blank=index < blank,
+            truncated=False,
+        )
+        rows.append(row)
+    return rows
 
 
 @pytest.mark.parametrize(

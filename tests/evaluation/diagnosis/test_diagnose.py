@@ -17,22 +17,27 @@ from megatron_opdv.cli import main
 from megatron_opdv.data.types import View
 from megatron_opdv.evaluation import loading
 from megatron_opdv.evaluation.diagnosis import attention, figures
-from megatron_opdv.evaluation.diagnosis.attention import ROWS, Prefill, softmax_layers
+from megatron_opdv.evaluation.diagnosis.attention import CHUNK_TOKENS, Prefill, softmax_layers
 from megatron_opdv.evaluation.diagnosis.figures import Trajectory, format_diagnosis
 from megatron_opdv.models.hub import find_model, load_prompt_builder
-from tests.evaluation.test_verdict import answers
+from tests.evaluation.diagnosis.test_verdict import answers
 
 
 def one_turn(view):
-    parts = re.split("(<image>)", view.text)
-    items = [
-        {"type": "image"} if part == "<image>" else {"type": "text", "text": part} for part in parts if part
-    ]
-    return [{"role": "user", "content": items}]
+    """Return a view as a chat of one user turn, in the form that a chat template takes."""
+    content = []
+    for part in re.split("(<image>)", view.text):
+        if part == "<image>":
+            content.append({"type": "image"})
+        elif part:
+            content.append({"type": "text", "text": part})
+    return [{"role": "user", "content": content}]
 
 
 def noise(width, height, seed=0):
-    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
+    """Return an RGB image of random pixels."""
+    pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8)
+    return Image.fromarray(pixels)
 
 
 def load(folder, attention="sdpa"):
@@ -41,21 +46,33 @@ def load(folder, attention="sdpa"):
 
 @torch.no_grad()
 def eager(folder, view, response, chosen=slice(None)):
-    """The ratio and the log-probabilities from one plain pass that keeps every attention matrix."""
-    model, processor = load(folder, "eager"), AutoProcessor.from_pretrained(folder)
+    """Return a response's attention ratio and log-probabilities, from one pass that keeps every matrix.
+
+    `chosen` is a slice of the layers that have softmax attention.
+    """
+    model = load(folder, "eager")
+    processor = AutoProcessor.from_pretrained(folder)
     text = processor.apply_chat_template(one_turn(view), add_generation_prompt=True, enable_thinking=False)
-    inputs = dict(
-        processor(text=[text], images=[list(view.images)] if view.images else None, return_tensors="pt")
-    )
-    start, ids = inputs["input_ids"].shape[1], torch.tensor([response])
-    for name, more in {"input_ids": ids, "attention_mask": ids * 0 + 1, "mm_token_type_ids": ids * 0}.items():
+    images = [list(view.images)] if view.images else None
+    inputs = dict(processor(text=[text], images=images, return_tensors="pt"))
+    prompt_length = inputs["input_ids"].shape[1]
+    ids = torch.tensor([response])
+    response_inputs = {
+        "input_ids": ids,
+        "attention_mask": torch.ones_like(ids),
+        "mm_token_type_ids": torch.zeros_like(ids),
+    }
+    for name, tensor in response_inputs.items():
         if name in inputs:
-            inputs[name] = torch.cat([inputs[name], more], 1)
+            inputs[name] = torch.cat([inputs[name], tensor], dim=1)
     output = model(**inputs, output_attentions=True)
-    paid = torch.cat([layer for layer in output.attentions if layer is not None][chosen])[:, :, start:]
-    visual = inputs["input_ids"][0] == model.config.image_token_id
-    logprobs = output.logits[0, start - 1 : -1].log_softmax(-1)[range(len(response)), response]
-    return (paid[..., visual].sum() / paid[..., ~visual].sum()).item(), logprobs
+
+    matrices = [matrix for matrix in output.attentions if matrix is not None]
+    weights = torch.cat(matrices[chosen])[:, :, prompt_length:]  # [layers, heads, response tokens, tokens]
+    is_visual = inputs["input_ids"][0] == model.config.image_token_id
+    ratio = weights[..., is_visual].sum() / weights[..., ~is_visual].sum()
+    all_logprobs = output.logits[0, prompt_length - 1 : -1].log_softmax(-1)
+    return ratio.item(), all_logprobs[range(len(response)), response]
 
 
 def test_ratio_and_logprobs_agree_with_eager_attention(tiny_model, family):
@@ -63,25 +80,29 @@ def test_ratio_and_logprobs_agree_with_eager_attention(tiny_model, family):
     model, builder = load(folder), load_prompt_builder(folder)
     long = builder.encode("It is hard to say, really. " * 4)
     responses = [long, builder.encode("7"), builder.encode("A cat."), long]
-    assert len(long) > ROWS
+    assert len(long) > CHUNK_TOKENS
     layers = softmax_layers(model.config)
     for view in (View("See <image> and <image>.", (noise(64, 40), noise(24, 48))), View("No image.")):
-        readings = Prefill(model, builder.build(view)).read(responses, layers)
-        for response, reading in zip(responses, readings, strict=True):
+        scores = Prefill(model, builder.build(view)).score(responses, layers)
+        for response, score in zip(responses, scores, strict=True):
             ratio, logprobs = eager(folder, view, response)
-            assert reading.ratio == pytest.approx(ratio, rel=1e-5) and (ratio > 0) == bool(view.images)
-            torch.testing.assert_close(reading.logprobs, logprobs, atol=2e-5, rtol=0)
+            assert score.ratio == pytest.approx(ratio, rel=1e-5) and (ratio > 0) == bool(view.images)
+            torch.testing.assert_close(score.logprobs, logprobs, atol=2e-5, rtol=0)
     view = View("<image>What?", (noise(48, 48),))
-    (last,) = Prefill(model, builder.build(view)).read([long], layers[-1:])
+    (last,) = Prefill(model, builder.build(view)).score([long], layers[-1:])
     assert last.ratio == pytest.approx(eager(folder, view, long, slice(-1, None))[0], rel=1e-5)
 
 
 class Largest(TorchDispatchMode):
+    """Notes in `elements` the size of the largest tensor that any operation returns."""
+
     elements = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        self.elements = max([self.elements, *(t.numel() for t in tree_leaves(result) if torch.is_tensor(t))])
+        for leaf in tree_leaves(result):
+            if torch.is_tensor(leaf):
+                self.elements = max(self.elements, leaf.numel())
         return result
 
 
@@ -89,13 +110,23 @@ def test_no_tensor_comes_near_the_square_of_an_8000_token_prompt(tiny_model, fam
     builder, model = load_prompt_builder(tiny_model(family)), load(tiny_model(family))
     prompt = builder.build(View("<image>" + "x" * 8000, (noise(32, 32),)))
     with Largest() as largest:
-        Prefill(model, prompt).read([builder.encode("y" * 141)], softmax_layers(model.config))
+        Prefill(model, prompt).score([builder.encode("y" * 141)], softmax_layers(model.config))
     assert len(prompt.token_ids) > 8000 and 8000 < largest.elements < 8000**2 / 20
 
 
 def trajectory(row, correct, margin, gain=0.0):
-    ratios = {"negative": 0.1, "student": 0.2, "positive": 0.3 + margin / 10}
-    return Trajectory(row, (), "", correct, margin, max(margin, 0), float(margin > 0), gain, ratios)
+    """Return the trajectory of a response whose tokens all have one margin."""
+    return Trajectory(
+        row=row,
+        response_ids=(),
+        text="",
+        correct=correct,
+        margin=margin,
+        weight=max(margin, 0),
+        trust_fraction=float(margin > 0),
+        teacher_gain=gain,
+        ratios={"negative": 0.1, "student": 0.2, "positive": 0.3 + margin / 10},
+    )
 
 
 def diagnose(trajectories, bins=5):
@@ -154,6 +185,10 @@ def test_the_finding_follows_the_teacher(sign, words):
 
 @pytest.fixture
 def run(tmp_path):
+    """A function that runs `opdv diagnose` on one row, checks its status, and returns diagnosis.json.
+
+    Its further keywords replace the row's fields.
+    """
     noise(64, 64).save(tmp_path / "a.png")
     noise(30, 30, seed=1).save(tmp_path / "crop.png")
     noise(30, 30, seed=2).save(tmp_path / "bad.png")
@@ -161,10 +196,12 @@ def run(tmp_path):
     def run(folder, *flags, status=0, **fields):
         row = {"images": ["a.png"], "problem": "<image>What?", "teacher_images": ["crop.png"], "answer": "7"}
         (tmp_path / "d.jsonl").write_text(json.dumps(row | fields))
-        places = ["--hf-model", folder, "--data-path", tmp_path / "d.jsonl", "--output", tmp_path / "out"]
+        paths = ["--hf-model", folder, "--data-path", tmp_path / "d.jsonl", "--output", tmp_path / "out"]
         sizes = ["--rollouts-per-prompt", "2", "--max-response-length", "4"]
-        assert main(["diagnose", *map(str, places), *sizes, *flags]) == status
-        return None if status else json.loads((tmp_path / "out/diagnosis.json").read_text())
+        assert main(["diagnose", *map(str, paths), *sizes, *flags]) == status
+        if status:
+            return None
+        return json.loads((tmp_path / "out/diagnosis.json").read_text())
 
     return run
 

@@ -1,0 +1,160 @@
+"""Collects one model's responses for `opdv eval`: their folder, and the engine that gives them."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from megatron_opdv.checkpoint.folders import require_latest
+from megatron_opdv.config.servers import ServerOptions
+from megatron_opdv.data.types import Prompt
+from megatron_opdv.evaluation import loading
+from megatron_opdv.evaluation.answering import EMBEDDED_BATCH_SIZE, Answerer, longest_prompt_in
+from megatron_opdv.evaluation.options import EvalOptions
+from megatron_opdv.evaluation.output import Journal, open_journal, write_json
+from megatron_opdv.evaluation.questions import QuestionSet, digest, file_name
+from megatron_opdv.migrations.evaluation import find_earlier_responses
+from megatron_opdv.models.hub import HfModel, find_model, load_prompt_builder
+from megatron_opdv.rollout.protocol import Engine
+from megatron_opdv.storage import EVALUATION, Record
+
+
+class Responder:
+    """Has one model answer question sets, and keeps its responses in a folder under --output.
+
+    The folder's name hashes all that decides a response, so no response is reused under other settings.
+    The engine starts only once a response is missing, and `close` stops it.
+
+    Attributes:
+        folder: Holds settings.json, and a journal for each set.
+    """
+
+    def __init__(self, name: str, model: HfModel, sets: Sequence[QuestionSet], options: EvalOptions) -> None:
+        """Choose the folder, and write its settings.json.
+
+        Args:
+            name: The model's value of --hf-model.
+            model: That model, opened.
+            sets: All sets that it will be asked.
+            options: The command's options.
+        """
+        self._name = name
+        self._model = model
+        self._sets = sets
+        self._options = options
+        self._engine: Engine | None = None
+        self._limits, self._chat = options.prompt_options(name)
+        self._builder = load_prompt_builder(model.folder, self._limits, self._chat)
+
+        servers = options.servers
+        batch_size = servers.concurrency * len(servers.urls) if servers else EMBEDDED_BATCH_SIZE
+        identity = self._identity()
+        self.folder = self._folder_of(identity)
+        if not self.folder.exists():
+            earlier = find_earlier_responses(name, identity, self._folder_of, self._weight_files)
+            if earlier:
+                self.folder = earlier.folder
+                identity = earlier.identity
+            if earlier and not earlier.batched:
+                batch_size = 1
+                note = f"{name}: goes on one row at a time, as it began; a new --output is faster"
+                print(note, file=sys.stderr)
+        write_json(self.folder / "settings.json", EVALUATION.stamp({"model": name, **identity}))
+        print(f"{name}: responses in {self.folder}", file=sys.stderr)
+
+        self._answerer = Answerer(
+            builder=self._builder,
+            get_engine=self._get_engine,
+            max_response_length=options.max_response_length,
+            max_prompt_length=loading.max_prompt_length(model, options.max_response_length),
+            batch_size=batch_size,
+            keep_pixels=not servers,
+            skip=options.skip,
+        )
+
+    @contextmanager
+    def answer(self, question_set: QuestionSet) -> Iterator[Journal]:
+        """Answer the questions that have no stored response, and give the set's journal, still locked."""
+        path = self.folder / f"{question_set.name}-{question_set.fingerprint[:8]}.jsonl"
+        with open_journal(path, response=str, truncated=bool) as journal:
+            self._answerer.answer_all(question_set, journal)
+            yield journal
+
+    def close(self) -> None:
+        """Stop the engine, if it was started, and free its weights."""
+        if self._engine is not None:
+            self._engine.close()
+            self._engine = None
+
+    def _identity(self) -> Record:
+        """Return all that decides a response, as settings.json stores it."""
+        processor = self._builder.processor
+        chat = {key: value for key, value in asdict(self._chat).items() if value}
+        return {
+            "weights": self._model.fingerprint,
+            "processor": digest([str(processor.chat_template), processor.image_processor.to_json_string()]),
+            "engine": _engine_name(self._options.servers),
+            "max_response_length": self._options.max_response_length,
+            **asdict(self._limits),
+            **chat,
+        }
+
+    def _folder_of(self, identity: Record) -> Path:
+        model_name = file_name(Path(self._name).resolve().name)
+        return self._options.output / f"{model_name}-{digest([identity])[:8]}"
+
+    def _weight_files(self) -> list[Path]:
+        """Return the files that hold the model's weights: for a run, its checkpoint's."""
+        if self._name in self._options.runs:
+            return list(require_latest(Path(self._name)).path.iterdir())
+        return list(self._model.tensor_files.values())
+
+    def _get_engine(self, prompt: Prompt) -> Engine:
+        """Return the engine, and start it at the first call. Servers are then checked with `prompt`."""
+        if self._engine is None:
+            servers = self._options.servers
+            self._engine = self._connect(servers, prompt) if servers else loading.embedded_engine(self._model)
+        return self._engine
+
+    def _connect(self, servers: ServerOptions, prompt: Prompt) -> Engine:
+        """Check the vLLM servers, push the weights if a run is named, and return their client."""
+        from megatron_opdv.rollout.vllm.engine import VllmEngine
+
+        # Check the servers' length limit now, not hours later at the first large image.
+        prompt_length = longest_prompt_in(self._sets, self._builder, self._answerer.max_prompt_length)
+        sequence_length = prompt_length + self._options.max_response_length
+
+        # A run's servers were started on its base model. Once a run is named, every model is pushed.
+        push = bool(self._options.runs) and servers.push != "off"
+        if push:
+            base_name = loading.run_settings(self._name).get("hf_model", self._model.name)
+            engine = VllmEngine(servers, find_model(base_name), self._builder, push_dir=self._options.output)
+        else:
+            engine = VllmEngine(servers, self._model, self._builder)
+        engine.check(prompt, sequence_length)
+        if push:
+            engine.update_weights(_read_tensors(self._model), 0)
+        return engine
+
+
+def _engine_name(servers: ServerOptions | None) -> str:
+    """Return how settings.json names the engine. It is part of the folder's hash."""
+    if not servers:
+        _, dtype = loading.device_and_dtype()
+        return f"embedded in batches, {dtype}"
+    if servers.push == "off":
+        # The servers' weights are unknown. The time makes the name new, so nothing resumes.
+        return f"vllm as it was at {datetime.now(UTC).isoformat()}"
+    return "vllm"
+
+
+def _read_tensors(model: HfModel) -> Iterator[tuple[str, Any]]:
+    """Yield each of the model's tensors with its name, reading one at a time."""
+    from safetensors import safe_open
+
+    for name, path in model.tensor_files.items():
+        with safe_open(path, "pt") as file:
+            yield name, file.get_tensor(name)
