@@ -26,7 +26,7 @@ _VERIFY_THREADS = 8
 _CHECKSUM_BLOCK_BYTES = 2**22
 
 
-class Keeping(NamedTuple):
+class Retention(NamedTuple):
     """Which checkpoints stay when a new one is saved. That of step 0 always does."""
 
     latest: int = 0  # how many of the newest; 0 keeps all
@@ -140,7 +140,7 @@ def checksum(path: Path) -> int:
     return value
 
 
-def commit(run: Path, manifest: Record, keeping: Keeping) -> None:
+def commit(run: Path, manifest: Record, retention: Retention) -> None:
     """Make the partial checkpoint the run's latest, and only then delete old ones.
 
     In this order, a crash at any moment leaves a whole checkpoint.
@@ -148,7 +148,7 @@ def commit(run: Path, manifest: Record, keeping: Keeping) -> None:
     Args:
         run: The run folder. Its `partial_path` holds all the tensors.
         manifest: The fields of `Checkpoint`, without `path`.
-        keeping: Which of the earlier checkpoints stay.
+        retention: Which of the earlier checkpoints stay.
     """
     partial = partial_path(run)
     step = manifest["step"]
@@ -161,12 +161,12 @@ def commit(run: Path, manifest: Record, keeping: Keeping) -> None:
 
     _remove(path_of(run, step))  # left by a run that was taken back to an earlier step
     partial.rename(path_of(run, step))
-    if keeping.best is not None:
-        point_at_best(run, keeping.best)
+    if retention.best is not None:
+        point_at_best(run, retention.best)
     if step or not (run / TRACKER).exists():  # a run that is under way may add its step 0
         write_whole(run / TRACKER, str(step))
     flush(run)
-    _prune(run, step, keeping)
+    _prune(run, step, retention)
 
 
 def point_at_best(run: Path, step: int) -> None:
@@ -190,15 +190,15 @@ def _tracked_step(run: Path) -> int | None:
     return int(text) if text.isdecimal() else None
 
 
-def _prune(run: Path, newest: int, keeping: Keeping) -> None:
-    """Delete the checkpoints up to step `newest` that `keeping` does not keep."""
-    if not keeping.latest:
+def _prune(run: Path, newest: int, retention: Retention) -> None:
+    """Delete the checkpoints up to step `newest` that `retention` does not keep."""
+    if not retention.latest:
         return
-    steps = [step for step in saved_steps(run) if 0 < step <= newest and step not in keeping.spared]
+    steps = [step for step in saved_steps(run) if 0 < step <= newest and step not in retention.spared]
     linked = (run / BEST).resolve()
-    for step in steps[: -keeping.latest]:
+    for step in steps[: -retention.latest]:
         path = path_of(run, step)
-        if step != keeping.best and path.resolve() != linked:
+        if step != retention.best and path.resolve() != linked:
             _remove(path)
 
 

@@ -4,7 +4,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from megatron_opdv.checkpoint import model_copy, store
-from megatron_opdv.checkpoint.folders import Keeping
+from megatron_opdv.checkpoint.folders import Retention
 from megatron_opdv.config.layout import Layout
 from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import UserError
@@ -35,7 +35,7 @@ def import_model(name: str, folder: Path) -> None:
     if world.size > 1:
         raise UserError("the conversion runs in one process; start it with python, not torchrun.")
     with world.failing_together():
-        model_copy.keep_source(folder, source, Trainable(family), source.fingerprint)
+        model_copy.write_copy(folder, source, Trainable(family), source.fingerprint)
 
     parts = {}
     for rule in family.rules(1).values():
@@ -48,7 +48,7 @@ def import_model(name: str, folder: Path) -> None:
         "kinds": ["student"],
         "identity": {"hf_model": source.fingerprint},
     }
-    store.save(folder, blocks, manifest, world, Keeping())
+    store.save(folder, blocks, manifest, world, Retention())
 
 
 def _read_whole(source: HfModel, part: Part) -> Block:

@@ -32,7 +32,7 @@ def read_index(folder: Path) -> Record:
     return migrations.upgrade_index(MODEL_COPY.read(folder / INDEX))
 
 
-def keep_source(run: Path, source: HfModel, trainable: Trainable, fingerprint: str) -> None:
+def write_copy(run: Path, source: HfModel, trainable: Trainable, fingerprint: str) -> None:
     """Make the run's copy of the source model, or repair it.
 
     The source may be the copy itself, and the only one left. So files are replaced one at a time, and
@@ -80,7 +80,7 @@ def keep_source(run: Path, source: HfModel, trainable: Trainable, fingerprint: s
 
 
 def bytes_to_copy(run: Path, source: HfModel, trainable: Trainable) -> int:
-    """Return the disk space that `keep_source` will take for the frozen weights of a run with adapters."""
+    """Return the disk space that `write_copy` will take for the frozen weights of a run with adapters."""
     if not trainable.lora:
         return 0
     total = 0

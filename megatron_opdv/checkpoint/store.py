@@ -17,7 +17,7 @@ from megatron_opdv.errors import RunError
 from megatron_opdv.storage import Record
 
 
-def save(run: Path, blocks: Blocks, manifest: Record, world: World, keeping: folders.Keeping) -> None:
+def save(run: Path, blocks: Blocks, manifest: Record, world: World, retention: folders.Retention) -> None:
     """Write a checkpoint, and make it the run's latest. Every rank calls this.
 
     Args:
@@ -25,7 +25,7 @@ def save(run: Path, blocks: Blocks, manifest: Record, world: World, keeping: fol
         blocks: The blocks that this rank writes. Together, the ranks give each element exactly once.
         manifest: The fields of `folders.Checkpoint`, without `path` and `files`.
         world: The ranks that save together.
-        keeping: Which of the earlier checkpoints stay.
+        retention: Which of the earlier checkpoints stay.
 
     Raises:
         RunError: On every rank, if one cannot write. The earlier checkpoints are then untouched.
@@ -45,7 +45,7 @@ def save(run: Path, blocks: Blocks, manifest: Record, world: World, keeping: fol
         with world.failing_together():
             if world.rank == 0:
                 checksums = write_index(partial, written_by_rank)
-                folders.commit(run, manifest | {"files": checksums}, keeping)
+                folders.commit(run, manifest | {"files": checksums}, retention)
     finally:
         if world.rank == 0:
             shutil.rmtree(partial, ignore_errors=True)

@@ -9,7 +9,7 @@ from megatron_opdv.data.collection.row_set import RowSet
 from megatron_opdv.data.collection.split import divide_rows, row_keys
 from megatron_opdv.errors import UserError
 from megatron_opdv.models.hub import find_model
-from megatron_opdv.run.stored_split import same_shares, stored_sides, trained_keys
+from megatron_opdv.run.stored_split import same_shares, stored_row_split, trained_keys
 from megatron_opdv.storage import EXPORT_SPLIT_KEY
 
 
@@ -55,7 +55,7 @@ def held_out_rows(rows: RowSet, split: str, models: Sequence[str], runs: Sequenc
 def _held_out_indices(rows: RowSet, split: str, checkpoints: Iterable[Checkpoint]) -> list[int]:
     """Return the rows that `split` holds out. The first run that stored this split of them decides."""
     for checkpoint in checkpoints:
-        sides = stored_sides(checkpoint.path.parent, checkpoint.identity, rows, split)
+        sides = stored_row_split(checkpoint.path.parent, checkpoint.identity, rows, split)
         if sides:
             return sides.held_out.tolist()
     sides = divide_rows(rows, split, lambda: row_keys(rows, range(len(rows))))

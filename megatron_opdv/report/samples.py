@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_opdv.run.reader import Run
-from megatron_opdv.run.warnings import number
+from megatron_opdv.run.warnings import finite_number
 from megatron_opdv.storage import RUN_FOLDER, Record, parse_object
 
 # These bound the page's size, however long the run.
@@ -149,7 +149,9 @@ def _tokens(response: Record) -> list[Token]:
     margins = _list_or_empty(response.get("margins"))
     if len(margins) != len(texts):
         margins = [None] * len(texts)
-    return [Token(_truncated(text), number(margin)) for text, margin in zip(texts, margins, strict=True)]
+    return [
+        Token(_truncated(text), finite_number(margin)) for text, margin in zip(texts, margins, strict=True)
+    ]
 
 
 def _read_or_empty(path: Path, max_bytes: int) -> bytes:

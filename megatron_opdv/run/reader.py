@@ -6,7 +6,7 @@ from pathlib import Path
 
 from megatron_opdv.errors import UserError
 from megatron_opdv.run.decline import HELD_OUT, check_path
-from megatron_opdv.run.warnings import number
+from megatron_opdv.run.warnings import finite_number
 from megatron_opdv.storage import RUN_FOLDER, Record, parse_object, read_lines, read_records
 
 _STEP_LIMIT = 2**53  # a float holds every integer below this
@@ -28,7 +28,7 @@ class Run:
         """Return (step, value) for each step, from 0, at which the metric `key` is a finite number."""
         points = []
         for metrics in [self.before_training, *self.metrics]:
-            value = number(metrics.get(key))
+            value = finite_number(metrics.get(key))
             if value is not None:
                 points.append((metrics["step"], value))
         return points

@@ -50,7 +50,7 @@ class StoredSplit:
         RUN_SPLIT.write(run / FILE, vars(self))
 
 
-def stored_sides(run: Path, identity: Record, rows: RowSet, split: str | None) -> RowSplit | None:
+def stored_row_split(run: Path, identity: Record, rows: RowSet, split: str | None) -> RowSplit | None:
     """Return the rows that a stored run trains on and holds out; None if it had other rows or shares.
 
     Args:
@@ -93,7 +93,7 @@ def trained_keys(run: Path, identity: Record, rows: RowSet) -> set[str] | None:
     own_rows = rows if rows.fingerprint == identity["data_path"] else _reopen_rows(run)
     if own_rows is None:
         return None
-    row_split = stored_sides(run, identity, own_rows, identity["split"])
+    row_split = stored_row_split(run, identity, own_rows, identity["split"])
     if row_split is None:  # its files have changed
         return None
     keys: set[str] = set()

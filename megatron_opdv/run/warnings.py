@@ -71,7 +71,7 @@ def got_worse(accuracies: Sequence[tuple[int, float]], folder: Path) -> str | No
     )
 
 
-def number(value: Any) -> float | None:
+def finite_number(value: Any) -> float | None:
     """Return a stored metric as a float, or None if it is null, not a number, or not finite."""
     if isinstance(value, int | float) and abs(value) < 1e300:  # JSON's integers may be too large for a float
         return float(value)
@@ -143,6 +143,6 @@ def _skipped_steps(recent: Steps) -> str | None:
 
 def _mean(steps: Steps, key: str, at_least: int = 1) -> float | None:
     """Return the mean of the metric `key`, or None if fewer than `at_least` steps have a finite value."""
-    values = [number(step.get(key)) for step in steps]
+    values = [finite_number(step.get(key)) for step in steps]
     finite = [value for value in values if value is not None]
     return fmean(finite) if len(finite) >= at_least else None

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from megatron_opdv.checkpoint import store
-from megatron_opdv.checkpoint.folders import Checkpoint, Keeping
+from megatron_opdv.checkpoint.folders import Checkpoint, Retention
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.distributed.background import in_background
 from megatron_opdv.distributed.world import World
@@ -78,14 +78,14 @@ class Checkpointer:
         if step == 0:  # the teacher is still the student, and Adam has no moments
             state = {"student": state["student"]}
         manifest = {"step": step, "updates": self._optimizer.updates, "kinds": list(state), **self._manifest}
-        keeping = Keeping(self._settings.keep_checkpoints, self._spared_steps, best)
+        retention = Retention(self._settings.keep_checkpoints, self._spared_steps, best)
         if self._host_copy is None or step == 0:
-            self._write(state, manifest, keeping)
+            self._write(state, manifest, retention)
             return
         for kind, tensors in state.items():
             for copy, tensor in zip(self._host_copy[kind], tensors, strict=True):
                 copy.copy_(tensor.detach().view(-1))
-        self._background_save = in_background(partial(self._write, self._host_copy, manifest, keeping))
+        self._background_save = in_background(partial(self._write, self._host_copy, manifest, retention))
 
     def check(self) -> None:
         """Raise the error of the background save, if it has ended with one. Do not wait for it otherwise."""
@@ -111,9 +111,9 @@ class Checkpointer:
         self._optimizer.set_updates(checkpoint.updates)
         self._teacher.loaded(state)
 
-    def _write(self, state: StateDict, manifest: Record, keeping: Keeping) -> None:
+    def _write(self, state: StateDict, manifest: Record, retention: Retention) -> None:
         blocks = self._blocks(state, self._saved_shards)
-        store.save(self._settings.save, blocks, manifest, self._writers, keeping)
+        store.save(self._settings.save, blocks, manifest, self._writers, retention)
         log.info("Saved step %d.", manifest["step"])
 
     def _allocate_host_copy(self) -> StateDict:

@@ -33,7 +33,7 @@ def open_run_folder(plan: Plan, stack: ExitStack) -> Recorder:
     run = plan.settings.save
     recorder = Recorder(plan.settings, plan.identity, plan.spared_steps, plan.start_step)
     stack.enter_context(closing(recorder))
-    model_copy.keep_source(run, plan.source, plan.trainable, plan.identity["hf_model"])
+    model_copy.write_copy(run, plan.source, plan.trainable, plan.identity["hf_model"])
     plan.separation.stored.write(run)
     if plan.separation.scored:
         refresh_scores(run, plan.separation.scored)

@@ -16,7 +16,7 @@ def keep(run, folder, *flags):
     """Make or repair the copy in `run` of the model in `folder`, as a start with these flags does."""
     source = find_model(folder)
     settings = parse_settings(["--hf-model=m", "--data-path=d", "--save=s", *flags])
-    model_copy.keep_source(run, source, Trainable.of(settings, family_of(source.config)), source.fingerprint)
+    model_copy.write_copy(run, source, Trainable.of(settings, family_of(source.config)), source.fingerprint)
 
 
 def contents(folder):

@@ -20,7 +20,7 @@ from megatron_opdv.distributed.world import World, failing_together
 from megatron_opdv.errors import UserError
 from megatron_opdv.migrations.run_folder import read_run_config
 from megatron_opdv.run.stale_scores import ScoredRows
-from megatron_opdv.run.stored_split import BY_CONTENT, StoredSplit, data_paths, stored_sides, trained_keys
+from megatron_opdv.run.stored_split import BY_CONTENT, StoredSplit, data_paths, stored_row_split, trained_keys
 from megatron_opdv.storage import Record
 from megatron_opdv.training.batches.schedule import CheckedRows, Schedule
 
@@ -93,7 +93,7 @@ def choose_split(settings: Settings, rows: RowSet, world: World | None) -> Split
     keys = KeyReader(rows, world)
     for run, identity in _earlier_runs(settings):
         with failing_together(world):
-            sides = stored_sides(run, identity, rows, settings.split)
+            sides = stored_row_split(run, identity, rows, settings.split)
         if sides:
             return Split(sides, identity[BY_CONTENT], keys)
 
