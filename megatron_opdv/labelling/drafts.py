@@ -37,7 +37,7 @@ class Region:
     image: Path  # the student's copy of the photo, with the red box
     bbox: Box
     margin: int  # the teacher sees this many pixels around `bbox`, and so the red line
-    label: str | None  # from the annotation, where it is the answer
+    label: str | None  # its annotation's; None on a bare image
     where: str  # the photo and the box, for messages
     rows: list[dict[str, object]] = field(default_factory=list)  # each with a `problem`
     left_out: list[Remark] = field(default_factory=list)  # on questions that gave no row
@@ -126,7 +126,7 @@ class Drafter:
         for box, label in labels.items():
             crop = crop_box(box, image.size, photo.where)
             if self.for_model:
-                yield _place_unlabelled(image, crop)
+                yield _place_with_line(image, crop, label)
                 continue
             frame = frame_around(image, crop)
             bbox = crop if max(box) < MAX_FRACTION else box  # or it would be read as a box from 0 to 1
@@ -151,13 +151,14 @@ class Drafter:
             return
         rng = random.Random(f"{self.seed}/{draft.keys[0]}")
         for box in rng.sample(candidates, min(self.regions_per_image, len(candidates))):
-            yield _place_unlabelled(image, box)
+            yield _place_with_line(image, box)
 
 
-def _place_unlabelled(image: Image.Image, box: Box) -> _Placement:
-    """Return a region with no label, whose `bbox` is the teacher's whole crop."""
+def _place_with_line(image: Image.Image, box: Box, label: str | None = None) -> _Placement:
+    """Return a region whose `bbox` takes in its red line, and so is the teacher's whole crop."""
     frame = frame_around(image, box)
-    return _Placement(frame, grow_box(frame.outer, line_width(image.size), image.size))
+    bbox = grow_box(frame.outer, line_width(image.size), image.size)
+    return _Placement(frame, bbox, label=label)
 
 
 def _copy_suffix(photo: Photo, image: Image.Image) -> str:

@@ -94,7 +94,7 @@ class Job:
             )
 
     def _rows(self, draft: Draft) -> list[Record]:
-        """Return a draft's rows: each question, with its region's image and box and its photo's name."""
+        """Return a row for each of a draft's questions, with its image, box, label and photo's name."""
         if draft.photo is None:
             return []
         origin: Record = {"source": draft.photo.path.name}
@@ -107,5 +107,6 @@ class Job:
             shown: Record = {"images": [image], "bbox": region.bbox}
             if region.margin:
                 shown["bbox_margin"] = region.margin
-            rows += [shown | question | origin for question in region.rows]
+            category = {"category": region.label} if region.label else {}
+            rows += [shown | question | origin | category for question in region.rows]
         return rows

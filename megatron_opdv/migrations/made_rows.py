@@ -1,4 +1,4 @@
-"""Output folders of `opdv data make` from before it kept a source's own split."""
+"""Output folders of `opdv data make` that earlier releases wrote."""
 
 from __future__ import annotations
 
@@ -49,7 +49,10 @@ def upgrade_journal_entry(
     load_photo: Callable[[Photo], Image],
     line_width: Callable[[tuple[int, int]], int],
 ) -> Record:
-    """Return a journal's entry with its photo's `keys` and `split`, and with the red box inside its crops.
+    """Return a journal's entry in today's format.
+
+    It gets its photo's `keys` and `split`, the red box inside its crops, and each label as a `category`. A
+    row that a model answered did not record its label, and stays without a category.
 
     Args:
         entry: A line of the journal of an unfinished job.
@@ -57,6 +60,10 @@ def upgrade_journal_entry(
         load_photo: Decodes a photo. It is called only for an entry of an earlier release.
         line_width: Returns the width of the red line on an image of that size, in pixels.
     """
+    if photo and photo.annotations:
+        for row in entry["rows"]:
+            if "model_labelled" not in row:
+                row.setdefault("category", row["answer"])
     if "keys" in entry:
         return entry
     if not entry["rows"] or photo is None:

@@ -1,9 +1,11 @@
 import fcntl
+import json
 import shutil
 from types import SimpleNamespace
 
 import pytest
 
+from megatron_opdv.data.readers import open_rows
 from megatron_opdv.labelling import drafts, job
 from tests.labelling.sources import EXPECTED, files, left_out, made, make, photo, read, voc
 
@@ -46,6 +48,11 @@ def test_a_fixed_question_that_names_the_label_loses_those_rows(source, out):
     assert len(files(out / "images")) == 1
 
 
+def test_each_label_is_its_rows_category(source, out):
+    made(voc(source, {"a.png": [("cat", (1, 2, 30, 40)), ("007", (50, 2, 80, 40))]}), out)
+    assert [row.category for row in open_rows(out / "train.jsonl")] == ["cat", "007"]
+
+
 def test_a_box_with_two_labels_is_dropped(source, out):
     boxes = [("cat", (1, 2, 30, 40)), ("dog", (1, 2, 30, 40)), ("box", (50, 2, 80, 40))]
     assert made(voc(source, {"a.png": boxes}), out) == [("a.png", "box", [50, 2, 80, 40])]
@@ -78,6 +85,19 @@ def broken_off(source, out, monkeypatch):
 
 def test_a_resumed_job_gives_the_files_of_an_unbroken_one(broken_off, source, out, tmp_path):
     assert not (out / "train.jsonl").exists()
+    assert make(source, out) == 0
+    assert broken_off == list(MANY)[12:]
+    assert make(source, tmp_path / "whole") == 0
+    assert files(out) == files(tmp_path / "whole")
+
+
+def test_a_job_that_began_without_categories_ends_with_them(broken_off, source, out, tmp_path):
+    journal = out / ".journal.jsonl"
+    entries = [json.loads(line) for line in journal.read_text().splitlines()[:-1]]
+    for entry in entries:
+        for row in entry["rows"]:
+            del row["category"]
+    journal.write_text("".join(json.dumps(entry) + "\n" for entry in entries))
     assert make(source, out) == 0
     assert broken_off == list(MANY)[12:]
     assert make(source, tmp_path / "whole") == 0

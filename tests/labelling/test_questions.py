@@ -103,6 +103,7 @@ def test_only_consistent_answers_that_the_question_does_not_hold_are_kept(script
     (row,) = read(out)
     assert row["problem"] == "<image>\nWhat word is in the red box? Answer with a word or a short phrase."
     assert (row["answer"], row["bbox"], row["model_labelled"]) == ("STOP", [11, 21, 69, 59], str(flags[1]))
+    assert row["category"] == "sign"
     assert left_out(out) == {"questions whose answers on the crop disagree": 1, questions.GIVES_AWAY: 1}
     assert "model-labelled" in capsys.readouterr().out
     crop = scripted.batches[0][0].images[0]
