@@ -31,7 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="gets train.jsonl and test.jsonl; the same command resumes",
     )
     add("--images", type=Path, metavar="DIR", help="where the images are, if not beside the annotations")
-    add("--question", metavar="TEXT", help="one question about the red box, for every row")
+    add("--question", metavar="TEXT", help="one question for every row; it should name the red box, if any")
+    add(
+        "--no-red-box",
+        action="store_true",
+        help="leave the red box out of the images; needs a --question that does not speak of it",
+    )
     add(
         "--held-out",
         type=float,
@@ -62,6 +67,7 @@ def _make(args: argparse.Namespace) -> None:
         output=args.output,
         images=args.images,
         question=args.question,
+        no_red_box=args.no_red_box,
         held_out=args.held_out,
         boxes_on=args.boxes_on,
         ignore_labels=args.ignore_labels,

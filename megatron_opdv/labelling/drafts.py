@@ -34,7 +34,7 @@ _ONE_HUGE_IMAGE = threading.Lock()  # each takes gigabytes
 class Region:
     """One place in a photo that questions are asked about."""
 
-    image: Path  # the student's copy of the photo, with the red box
+    image: Path  # the student's copy of the photo, with the red box unless that is left out
     bbox: Box
     margin: int  # the teacher sees this many pixels around `bbox`, and so the red line
     label: str | None  # its annotation's; None on a bare image
@@ -77,6 +77,7 @@ class Drafter:
     seed: int
     for_model: bool  # whether a model will ask about the regions
     boxes_on: str | None  # as --boxes-on
+    draw_box: bool  # without it the regions and their crops are the same, but the images stay unmarked
 
     def draft(self, index: int, entry: Entry) -> Draft:
         """Find the regions of a source's entry, and save a marked image for each.
@@ -112,7 +113,7 @@ class Drafter:
         for number, placement in enumerate(placements):
             path = folder / f"{index:06d}_{number}{suffix}"
             folder.mkdir(parents=True, exist_ok=True)
-            save_marked(image, placement.frame, path)
+            save_marked(image, placement.frame if self.draw_box else None, path)
             where = f"{photo.where}, box {list(placement.bbox)}"
             draft.regions.append(Region(path, placement.bbox, placement.margin, placement.label, where))
         return draft
@@ -135,11 +136,11 @@ class Drafter:
     def _place_on_bare_image(self, photo: Photo, image: Image.Image, draft: Draft) -> Iterator[_Placement]:
         """Yield the red box that the image has, or else proposed regions. Remarks are added to `draft`."""
         drawn = drawn_boxes(image)
-        if len(drawn) > 1:
+        if len(drawn) > 1 and self.draw_box:
             reason = "images that have several red boxes already, so that a question would fit several places"
             draft.left_out.append(Remark(reason, photo.where))
             return
-        if drawn:
+        if len(drawn) == 1:
             note = "images that have a red box already, which is their region"
             draft.notes.append(Remark(note, photo.where))
             yield _Placement(None, grow_box(drawn[0], line_width(image.size), image.size))

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 from tqdm import tqdm
 
 from megatron_opdv.errors import UserError
-from megatron_opdv.labelling.drafts import Draft, Drafter, Region
+from megatron_opdv.labelling.drafts import Draft, Drafter
 from megatron_opdv.labelling.formats.files import RECORD
 from megatron_opdv.labelling.journal import Journal, open_journal
 from megatron_opdv.labelling.options import DEFAULT_REGIONS, MakeOptions
 from megatron_opdv.labelling.output import IMAGES, finish
-from megatron_opdv.labelling.questions import DEFAULT_QUESTION, ask_fixed, problem_of
+from megatron_opdv.labelling.questions import DEFAULT_QUESTION, ask_fixed, drop_conflicting_rows, problem_of
 from megatron_opdv.labelling.source import Source
 from megatron_opdv.storage import MADE_ROWS, Record
 
@@ -60,6 +60,7 @@ class Job:
             seed=self.options.seed,
             for_model=self.labeller is not None,
             boxes_on=self.options.boxes_on,
+            draw_box=not self.options.no_red_box,
         )
         remaining = islice(enumerate(self.source), journal.done, None)
         batch_size = self.labeller.batch_size if self.labeller else 4 * _THREADS
@@ -68,17 +69,21 @@ class Job:
             for batch in batched(remaining, batch_size):
                 indices, entries = zip(*batch, strict=True)
                 drafts = list(pool.map(drafter.draft, indices, entries))
-                self._ask([region for draft in drafts for region in draft.regions])
+                self._ask(drafts)
                 for draft in drafts:
                     journal.add(draft, self._rows(draft))
                 progress.update(len(drafts))
 
-    def _ask(self, regions: list[Region]) -> None:
-        """Give the regions their rows, and remove the image of one that gets none."""
+    def _ask(self, drafts: list[Draft]) -> None:
+        """Give the drafts' regions their rows, and remove the image of a region that gets none."""
+        regions = [region for draft in drafts for region in draft.regions]
         if self.labeller:
             self.labeller.ask(regions, self.options.problem)
         else:
             ask_fixed(regions, self.options.problem or problem_of(DEFAULT_QUESTION))
+        if self.options.no_red_box:
+            for draft in drafts:
+                drop_conflicting_rows(draft)
         for region in regions:
             if not region.rows:
                 region.image.unlink()

@@ -84,6 +84,11 @@ def _refuse_idle_options(options: MakeOptions, source: Source) -> None:
 
 def _opening_notes(options: MakeOptions, source: Source) -> list[str]:
     notes = list(source.notes)
+    if options.no_red_box:
+        if not source.annotated:
+            notes.append("regions are proposed whatever --question asks, so a crop may not hold its answer")
+        return notes
+
     problem = options.problem
     # Only an English question can be searched for the words.
     if problem and problem.isascii() and not RED_BOX.search(problem):
@@ -95,6 +100,7 @@ def _stored_settings(options: MakeOptions, source: Source, hf_model: str | None)
     """Return what make.json records, and a later call must repeat. A key names its setting in messages."""
     return {
         "--question": options.question,
+        "--no-red-box": options.no_red_box,
         "--held-out": options.held_out,
         "--regions": options.regions or DEFAULT_REGIONS,
         "--seed": options.seed,

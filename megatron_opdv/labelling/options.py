@@ -8,7 +8,7 @@ from megatron_opdv.config.servers import ServerOptions
 from megatron_opdv.config.settings import ImageLimits
 from megatron_opdv.errors import UserError
 from megatron_opdv.labelling.boxes import STORED, UPRIGHT
-from megatron_opdv.labelling.questions import problem_of
+from megatron_opdv.labelling.questions import DRAWN_BOX, problem_of
 
 DEFAULT_REGIONS = 3
 
@@ -22,6 +22,7 @@ class MakeOptions:
         output: The folder for the rows.
         images: Where the images are, if not beside the annotations.
         question: One question for every row. Without it, the model writes them or a default is asked.
+        no_red_box: Whether to leave the red box out of the images. `question` must then say what to look for.
         held_out: The share of the photos for test.jsonl, where the source has no split of its own.
         boxes_on: For photos that EXIF turns, the view that the labelling tool showed: upright or stored.
         ignore_labels: Whether to read a folder as bare images, whatever else it holds.
@@ -40,6 +41,7 @@ class MakeOptions:
     output: Path
     images: Path | None = None
     question: str | None = None
+    no_red_box: bool = False
     held_out: float = 0.1
     boxes_on: str | None = None
     ignore_labels: bool = False
@@ -80,5 +82,18 @@ class MakeOptions:
             )
         if self.question is not None:
             problem_of(self.question)  # refuses an empty one, and stray placeholders
+        if self.no_red_box:
+            self._require_question_without_box()
         if self.output.resolve() == self.source.resolve():
             raise UserError("--output is the source itself. Name a new folder, which may lie inside it.")
+
+    def _require_question_without_box(self) -> None:
+        fix = 'Give a --question that says what to look for, such as "What is the total?", or keep the box.'
+        if self.question is None:
+            asking = (
+                "the questions that --hf-model writes ask" if self.hf_model else "the default question asks"
+            )
+            raise UserError(f"--no-red-box draws no box, but {asking} what is inside the red box. {fix}")
+        mention = DRAWN_BOX.search(self.question)
+        if mention:
+            raise UserError(f"--no-red-box draws no box, but --question speaks of one: {mention[0]!r}. {fix}")

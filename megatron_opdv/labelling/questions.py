@@ -5,15 +5,27 @@ from collections.abc import Sequence
 
 from megatron_opdv.data.types import IMAGE_MARK
 from megatron_opdv.errors import UserError
-from megatron_opdv.labelling.drafts import Region
+from megatron_opdv.labelling.drafts import Draft, Region
 from megatron_opdv.labelling.photos import Remark
+from megatron_opdv.scoring.answers import exact_match
 from megatron_opdv.scoring.options import list_options
 from megatron_opdv.scoring.text import normalize
 
 ANSWER_BRIEFLY = " Answer with a word or a short phrase."
 DEFAULT_QUESTION = "What is inside the red box?" + ANSWER_BRIEFLY
 GIVES_AWAY = "questions that give their answer away"
+SEVERAL_ANSWERS = "photos whose boxes have different answers, which no red box tells apart"
 RED_BOX = re.compile(r"\b(?:the )?red (?:box|rectangle|frame)\b", re.IGNORECASE)
+# Any of the usual names for a mark on an image. "The box" alone may be a thing in the photo.
+DRAWN_BOX = re.compile(
+    r"""
+      \b red [\s-]+ (?: box(?:es|ed)? | rectangles? | frames? | squares? | outlines? | borders? ) \b
+    | \b bounding [\s-]* box(?:es)? \b
+    | \b (?: boxed | framed | outlined | marked | highlighted ) \s+ (?: in\s+red | region | area ) \b
+    | 红色?的?(?:方|矩形|边)?框
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
 
 # <image>, <image 2>, <|vision_start|>
 _PLACEHOLDER = re.compile(r"<[\w|-]+( \d+)?>")
@@ -61,3 +73,19 @@ def ask_fixed(regions: Sequence[Region], problem: str) -> None:
             region.left_out.append(Remark(GIVES_AWAY, f"{region.where}: {region.label!r}"))
         else:
             region.rows.append({"problem": problem, "answer": region.label})
+
+
+def drop_conflicting_rows(draft: Draft) -> None:
+    """Drop all of a photo's rows if their answers differ.
+
+    Without red boxes the rows have the same image and the same question, so no student could learn them all.
+    """
+    rows = [row for region in draft.regions for row in region.rows]
+    answers = [str(row["answer"]) for row in rows if "answer" in row]
+    others = [answer for answer in answers if not exact_match(answer, answers[0])]
+    if not others:
+        return
+    assert draft.photo
+    draft.left_out.append(Remark(SEVERAL_ANSWERS, f"{draft.photo.where}: {answers[0]!r} and {others[0]!r}"))
+    for region in draft.regions:
+        region.rows.clear()

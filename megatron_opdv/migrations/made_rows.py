@@ -33,6 +33,7 @@ def upgrade_record(record: Record, current_settings: Record) -> Record:
     """
     settings = dict(record.get("settings", {}))
     settings.setdefault("splits", current_settings.get("splits"))
+    settings.setdefault("--no-red-box", False)
     if "weights" in settings:
         settings["weights"] = upgrade_fingerprint(settings["weights"], current_settings.get("weights"))
     upgraded = record | {"settings": settings}

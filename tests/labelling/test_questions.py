@@ -140,6 +140,14 @@ def test_what_the_student_knows_is_dropped_from_training_alone(scripted, source,
     assert len(files(out / "images")) == 4
 
 
+def test_a_model_answers_on_a_crop_without_the_red_box(scripted, source, out):
+    flags = scripted(None, {"sign": ["STOP"] * 4}, "SHOP")
+    assert make(voc(source, ONE), out, *flags, "--no-red-box", "--question", "What does the sign say?") == 0
+    assert [row["answer"] for row in read(out)] == ["STOP"]
+    crop = scripted.batches[0][0].images[0]
+    assert crop.size == (116, 76) and crop.getchannel("R").getextrema()[1] < 128
+
+
 def test_the_embedded_engine_with_random_weights_agrees_on_nothing(tiny_model, source, refused):
     said = refused(voc(source, ONE), "--hf-model", tiny_model("qwen3_vl"))
     assert "1 questions whose answers on the crop disagree" in said
