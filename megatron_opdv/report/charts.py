@@ -47,20 +47,25 @@ class Chart:
 
 @dataclass(frozen=True)
 class _Axes:
+    """Maps steps and values to positions in the plot."""
+
     first_step: int
     last_step: int
     y_ticks: list[float]  # ascending; the first and the last bound the plot
     bucket_size: int  # steps that are drawn as one point
 
     def x(self, step: float) -> float:
+        """Return a step's distance from the left, in percent."""
         return round(100 * (step - self.first_step) / (self.last_step - self.first_step), 2)
 
     def y(self, value: float) -> float:
+        """Return a value's distance from the top, in percent."""
         bottom = self.y_ticks[0]
         top = self.y_ticks[-1]
         return round(100 * (top - value) / (top - bottom), 2)
 
     def x_ticks(self) -> list[float]:
+        """Return the round, whole steps that get a label."""
         candidates = round_ticks(self.first_step, max(self.last_step, self.first_step + 4))
         return [step for step in candidates if step % 1 == 0 and self.first_step <= step <= self.last_step]
 
