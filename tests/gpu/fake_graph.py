@@ -6,19 +6,24 @@ from torch.utils._pytree import tree_leaves
 
 
 def tensors_in(values):
+    """Return the tensors in nested lists, tuples and dictionaries, in order."""
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
 
 
 class FakeGraph:
+    """Stands in for torch.cuda.CUDAGraph on the FakeCuda `gpu`."""
+
     def __init__(self, gpu):
         self._gpu = gpu
         self._launches = []
         self._before = {}  # each storage that the capture met, and a copy of it
 
     def capture_begin(self, capture_error_mode):
+        """Have the GPU pass each launch to `record`."""
         self._gpu.capturing = self
 
     def record(self, kernel, args, kwargs):
+        """Run a launch, and keep it with its arguments and its result for `replay`."""
         for tensor in tensors_in((args, kwargs)):
             storage = tensor.untyped_storage()
             if storage not in self._before:
@@ -36,11 +41,11 @@ class FakeGraph:
         self._before.clear()
 
     def replay(self):
+        """Run the kept launches again, and write their results over those of the capture."""
         self._gpu.calls["graph"] += 1
         with _disable_current_modes():
             for kernel, args, kwargs, captured in self._launches:
-                for target, value in zip(
-                    tensors_in(captured), tensors_in(kernel(*args, **kwargs)), strict=True
-                ):
+                result = kernel(*args, **kwargs)
+                for target, value in zip(tensors_in(captured), tensors_in(result), strict=True):
                     if target is not value:
                         target.copy_(value)

@@ -16,17 +16,21 @@ without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="`opdv doctor
 
 
 def on_fake_gpu(root, commands):
-    """Run each of the named commands, and return their results by name."""
+    """Run the named `commands` of worker.py in the folder `root`, and return their results by name.
+
+    It fails if the worker warns that it fell back from any of a GPU's fast paths.
+    """
     (root / "commands.json").write_text(json.dumps(commands))
-    if any(command[0].startswith("--") for command in commands.values()):
+    trains = any(command[0].startswith("--") for command in commands.values())
+    if trains:
         emulated.build(root / "kernels.so", "-O1")
-    driver = Path(__file__).with_name("driver.cpp")
-    subprocess.run(
-        ["g++", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", driver, "-o", root / "cuda.so"], check=True
-    )
-    done = run(
-        [sys.executable, "-m", "tests.gpu.worker", root], env=os.environ | {"LD_PRELOAD": root / "cuda.so"}
-    )
+
+    driver_source = Path(__file__).with_name("driver.cpp")
+    driver = root / "cuda.so"
+    compiler = ["g++", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
+    subprocess.run([*compiler, driver_source, "-o", driver], check=True)
+
+    worker = run([sys.executable, "-m", "tests.gpu.worker", root], env=os.environ | {"LD_PRELOAD": driver})
     for fallback in "the loss runs in", "uncompiled", "plain form", "without CUDA graphs", "pin no more":
-        assert fallback not in done.stderr, done.stderr
+        assert fallback not in worker.stderr, worker.stderr
     return json.loads((root / "results.json").read_text())

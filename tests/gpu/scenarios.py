@@ -6,6 +6,7 @@ import sys
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from datetime import timedelta
+from itertools import chain
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from unittest import mock
@@ -39,8 +40,8 @@ SAMPLING = Sampling(n=3, max_tokens=20)
 
 
 @contextmanager
-def warnings():
-    """Collects our warnings in a list, and keeps them out of the log."""
+def collected_warnings():
+    """Keep our warnings out of the log, and yield a list that holds them once the block has ended."""
     messages = []
     handler = BufferingHandler(capacity=100)
     logger = logging.getLogger("megatron_opdv")
@@ -50,7 +51,11 @@ def warnings():
 
 
 def start(folder, check=True):
-    """A bf16 engine and three requests. It has so many end tokens that responses end at different lengths."""
+    """Return a bf16 engine for the model in `folder`, and three requests.
+
+    It has so many end tokens that responses end at different lengths. Without `check`, the start-up check
+    of the kernels is skipped.
+    """
     source = find_model(folder)
     vars(source)["end_ids"] = tuple(range(15))
     picture = Image.radial_gradient("L").resize((50, 37)).convert("RGB")
@@ -66,22 +71,26 @@ def start(folder, check=True):
 
 
 def drawn(groups):
-    return [[response.token_ids, response.logprobs] for group in groups for response in group]
+    """Return the token ids and log-probabilities of every response of `groups`, in one list."""
+    responses = chain.from_iterable(groups)
+    return [[response.token_ids, response.logprobs] for response in responses]
 
 
 def without_graphs(engine, requests):
-    """With ended responses kept in the batch all the same, so that products round alike."""
+    """Sample with plain passes. Ended responses stay in the batch, as in a graph, so products round alike."""
     with mock.patch.multiple(engine, graphs=Graphs(enabled=False), _should_shrink=lambda *_: False):
         return drawn(engine.generate(requests, SAMPLING))
 
 
 def decoding(gpu, folder):
+    """Sample with plain passes, with a graph, and with a cache that must grow; and trace single passes."""
     engine, requests = start(folder)
-    results = {"passes": _traced_passes(gpu, engine, requests), "plain": without_graphs(engine, requests)}
+    results = {"passes": _traced_passes(gpu, engine, requests)}
+    results["plain"] = without_graphs(engine, requests)
     engine.generate(requests[:1], replace(SAMPLING, max_tokens=1))  # which checks the graphs
 
     gc.collect()
-    gc.disable()
+    gc.disable()  # so that memory which only a reference cycle holds is seen
     allocated = gpu.allocated
     captures = engine.graphs.captures
     gpu.calls.clear()
@@ -98,7 +107,7 @@ def decoding(gpu, folder):
 
 @torch.no_grad()
 def _traced_passes(gpu, engine, requests):
-    """Of three passes after the first: their launches, and their traffic with the host."""
+    """The launches of the second to the fourth decoding pass, and each one's traffic with the host."""
     passes = []
     with engine.model.evaluating(), closing(engine._start(requests, SAMPLING, Graphs(False))) as runner:
         runner.keep(runner.responses, capacity=8)
@@ -116,7 +125,7 @@ def _traced_passes(gpu, engine, requests):
 
 def _described(trace):
     """Each launch as text. A tensor is named by the launch that made it, or else by its address."""
-    makers = {}
+    makers = {}  # the launch that made each storage, by its address
     lines = []
 
     def describe(value):
@@ -129,13 +138,18 @@ def _described(trace):
         lines.append(f"{name} {[describe(value) for value in tree_leaves(arguments)]}")
         given = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(arguments)}
         for tensor in tensors_in(results):
-            if (address := tensor.untyped_storage().data_ptr()) not in given:
+            address = tensor.untyped_storage().data_ptr()
+            if address not in given:
                 makers[address] = f"launch {index}"
     return lines
 
 
 def faulty_graph(gpu, folder, fault):
-    """A pass with a number from the host, which a graph would keep; or one that reads a tensor back."""
+    """Sample with a decoding pass that no graph can replay, and again with plain passes.
+
+    The `fault` "host number" uses a number from the host, which a graph would keep. Any other reads a tensor
+    back, which a capture refuses.
+    """
     engine, requests = start(folder, check=False)
     run_pass = Runner.run_pass
 
@@ -146,15 +160,15 @@ def faulty_graph(gpu, folder, fault):
             runner._ended.tolist()
         run_pass(runner)
 
-    with mock.patch.object(Runner, "run_pass", faulty_pass), warnings() as said:
+    with mock.patch.object(Runner, "run_pass", faulty_pass), collected_warnings() as warnings:
         engine._should_shrink = lambda *_: False
         groups = engine.generate(requests, SAMPLING)
         plain = without_graphs(engine, requests)
-    return {"warnings": said, "drawn": drawn(groups), "plain": plain}
+    return {"warnings": warnings, "drawn": drawn(groups), "plain": plain}
 
 
 def attention_choice(gpu, flash4, cudnn):
-    """Each kernel is "absent", "right" or "wrong"."""
+    """Choose the attention kernel, where `flash4` and `cudnn` are each "absent", "right" or "wrong"."""
 
     def wrong_cudnn(q, *rest):
         return cuda_only.cudnn(2 * q, *rest)
@@ -166,27 +180,30 @@ def attention_choice(gpu, flash4, cudnn):
         mock.patch.dict(sys.modules, {"flash_attn.cute.interface": interface}),
         mock.patch.dict(cuda_only.CUDA_ONLY, kernels),
         mock.patch.dict(chosen.attention),
-        warnings() as said,
+        collected_warnings() as warnings,
     ):
         shapes = [AttentionShape(16, 2, causal=True), AttentionShape(16, 1, causal=False)]
         choice = self_check.choose_attention(shapes, torch.bfloat16, _device())
-    return {"choice": choice, "warnings": said}
+    return {"choice": choice, "warnings": warnings}
 
 
 def decoding_kernel_that_ignores_lengths(gpu, folder):
+    """Decode greedily with a right FlashAttention, and then with one that reads each cache to its end."""
+
     def flash(*arguments, seqused_k=None):
         return cuda_only.flash(*arguments)
 
-    right = drawn(_generate(*start(folder)))
+    right = drawn(_generate_greedily(*start(folder)))
     with (
         mock.patch.dict(cuda_only.CUDA_ONLY, {aten._flash_attention_forward.default: flash}),
-        warnings() as said,
+        collected_warnings() as warnings,
     ):
-        fallen_back = drawn(_generate(*start(folder)))
-    return {"warnings": said, "drawn": fallen_back, "right": right}
+        fallen_back = drawn(_generate_greedily(*start(folder)))
+    return {"warnings": warnings, "drawn": fallen_back, "right": right}
 
 
 def old_card(gpu, folder, rows, run):
+    """On a card older than Ampere, return the type in which evaluation runs, and the answer to --bf16."""
     with mock.patch.object(torch.cuda, "get_device_capability", lambda device=None: (7, 5)):
         engine = embedded_engine(find_model(folder))
         return {
@@ -196,6 +213,7 @@ def old_card(gpu, folder, rows, run):
 
 
 def refusal(gpu, folder, rows, run, *flags):
+    """Plan a run with `flags`, and return the message with which it is refused, or "" if it is not."""
     settings = parse_settings([f"--hf-model={folder}", f"--data-path={rows}", f"--save={run}", *flags])
     try:
         plan_run(settings, mock.Mock())
@@ -205,13 +223,14 @@ def refusal(gpu, folder, rows, run, *flags):
 
 
 def doctors_kernels(gpu):
+    """Return the findings of the doctor's checks of kernels, without their timings."""
     from megatron_opdv.doctor import kernels
 
     with mock.patch.object(kernels, "_attention_speed", lambda device: ""), mock.patch.dict("os.environ"):
         return [*kernels.attention(), *kernels.others()]
 
 
-def _generate(engine, requests):
+def _generate_greedily(engine, requests):
     return engine.generate(requests, Sampling(n=1, max_tokens=6, temperature=0))
 
 

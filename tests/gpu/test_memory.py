@@ -25,24 +25,23 @@ SIZES = {
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    root, commands = tmp_path_factory.mktemp("memory"), {}
-    limits = "--bf16", "--max-response-length=24", "--max-tokens-per-pack=512"
-    for name, (family, size, image, flags) in SIZES.items():
+    """One step of each of WAYS at each of SIZES, and one that samples, all on the fake GPU."""
+    root = tmp_path_factory.mktemp("memory")
+    shared = ["--bf16", "--max-response-length=24", "--max-tokens-per-pack=512", "--global-batch-size=1"]
+    commands = {}
+    for name, (family, size, image, size_flags) in SIZES.items():
         model = write_random_model(root / name / "model", family, tied=True, size=size)
-        case = write_case(
-            root / name, model, [("<image>?", [image], [(48, 48)])], [{0: random_responses([24] * 8, 0)}]
-        )
-        for way, more in WAYS.items():
-            commands[f"{way}-{name}"] = [
-                *case.flags(root / way / name),
-                *limits,
-                "--global-batch-size=1",
-                *f"{flags} {more}".split(),
-            ]
+        rows = [("<image>?", [image], [(48, 48)])]
+        steps = [{0: random_responses([24] * 8, 0)}]
+        case = write_case(root / name, model, rows, steps)
+        for way, way_flags in WAYS.items():
+            flags = case.flags(root / way / name)
+            commands[f"{way}-{name}"] = [*flags, *shared, *size_flags.split(), *way_flags.split()]
+
     # So many prompts that the sampler needs more than the training does.
-    own = [flag for flag in commands["lora-wide"] if not flag.startswith(("--replay", "--save"))]
+    without_replay = [flag for flag in commands["lora-wide"] if not flag.startswith(("--replay", "--save"))]
     commands["sampler"] = [
-        *own,
+        *without_replay,
         f"--save={root}/sampler",
         "--global-batch-size=12",
         "--train-iters=1",

@@ -7,6 +7,7 @@ from tests.gpu.launcher import on_fake_gpu, without_gpu
 
 pytestmark = without_gpu
 
+# The state of FlashAttention 4 and of cuDNN, and the kernel that must then be chosen.
 CHOICES = {
     ("right", "right"): "FlashAttention 4",
     ("absent", "right"): "cuDNN",
@@ -18,16 +19,17 @@ GRAPH_FAULTS = {"host number": "did not give what the plain pass gives", "read-b
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory, tiny_model, rows):
+    """The result of each scenario, all from one process on the fake GPU."""
     root = tmp_path_factory.mktemp("sampler")
     model = str(tiny_model("qwen3_vl"))
-    places = str(rows), str(root / "run")
+    data_and_run = [str(rows), str(root / "run")]
     commands = {family: ["decoding", str(tiny_model(family))] for family in FAMILIES}
     commands |= {fault: ["faulty_graph", model, fault] for fault in GRAPH_FAULTS}
     commands |= {str(kernels): ["attention_choice", *kernels] for kernels in CHOICES}
     commands["lengths"] = ["decoding_kernel_that_ignores_lengths", model]
-    commands["old card"] = ["old_card", model, *places]
-    commands["adapters"] = ["refusal", model, *places, "--colocate-rollouts", "--lora-rank=2"]
-    commands["Qwen3.5"] = ["refusal", str(tiny_model("qwen3_5")), *places, "--colocate-rollouts"]
+    commands["old card"] = ["old_card", model, *data_and_run]
+    commands["adapters"] = ["refusal", model, *data_and_run, "--colocate-rollouts", "--lora-rank=2"]
+    commands["Qwen3.5"] = ["refusal", str(tiny_model("qwen3_5")), *data_and_run, "--colocate-rollouts"]
     commands["doctor"] = ["doctors_kernels"]
     return on_fake_gpu(root, commands)
 

@@ -24,8 +24,8 @@ NARROW = Size(
     hidden=80, ffn=304, layers=8, heads=8, kv_heads=2, vision_ffn=128, vision_layers=6, max_pixels=2**20
 )
 NARROW = replace(NARROW, vocab=1000, recurrent_key_heads=1, recurrent_head_dim=64)
-VALUED = *FAMILIES, EXPERT_FAMILIES[1]
-ROOM = 52 * 2**20
+COMPARED_FAMILIES = (*FAMILIES, EXPERT_FAMILIES[1])  # whose gradients are compared with transformers'
+USABLE_BYTES = 52 * 2**20  # of the small GPU on which only some layers' activations fit
 
 
 @pytest.fixture(scope="module")
@@ -35,83 +35,112 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cases(root, tiny_model):
-    return {family: parity.wide_case(root / family, tiny_model(family, True)) for family in VALUED}
+    """A tiny model with its rows and recorded responses, for each family."""
+    return {family: parity.wide_case(root / family, tiny_model(family, True)) for family in COMPARED_FAMILIES}
 
 
-@pytest.fixture(scope="module")
-def results(root, cases, tiny_model):
+def without_replay(flags):
+    """Return a case's `flags` without its recorded responses, so that the embedded sampler draws them."""
+    return [flag for flag in flags if "replay" not in flag]
+
+
+def comparison_commands(root, cases):
+    """A run of each family, whose gradients are compared with transformers'."""
+    flags = [*TRAINED, *parity.FLAGS, "--method=vision-opd", "--micro-batch-size=3"]
     commands = {}
-
-    def add(name, case, *flags):
+    for family, case in cases.items():
+        name = f"{family}-values"
         commands[name] = [*case.flags(root / "runs" / name), *flags]
+    return commands
 
-    for family in VALUED:
-        add(
-            f"{family}-values",
-            cases[family],
-            *TRAINED,
-            *parity.FLAGS,
-            "--method=vision-opd",
-            "--micro-batch-size=3",
-        )
+
+def depth_commands(root, tiny_model):
+    """A run of a shallow and of a deep model of each family, and one on a GPU that is too small."""
+    flags = [*TRAINED, "--recompute-granularity=full", "--use-distributed-optimizer"]
+    commands = {}
     for family in FAMILIES:
         deep = write_random_model(root / f"{family}-deep", family, size=Size(layers=8, vision_layers=6))
-        for name, model in ("shallow", tiny_model(family)), ("deep", deep):
-            case = parity.awkward_case(root / family / name, model)
-            add(
-                f"{family}-{name}",
-                case,
-                *TRAINED,
-                "--recompute-granularity=full",
-                "--use-distributed-optimizer",
-            )
-    add("too-large", case, *TRAINED, "--gpu-memory-gb=0.0001")  # less than the weights
-    sampling = "--bf16", "--train-iters=1", "--global-batch-size=2", "--rollouts-per-prompt=2"
-    add(
-        "sampling",
-        cases["qwen3_5"],
-        *sampling,
+        for depth, model in {"shallow": tiny_model(family), "deep": deep}.items():
+            case = parity.awkward_case(root / family / depth, model)
+            name = f"{family}-{depth}"
+            commands[name] = [*case.flags(root / "runs" / name), *flags]
+    less_than_the_weights = "--gpu-memory-gb=0.0001"
+    commands["too-large"] = [*case.flags(root / "runs/too-large"), *TRAINED, less_than_the_weights]
+    return commands
+
+
+def sampling_commands(root, cases, tiny_model):
+    """Two runs with adapters on the embedded sampler: one with many options, and one at a high rate."""
+    shared = ["--bf16", "--global-batch-size=2", "--rollouts-per-prompt=2", "--lora-rank=2"]
+    sampling = [
+        *without_replay(cases["qwen3_5"].flags(root / "runs/sampling")),
+        *shared,
+        "--train-iters=1",
         "--max-response-length=18",
-        "--lora-rank=2",
         "--optimizer-cpu-offload",
         "--async-save",
         "--save-interval=1",
         f"--teacher-hf-model={tiny_model('qwen3_5_moe', wide=True)}",
-    )
-    commands["sampling"] = [flag for flag in commands["sampling"] if "replay" not in flag]
-    commands["adapters"] = [
-        *(flag for flag in cases["qwen3_vl"].flags(root / "runs/adapters") if "replay" not in flag),
-        *("--bf16", "--train-iters=4", "--global-batch-size=2", "--rollouts-per-prompt=2"),
-        "--max-response-length=6",
-        *("--lora-rank=2", "--lr=0.05", "--lr-warmup-iters=0", "--micro-batch-size=1"),
     ]
-    # Sixteen steps, each with lengths of its own. The first nine span the range, and the others lie between.
-    sizes = [(72, 256 + 8 * step) for step in range(16)]
-    roomy = write_random_model(root / "roomy", "qwen3_vl", size=Size(layers=2, max_pixels=2**16))
-    rows = [("<image>?", [size], [(32, 32)]) for size in sizes]
+    adapters = [
+        *without_replay(cases["qwen3_vl"].flags(root / "runs/adapters")),
+        *shared,
+        "--train-iters=4",
+        "--max-response-length=6",
+        "--lr=0.05",
+        "--lr-warmup-iters=0",
+        "--micro-batch-size=1",
+    ]
+    return {"sampling": sampling, "adapters": adapters}
+
+
+def many_sizes_command(root):
+    """Sixteen steps, each with lengths of its own. The first nine span the range; the others lie between."""
+    model = write_random_model(root / "large-images", "qwen3_vl", size=Size(layers=2, max_pixels=2**16))
+    image_sizes = [(72, 256 + 8 * row) for row in range(16)]
+    rows = [("<image>?", [size], [(32, 32)]) for size in image_sizes]
     order = [*range(0, 16, 2), *range(15, 0, -2)]
     steps = [{row: random_responses([5, 4 + row % 3], row)} for row in order]
-    add("many-sizes", write_case(root / "many-sizes", roomy, rows, steps), *TRAINED)
+    case = write_case(root / "many-sizes", model, rows, steps)
+    return [*case.flags(root / "runs/many-sizes"), *TRAINED]
+
+
+@pytest.fixture(scope="module")
+def results(root, cases, tiny_model):
+    """The result of each run by its name, all from one process on the fake GPU."""
+    commands = comparison_commands(root, cases)
+    commands |= depth_commands(root, tiny_model)
+    commands |= sampling_commands(root, cases, tiny_model)
+    commands["many-sizes"] = many_sizes_command(root)
     return on_fake_gpu(root, commands)
 
 
 @pytest.fixture(scope="module")
 def memory_results(root):
-    commands, size = {}, f"--gpu-memory-gb={(ROOM + 2**31) / 0.92 / 2**30}"
-    limits = *TRAINED, "--max-response-length=24", "--global-batch-size=1", "--max-tokens-per-pack=512"
-    ways = {"none": [], "full": ["--recompute-granularity=full"], "needed": ["--recompute-as-needed", size]}
+    """A step of a narrow model with no recomputation, with all of it, and with what a small GPU needs."""
+    shared = [*TRAINED, "--max-response-length=24", "--global-batch-size=1", "--max-tokens-per-pack=512"]
+    gigabytes = (USABLE_BYTES + 2**31) / 0.92 / 2**30  # with what the planner keeps in reserve
+    ways = {
+        "none": [],
+        "full": ["--recompute-granularity=full"],
+        "needed": ["--recompute-as-needed", f"--gpu-memory-gb={gigabytes}"],
+    }
+    commands = {}
     for family in FAMILIES[1:]:
         model = write_random_model(root / f"{family}-narrow", family, tied=True, size=NARROW)
         rows = [("<image>?", [(192, 160)], [(48, 48)])]
-        case = write_case(root / family / "long", model, rows, [{0: random_responses([24] * 8, 0)}])
+        steps = [{0: random_responses([24] * 8, 0)}]
+        case = write_case(root / family / "long", model, rows, steps)
         for way, flags in ways.items():
-            commands[f"{family}-{way}"] = [*case.flags(root / f"runs/{family}-{way}"), *limits, *flags]
+            name = f"{family}-{way}"
+            commands[name] = [*case.flags(root / "runs" / name), *shared, *flags]
     return on_fake_gpu(root, commands)
 
 
-@pytest.mark.parametrize("family", VALUED)
+@pytest.mark.parametrize("family", COMPARED_FAMILIES)
 def test_gradients_are_as_close_to_float32_as_those_of_transformers_in_bf16(results, root, cases, family):
-    case, options = cases[family], {"train_encoder": True, **parity.PLAIN_OPTIONS}
+    case = cases[family]
+    options = {"train_encoder": True, **parity.PLAIN_OPTIONS}
     exact, theirs = (
         parity.plain_outcome(case, PLAIN["vision-opd"](case.model, case.data, dtype=dtype, **options))
         for dtype in (torch.float32, torch.bfloat16)
@@ -130,7 +159,7 @@ def test_the_host_waits_eight_times_a_step_however_many_layers(results, family):
     for few, many in zip(shallow[1:], deep[1:], strict=True):
         assert few["read_backs"] == many["read_backs"] == READ_BACKS
         assert few["uploads"] == many["uploads"]
-        collectives = ({k: v for k, v in each["calls"].items() if "c10d" in k} for each in (few, many))
+        collectives = ({k: v for k, v in step["calls"].items() if "c10d" in k} for step in (few, many))
         assert next(collectives) == next(collectives) != {}
         assert sum(many["calls"].values()) > 1.5 * sum(few["calls"].values())
 
@@ -163,7 +192,7 @@ def test_the_estimate_bounds_the_peak_and_only_what_must_be_is_recomputed(memory
         )
         assert 1 <= ratio < 1.3
     (step,) = needed["steps"]
-    assert 0 < step["recomputed"] < NARROW.layers and 0.7 * ROOM < step["peak"] <= ROOM
+    assert 0 < step["recomputed"] < NARROW.layers and 0.7 * USABLE_BYTES < step["peak"] <= USABLE_BYTES
     norms = [
         lines(root / f"runs/{family}-{name}/metrics.jsonl")[0]["grad_norm"] for name in ("none", "needed")
     ]

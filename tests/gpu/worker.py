@@ -1,6 +1,7 @@
 """`python -m tests.gpu.worker FOLDER` runs the commands of its commands.json on the fake GPU.
 
-A command is the trainer's flags, or the name of a function in scenarios.py and its arguments.
+A command is the trainer's flags, or the name of a function in scenarios.py and its arguments. Each one's
+result is written to results.json, under the command's name.
 """
 # ruff: noqa: E402
 
@@ -25,22 +26,29 @@ from megatron_opdv.training.planning import footprint
 from megatron_opdv.training.planning.arguments import parse_settings
 from megatron_opdv.training.planning.plan import plan_run
 from tests.gpu import scenarios, stand_ins
-from tests.gpu.fake_cuda import pretend
+from tests.gpu.fake_runtime import install_fake_gpu
 
 
-def run(command, stack):
+def train(gpu, flags, stack):
+    """Train with `flags`. Return what `gpu` counted in each step, and the planner's estimate of the peak."""
     gc.collect()
-    trainer = Trainer(*plan_run(parse_settings(command), stack), stack)
-    plan, steps = trainer.plan, []
+    trainer = Trainer(*plan_run(parse_settings(flags), stack), stack)
+    plan = trainer.plan
+    counters = {
+        "read_backs": gpu.read_backs,
+        "uploads": gpu.uploads,
+        "calls": gpu.calls,
+        "uploaded_bytes": gpu.uploaded_bytes,
+    }
     gpu.planned.clear()
+
+    steps = []
     for step in range(1, plan.settings.train_iters + 1):
-        for counter in gpu.read_backs, gpu.uploads, gpu.calls, gpu.uploaded_bytes:
+        for counter in counters.values():
             counter.clear()
         torch.cuda.reset_peak_memory_stats()
         trainer.step(step)
-        counts = {
-            name: dict(getattr(gpu, name)) for name in ("read_backs", "uploads", "calls", "uploaded_bytes")
-        }
+        counts = {name: dict(counter) for name, counter in counters.items()}
         counts["peak"] = gpu.peak
         counts["plans"] = len(gpu.planned)
         counts["recomputed"] = trainer.student.model.config.recompute_num_layers
@@ -50,20 +58,30 @@ def run(command, stack):
     return {"steps": steps, "estimate": footprint.peak(footprint.estimate(plan.workload, 0))}
 
 
-if __name__ == "__main__":
-    folder, results = Path(sys.argv[1]), {}
+def run_command(gpu, name, command):
+    """Run one command, and return its result. A training run that is refused returns its error."""
+    if not command[0].startswith("--"):
+        scenario = getattr(scenarios, command[0])
+        return scenario(gpu, *command[1:])
+
+    # The start-up check takes longer than a step, and these models all have one head size.
+    loop.check_kernels = check_kernels if name.endswith("values") else lambda *_: None
+    try:
+        with ExitStack() as stack:
+            return train(gpu, command, stack)
+    except OpdvError as error:
+        return {"error": str(error)}
+
+
+def main(folder):
+    """Install the fake GPU, and run the commands of `folder` in order."""
     paths.find_library = lambda: folder / "kernels.so"
-    gpu = pretend()
+    gpu = install_fake_gpu()
     stand_ins.install(gpu)
-    for name, command in json.loads((folder / "commands.json").read_text()).items():
-        if not command[0].startswith("--"):
-            results[name] = getattr(scenarios, command[0])(gpu, *command[1:])
-            continue
-        # The start-up check takes longer than a step, and these models all have one head size.
-        loop.check_kernels = check_kernels if name.endswith("values") else lambda *_: None
-        try:
-            with ExitStack() as stack:
-                results[name] = run(command, stack)
-        except OpdvError as error:
-            results[name] = {"error": str(error)}
+    commands = json.loads((folder / "commands.json").read_text())
+    results = {name: run_command(gpu, name, command) for name, command in commands.items()}
     (folder / "results.json").write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
