@@ -129,9 +129,7 @@ def _declare_limits(folder: Path, limits: ImageLimits) -> Record:
         return {}
     prompts = load_prompt_builder(folder, limits)
     image_settings = prompts.processor_kwargs
-    processor_settings = {}
-    if "max_image_size" in image_settings:  # another size of tile gives another number of tokens
-        processor_settings["image_seq_len"] = prompts.processor.image_seq_len
+    processor_settings = prompts.sizing.processor_changes()
 
     # A model has either file, or both.
     path = folder / "preprocessor_config.json"

@@ -6,99 +6,148 @@ from megatron_opdv.config.flags import dashed
 from megatron_opdv.config.layout import Layout
 from megatron_opdv.errors import UserError
 from megatron_opdv.models.families.base import Family
+from megatron_opdv.models.precision import element_bytes
 
-_ALIGNMENT = 16  # bytes, of a row in a grouped product
+_ROW_ALIGNMENT = 16  # bytes, of a row in a grouped product
+_SUGGESTIONS = 3  # layouts that an error message names
 
 
 def fit_layout(layout: Layout, family: Family, world_size: int, teacher: Family | None = None) -> Layout:
-    """The layout with what its models imply. If it does not fit them, name some that do."""
-    families = [family, teacher] if teacher else [family]
-    _check_experts(layout, families)
-    if not (fault := _fault(fitting := _completed(layout, families), families, world_size)):
-        return fitting
-    tensor, pipeline = layout.tensor_model_parallel_size, layout.pipeline_model_parallel_size
-    sizes = [(t, p) for t in range(1, world_size + 1) for p in range(1, world_size // t + 1)]
-    others = layout.context_parallel_size, layout.expert_model_parallel_size
-    possible = [
-        size
-        for size in sizes
-        if not _fault(_completed(Layout(*size, *others), families), families, world_size)
-    ]
-    if not possible:
-        raise UserError(f"{fault}.")
-    nearest = sorted(possible, key=lambda size: abs(size[0] - tensor) + abs(size[1] - pipeline))[:3]
-    options = "".join(
-        f"\n  --tensor-model-parallel-size {t} --pipeline-model-parallel-size {p}" for t, p in nearest
-    )
-    raise UserError(f"{fault}. The nearest layouts that work with {world_size} process(es):{options}")
+    """Return `layout` with the settings that its models imply, such as a first stage that holds DeepStack.
+
+    Args:
+        layout: What the flags ask for.
+        family: The student.
+        world_size: The number of processes.
+        teacher: A frozen teacher, which must fit the same layout.
+
+    Raises:
+        UserError: If the models do not fit it. The message names the nearest layouts that work.
+    """
+    _check_experts(layout, family, teacher)
+    completed = _with_implied_settings(layout, family, teacher)
+    problem = _find_problem(completed, family, teacher, world_size)
+    if problem is None:
+        return completed
+
+    nearest = _nearest_working_sizes(layout, family, teacher, world_size)
+    if not nearest:
+        raise UserError(f"{problem}.")
+    lines = [f"{problem}. The nearest layouts that work with {world_size} process(es):"]
+    for tensor_size, pipeline_size in nearest:
+        lines.append(
+            f"  --tensor-model-parallel-size {tensor_size} --pipeline-model-parallel-size {pipeline_size}"
+        )
+    raise UserError("\n".join(lines))
 
 
 def try_fit_layout(layout: Layout, family: Family, world_size: int, teacher: Family | None) -> Layout | None:
-    """Like `fitted`, without its slow search for other layouts."""
-    families = [family, teacher] if teacher else [family]
-    completed = _completed(layout, families)
-    return None if _fault(completed, families, world_size) else completed
+    """Like `fit_layout`, but return None in place of its slow search for other layouts."""
+    completed = _with_implied_settings(layout, family, teacher)
+    if _find_problem(completed, family, teacher, world_size):
+        return None
+    return completed
 
 
 def teacher_layout(layout: Layout, teacher: Family) -> Layout:
-    """The flags for uneven stages count the student's layers, so a frozen teacher's are spread evenly."""
+    """Return a frozen teacher's layout, given the student's.
+
+    The flags for uneven stages count the student's layers, so the teacher's are spread evenly.
+    """
     even = replace(layout, decoder_first_pipeline_num_layers=None, decoder_last_pipeline_num_layers=None)
-    return _with_deepstack(even, teacher)
+    return _with_deepstack_on_first_stage(even, teacher)
 
 
-def _completed(layout: Layout, families: list[Family]) -> Layout:
-    if layout.tensor_model_parallel_size > 1 and any(each.experts for each in families):
+def _nearest_working_sizes(
+    layout: Layout, family: Family, teacher: Family | None, world_size: int
+) -> list[tuple[int, int]]:
+    """Return a few pairs of tensor size and pipeline size that work, those nearest to `layout` first."""
+    working = []
+    for tensor_size in range(1, world_size + 1):
+        for pipeline_size in range(1, world_size // tensor_size + 1):
+            candidate = Layout(
+                tensor_model_parallel_size=tensor_size,
+                pipeline_model_parallel_size=pipeline_size,
+                context_parallel_size=layout.context_parallel_size,
+                expert_model_parallel_size=layout.expert_model_parallel_size,
+            )
+            if try_fit_layout(candidate, family, world_size, teacher):
+                working.append((tensor_size, pipeline_size))
+
+    def distance(sizes: tuple[int, int]) -> int:
+        tensor_size, pipeline_size = sizes
+        tensor_distance = abs(tensor_size - layout.tensor_model_parallel_size)
+        return tensor_distance + abs(pipeline_size - layout.pipeline_model_parallel_size)
+
+    return sorted(working, key=distance)[:_SUGGESTIONS]
+
+
+def _with_implied_settings(layout: Layout, family: Family, teacher: Family | None) -> Layout:
+    """Return `layout` with sequence parallelism where experts need it, and a first stage for DeepStack."""
+    has_experts = family.experts or (teacher and teacher.experts)
+    if layout.tensor_model_parallel_size > 1 and has_experts:
         layout = replace(layout, sequence_parallel=True)  # or each tensor rank would route the same tokens
-    return _with_deepstack(layout, families[0])
+    return _with_deepstack_on_first_stage(layout, family)
 
 
-def _with_deepstack(layout: Layout, family: Family) -> Layout:
-    first = layout.stages(family.text.num_hidden_layers)[0]
-    if layout.decoder_first_pipeline_num_layers is None and len(first) < family.deepstack_levels:
+def _with_deepstack_on_first_stage(layout: Layout, family: Family) -> Layout:
+    """Return `layout` with a first stage that has all layers that DeepStack feeds, unless a flag is set."""
+    first_stage = layout.stages(family.text.num_hidden_layers)[0]
+    if layout.decoder_first_pipeline_num_layers is None and len(first_stage) < family.deepstack_levels:
         return replace(layout, decoder_first_pipeline_num_layers=family.deepstack_levels)
     return layout
 
 
-def _check_experts(layout: Layout, families: list[Family]) -> None:
-    ranks, experts = layout.expert_model_parallel_size, [each.experts for each in families if each.experts]
-    if ranks > 1 and not experts:
+def _check_experts(layout: Layout, family: Family, teacher: Family | None) -> None:
+    """Raise a UserError if the expert-parallel size or the dtype does not suit the models' experts."""
+    ranks = layout.expert_model_parallel_size
+    all_experts = [model.experts for model in (family, teacher) if model and model.experts]
+    if ranks > 1 and not all_experts:
         raise UserError("--expert-model-parallel-size has no effect, as the model has no experts; remove it.")
-    unit = _ALIGNMENT // (2 if layout.bf16 else 4)
-    for each in experts:
-        if each.count % ranks:
+    unit = _ROW_ALIGNMENT // element_bytes(layout)
+    for experts in all_experts:
+        if experts.count % ranks:
             raise UserError(
-                f"--expert-model-parallel-size {ranks} does not divide the model's {each.count} experts."
+                f"--expert-model-parallel-size {ranks} does not divide the model's {experts.count} experts."
             )
-        if each.width % unit or each.hidden % unit:
+        if experts.width % unit or experts.hidden % unit:
             raise UserError(
-                f"--hf-model: its experts' widths, {each.hidden} and {each.width}, must divide by {unit}."
+                f"--hf-model: its experts' widths, {experts.hidden} and {experts.width}, "
+                f"must divide by {unit}."
             )
 
 
-def _fault(layout: Layout, families: list[Family], world_size: int) -> str | None:
-    student, *teachers = families
-    faults = [_model_fault(teacher_layout(layout, each), each, "teacher") for each in teachers]
-    if fault := next(filter(None, [_model_fault(layout, student, "model"), *faults]), None):
-        return fault
-    if world_size % layout.least_processes:
-        sizes = {name: size for name, size in vars(layout).items() if name.endswith("parallel_size")}
-        flags = " with ".join(f"{dashed(name)} {size}" for name, size in sizes.items() if size > 1)
-        cure = "start them with torchrun --nproc-per-node"
-        return f"{flags} needs a multiple of {layout.least_processes} processes; {cure}"
-    return None
+def _find_problem(layout: Layout, family: Family, teacher: Family | None, world_size: int) -> str | None:
+    """Return why `layout` does not fit the models or the number of processes, or None if it does."""
+    problem = _find_model_problem(layout, family, "model")
+    if problem is None and teacher:
+        problem = _find_model_problem(teacher_layout(layout, teacher), teacher, "teacher")
+    if problem is not None or world_size % layout.least_processes == 0:
+        return problem
+
+    flags = []
+    for name, size in vars(layout).items():
+        if name.endswith("parallel_size") and size > 1:
+            flags.append(f"{dashed(name)} {size}")
+    return (
+        f"{' with '.join(flags)} needs a multiple of {layout.least_processes} processes; "
+        "start them with torchrun --nproc-per-node"
+    )
 
 
-def _model_fault(layout: Layout, family: Family, whose: str) -> str | None:
-    tensor, pipeline = layout.tensor_model_parallel_size, layout.pipeline_model_parallel_size
-    layers = family.text.num_hidden_layers
-    stages = layout.stages(layers)
-    for name, size in family.divided_sizes().items():
-        if size % tensor:
-            return f"--tensor-model-parallel-size {tensor} does not divide the {whose}'s {size} {name}"
-    if not all(stages) or stages[-1].stop != layers:
+def _find_model_problem(layout: Layout, family: Family, role: str) -> str | None:
+    """Return why one model cannot be split as `layout` asks, or None. The message calls it `role`."""
+    tensor_size = layout.tensor_model_parallel_size
+    for name, size in family.sharded_sizes().items():
+        if size % tensor_size:
+            return f"--tensor-model-parallel-size {tensor_size} does not divide the {role}'s {size} {name}"
+
+    num_layers = family.text.num_hidden_layers
+    stages = layout.stages(num_layers)
+    if not all(stages) or stages[-1].stop != num_layers:
         return (
-            f"the {whose}'s {layers} layers cannot fill the stages that --pipeline-model-parallel-size "
-            f"{pipeline} and the --decoder-*-pipeline-num-layers flags ask for"
+            f"the {role}'s {num_layers} layers cannot fill the stages that --pipeline-model-parallel-size "
+            f"{layout.pipeline_model_parallel_size} and the --decoder-*-pipeline-num-layers flags ask for"
         )
     if len(stages[0]) < family.deepstack_levels:
         return (

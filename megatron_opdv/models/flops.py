@@ -16,7 +16,7 @@ from megatron_opdv.models.families.base import Family
 from megatron_opdv.models.kernels.segments import Segments
 
 # Dense bf16 TFLOP/s with float32 sums, from NVIDIA's data sheets. The first name that fits counts.
-_PEAKS = {
+_PEAK_TFLOPS = {
     "H100 PCIe": 756,
     "H100 NVL": 835,
     "H200 NVL": 835,
@@ -33,53 +33,88 @@ _PEAKS = {
 
 
 def peak_flops(device: torch.device, bf16: bool) -> float | None:
-    """Operations a second of one device, or None where that is not known."""
-    if given := os.environ.get("OPDV_PEAK_TFLOPS"):
-        if not given.replace(".", "", 1).isdecimal() or not float(given):
-            raise UserError(f"OPDV_PEAK_TFLOPS must be a number above 0, not {given!r}.")
-        return float(given) * 1e12
+    """Return the most operations a second of one device, or None where that is not known.
+
+    Raises:
+        UserError: If OPDV_PEAK_TFLOPS, which overrides our table, is no positive number.
+    """
+    override = os.environ.get("OPDV_PEAK_TFLOPS")
+    if override:
+        is_number = override.replace(".", "", 1).isdecimal()
+        if not is_number or float(override) == 0:
+            raise UserError(f"OPDV_PEAK_TFLOPS must be a number above 0, not {override!r}.")
+        return float(override) * 1e12
     if device.type != "cuda" or not bf16:
         return None
-    name = f" {torch.cuda.get_device_name(device).replace('-', ' ')} "
-    peak = next((each for card, each in _PEAKS.items() if f" {card} " in name), None)
-    return None if peak is None or "Laptop" in name or "MIG" in name else peak * 1e12
+
+    name = torch.cuda.get_device_name(device).replace("-", " ")
+    if "Laptop" in name or "MIG" in name:
+        return None
+    for card, tflops in _PEAK_TFLOPS.items():
+        if f" {card} " in f" {name} ":  # whole words only
+            return tflops * 1e12
+    return None
 
 
 class Flops:
-    """Of the whole model, however it is spread over ranks."""
+    """Counts the FLOPs of the whole model, however it is spread over ranks.
+
+    Args:
+        family: Describes the model.
+        frozen: Whether its weights get no gradients, as under adapters.
+
+    Attributes:
+        passes: The cost of a forward and a backward pass through a weight, in forward passes.
+    """
 
     def __init__(self, family: Family, frozen: bool = False) -> None:
-        self._family, self.passes = family, 2 if frozen else 3  # through a weight, forward and backward
-        self._weights: Counter[str] = Counter()
-        for name, rule in family.rules(1).items():
-            if len(rule.parts[0].shape) > 1 and "places" not in name:
-                size = math.prod(rule.local_matrix(1))
-                if family.experts and rule.is_expert:
-                    size = size // family.experts.count * family.experts.chosen
-                self._weights[name.partition(".")[0]] += size
+        self._family = family
+        self.passes = 2 if frozen else 3
+        self._weights = _count_active_weights(family)
+        self._layer_counts = Counter(family.layers)
 
     def encoder(self, images: Iterable[int], backward: bool = False) -> float:
-        """Given each image's patches."""
+        """Return the encoder's FLOPs, given each image's patches. `backward` adds the backward pass."""
         vision = self._family.vision
-        pair = 4 * vision.hidden_size * vision.num_hidden_layers
-        return sum(self._work(2 * self._weights["encoder"] * n, pair * n * n, backward) for n in images)
+        flops_per_pair = 4 * vision.hidden_size * vision.num_hidden_layers
+        total = 0.0
+        for patches in images:
+            weight_flops = 2 * self._weights["encoder"] * patches
+            total += self._total(weight_flops, flops_per_pair * patches**2, backward)
+        return total
 
     def projector(self, visual_tokens: int) -> float:
+        """Return the FLOPs of the projector's forward pass."""
         return 2 * self._weights["projector"] * visual_tokens
 
     def decoder(self, segments: Segments, backward: bool = False) -> float:
-        text, recurrent = self._family.text, self._family.recurrent_layers
-        pairs = sum(length * (length + 1) / 2 for length in segments.all.lengths)
-        pairs += math.sumprod(segments.groups.lengths, segments.prompts.lengths)
-        pair = 4 * text.num_attention_heads * text.head_dim * (text.num_hidden_layers - recurrent)
-        mixing = pair * pairs
-        if recurrent:  # a token reads the state twice, and writes it once
-            state = text.linear_num_value_heads * text.linear_key_head_dim * text.linear_value_head_dim
-            mixing += 6 * state * recurrent * segments.all.total
-        return self._work(2 * self._weights["decoder"] * segments.all.total, mixing, backward)
-
-    def _work(self, with_weights: float, without: float, backward: bool) -> float:
-        return self.passes * with_weights + 3 * without if backward else with_weights + without
+        """Return the language layers' FLOPs for a pack. `backward` adds the backward pass."""
+        weight_flops = 2 * self._weights["decoder"] * segments.all.total
+        attention_flops = sum(count * kind.flops(segments) for kind, count in self._layer_counts.items())
+        return self._total(weight_flops, attention_flops, backward)
 
     def head(self, tokens: int) -> float:
-        return 2 * self._family.text.vocab_size * self._family.text.hidden_size * tokens
+        """Return the FLOPs of making the logits of `tokens` tokens."""
+        text = self._family.text
+        return 2 * text.vocab_size * text.hidden_size * tokens
+
+    def _total(self, weight_flops: float, attention_flops: float, backward: bool) -> float:
+        """Add up a forward pass's products with weights and among activations, and any backward pass."""
+        if not backward:
+            return weight_flops + attention_flops
+        return self.passes * weight_flops + 3 * attention_flops
+
+
+def _count_active_weights(family: Family) -> Counter[str]:
+    """Count the weights by which one token is multiplied, in "encoder", "projector" and "decoder"."""
+    counts: Counter[str] = Counter()
+    for name, rule in family.rules(1).items():
+        is_vector = len(rule.parts[0].shape) == 1
+        if is_vector or rule.role == "lookup":
+            continue
+        size = math.prod(rule.local_matrix(1))
+        if family.experts and rule.is_expert:
+            size = size // family.experts.count * family.experts.chosen
+        component, _, _ = name.partition(".")
+        counts[component] += size
+    return counts

@@ -13,116 +13,137 @@ from tqdm import tqdm
 from megatron_opdv.config.settings import ChatOptions, ImageLimits
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.errors import UserError, first_line
+from megatron_opdv.models.families.registry import FAMILIES, family_class, supported_titles
 from megatron_opdv.models.fingerprint import model_fingerprint
 
 if TYPE_CHECKING:
     from megatron_opdv.models.experts.forms import Form
 
-FAMILIES = {"idefics3": "smolvlm"} | {
-    name: name for name in ("smolvlm", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
-}
-_ASSETS = ["*.json", "*.txt", "*.jinja", "*.model", "LICENSE*"]
-_PLACEHOLDERS = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
+_ASSETS = ["*.json", "*.txt", "*.jinja", "*.model", "LICENSE*"]  # all that we need of a model but its weights
 
 
 @dataclass(frozen=True)
 class HfModel:
-    name: str  # as the user gave it
+    """A Hugging Face model of a supported family. Its weights are downloaded when they are first needed."""
+
+    name: str  # as the user gave it: a folder, or a name on the hub
     folder: Path
     config: Any  # transformers' own
 
     @property
     def family(self) -> str:
-        return FAMILIES[self.config.model_type]
+        """The name of the model's family, such as "qwen3_vl"."""
+        return family_class(self.config.model_type).name
 
     @property
     def vocab_size(self) -> int:
+        """The rows of the embedding, which may be more than the tokenizer has tokens."""
         return self.config.text_config.vocab_size
 
     @property
     def tied(self) -> bool:
+        """Whether the head shares the embedding's weight."""
         return bool(self.config.tie_word_embeddings)
+
+    @property
+    def has_recurrent_layers(self) -> bool:
+        """Whether transformers and vLLM give some of its layers a recurrent state."""
+        layer_types = getattr(self.config.text_config, "layer_types", None) or ()
+        return "linear_attention" in layer_types
 
     @cached_property
     def end_ids(self) -> tuple[int, ...]:
         """The tokens that end a response; the first is the chat template's own."""
         from transformers import AutoTokenizer
 
-        path = self.folder / "generation_config.json"
         tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
-        generation = _read_json(path) if path.exists() else {}
-        ends = [tokenizer.eos_token_id, generation.get("eos_token_id")]
-        if self.family != "smolvlm":  # SmolVLM's text config has the end token of its base language model
-            ends.append(getattr(self.config.text_config, "eos_token_id", None))
-        ids = (i for end in ends for i in (end if isinstance(end, list) else [end]))
-        return tuple(dict.fromkeys(i for i in ids if i is not None))
+        generation_path = self.folder / "generation_config.json"
+        generation_config = _read_json(generation_path) if generation_path.exists() else {}
+        declared = [
+            tokenizer.eos_token_id,
+            generation_config.get("eos_token_id"),
+            family_class(self.config.model_type).config_end_ids(self.config),
+        ]
+        ids = []
+        for id_or_ids in declared:
+            ids += id_or_ids if isinstance(id_or_ids, list) else [id_or_ids]
+        return tuple(token for token in dict.fromkeys(ids) if token is not None)
 
     @property
     def banned_ids(self) -> tuple[int, ...]:
-        """Image placeholders, which a sampler must never draw."""
-        return tuple(i for name in _PLACEHOLDERS if (i := getattr(self.config, name, None)) is not None)
+        """The ids of the image placeholders, which a sampler must never draw."""
+        settings = family_class(self.config.model_type).placeholder_settings
+        ids = [getattr(self.config, setting, None) for setting in settings]
+        return tuple(token for token in ids if token is not None)
 
     @cached_property
     def tensor_files(self) -> dict[str, Path]:
         """The safetensors file that holds each tensor. Downloads them where the model has a hub name."""
-        from safetensors import SafetensorError, safe_open
+        index_path = self.folder / "model.safetensors.index.json"
+        file_names = ["model.safetensors"]
+        if index_path.exists():
+            weight_map = _read_json(index_path).get("weight_map", {})
+            file_names = sorted(set(weight_map.values()))
 
-        index = self.folder / "model.safetensors.index.json"
-        names = {"model.safetensors"}
-        if index.exists():
-            names = set(_read_json(index).get("weight_map", {}).values())
-        if not Path(self.name).is_dir() and not all((self.folder / name).exists() for name in names):
-            _download(self.name, sorted(names), revision=self.folder.name)  # the commit that gave the config
-        found: dict[str, Path] = {}
-        for path in (self.folder / Path(name).name for name in sorted(names)):
-            try:
-                with safe_open(path, "pt") as file:
-                    found |= dict.fromkeys(file.keys(), path)
-            except (OSError, SafetensorError) as error:
-                raise UserError(
-                    f"--hf-model: cannot read {path} ({error}). Weights must be whole safetensors files; "
-                    "download the model again, or save it with transformers."
-                ) from None
-        return found
+        is_on_hub = not Path(self.name).is_dir()
+        if is_on_hub and not all((self.folder / name).exists() for name in file_names):
+            _download(self.name, file_names, revision=self.folder.name)  # the commit that gave the config
+
+        files: dict[str, Path] = {}
+        for file_name in file_names:
+            path = self.folder / Path(file_name).name
+            files |= dict.fromkeys(_tensor_names(path), path)
+        return files
 
     @contextmanager
     def reading(self) -> Iterator[Callable[[str], Any]]:
-        """Gives a tensor's lazy slice by its name. The pages that are read stay mapped until the end."""
+        """Yield a function from a tensor's name to its lazy safetensors slice.
+
+        The pages that are read stay mapped until the `with` block ends.
+        """
         from safetensors import safe_open
 
         with ExitStack() as stack:
-            opened = cache(lambda path: stack.enter_context(safe_open(path, "pt")))
-            yield lambda name: opened(self.tensor_files[name]).get_slice(name)
+
+            @cache
+            def open_file(path: Path) -> Any:
+                return stack.enter_context(safe_open(path, "pt"))
+
+            def open_slice(name: str) -> Any:
+                return open_file(self.tensor_files[name]).get_slice(name)
+
+            yield open_slice
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        with self.reading() as tensor:
-            return {name: tuple(tensor(name).get_shape()) for name in self.tensor_files}
+        """The shape of each tensor in the model's files."""
+        with self.reading() as open_slice:
+            return {name: tuple(open_slice(name).get_shape()) for name in self.tensor_files}
 
     @cached_property
     def expert_form(self) -> "Form":
+        """The form in which the files hold the experts. It means nothing for a dense model."""
         from megatron_opdv.models.experts.forms import form_of
 
         return form_of(self.shapes, self.config.text_config.hidden_size)
 
     @cached_property
     def fingerprint(self) -> str:
-        """Tells models apart. It reads all the weights."""
+        """A hash that tells models apart. It reads all the weights."""
         return model_fingerprint(self)
 
 
 def find_model(name: str | Path) -> HfModel:
-    """Resolve a folder or a hub name, and refuse an architecture that we cannot train."""
+    """Return the model in a folder, or with a name on the hub. Its weights are not downloaded yet.
+
+    Raises:
+        UserError: If there is no such model, or we cannot train its architecture.
+    """
     name = str(name)
-    folder = Path(name) if Path(name).is_dir() else _download(name, _ASSETS, tqdm_class=_NoBar)
-    if not (folder / "config.json").is_file():
-        raise UserError(f"--hf-model: {folder} has no config.json. Name a Hugging Face model's folder.")
-    kind = _read_json(folder / "config.json").get("model_type")
-    if not isinstance(kind, str) or kind not in FAMILIES:
-        raise UserError(
-            f"--hf-model: {name} has the architecture {kind!r}, which is not supported. "
-            "Use a SmolVLM, Qwen3-VL or Qwen3.5 model."
-        )
+    folder = Path(name)
+    if not folder.is_dir():
+        folder = _download(name, _ASSETS, tqdm_class=_NoProgressBar)
+    _supported_model_type(folder, name)
     from transformers import AutoConfig
 
     try:
@@ -137,17 +158,40 @@ def find_model(name: str | Path) -> HfModel:
 def load_prompt_builder(
     folder: Path, limits: ImageLimits | None = None, chat: ChatOptions | None = None
 ) -> PromptBuilder:
-    """Return the prompt builder of the model in `folder`."""
-    return PromptBuilder(folder, limits, chat)
+    """Return the prompt builder of the model in `folder`, with its family's image sizing.
+
+    Args:
+        folder: Holds the model's config, processor and tokenizer. It needs no weights.
+        limits: Overrides of the processor's own limits.
+        chat: The system prompt, and whether the model thinks.
+    """
+    model_type = _supported_model_type(Path(folder), str(folder))
+    return PromptBuilder(folder, family_class(model_type).image_sizing, limits, chat)
 
 
-class _NoBar(tqdm):
+def _supported_model_type(folder: Path, name: str) -> str:
+    """Return the `model_type` in a folder's config, or raise a UserError about the model `name`."""
+    if not (folder / "config.json").is_file():
+        raise UserError(f"--hf-model: {folder} has no config.json. Name a Hugging Face model's folder.")
+    model_type = _read_json(folder / "config.json").get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise UserError(
+            f"--hf-model: {name} has the architecture {model_type!r}, which is not supported. "
+            f"Use a {supported_titles()} model."
+        )
+    return model_type
+
+
+class _NoProgressBar(tqdm):
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"disable": True})
+        options["disable"] = True
+        super().__init__(*args, **options)
 
 
 def _download(name: str, patterns: list[str], **options: Any) -> Path:
-    if name.startswith((".", "/", "~")) or name.count("/") != 1 or Path(name).exists():
+    """Download the files of the hub's model `name` that match `patterns`, and return their folder."""
+    looks_like_path = name.startswith((".", "/", "~")) or Path(name).exists()
+    if looks_like_path or name.count("/") != 1:
         raise UserError(
             f"--hf-model: {name} is not a folder. Give a model's folder, or a hub name as owner/model."
         )
@@ -162,7 +206,22 @@ def _download(name: str, patterns: list[str], **options: Any) -> Path:
         ) from None
 
 
+def _tensor_names(path: Path) -> list[str]:
+    """Return the names of the tensors in a safetensors file, or raise a UserError if it is damaged."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "pt") as file:
+            return list(file.keys())
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"--hf-model: cannot read {path} ({error}). Weights must be whole safetensors files; "
+            "download the model again, or save it with transformers."
+        ) from None
+
+
 def _read_json(path: Path) -> dict[str, Any]:
+    """Return the JSON object in one of a model's files, or raise a UserError if it is damaged."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:

@@ -14,39 +14,55 @@ from megatron_opdv.models.weight_map import Rule, Shape
 
 @dataclass(frozen=True)
 class Trainable:
+    """The set of a model's trained parameters: `rule in trainable` says whether one trains."""
+
     family: Family
     encoder: bool = False  # whether the vision encoder trains, or has adapters
-    lora: Lora | None = None
+    lora: Lora | None = None  # if set, only these adapters train
 
     @staticmethod
     def of(settings: Settings, family: Family) -> "Trainable":
+        """Return what a run's flags train in a model.
+
+        Raises:
+            UserError: If the adapters that they ask for do not fit the model.
+        """
         rules = family.rules(1)
-        if not (lora := choose_lora(settings, rules)):
-            return Trainable(family, settings.vision_encoder == "trained")
-        return Trainable(
-            family, not {*lora.modules}.isdisjoint(linear_modules(rules.values(), "encoder")), lora
-        )
+        lora = choose_lora(settings, rules)
+        if lora is None:
+            return Trainable(family, encoder=settings.vision_encoder == "trained")
+        encoder_modules = set(linear_modules(rules.values(), "encoder"))
+        adapts_encoder = any(module in encoder_modules for module in lora.modules)
+        return Trainable(family, adapts_encoder, lora)
 
     def __contains__(self, rule: Rule) -> bool:
-        return is_adapter(rule) if self.lora else self.encoder or not rule.name.startswith("encoder.")
+        if self.lora:
+            return is_adapter(rule)
+        return self.encoder or not rule.name.startswith("encoder.")
 
     def rules(self, ranks: int) -> dict[str, Rule]:
-        """Of every parameter, trained or not."""
-        return _rules(self.family, self.lora, ranks)
+        """Return the rule of every parameter and adapter, trained or not, at `ranks` tensor ranks."""
+        return _cached_rules(self.family, self.lora, ranks)
 
     def tensors(self) -> dict[str, Shape]:
-        """Under their Hugging Face names."""
+        """Return the shapes of the trained tensors, by their Hugging Face names."""
         return shapes(rule for rule in self.rules(1).values() if rule in self)
 
 
 @lru_cache(maxsize=16)
-def _rules(family: Family, lora: Lora | None, ranks: int) -> dict[str, Rule]:
+def _cached_rules(family: Family, lora: Lora | None, ranks: int) -> dict[str, Rule]:
     return with_adapters(family.rules(ranks), lora)
 
 
 def shapes(rules: Iterable[Rule]) -> dict[str, Shape]:
-    return {part.name: part.shape for rule in rules for part in rule.parts}
+    """Return the shapes of the Hugging Face tensors that these rules cover, by name."""
+    tensors = {}
+    for rule in rules:
+        for part in rule.parts:
+            tensors[part.name] = part.shape
+    return tensors
 
 
 def count(tensors: dict[str, Shape]) -> int:
-    return sum(map(math.prod, tensors.values()))
+    """Return the number of elements in tensors of these shapes."""
+    return sum(math.prod(shape) for shape in tensors.values())

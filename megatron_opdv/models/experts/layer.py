@@ -1,5 +1,6 @@
 """Megatron's MoELayer, with a router that knows padding, and a rank's experts in one grouped product."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,66 +14,106 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from megatron_opdv.models.kernels.pointwise import weighted_swiglu
-from megatron_opdv.models.mlp import SharedExpert
+from megatron_opdv.models.kernels.segments import Segments
+from megatron_opdv.models.layers.context import AttentionContext
+from megatron_opdv.models.layers.mlp import SharedExpert
 
 
-def expert_layer(column: type, row: type) -> Any:
-    shared = partial(SharedExpert, submodules=MLPSubmodules(column, row))
-    return partial(MoELayer, submodules=MoESubmodules(Experts, shared, Router))
+def moe_layer_builder(column: type, row: type) -> Callable[..., MoELayer]:
+    """Return what Megatron calls to build a layer's experts, given the shared expert's two linear classes."""
+    shared_expert = partial(SharedExpert, submodules=MLPSubmodules(column, row))
+    return partial(MoELayer, submodules=MoESubmodules(Experts, shared_expert, Router))
 
 
 def grouped_product(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    """Each stretch of rows, up to its end, through its own of the [experts, outputs, inputs] weights."""
+    """Multiply each expert's tokens by that expert's weight.
+
+    Args:
+        x: [tokens, inputs], sorted by expert.
+        weights: [experts, outputs, inputs].
+        ends: [experts], int32: the index after each expert's last token.
+
+    Returns:
+        [tokens, outputs].
+    """
     return torch._grouped_mm(x, weights.transpose(1, 2), ends)
 
 
 class Experts(nn.Module):
-    """Stacked as in transformers. Megatron's own grouped experts need Transformer Engine."""
+    """A rank's `count` experts, stacked as in transformers. Megatron's own need Transformer Engine."""
 
     def __init__(self, count: int, config: TransformerConfig, /, **_: Any) -> None:
         super().__init__()
-        hidden, width, dtype = config.hidden_size, config.moe_ffn_hidden_size, config.params_dtype
-        self.gate_up = nn.Parameter(torch.empty(count, 2 * width, hidden, dtype=dtype))
-        self.down = nn.Parameter(torch.empty(count, hidden, width, dtype=dtype))
+        hidden = config.hidden_size
+        width = config.moe_ffn_hidden_size
+        self.gate_up = nn.Parameter(torch.empty(count, 2 * width, hidden, dtype=config.params_dtype))
+        self.down = nn.Parameter(torch.empty(count, hidden, width, dtype=config.params_dtype))
         for weight in self.parameters():
             vars(weight)["allreduce"] = False  # so DDP reduces it among the ranks that hold these experts
 
-    def forward(self, x: Tensor, counts: Tensor, chances: Tensor) -> tuple[Tensor, None]:
-        if not len(x):  # no kernel may meet an empty matrix, but the backward pass must still come by
-            one = functional.one_hot(torch.tensor(0), len(counts))
-            return self(functional.pad(x, (0, 0, 0, 1)), one, functional.pad(chances, (0, 1)))[0][:0], None
-        ends = counts.cumsum(0, dtype=torch.int32).to(x.device, non_blocking=True)
-        activations = weighted_swiglu(grouped_product(x, self.gate_up, ends), chances)
+    def forward(self, x: Tensor, tokens_per_expert: Tensor, probabilities: Tensor) -> tuple[Tensor, None]:
+        """Return each token's output times its probability, [tokens, hidden]; and None for the bias.
+
+        Args:
+            x: [tokens, hidden], sorted by expert.
+            tokens_per_expert: [experts].
+            probabilities: The router's probability of each token's expert, [tokens].
+        """
+        if len(x) == 0:
+            # No kernel may meet an empty matrix, but the backward pass must still come by.
+            dummy_token = functional.pad(x, (0, 0, 0, 1))
+            dummy_counts = functional.one_hot(torch.tensor(0), len(tokens_per_expert))
+            output, _ = self(dummy_token, dummy_counts, functional.pad(probabilities, (0, 1)))
+            return output[:0], None
+        ends = tokens_per_expert.cumsum(0, dtype=torch.int32).to(x.device, non_blocking=True)
+        activations = weighted_swiglu(grouped_product(x, self.gate_up, ends), probabilities)
         return grouped_product(activations, self.down, ends), None
 
 
 class Router(router.Router):
-    """Padding is routed like any token, but counts neither in the load nor in the balancing loss."""
+    """A top-k router. Padding is routed like any token, but counts neither in the load nor in the loss."""
+
+    load: Tensor  # [experts]: the student's tokens that chose each, since the trainer last cleared it
 
     def __init__(self, config: TransformerConfig, **options: Any) -> None:
         super().__init__(config, **options)
         self.register_buffer("load", torch.zeros(self.num_experts, dtype=torch.long), persistent=False)
 
-    def forward(self, hidden: Tensor, *_: Any, packed_seq_params: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, hidden: Tensor, *_: Any, packed_seq_params: AttentionContext, **__: Any
+    ) -> tuple[Tensor, Tensor]:
+        """From `hidden`, [tokens, 1, hidden], to what `routing` returns. Training also counts the load."""
         logits = self.gating(hidden).view(-1, self.num_experts)
-        chances, chosen = self.routing(logits)
-        # Once for each of the student's packs: a recomputed layer's first pass has no gradient.
-        if torch.is_grad_enabled() and packed_seq_params.real is not None:
-            real = packed_seq_params.real.chunk(self.tp_group.size())[self.tp_group.rank()][:, None]
-            counts = (chosen & real).sum(0)
-            self.load += counts
-            if weight := packed_seq_params.balance_weight:
-                loss = self._balancing_loss(logits.softmax(-1) * real, counts, weight)
-                chances = moe_utils.MoEAuxLossAutoScaler.apply(chances, loss)
-        return chances, chosen
+        probabilities, routing_map = self.routing(logits)
+
+        # Count once for each of the student's packs: a recomputed layer's first pass has no gradient.
+        segments = packed_seq_params
+        if not torch.is_grad_enabled() or not isinstance(segments, Segments) or segments.real is None:
+            return probabilities, routing_map
+        local_tokens = segments.real.chunk(self.tp_group.size())[self.tp_group.rank()]
+        is_real = local_tokens[:, None]
+        counts = (routing_map & is_real).sum(0)
+        self.load += counts
+        if segments.balance_weight:
+            loss = self._balancing_loss(logits.softmax(-1) * is_real, counts, segments.balance_weight)
+            probabilities = moe_utils.MoEAuxLossAutoScaler.apply(probabilities, loss)
+        return probabilities, routing_map
 
     def routing(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the chosen experts' probabilities and a mask of those experts. All are [tokens, experts]."""
         return moe_utils.topk_routing_with_score_function(logits, self.config.moe_router_topk)
 
-    def _balancing_loss(self, chances: Tensor, counts: Tensor, weight: float) -> Tensor:
-        """This rank's part of Megatron's aux_loss, which is over a whole pack."""
-        top = self.config.moe_router_topk
+    def _balancing_loss(self, probabilities: Tensor, counts: Tensor, weight: float) -> Tensor:
+        """Return this rank's part of Megatron's aux_loss, which is over a whole pack.
+
+        Args:
+            probabilities: [tokens, experts], before the top k are chosen; zero for padding.
+            counts: This rank's tokens for each expert, [experts]. The pack's ranks sum it in place.
+            weight: The loss's coefficient.
+        """
+        top_k = self.config.moe_router_topk
         dist.all_reduce(counts, group=self.tp_cp_group)
+        num_tokens = counts.sum() // top_k
         return moe_utils.switch_load_balancing_loss_func(
-            chances, counts, counts.sum() // top, top, self.num_experts, weight
+            probabilities, counts, num_tokens, top_k, self.num_experts, weight
         )

@@ -1,164 +1,263 @@
-"""What a model family defines, with the parts that all their language models share."""
+"""What a model family defines, with the parts that all their language models share.
+
+Commands that load no weights import a family's file for its image sizing and its token ids. So such a file
+must import Megatron, and with it the kinds of layer and the encoders, only in the methods that build them.
+"""
+
+from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
-from megatron.core.transformer import ModuleSpec
 from torch import Tensor, nn
 
 from megatron_opdv.config.layout import Layout
+from megatron_opdv.data.image_sizing import ImageSizing
 from megatron_opdv.data.types import Prompt
 from megatron_opdv.errors import UserError
 from megatron_opdv.models.experts.sizes import ExpertSizes
-from megatron_opdv.models.hub import FAMILIES
-from megatron_opdv.models.layers import LayerClasses, attention_spec
-from megatron_opdv.models.weight_map import Part, Rule, column_linear, gated_mlp, norm, row_linear
+from megatron_opdv.models.families.small_models import Size
+from megatron_opdv.models.layers.activations import ACTIVATIONS
+from megatron_opdv.models.layers.kind import LayerKind
+from megatron_opdv.models.weight_map import Part, Rule, gated_mlp_rules, norm_rules
+
+if TYPE_CHECKING:
+    from megatron_opdv.models.encoders.base import Encoder
 
 HEAD = "output_layer.weight"
 EMBEDDING = "embedding.weight"
 
 
+@dataclass(frozen=True)
+class DecoderSettings:
+    """What the language model's layers have in common. The rest is in each layer's `LayerKind`."""
+
+    norm_eps: float
+    activation: str  # of the gated MLP: a key of ACTIVATIONS
+    zero_centred_norms: bool = False  # a norm scales by 1 + its weight
+    post_norms: bool = False  # the outputs of attention and of the MLP are normalised too
+    embedding_scale: float = 1.0  # multiplies the embeddings of text tokens
+
+    def megatron_options(self) -> dict[str, Any]:
+        """Return these settings as fields of Megatron's TransformerConfig."""
+        return {
+            "normalization": "RMSNorm",
+            "layernorm_epsilon": self.norm_eps,
+            "layernorm_zero_centered_gamma": self.zero_centred_norms,
+            "gated_linear_unit": True,
+            "activation_func": ACTIVATIONS[self.activation],
+            "add_bias_linear": False,
+        }
+
+
 class Family(ABC):
-    text_prefix: ClassVar[str]  # of the language model's tensors
-    options: ClassVar[dict[str, Any]] = {}  # for Megatron's TransformerConfig
-    deepstack_levels = 0
-    merged_width: int  # the width of a visual token in the encoder's output
+    """All that is particular to one architecture. An instance describes one model, and holds no weights.
+
+    Attributes:
+        config: The model's Hugging Face config.
+        text: Its `text_config`.
+        vision: Its `vision_config`.
+
+    Raises:
+        UserError: If the config has a setting that we cannot train.
+    """
+
+    name: ClassVar[str]  # in logs; also a key of the registry
+    title: ClassVar[str]  # in messages to users
+    image_sizing: ClassVar[type[ImageSizing]]
+    encoder_is_sharded: ClassVar[bool] = True  # False for a ReplicatedEncoder
+    # The config's names for the ids of placeholder tokens, which a sampler must never draw.
+    placeholder_settings: ClassVar[tuple[str, ...]] = (
+        "image_token_id",
+        "video_token_id",
+        "vision_start_token_id",
+        "vision_end_token_id",
+    )
+
+    # Names in Hugging Face's files.
+    hf_text_prefix: ClassVar[str]  # of the language model's tensors
+    hf_head: ClassVar[str] = "lm_head.weight"
+    hf_layer_norms: ClassVar[dict[str, str]] = {  # within a layer, by our name
+        "input_layernorm": "input_layernorm",
+        "pre_mlp_layernorm": "post_attention_layernorm",
+    }
 
     def __init__(self, config: Any) -> None:
-        self.config, self.text, self.vision = config, config.text_config, config.vision_config
-        self.experts = ExpertSizes.of(self.text)
-        supported: list[tuple[str, Any, list[Any]]] = [
-            ("rope_type", self.text.rope_parameters["rope_type"], ["default"]),
-            ("hidden_act", self.text.hidden_act, ["silu"]),
-            ("vision hidden_act", self.vision.hidden_act, ["gelu", "gelu_pytorch_tanh"]),
-            ("attention_bias", self.text.attention_bias, [False]),
-            ("mlp_bias", getattr(self.text, "mlp_bias", False), [False]),
-            (
-                "text model_type",
-                self.text.model_type,
-                ["llama", *(f"{name}_text" for name in FAMILIES if "qwen" in name)],
-            ),
-        ]
-        for setting, value, known in supported:
-            if value not in known:
-                raise UserError(
-                    f"--hf-model: its config has {setting} {value!r}; only {known} can be trained."
-                )
+        self.config = config
+        self.text = config.text_config
+        self.vision = config.vision_config
+        self.check_config()
+
+    # What each family defines.
 
     @abstractmethod
-    def encoder(self, layout: Layout) -> nn.Module:
-        """Maps prepared pixels and a Context to [levels, this rank's stretch of the visual tokens, width]."""
+    def check_config(self) -> None:
+        """Refuse, through `require_setting`, each setting of the config that this family would ignore."""
+
+    @property
+    @abstractmethod
+    def decoder_settings(self) -> DecoderSettings:
+        """The language model's norms, activation and scales."""
 
     @abstractmethod
-    def projector(self, layout: Layout) -> nn.Module:
-        """Maps the encoder's output to [levels, visual tokens, hidden]; later levels are DeepStack's."""
+    def layer_kind(self, layer: int) -> LayerKind:
+        """Return the kind of the language model's layer with this index."""
 
     @abstractmethod
-    def vision_rules(self) -> Iterator[Rule]: ...
+    def build_encoder(self, layout: Layout) -> Encoder:
+        """Build this rank's part of the vision encoder."""
+
+    @abstractmethod
+    def build_projector(self, layout: Layout) -> nn.Module:
+        """Build the module that maps the encoder's output to [levels, visual tokens, hidden]."""
+
+    @abstractmethod
+    def vision_rules(self) -> list[Rule]:
+        """Return the weight map of the encoder and the projector."""
+
+    @property
+    @abstractmethod
+    def patches_per_token(self) -> int:
+        """The number of the encoder's patches that become one visual token."""
 
     @abstractmethod
     def patches(self, pixels: dict[str, Tensor]) -> list[int]:
-        """The number of patches in each image or tile."""
+        """Return the number of patches in each image or tile of a prompt, given its image tensors."""
 
+    @classmethod
     @abstractmethod
+    def small_model(cls, size: Size) -> tuple[Any, Any]:
+        """Return the Hugging Face config and processor of a model of this size, made with no download."""
+
+    # What a family may override.
+
+    @classmethod
+    def config_end_ids(cls, config: Any) -> int | list[int] | None:
+        """Return the tokens that end a response according to a config, besides the tokenizer's own."""
+        return getattr(config.text_config, "eos_token_id", None)
+
+    @cached_property
+    def experts(self) -> ExpertSizes | None:
+        """The sizes of the model's experts, or None for a dense model."""
+        return None
+
+    @property
+    def deepstack_levels(self) -> int:
+        """The number of first language layers to whose outputs DeepStack adds visual features."""
+        return 0
+
     def position_tables(self, pixels: dict[str, Tensor]) -> dict[str, Tensor]:
-        """What the encoder needs to know of each patch's position, on the host. One is "position_ids"."""
+        """Return what the encoder needs to know of each patch's position, computed on the host.
 
-    def prepare(self, prompt: Prompt) -> Prompt:
-        """The prompt with position tables among its pixels, as the encoder takes them.
-
-        The trainer calls this in the loader's threads, so that the GPU does not wait for it.
+        If there are any tables, one must be named "position_ids".
         """
-        if not prompt.pixels or "position_ids" in prompt.pixels:
-            return prompt
-        return replace(prompt, pixels=prompt.pixels | self.position_tables(prompt.pixels))
+        return {}
+
+    def positions(self, prompt: Prompt) -> Tensor:
+        """Return the time, row and column of each of a prompt's tokens, [3, length], for RoPE."""
+        return torch.arange(len(prompt.token_ids)).expand(3, -1)
+
+    # What follows from those.
+
+    @cached_property
+    def layers(self) -> list[LayerKind]:
+        """The kind of each of the language model's layers."""
+        return [self.layer_kind(layer) for layer in range(self.text.num_hidden_layers)]
 
     @property
     def recurrent_layers(self) -> int:
-        return list(getattr(self.text, "layer_types", None) or ()).count("linear_attention")
+        """The number of layers that keep a recurrent state in place of keys and values."""
+        return sum(kind.is_recurrent for kind in self.layers)
 
-    def is_sparse(self, layer: int) -> bool:
-        return bool(self.experts and layer in self.experts.layers)
+    def has_experts(self, layer: int) -> bool:
+        """Return whether the layer with this index has experts in place of an MLP."""
+        return self.experts is not None and layer in self.experts.layers
 
     def mlp_width(self, layer: int) -> int:
-        """Of the MLP that all tokens take, which tensor ranks cut."""
-        return (
-            self.experts.shared_width
-            if self.experts and self.is_sparse(layer)
-            else self.text.intermediate_size
-        )
+        """Return the width of the MLP that all tokens take in a layer: with experts, the shared one."""
+        if self.experts and self.has_experts(layer):
+            return self.experts.shared_width
+        return self.text.intermediate_size
 
     def visual_tokens(self, pixels: dict[str, Tensor]) -> int:
-        return sum(self.patches(pixels)) * self.vision.hidden_size // self.merged_width
+        """Return the number of a prompt's visual tokens, given its image tensors."""
+        return sum(self.patches(pixels)) // self.patches_per_token
 
-    def mixer(self, layer: int, parts: LayerClasses) -> ModuleSpec:
-        return attention_spec(parts, causal=True, qk_norm=self.options.get("qk_layernorm", False))
+    def prepare(self, prompt: Prompt) -> Prompt:
+        """Return the prompt with position tables among its pixels, as the encoder takes them.
 
-    def positions(self, prompt: Prompt) -> Tensor:
-        """[3, length]: each token's time, row and column."""
-        return torch.arange(len(prompt.token_ids)).expand(3, -1)
+        The trainer calls this in the loader's threads, so that the GPU does not wait for it. A prompt that
+        needs no tables, or has them, is returned itself.
+        """
+        if not prompt.pixels or "position_ids" in prompt.pixels:
+            return prompt
+        tables = self.position_tables(prompt.pixels)
+        if not tables:
+            return prompt
+        return replace(prompt, pixels=prompt.pixels | tables)
 
-    def divided_sizes(self) -> dict[str, int]:
-        """What the tensor-parallel size must divide."""
-        return {
-            "key-value heads": self.text.num_key_value_heads,
-            "MLP units": math.gcd(*map(self.mlp_width, range(self.text.num_hidden_layers))),
-            "vision heads": self.vision.num_attention_heads,
-            "vision MLP units": self.vision.intermediate_size,
-        }
+    def sharded_sizes(self) -> dict[str, int]:
+        """Return the sizes that the tensor-parallel size must divide, by their names in error messages."""
+        sizes: dict[str, int] = {}
+        # Attention comes first: it has the fewest heads, so its limit is the one to report.
+        for kind in sorted(self.layers, key=lambda kind: kind.is_recurrent):
+            for name, size in kind.sharded_sizes().items():
+                sizes[name] = math.gcd(size, sizes.get(name, 0))
+        mlp_widths = [self.mlp_width(layer) for layer in range(len(self.layers))]
+        sizes["MLP units"] = math.gcd(*mlp_widths)
+        if self.encoder_is_sharded:
+            sizes["vision heads"] = self.vision.num_attention_heads
+            sizes["vision MLP units"] = self.vision.intermediate_size
+        return sizes
 
     def padded_vocab_size(self, ranks: int) -> int:
+        """Return the vocabulary's size, rounded up so that it shards evenly over `ranks` tensor ranks."""
         unit = 8 * ranks  # keeps each shard aligned for tensor cores
-        return -(-self.text.vocab_size // unit) * unit
+        return math.ceil(self.text.vocab_size / unit) * unit
 
     def rules(self, ranks: int) -> dict[str, Rule]:
-        """Every parameter of the whole model, at a tensor-parallel size."""
-        hidden = self.text.hidden_size
-        embedding = f"{self.text_prefix}.embed_tokens.weight"
-        head = embedding if self.config.tie_word_embeddings else "lm_head.weight"
-        rules = [*self.vision_rules(), *norm("decoder.final_layernorm", f"{self.text_prefix}.norm", hidden)]
-        for name, source in (EMBEDDING, embedding), (HEAD, head):
-            part = Part(source, (self.text.vocab_size, hidden), length=self.padded_vocab_size(ranks))
-            rules.append(Rule(name, (part,), dim=0))
-        for layer in range(self.text.num_hidden_layers):
-            ours, theirs = f"decoder.layers.{layer}", f"{self.text_prefix}.layers.{layer}"
-            rules += [
-                *norm(f"{ours}.input_layernorm", f"{theirs}.input_layernorm", hidden),
-                *self.mixer_rules(layer, f"{ours}.self_attention", theirs),
-                *norm(f"{ours}.pre_mlp_layernorm", f"{theirs}.post_attention_layernorm", hidden),
-            ]
-            if self.experts and self.is_sparse(layer):
-                rules += self.experts.rules(f"{ours}.mlp", f"{theirs}.mlp")
-            else:
-                rules += gated_mlp(f"{ours}.mlp", f"{theirs}.mlp", hidden, self.mlp_width(layer))
+        """Return the weight map of the whole model at `ranks` tensor ranks, by our parameter names."""
+        hidden_size = self.text.hidden_size
+        hf_embedding = f"{self.hf_text_prefix}.embed_tokens.weight"
+        hf_head = hf_embedding if self.config.tie_word_embeddings else self.hf_head
+
+        rules = list(self.vision_rules())
+        rules += norm_rules("decoder.final_layernorm", f"{self.hf_text_prefix}.norm", hidden_size)
+        rules.append(self._vocabulary_rule(EMBEDDING, hf_embedding, ranks))
+        rules.append(self._vocabulary_rule(HEAD, hf_head, ranks))
+        for layer in range(len(self.layers)):
+            rules += self._layer_rules(layer)
         return {rule.name: rule for rule in rules}
 
-    def mixer_rules(self, layer: int, ours: str, theirs: str) -> Iterator[Rule]:
-        hidden, size, groups = self.text.hidden_size, self.text.head_dim, self.text.num_key_value_heads
-        width, theirs = self.text.num_attention_heads * size, f"{theirs}.self_attn"
-        query = f"{theirs}.q_proj"
-        parts = [Part(query, (width, hidden))]
-        if self.options.get("attention_output_gate"):
-            # Hugging Face puts each head's gate after its query; Megatron, a group's gates after its queries.
-            parts = [Part(query, (2 * width, hidden), start, size, every=2 * size) for start in (0, size)]
-        parts += [Part(f"{theirs}.{name}_proj", (groups * size, hidden)) for name in "kv"]
-        yield from column_linear(f"{ours}.linear_qkv", parts, groups)
-        yield from row_linear(f"{ours}.linear_proj", f"{theirs}.o_proj", hidden, width)
-        for name in "qk" if self.options.get("qk_layernorm") else "":
-            yield from norm(f"{ours}.{name}_layernorm", f"{theirs}.{name}_norm", size)
+    def _vocabulary_rule(self, name: str, hf_name: str, ranks: int) -> Rule:
+        """Return the rule of the embedding or the head, which has padding rows that Hugging Face's lacks."""
+        shape = (self.text.vocab_size, self.text.hidden_size)
+        part = Part(hf_name, shape, length=self.padded_vocab_size(ranks))
+        return Rule(name, (part,), dim=0)
 
-    def vision_layer_rules(self, layer: int, qkv: list[Part], others: list[str]) -> Iterator[Rule]:
-        """`others` name the two norms, the attention's output and the MLP's two layers."""
-        ours, heads = f"encoder.block.layers.{layer}", self.vision.num_attention_heads
-        hidden, ffn = self.vision.hidden_size, self.vision.intermediate_size
-        norm1, norm2, proj, fc1, fc2 = others
-        yield from norm(f"{ours}.input_layernorm", norm1, hidden, bias=True)
-        yield from column_linear(f"{ours}.self_attention.linear_qkv", qkv, heads, bias=True)
-        yield from row_linear(f"{ours}.self_attention.linear_proj", proj, hidden, hidden, bias=True)
-        yield from norm(f"{ours}.pre_mlp_layernorm", norm2, hidden, bias=True)
-        yield from column_linear(f"{ours}.mlp.linear_fc1", [Part(fc1, (ffn, hidden))], bias=True)
-        yield from row_linear(f"{ours}.mlp.linear_fc2", fc2, hidden, ffn, bias=True)
+    def _layer_rules(self, layer: int) -> list[Rule]:
+        """Return the weight map of the language model's layer with this index."""
+        name = f"decoder.layers.{layer}"
+        hf_name = f"{self.hf_text_prefix}.layers.{layer}"
+        hidden_size = self.text.hidden_size
+
+        norms = []
+        for norm, hf_norm in self.hf_layer_norms.items():
+            norms += norm_rules(f"{name}.{norm}", f"{hf_name}.{hf_norm}", hidden_size)
+        attention = self.layers[layer].rules(f"{name}.self_attention", hf_name, hidden_size)
+        if self.experts and self.has_experts(layer):
+            mlp = self.experts.rules(f"{name}.mlp", f"{hf_name}.mlp")
+        else:
+            mlp = gated_mlp_rules(f"{name}.mlp", f"{hf_name}.mlp", hidden_size, self.mlp_width(layer))
+        input_norm, *later_norms = norms
+        return [input_norm, *attention, *later_norms, *mlp]
+
+
+def require_setting(setting: str, value: Any, supported: list[Any]) -> None:
+    """Raise a UserError that names a config's `setting`, unless its `value` is among the `supported` ones."""
+    if value not in supported:
+        raise UserError(f"--hf-model: its config has {setting} {value!r}; only {supported} can be trained.")

@@ -1,53 +1,96 @@
 """Qwen3.5: Qwen3-VL without DeepStack, with Gated DeltaNet layers, gated attention and zero-centred norms."""
 
-from collections.abc import Iterator
-from typing import Any, ClassVar
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
-from megatron.core.transformer import ModuleSpec
-
-from megatron_opdv.models.delta_net import GatedDeltaNet
-from megatron_opdv.models.families.qwen3_vl import Qwen3Vl
-from megatron_opdv.models.layers import LayerClasses
-from megatron_opdv.models.weight_map import Part, Rule, column_linear, row_linear, whole
+from megatron_opdv.models.experts.sizes import ExpertSizes
+from megatron_opdv.models.families.base import DecoderSettings
+from megatron_opdv.models.families.qwen3_vl import Qwen3Vl, small_rope_parameters
+from megatron_opdv.models.families.small_models import Size
+from megatron_opdv.models.layers.kind import LayerKind
 
 
 class Qwen35(Qwen3Vl):
-    options: ClassVar[dict[str, Any]] = {
-        "qk_layernorm": True,
-        "attention_output_gate": True,
-        "layernorm_zero_centered_gamma": True,
-    }
-    default_sections: ClassVar[list[int]] = [11, 11, 10]
+    name = "qwen3_5"
+    title = "Qwen3.5"
+    default_mrope_section = (11, 11, 10)
+    small_template_opening = (
+        "{% if enable_thinking is defined and not enable_thinking %}<think></think>"
+        "{% else %}<think>{% endif %}"
+    )
 
-    def taps(self) -> list[int]:
+    @property
+    def decoder_settings(self) -> DecoderSettings:
+        return replace(super().decoder_settings, zero_centred_norms=True)
+
+    def layer_kind(self, layer: int) -> LayerKind:
+        from megatron_opdv.models.layers.attention import FullAttention
+        from megatron_opdv.models.layers.delta_net import GatedDeltaNet
+
+        text = self.text
+        if text.layer_types[layer] == "linear_attention":
+            return GatedDeltaNet(
+                num_key_heads=text.linear_num_key_heads,
+                num_value_heads=text.linear_num_value_heads,
+                key_head_dim=text.linear_key_head_dim,
+                value_head_dim=text.linear_value_head_dim,
+                conv_taps=text.linear_conv_kernel_dim,
+            )
+        return FullAttention(
+            num_heads=text.num_attention_heads,
+            num_kv_heads=text.num_key_value_heads,
+            head_dim=text.head_dim,
+            rope=self.rope,
+            qk_norm=True,
+            output_gate=True,
+        )
+
+    @property
+    def deepstack_layers(self) -> list[int]:
         return []
 
-    def mixer(self, layer: int, parts: LayerClasses) -> ModuleSpec:
-        if self.text.layer_types[layer] != "linear_attention":
-            return super().mixer(layer, parts)
-        return ModuleSpec(GatedDeltaNet, params={"text": self.text, "column": parts.column, "row": parts.row})
+    @classmethod
+    def small_text_config(cls, size: Size) -> dict[str, Any]:
+        rope_parameters = small_rope_parameters(size.head_dim // 2)
+        rope_parameters["partial_rotary_factor"] = 0.5
+        return super().small_text_config(size) | {
+            "rope_parameters": rope_parameters,
+            "linear_num_key_heads": size.recurrent_key_heads,
+            "linear_num_value_heads": 2 * size.recurrent_key_heads,
+            "linear_key_head_dim": size.recurrent_head_dim,
+            "linear_value_head_dim": size.recurrent_head_dim,
+        }
 
-    def divided_sizes(self) -> dict[str, int]:
-        return super().divided_sizes() | {"Gated DeltaNet key heads": self.text.linear_num_key_heads}
+    @classmethod
+    def small_vision_config(cls, size: Size) -> dict[str, Any]:
+        return super().small_vision_config(size) | {"deepstack_visual_indexes": []}
 
-    def mixer_rules(self, layer: int, ours: str, theirs: str) -> Iterator[Rule]:
-        if self.text.layer_types[layer] != "linear_attention":
-            yield from super().mixer_rules(layer, ours, theirs)
-            return
-        text, theirs = self.text, f"{theirs}.linear_attn"
-        hidden, heads = text.hidden_size, text.linear_num_value_heads
-        keys = text.linear_num_key_heads * text.linear_key_head_dim
-        values = heads * text.linear_value_head_dim
 
-        def qkv(name: str, *rest: int) -> list[Part]:
-            stretches = (0, keys), (keys, keys), (2 * keys, values)
-            return [Part(f"{theirs}.{name}", (2 * keys + values, *rest), *stretch) for stretch in stretches]
+class Qwen35Moe(Qwen35):
+    """Qwen3.5 with experts, and a gated shared expert, in every layer."""
 
-        widths = {"z": values, "b": heads, "a": heads}
-        gates = [Part(f"{theirs}.in_proj_{name}", (rows, hidden)) for name, rows in widths.items()]
-        yield from column_linear(f"{ours}.in_proj", qkv("in_proj_qkv", hidden) + gates)
-        yield Rule(f"{ours}.conv_weight", tuple(qkv("conv1d.weight", 1, text.linear_conv_kernel_dim)), dim=0)
-        for name in ("A_log", "dt_bias"):
-            yield Rule(f"{ours}.{name}", (Part(f"{theirs}.{name}", (heads,)),), dim=0)
-        yield whole(f"{ours}.norm_weight", f"{theirs}.norm.weight", text.linear_value_head_dim)
-        yield from row_linear(f"{ours}.out_proj", f"{theirs}.out_proj", hidden, values)
+    name = "qwen3_5_moe"
+
+    @cached_property
+    def experts(self) -> ExpertSizes:
+        text = self.text
+        return ExpertSizes(
+            count=text.num_experts,
+            chosen=text.num_experts_per_tok,
+            hidden=text.hidden_size,
+            width=text.moe_intermediate_size,
+            shared_width=text.shared_expert_intermediate_size,
+            layers=frozenset(range(text.num_hidden_layers)),
+        )
+
+    @classmethod
+    def small_text_config(cls, size: Size) -> dict[str, Any]:
+        fields = super().small_text_config(size)
+        del fields["intermediate_size"]
+        return fields | {
+            "num_experts": size.experts,
+            "num_experts_per_tok": size.chosen_experts,
+            "moe_intermediate_size": size.expert_ffn,
+            "shared_expert_intermediate_size": size.shared_ffn,
+        }

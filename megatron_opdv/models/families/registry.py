@@ -1,15 +1,39 @@
-"""Which family a Hugging Face config belongs to."""
+"""The one table of model families. A family's file is imported only when a model needs it."""
 
-from typing import Any
+from __future__ import annotations
 
-from megatron_opdv.models.families.base import Family
-from megatron_opdv.models.families.qwen3_5 import Qwen35
-from megatron_opdv.models.families.qwen3_vl import Qwen3Vl
-from megatron_opdv.models.families.smolvlm import SmolVlm
-from megatron_opdv.models.hub import FAMILIES
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
 
-_CLASSES: dict[str, type[Family]] = {"smolvlm": SmolVlm, "qwen3_vl": Qwen3Vl, "qwen3_5": Qwen35}
+if TYPE_CHECKING:
+    from megatron_opdv.models.families.base import Family
+
+# From the `model_type` in a config.json to the class of its family.
+FAMILIES = {
+    "smolvlm": "megatron_opdv.models.families.smolvlm:SmolVlm",
+    "idefics3": "megatron_opdv.models.families.smolvlm:SmolVlm",
+    "qwen3_vl": "megatron_opdv.models.families.qwen3_vl:Qwen3Vl",
+    "qwen3_vl_moe": "megatron_opdv.models.families.qwen3_vl:Qwen3VlMoe",
+    "qwen3_5": "megatron_opdv.models.families.qwen3_5:Qwen35",
+    "qwen3_5_moe": "megatron_opdv.models.families.qwen3_5:Qwen35Moe",
+}
+
+
+def family_class(model_type: str) -> type[Family]:
+    """Return the class that is registered for a `model_type`. This does not import Megatron."""
+    return resolve_name(FAMILIES[model_type])
 
 
 def family_of(config: Any) -> Family:
-    return _CLASSES[FAMILIES[config.model_type].removesuffix("_moe")](config)
+    """Return the family of a Hugging Face config.
+
+    Raises:
+        UserError: If the config has a setting that the family cannot train.
+    """
+    return family_class(config.model_type)(config)
+
+
+def supported_titles() -> str:
+    """Return the families' names for a message, such as "SmolVLM, Qwen3-VL or Qwen3.5"."""
+    *titles, last_title = dict.fromkeys(family_class(model_type).title for model_type in FAMILIES)
+    return f"{', '.join(titles)} or {last_title}"

@@ -1,87 +1,166 @@
 """SmolVLM: a SigLIP encoder over square tiles, a pixel shuffle, one linear projector, and a Llama."""
 
-from collections.abc import Iterator
-from typing import Any
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 
 from megatron_opdv.config.layout import Layout
-from megatron_opdv.distributed.context import NO_CONTEXT_PARALLEL, ContextParallel
-from megatron_opdv.models.families.base import Family
-from megatron_opdv.models.kernels.segments import Segments
-from megatron_opdv.models.layers import LayerClasses, attention_spec, build_block, vision_config
-from megatron_opdv.models.weight_map import Part, Rule, norm, whole
+from megatron_opdv.data.image_sizing import TileSizing
+from megatron_opdv.models.families import small_models
+from megatron_opdv.models.families.base import DecoderSettings, Family, require_setting
+from megatron_opdv.models.families.small_models import Size
+from megatron_opdv.models.families.vision_rules import HfVisionLayer, vision_layer_rules
+from megatron_opdv.models.layers.kind import LayerKind
+from megatron_opdv.models.layers.rotary import Rope
+from megatron_opdv.models.precision import params_dtype
+from megatron_opdv.models.weight_map import Part, Rule, norm_rules, replicated_rule
 
+if TYPE_CHECKING:
+    from megatron_opdv.models.encoders.base import Encoder
 
-class Encoder(nn.Module):
-    def __init__(self, hf_config: Any, layout: Layout) -> None:
-        super().__init__()
-        vision, parts = hf_config.vision_config, LayerClasses.of(layout)
-        config = vision_config(layout, vision, vision.layer_norm_eps)
-        self.patch = vision.patch_size
-        self.shuffle = hf_config.scale_factor
-        inputs = vision.num_channels * self.patch**2
-        self.patches = nn.Linear(inputs, vision.hidden_size, dtype=config.params_dtype)
-        side = vision.image_size // vision.patch_size
-        self.places = nn.Embedding(side**2, vision.hidden_size, dtype=config.params_dtype)
-        self.block = build_block(config, parts, [attention_spec(parts, causal=False)] * config.num_layers)
-
-    def forward(
-        self, pixels: list[dict[str, Tensor]], context: ContextParallel = NO_CONTEXT_PARALLEL
-    ) -> Tensor:
-        weight = self.patches.weight
-        tiles = torch.cat([each["pixel_values"][0].to(weight, non_blocking=True) for each in pixels])
-        tiles = context.shard(tiles)  # whole ones, as a tile attends to no other
-        count, side = len(tiles), tiles.shape[-1] // self.patch
-        patches = tiles.view(count, -1, side, self.patch, side, self.patch).permute(0, 2, 4, 1, 3, 5)
-        place_ids = pixels[0]["position_ids"].to(tiles.device, non_blocking=True)  # all tiles have one size
-        hidden = self.patches(patches.reshape(count, side**2, -1)) + self.places(place_ids)
-        segments = Segments([side**2] * count, [], tiles.device)
-        hidden = self.block(hidden.view(count * side**2, 1, -1), None, packed_seq_params=segments)
-        merged = side // self.shuffle
-        squares = hidden.view(count, merged, self.shuffle, merged, -1).transpose(2, 3)
-        return squares.reshape(1, count * merged**2, -1)
+_HF_ENCODER = "model.vision_model"
+_HF_PROJECTOR = "model.connector.modality_projection.proj"
 
 
 class SmolVlm(Family):
-    text_prefix = "model.text_model"
+    name = "smolvlm"
+    title = "SmolVLM"
+    image_sizing = TileSizing
+    hf_text_prefix = "model.text_model"
 
-    def __init__(self, config: Any) -> None:
-        super().__init__(config)
-        self.merged_width = self.vision.hidden_size * config.scale_factor**2
+    def check_config(self) -> None:
+        require_setting("text model_type", self.text.model_type, ["llama"])
+        require_setting("rope_type", self.text.rope_parameters["rope_type"], ["default"])
+        require_setting("hidden_act", self.text.hidden_act, ["silu"])
+        require_setting("vision hidden_act", self.vision.hidden_act, ["gelu", "gelu_pytorch_tanh"])
+        require_setting("attention_bias", self.text.attention_bias, [False])
+        require_setting("mlp_bias", self.text.mlp_bias, [False])
 
-    def encoder(self, layout: Layout) -> nn.Module:
-        return Encoder(self.config, layout)
+    @classmethod
+    def config_end_ids(cls, config: Any) -> None:
+        """Return None: the text config has the end token of the base language model, not of the chat."""
+        return None
 
-    def projector(self, layout: Layout) -> nn.Module:
-        dtype = torch.bfloat16 if layout.bf16 else torch.float32
-        return nn.Linear(self.merged_width, self.text.hidden_size, bias=False, dtype=dtype)
+    @property
+    def decoder_settings(self) -> DecoderSettings:
+        return DecoderSettings(norm_eps=self.text.rms_norm_eps, activation=self.text.hidden_act)
+
+    def layer_kind(self, layer: int) -> LayerKind:
+        from megatron_opdv.models.layers.attention import FullAttention
+
+        return FullAttention(
+            num_heads=self.text.num_attention_heads,
+            num_kv_heads=self.text.num_key_value_heads,
+            head_dim=self.text.head_dim,
+            rope=Rope(self.text.rope_parameters["rope_theta"], size=self.text.head_dim),
+        )
+
+    def build_encoder(self, layout: Layout) -> Encoder:
+        from megatron_opdv.models.encoders.smolvlm import SmolVlmEncoder
+
+        return SmolVlmEncoder(self.vision, self.config.scale_factor, layout)
+
+    def build_projector(self, layout: Layout) -> nn.Module:
+        merged_width = self.vision.hidden_size * self.patches_per_token
+        return nn.Linear(merged_width, self.text.hidden_size, bias=False, dtype=params_dtype(layout))
+
+    @property
+    def patches_per_token(self) -> int:
+        return self.config.scale_factor**2
 
     def patches(self, pixels: dict[str, Tensor]) -> list[int]:
-        _, tiles, _, side, _ = pixels["pixel_values"].shape
-        return [(side // self.vision.patch_size) ** 2] * tiles
+        _batch, num_tiles, _channels, tile_side, _ = pixels["pixel_values"].shape
+        side = tile_side // self.vision.patch_size
+        return [side**2] * num_tiles
 
     def position_tables(self, pixels: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Each patch's position id in a tile. A small tile skips rows and columns, as in transformers."""
+        """Return each patch's position id in a tile. A small tile skips some, as in transformers."""
         full_side = self.vision.image_size // self.vision.patch_size
         side = pixels["pixel_values"].shape[-1] // self.vision.patch_size
-        edges = torch.arange(1 / full_side, 1.0, 1 / full_side)
-        cells = torch.bucketize(torch.arange(side) * (1.0 / torch.tensor(side)), edges, right=True)
-        return {"position_ids": (cells[:, None] * full_side + cells).flatten()}
+        cell_edges = torch.arange(1 / full_side, 1.0, 1 / full_side)
+        fractions = torch.arange(side) * (1.0 / torch.tensor(side))
+        cells = torch.bucketize(fractions, cell_edges, right=True)
+        position_ids = cells[:, None] * full_side + cells
+        return {"position_ids": position_ids.flatten()}
 
-    def vision_rules(self) -> Iterator[Rule]:
-        root, hidden, patch = "model.vision_model", self.vision.hidden_size, self.vision.patch_size
-        patches, places = f"{root}.embeddings.patch_embedding", f"{root}.embeddings.position_embedding"
-        channels, side = self.vision.num_channels, self.vision.image_size // patch
-        yield whole("encoder.patches.weight", f"{patches}.weight", hidden, channels, patch, patch)
-        yield whole("encoder.patches.bias", f"{patches}.bias", hidden)
-        yield whole("encoder.places.weight", f"{places}.weight", side**2, hidden)
-        for layer in range(self.vision.num_hidden_layers):
-            theirs = f"{root}.encoder.layers.{layer}"
-            qkv = [Part(f"{theirs}.self_attn.{name}_proj", (hidden, hidden)) for name in "qkv"]
-            others = ["layer_norm1", "layer_norm2", "self_attn.out_proj", "mlp.fc1", "mlp.fc2"]
-            yield from self.vision_layer_rules(layer, qkv, [f"{theirs}.{name}" for name in others])
-        yield from norm("encoder.block.final_layernorm", f"{root}.post_layernorm", hidden, bias=True)
-        projector = "model.connector.modality_projection.proj.weight"
-        yield whole("projector.weight", projector, self.text.hidden_size, self.merged_width)
+    def vision_rules(self) -> list[Rule]:
+        vision = self.vision
+        hidden = vision.hidden_size
+        hf_patches = f"{_HF_ENCODER}.embeddings.patch_embedding"
+        hf_positions = f"{_HF_ENCODER}.embeddings.position_embedding.weight"
+        kernel_shape = (hidden, vision.num_channels, vision.patch_size, vision.patch_size)
+        num_positions = (vision.image_size // vision.patch_size) ** 2
+        rules = [
+            replicated_rule("encoder.patch_embedding.weight", f"{hf_patches}.weight", kernel_shape),
+            replicated_rule("encoder.patch_embedding.bias", f"{hf_patches}.bias", (hidden,)),
+            replicated_rule(
+                "encoder.position_embedding.weight", hf_positions, (num_positions, hidden), "lookup"
+            ),
+        ]
+        for layer in range(vision.num_hidden_layers):
+            rules += vision_layer_rules(vision, layer, self._hf_vision_layer(layer))
+        rules += norm_rules(
+            "encoder.block.final_layernorm", f"{_HF_ENCODER}.post_layernorm", hidden, bias=True
+        )
+
+        projector_shape = (self.text.hidden_size, hidden * self.patches_per_token)
+        rules.append(
+            replicated_rule("projector.weight", f"{_HF_PROJECTOR}.weight", projector_shape, "linear")
+        )
+        return rules
+
+    def _hf_vision_layer(self, layer: int) -> HfVisionLayer:
+        hf_name = f"{_HF_ENCODER}.encoder.layers.{layer}"
+        shape = (self.vision.hidden_size, self.vision.hidden_size)
+        return HfVisionLayer(
+            input_norm=f"{hf_name}.layer_norm1",
+            qkv=[Part(f"{hf_name}.self_attn.{module}", shape) for module in ("q_proj", "k_proj", "v_proj")],
+            attention_output=f"{hf_name}.self_attn.out_proj",
+            pre_mlp_norm=f"{hf_name}.layer_norm2",
+            fc1=f"{hf_name}.mlp.fc1",
+            fc2=f"{hf_name}.mlp.fc2",
+        )
+
+    @classmethod
+    def small_model(cls, size: Size) -> tuple[Any, Any]:
+        end_token = "<end_of_utterance>"
+        special_tokens = ["<fake_token_around_image>", "<image>", "<global-img>"]
+        for row in range(1, 7):
+            special_tokens += [f"<row_{row}_col_{column}>" for column in range(1, 7)]
+        tokenizer = small_models.byte_tokenizer(end_token, special_tokens)
+
+        shuffle = 2
+        config = transformers.Idefics3Config(
+            text_config={
+                "model_type": "llama",
+                "pad_token_id": tokenizer.pad_token_id,
+                **small_models.text_config(size),
+            },
+            vision_config={
+                "hidden_size": size.vision_hidden,
+                "intermediate_size": size.vision_ffn,
+                "num_hidden_layers": size.vision_layers,
+                "num_attention_heads": size.vision_heads,
+                "image_size": size.tile,
+                "patch_size": size.patch,
+            },
+            scale_factor=shuffle,
+            image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+            pad_token_id=tokenizer.pad_token_id,
+        )
+        image_processor = transformers.Idefics3ImageProcessor(
+            size={"longest_edge": math.isqrt(size.max_pixels)},
+            max_image_size={"longest_edge": size.tile},
+        )
+        processor = transformers.Idefics3Processor(
+            image_processor,
+            tokenizer,
+            image_seq_len=(size.tile // size.patch // shuffle) ** 2,
+            chat_template=small_models.chat_template("<image>", end_token),
+        )
+        return config, processor

@@ -1,18 +1,23 @@
-"""How a packed row is divided: all its prompts first, then all their responses."""
+"""How a pack's tokens are divided into sequences: all its prompts first, then all their responses."""
 
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
-from itertools import accumulate, chain
+from itertools import accumulate
 
 import torch
-from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
 from megatron_opdv.distributed.context import NO_CONTEXT_PARALLEL, ContextParallel
 
 
 class Spans:
-    """Consecutive stretches of a row, in the forms that loops and variable-length kernels want."""
+    """Consecutive spans of tokens, in the forms that loops and variable-length kernels want.
+
+    Attributes:
+        lengths: The tokens of each span.
+        total: Their sum.
+        longest: Their maximum, or 0 if there is no span.
+    """
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         self.lengths = list(lengths)
@@ -20,17 +25,18 @@ class Spans:
         self.longest = max(lengths, default=0)
         self._device = device
 
-    # Each is made once for a row, not in every layer, and never read back.
     @cached_property
     def host_offsets(self) -> Tensor:
+        """Where each span starts, and where the last one ends: [spans + 1], int32, on the host."""
         return torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32)
 
     @cached_property
     def offsets(self) -> Tensor:
+        """`host_offsets` on the device, as `cu_seqlens`. It is uploaded once, and never read back."""
         return self.host_offsets.to(self._device, non_blocking=True)
 
     def part(self, start: int, stop: int) -> tuple["Spans", slice]:
-        """The spans from `start` up to `stop` as a row of their own, and the tokens that they cover here."""
+        """Return the spans from `start` up to `stop` on their own, and the tokens that they cover here."""
         if stop - start == len(self.lengths):
             return self, slice(None)
         part = spans_of(tuple(self.lengths[start:stop]), self._device)
@@ -40,20 +46,32 @@ class Spans:
 
 @lru_cache(maxsize=256)
 def spans_of(lengths: tuple[int, ...], device: torch.device) -> Spans:
-    """Spans that are remembered, so that each layer does not upload their offsets again."""
+    """Return spans of these lengths from a cache, so that each layer does not upload their offsets again."""
     return Spans(lengths, device)
 
 
-class Segments(PackedSeqParams):
-    """Megatron hands this to every attention module, recomputed or not, in place of a mask.
+class Segments:
+    """The prompts and responses of a pack. It is the attention context of training, in place of a mask.
 
-    Either every prompt has responses or none has, and no length is zero. They cover the whole row, even where
-    a layer gets only this rank's stretch of the `context`.
+    Either every prompt has responses or none has, and no length is zero. The segments cover the whole pack,
+    even where a layer gets only this context rank's shard of it.
+
+    Args:
+        prompts: The tokens of each prompt.
+        responses: For each prompt, the tokens of each of its responses.
+        device: Where kernels will read the offsets.
+        context: The context-parallel ranks that share the pack.
+
+    Attributes:
+        prompts: A span for each prompt.
+        responses: A span for each response.
+        groups: A span for each prompt, over all of its responses.
+        all: The prompts' spans, then the responses'.
+        parents: The prompt index of each response, ascending.
+        parent_rows: `parents` as a tensor on the device.
+        real: For routers: [this rank's tokens], True for those that are not padding.
+        balance_weight: For routers: the pack's weight in the load-balancing loss.
     """
-
-    # For routers: which tokens of that stretch are no padding, and the pack's weight in the balancing loss.
-    real: Tensor | None = None
-    balance_weight = 0.0
 
     def __init__(
         self,
@@ -62,11 +80,17 @@ class Segments(PackedSeqParams):
         device: torch.device,
         context: ContextParallel = NO_CONTEXT_PARALLEL,
     ) -> None:
-        super().__init__(qkv_format="sbhd")
+        response_lengths: list[int] = []
+        self.parents: list[int] = []
+        for prompt, group in enumerate(responses):
+            response_lengths += group
+            self.parents += [prompt] * len(group)
+        self.parent_rows = torch.tensor(self.parents, dtype=torch.long).to(device, non_blocking=True)
+
         self.context = context
         self.prompts = Spans(prompts, device)
-        self.responses = Spans(list(chain(*responses)), device)
+        self.responses = Spans(response_lengths, device)
         self.groups = Spans([sum(group) for group in responses], device)
-        self.all = Spans(self.prompts.lengths + self.responses.lengths, device)
-        self.parents = [prompt for prompt, group in enumerate(responses) for _ in group]
-        self.parent_rows = torch.tensor(self.parents, dtype=torch.long).to(device, non_blocking=True)
+        self.all = Spans([*prompts, *response_lengths], device)
+        self.real: Tensor | None = None
+        self.balance_weight = 0.0

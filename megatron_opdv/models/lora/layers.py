@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core import tensor_parallel
@@ -15,49 +17,123 @@ from megatron_opdv.models.lora.targets import adapter_rules, module_of
 from megatron_opdv.models.weight_map import Rule
 
 
-class Adapter(nn.Module):
-    """The pairs of one linear layer, applied as two products however many modules it fuses."""
+@dataclass(frozen=True)
+class LoraConverter:
+    """The LinearConverter that adds an adapter to each linear layer that holds one of `lora.modules`."""
 
-    def __init__(self, linear: Any, rule: Rule, lora: Lora, ranks: int) -> None:
+    lora: Lora
+    ranks: int  # the tensor-parallel size
+    dtype: torch.dtype  # of the adapters
+
+    def convert(self, linear: nn.Module, rule: Rule) -> nn.Module:
+        """Return `linear`, which has become an AdaptedLinear if it holds an adapted module."""
+        if not adapter_rules(rule, self.lora):
+            return linear
+        sequence_parallel = getattr(linear, "sequence_parallel", False)  # nn.Linear has no such attribute
+        linear.adapter = Adapter(rule, self.lora, self.ranks, self.dtype, sequence_parallel)
+        # Unlike a wrapper, a subclass keeps the layer's parameter names and all that Megatron reads of it.
+        linear.__class__ = _adapted_class(type(linear))
+        return linear
+
+
+class AdaptedLinear(nn.Module):
+    """A mixin that comes before a linear layer's own class, and adds the adapter's output to its output."""
+
+    adapter: "Adapter"
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | tuple[Tensor, Tensor | None]:
+        """Return what the layer's own class returns for `x`, with the adapter's output added."""
+        result = super().forward(x, *args, **kwargs)
+        if isinstance(result, Tensor):
+            return self.adapter(x, result)
+        output, bias = result  # Megatron's layers return their bias too
+        return self.adapter(x, output), bias
+
+
+@cache
+def _adapted_class(linear_class: type) -> type:
+    """Return the subclass of a linear layer's class that has an adapter."""
+    return type(f"Adapted{linear_class.__name__}", (AdaptedLinear, linear_class), {})
+
+
+class _Margins(NamedTuple):
+    """In one group of a fused weight's rows, how many lie before and after those of one module."""
+
+    before: int
+    after: int
+
+
+class Adapter(nn.Module):
+    """The A and B of each adapted module in one linear layer, applied as two products however many there are.
+
+    Args:
+        rule: The rule of the layer's weight.
+        lora: Says which of the modules that it fuses are adapted.
+        ranks: The tensor-parallel size.
+        dtype: Of A and B.
+        sequence_parallel: Whether the layer is sequence-parallel.
+
+    Attributes:
+        held: The result of `fused`, while `holding_adapters` keeps it.
+    """
+
+    def __init__(
+        self, rule: Rule, lora: Lora, ranks: int, dtype: torch.dtype, sequence_parallel: bool
+    ) -> None:
         super().__init__()
-        self._dim, self._scale = rule.dim, lora.scale
-        self._sequence_parallel = getattr(linear, "sequence_parallel", False)
-        self.a, self.b = nn.ParameterList(), nn.ParameterList()
-        for pair in adapter_rules(rule, lora):
-            for own, each in zip((self.a, self.b), pair, strict=True):
-                own.append(nn.Parameter(linear.weight.new_empty(each.local_matrix(ranks))))
-                if each.dim is None:  # with sequence parallelism, each rank sees only its own tokens
-                    vars(own[-1])["sequence_parallel"] = self._sequence_parallel
-                else:
-                    tensor_parallel.set_tensor_model_parallel_attributes(own[-1], True, each.dim, 1)
-        self._groups, self._margins = _places(rule, lora, ranks)
+        self._sharded_dim = rule.dim
+        self._scale = lora.scale
+        self._sequence_parallel = sequence_parallel
+        self._local_groups, self._margins = _row_layout(rule, lora, ranks)
         self.held: tuple[Tensor, Tensor] | None = None
+        self.a = nn.ParameterList()
+        self.b = nn.ParameterList()
+        for a_rule, b_rule in adapter_rules(rule, lora):
+            self.a.append(self._new_parameter(a_rule, ranks, dtype))
+            self.b.append(self._new_parameter(b_rule, ranks, dtype))
 
     def fused(self) -> tuple[Tensor, Tensor]:
-        """All the A's as one matrix; and the B's as one, with zeros in the other modules' rows."""
-        if self._margins == [(0, 0)]:
+        """Return all the A's as one matrix; and the B's as one, with zeros in the other modules' rows.
+
+        Their shapes on this rank are [modules * rank, inputs] and [outputs, modules * rank].
+        """
+        if self._margins == [_Margins(0, 0)]:
             return self.a[0], self.b[0]
-        padded = [
-            functional.pad(b.view(self._groups, -1, b.shape[1]), (0, 0, *margins))
-            for b, margins in zip(self.b, self._margins, strict=True)
-        ]
-        return torch.cat([*self.a]), torch.cat(padded, dim=2).flatten(0, 1)
+        padded = []
+        for b, margins in zip(self.b, self._margins, strict=True):
+            by_group = b.view(self._local_groups, -1, b.shape[1])
+            padded.append(functional.pad(by_group, (0, 0, margins.before, margins.after)))
+        return torch.cat(list(self.a)), torch.cat(padded, dim=2).flatten(0, 1)
 
     def forward(self, x: Tensor, out: Tensor) -> Tensor:
         """Add the adapter's output for `x` into `out`, the frozen layer's output, and return that."""
         a, b = self.held or self.fused()
-        low_rank = self._share(functional.linear(x, a))
+        low_rank = self._communicate(functional.linear(x, a))
         return _AddProduct.apply(out, low_rank.flatten(0, -2), b, self._scale)
 
-    def _share(self, low: Tensor) -> Tensor:
-        """The layer's own collective, on the narrow tensor between A and B."""
-        if self._dim == 0 and self._sequence_parallel:
-            return tensor_parallel.gather_from_sequence_parallel_region(low, tensor_parallel_output_grad=True)
-        if self._dim == 0:
-            return tensor_parallel.copy_to_tensor_model_parallel_region(low)
-        if self._dim == 1 and self._sequence_parallel:
-            return tensor_parallel.reduce_scatter_to_sequence_parallel_region(low)
-        return tensor_parallel.reduce_from_tensor_model_parallel_region(low) if self._dim == 1 else low
+    def _new_parameter(self, rule: Rule, ranks: int, dtype: torch.dtype) -> nn.Parameter:
+        """Return this rank's shard of an A or a B, marked so that Megatron reduces its gradient rightly."""
+        parameter = nn.Parameter(torch.empty(rule.local_matrix(ranks), dtype=dtype))
+        if rule.dim is None:
+            # With sequence parallelism, each rank sees only its own tokens.
+            vars(parameter)["sequence_parallel"] = self._sequence_parallel
+        else:
+            tensor_parallel.set_tensor_model_parallel_attributes(parameter, True, rule.dim, stride=1)
+        return parameter
+
+    def _communicate(self, low_rank: Tensor) -> Tensor:
+        """Run the layer's own collective on the narrow tensor between A and B."""
+        if self._sharded_dim == 0:  # a column-parallel layer
+            if self._sequence_parallel:
+                return tensor_parallel.gather_from_sequence_parallel_region(
+                    low_rank, tensor_parallel_output_grad=True
+                )
+            return tensor_parallel.copy_to_tensor_model_parallel_region(low_rank)
+        if self._sharded_dim == 1:  # a row-parallel layer
+            if self._sequence_parallel:
+                return tensor_parallel.reduce_scatter_to_sequence_parallel_region(low_rank)
+            return tensor_parallel.reduce_from_tensor_model_parallel_region(low_rank)
+        return low_rank
 
 
 class _AddProduct(torch.autograd.Function):
@@ -65,6 +141,7 @@ class _AddProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, out: Tensor, low_rank: Tensor, b: Tensor, scale: float) -> Tensor:
+        """Take `out` as [..., outputs], `low_rank` as [tokens, rank] and `b` as [outputs, rank]."""
         ctx.save_for_backward(low_rank, b)
         ctx.scale = scale
         # Autograd refuses to see a view changed that came from another Function, as Megatron's outputs do.
@@ -75,39 +152,33 @@ class _AddProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Return the gradients of `out`, `low_rank` and `b`, and None for `scale`."""
         low_rank, b = ctx.saved_tensors
         rows = grad.reshape(-1, grad.shape[-1])
-        return grad, (rows @ b).mul_(ctx.scale), (rows.T @ low_rank).mul_(ctx.scale), None
+        low_rank_grad = (rows @ b).mul_(ctx.scale)
+        b_grad = (rows.T @ low_rank).mul_(ctx.scale)
+        return grad, low_rank_grad, b_grad, None
 
 
-def adapt(linear: nn.Module, rule: Rule, lora: Lora, ranks: int) -> None:
-    def add(_: nn.Module, inputs: tuple[Tensor], output: Any) -> Any:
-        if isinstance(output, Tensor):
-            return adapter(inputs[0], output)
-        return adapter(inputs[0], output[0]), output[1]  # Megatron's layers return their bias too
+def require_input_gradients(block: nn.Module) -> None:
+    """Make the input of a block that has adapters or experts require a gradient.
 
-    if adapter_rules(rule, lora):
-        linear.adapter = adapter = Adapter(linear, rule, lora, ranks)
-        linear.register_forward_hook(add)
-
-
-def let_gradients_in(block: nn.Module) -> None:
-    """A recomputed layer runs no backward pass unless its input wants a gradient, and ours may be frozen.
-
+    A recomputed layer runs no backward pass unless its input wants a gradient, and ours may be frozen.
     Ranks that share experts must all run it, even those whose pack met no adapter before.
     """
 
-    def want(_: nn.Module, inputs: tuple[Tensor | None, ...]) -> None:
-        if inputs[0] is not None and torch.is_grad_enabled():
-            inputs[0].requires_grad_()
+    def require_gradient(_block: nn.Module, inputs: tuple[Tensor | None, ...]) -> None:
+        hidden = inputs[0]
+        if hidden is not None and torch.is_grad_enabled():
+            hidden.requires_grad_()
 
     if any(isinstance(module, Adapter | Experts) for module in block.modules()):
-        block.register_forward_pre_hook(want)
+        block.register_forward_pre_hook(require_gradient)
 
 
 @contextmanager
 def holding_adapters(model: nn.Module) -> Iterator[None]:
-    """Fuse each layer's pairs once, for many passes between which they do not change."""
+    """Fuse each layer's A's and B's once, for many passes between which they do not change."""
     adapters = [module for module in model.modules() if isinstance(module, Adapter)]
     try:
         for adapter in adapters:
@@ -118,15 +189,23 @@ def holding_adapters(model: nn.Module) -> Iterator[None]:
             adapter.held = None
 
 
-def _places(rule: Rule, lora: Lora, ranks: int) -> tuple[int, list[tuple[int, int]]]:
-    """This rank's groups of rows, and in each how many rows lie before and after each adapted module's."""
+def _row_layout(rule: Rule, lora: Lora, ranks: int) -> tuple[int, list[_Margins]]:
+    """Return how many groups of a fused weight's rows one rank has, and each adapted module's margins."""
     if rule.dim != 0:
-        return 1, [(0, 0)]
-    groups, widths = rule.groups or ranks, dict.fromkeys(map(module_of, rule.parts), 0)
+        return 1, [_Margins(0, 0)]
+    groups = rule.groups or ranks
+    rows_per_group: dict[str, int] = {}  # by module, in their order within a group
     for part in rule.parts:
-        widths[module_of(part)] += sum(length for _, length in part.runs(0, 0, groups))
-    sizes = [*widths.values()]
-    margins = [
-        (sum(sizes[:i]), sum(sizes[i + 1 :])) for i, module in enumerate(widths) if module in lora.modules
-    ]
+        module = module_of(part)
+        rows = sum(run.length for run in part.runs(dim=0, group=0, groups=groups))
+        rows_per_group[module] = rows_per_group.get(module, 0) + rows
+
+    margins = []
+    before = 0
+    after = sum(rows_per_group.values())
+    for module, rows in rows_per_group.items():
+        after -= rows
+        if module in lora.modules:
+            margins.append(_Margins(before, after))
+        before += rows
     return groups // ranks, margins

@@ -1,87 +1,142 @@
-"""Which Hugging Face modules get adapters, and how those are cut like the layers that they adapt."""
+"""Which Hugging Face modules get adapters, and how those are sharded like the layers that they adapt."""
 
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.errors import UserError
 from megatron_opdv.models.lora.spec import Lora, pair_names, read_peft
-from megatron_opdv.models.weight_map import Part, Rule
-
-_LINEAR = re.compile(r"(\.linear_\w+|_proj|^projector)\.weight$")
+from megatron_opdv.models.weight_map import Part, Rule, Shape
 
 
 def module_of(part: Part) -> str:
+    """Return the name of the Hugging Face module whose weight `part` is."""
     return part.name.removesuffix(".weight")
 
 
+def _fused_modules(rule: Rule) -> list[str]:
+    """Return the Hugging Face modules in one weight, in order. Megatron fuses several, such as q, k and v."""
+    return list(dict.fromkeys(module_of(part) for part in rule.parts))
+
+
 def adapter_rules(rule: Rule, lora: Lora) -> list[tuple[Rule, Rule]]:
-    """A and B of each adapted module in one weight: Megatron fuses several, such as q, k and v."""
-    modules = [each for each in dict.fromkeys(map(module_of, rule.parts)) if each in lora.modules]
+    """Return the rules of A and B for each adapted module in the weight that `rule` describes."""
+    # A is sharded where the weight's columns are, and B where its rows are.
+    a_dim = 1 if rule.dim == 1 else None
+    b_dim = 0 if rule.dim == 0 else None
+    adapter_name = rule.name.removesuffix("weight") + "adapter"
+    modules = [module for module in _fused_modules(rule) if module in lora.modules]
     pairs = []
     for index, module in enumerate(modules):
         parts = [part for part in rule.parts if module_of(part) == module]
-        (rows, columns), (a, b) = parts[0].shape, pair_names(module)
-        stem = rule.name.removesuffix("weight") + "adapter"
-        # A is cut where the weight's columns are, and B where its rows are.
-        b_parts = tuple(replace(part, name=b, shape=(rows, lora.rank)) for part in parts)
-        a_rule = Rule(f"{stem}.a.{index}", (Part(a, (lora.rank, columns)),), 1 if rule.dim == 1 else None)
-        pairs.append((a_rule, Rule(f"{stem}.b.{index}", b_parts, 0 if rule.dim == 0 else None, rule.groups)))
+        outputs, inputs = parts[0].shape
+        a_name, b_name = pair_names(module)
+        a_parts = (Part(a_name, (lora.rank, inputs)),)
+        b_parts = tuple(replace(part, name=b_name, shape=(outputs, lora.rank)) for part in parts)
+        a_rule = Rule(f"{adapter_name}.a.{index}", a_parts, a_dim)
+        b_rule = Rule(f"{adapter_name}.b.{index}", b_parts, b_dim, rule.groups)
+        pairs.append((a_rule, b_rule))
     return pairs
 
 
 def with_adapters(rules: dict[str, Rule], lora: Lora | None) -> dict[str, Rule]:
-    pairs = (pair for rule in rules.values() if lora for pair in adapter_rules(rule, lora))
-    return rules | {rule.name: rule for pair in pairs for rule in pair}
+    """Return a copy of a model's weight map that also has the rules of its adapters, if there are any."""
+    all_rules = dict(rules)
+    if lora is None:
+        return all_rules
+    for rule in rules.values():
+        for a_rule, b_rule in adapter_rules(rule, lora):
+            all_rules[a_rule.name] = a_rule
+            all_rules[b_rule.name] = b_rule
+    return all_rules
 
 
 def is_adapter(rule: Rule) -> bool:
+    """Return whether a rule describes an adapter's A or B."""
     return ".adapter." in rule.name
 
 
-def linear_modules(rules: Iterable[Rule], *places: str) -> Iterator[str]:
-    """Of the encoder, the projector or the decoder."""
+def linear_modules(rules: Iterable[Rule], *components: str) -> Iterator[str]:
+    """Yield the Hugging Face names of the linear modules that can take an adapter.
+
+    Args:
+        rules: A model's weight map.
+        *components: Where to look: any of "encoder", "projector" and "decoder".
+    """
     for rule in rules:
-        if rule.name.startswith(places) and _LINEAR.search(rule.name):
-            yield from dict.fromkeys(map(module_of, rule.parts))
+        if rule.role == "linear" and rule.name.startswith(components):
+            yield from _fused_modules(rule)
 
 
 def choose_lora(settings: Settings, rules: dict[str, Rule]) -> Lora | None:
+    """Return the adapters that a run's flags ask for, or None if it trains the weights themselves.
+
+    Args:
+        settings: The run's flags.
+        rules: The model's weight map, without adapters.
+
+    Raises:
+        UserError: If --lora-targets or --lora-init does not fit the model.
+    """
     if settings.lora_init:
-        return _from_folder(settings, rules)
+        return _lora_from_folder(settings, rules)
     if not settings.lora_rank:
         return None
-    trained, targets = settings.vision_encoder == "trained", settings.lora_targets
-    places = ["decoder", *["projector"] * bool(targets or trained), *["encoder"] * trained]
-    modules = list(linear_modules(rules.values(), *places))
+
+    targets = settings.lora_targets
+    trains_encoder = settings.vision_encoder == "trained"
+    components = ["decoder"]
+    if targets or trains_encoder:
+        components.append("projector")
+    if trains_encoder:
+        components.append("encoder")
+    modules = list(linear_modules(rules.values(), *components))
+    if targets:
+        modules = _select_targets(modules, targets)
+    return Lora(settings.lora_rank, settings.lora_alpha, tuple(sorted(modules)), settings.seed)
+
+
+def _select_targets(modules: list[str], targets: Iterable[str]) -> list[str]:
+    """Return the modules whose names end in a target, as in PEFT. A target that matches none is refused."""
+    selected: dict[str, None] = {}
     for target in targets:
-        if not any(f".{module}".endswith(f".{target}") for module in modules):
-            names = ", ".join(dict.fromkeys(module.rpartition(".")[2] for module in modules))
+        matches = [module for module in modules if module == target or module.endswith(f".{target}")]
+        if not matches:
+            short_names = dict.fromkeys(module.rpartition(".")[2] for module in modules)
             raise UserError(
-                f"--lora-targets: no adapter can go on {target}. Choose from {names}. The embedding and the "
-                "head take none, and the vision encoder's layers need --vision-encoder trained."
+                f"--lora-targets: no adapter can go on {target}. Choose from {', '.join(short_names)}. "
+                "The embedding and the head take none, and the vision encoder's layers need "
+                "--vision-encoder trained."
             )
-    ends = tuple(f".{target}" for target in targets) or ("",)
-    chosen = sorted(module for module in modules if f".{module}".endswith(ends))
-    return Lora(settings.lora_rank, settings.lora_alpha, tuple(chosen), settings.seed)
+        selected |= dict.fromkeys(matches)
+    return list(selected)
 
 
-def _from_folder(settings: Settings, rules: dict[str, Rule]) -> Lora:
+def _lora_from_folder(settings: Settings, rules: dict[str, Rule]) -> Lora:
+    """Return the adapters in --lora-init, after checking them against the other flags and the model."""
     assert settings.lora_init
-    lora, found = read_peft(settings.lora_init)
-    for name, value in ("rank", lora.rank), ("alpha", lora.alpha):
-        if f"lora_{name}" in settings.given and getattr(settings, f"lora_{name}") != value:
-            raise UserError(f"--lora-{name} differs from the {value:g} of --lora-init; remove it.")
-    if other := set(lora.modules) - set(linear_modules(rules.values(), "")):
+    lora, stored_shapes = read_peft(settings.lora_init)
+    if "lora_rank" in settings.given and settings.lora_rank != lora.rank:
+        raise UserError(f"--lora-rank differs from the {lora.rank:g} of --lora-init; remove it.")
+    if "lora_alpha" in settings.given and settings.lora_alpha != lora.alpha:
+        raise UserError(f"--lora-alpha differs from the {lora.alpha:g} of --lora-init; remove it.")
+
+    adaptable = set(linear_modules(rules.values(), "encoder", "projector", "decoder"))
+    unknown = set(lora.modules) - adaptable
+    if unknown:
         raise UserError(
-            f"--lora-init adapts {min(other)}, which is no linear layer of a block or a projector. "
+            f"--lora-init adapts {min(unknown)}, which is no linear layer of a block or a projector. "
             "Check --hf-model; or merge the adapter into its model with PEFT, and give that as --hf-model."
         )
-    for part in (rule.parts[0] for rule in with_adapters(rules, lora).values() if is_adapter(rule)):
-        if found.get(part.name) != part.shape:
-            raise UserError(
-                f"--lora-init: {part.name} must have the shape {part.shape}, not {found.get(part.name)}. "
-                "Give the model that it was trained on as --hf-model."
-            )
+    for rule in with_adapters(rules, lora).values():
+        if is_adapter(rule):
+            _check_stored_shape(rule.parts[0], stored_shapes.get(rule.parts[0].name))
     return lora
+
+
+def _check_stored_shape(part: Part, stored_shape: Shape | None) -> None:
+    if stored_shape != part.shape:
+        raise UserError(
+            f"--lora-init: {part.name} must have the shape {part.shape}, not {stored_shape}. "
+            "Give the model that it was trained on as --hf-model."
+        )

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from megatron_opdv.data.types import Prompt
 from megatron_opdv.models.vlm import VisionLanguageModel
-from megatron_opdv.rollout.embedded.cache import DecodeContext, PrefillContext
+from megatron_opdv.models.layers.context import DecodeContext, PrefillContext
 
 # From prepared prompts to their images' features, [levels, visual tokens, hidden], or None if they have none.
 type Encode = Callable[[VisionLanguageModel, Sequence[Prompt]], Tensor | None]
@@ -58,9 +58,8 @@ def prefill(model: VisionLanguageModel, prompts: Sequence[Prompt], encode: Encod
         last_rows = torch.tensor(lengths).cumsum(0) - 1
         last_hidden.append(hidden.index_select(0, upload(last_rows, device)))
 
-    group_size = model.family.text.num_attention_heads // model.family.text.num_key_value_heads
     return Prefilled(
-        DecodeContext(cache, [len(prompt.token_ids) for prompt in prompts], group_size, device),
+        DecodeContext(cache, [len(prompt.token_ids) for prompt in prompts], device),
         torch.cat(last_hidden),
         upload(next_positions, device),
     )

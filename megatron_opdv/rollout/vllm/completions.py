@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import io
-import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from megatron_opdv.data.prompts import PromptBuilder
@@ -90,19 +89,12 @@ def shrink(image: Image, prompts: PromptBuilder, processor_kwargs: dict[str, Any
     it unchanged. So the model sees the same pixels either way.
     """
     from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
-    from transformers.image_utils import SizeDict
 
-    processor = prompts.processor.image_processor
-    limits = SizeDict(**processor_kwargs.get("size", dict(processor.size)))
-    # `longest_edge` limits a side for a processor that makes tiles, and the area for any other.
-    makes_tiles = hasattr(processor, "max_image_size")
-    extent = max(image.size) if makes_tiles else math.prod(image.size)
-    if not processor.do_resize or extent <= limits.longest_edge:
+    resize_kwargs = prompts.sizing.first_resize_options(image.size, processor_kwargs)
+    if resize_kwargs is None:
         return image
 
-    resize_kwargs = {"size": limits, "resample": processor.resample}
-    if not makes_tiles:
-        resize_kwargs["factor"] = processor.patch_size * processor.merge_size
+    processor = prompts.processor.image_processor
     small = processor.resize(pil_to_tensor(image)[None], **resize_kwargs)
     try:
         resized_again = processor.resize(small, **resize_kwargs)

@@ -57,9 +57,7 @@ class VllmEngine(Engine):
     def __init__(
         self, options: ServerOptions, model: HfModel, prompts: PromptBuilder, *, push_dir: Path | None = None
     ) -> None:
-        if "max_image_size" in prompts.processor_kwargs:
-            side = prompts.processor.image_processor.max_image_size["longest_edge"]
-            raise UserError(f"vLLM cannot shrink this model's tiles: --max-pixels must be {side**2} or more")
+        prompts.sizing.check_for_vllm()
         if push_dir is None and (options.push in ("nccl", "disk") or options.push_dir):
             raise UserError("--weight-push and --weight-push-dir have no effect: this command pushes nothing")
         self.needs_frozen = False

@@ -84,7 +84,7 @@ def server_launch(
     command += ["--limit-mm-per-prompt", '{"video": 0}', "--disable-uvicorn-access-log"]
     defaults = {"VLLM_NO_USAGE_STATS": "1"}  # variables whose values the user's environment overrides
 
-    is_recurrent = model.family.startswith("qwen3_5")
+    is_recurrent = model.has_recurrent_layers
     if _is_cpu_build(program):
         defaults |= _CPU_DEFAULT_VARIABLES
         command += ["--dtype", "float32", "--enforce-eager", "--skip-mm-profiling"]

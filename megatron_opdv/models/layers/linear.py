@@ -1,0 +1,43 @@
+"""Converters, which change a built model's linear layers: to add adapters, or to store weights otherwise."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from torch import nn
+
+from megatron_opdv.models.weight_map import Rule
+
+
+class LinearConverter(Protocol):
+    def convert(self, linear: nn.Module, rule: Rule) -> nn.Module:
+        """Return the module that takes the place of `linear`, which may be `linear` itself.
+
+        The result is called as `linear` was, and its parameters keep their names, so that the weight map
+        still finds them. No weights have been loaded yet.
+
+        Args:
+            linear: An `nn.Linear`, one of Megatron's parallel layers, or an earlier converter's result.
+            rule: The rule of its weight, which says how that is sharded and which modules it fuses.
+        """
+
+
+def convert_linear_layers(
+    model: nn.Module, converters: Sequence[LinearConverter], rule_of: Callable[[str], Rule]
+) -> None:
+    """Pass each linear layer of `model` through the converters, in order, and put the result in its place.
+
+    Args:
+        model: Is changed in place.
+        converters: Those that change how the weight is stored must come before those that add to its output.
+        rule_of: Gives the rule of a parameter, by its name in `model`.
+    """
+    parameter_names = [name for name, _ in model.named_parameters()]
+    for parameter_name in parameter_names:
+        module_name, _, attribute = parameter_name.rpartition(".")
+        rule = rule_of(parameter_name)
+        if attribute != "weight" or rule.role != "linear":
+            continue
+        linear = model.get_submodule(module_name)
+        for converter in converters:
+            linear = converter.convert(linear, rule)
+        model.set_submodule(module_name, linear)
