@@ -171,7 +171,9 @@ def _train(case: Case, run: Path) -> tuple[list[Metrics], float]:
         for number in range(1, len(case.steps) + 1):
             trainer.step(number)
         assert trainer.recompute
-        estimate = footprint.estimate(trainer.plan.workload, 0) | {"activations": trainer.recompute.most}
+        estimate = footprint.estimate(trainer.plan.workload, 0) | {
+            "activations": trainer.recompute.peak_bytes
+        }
     return read_records(run / "metrics.jsonl")[_WARM_UP_STEPS:], footprint.peak(estimate)
 
 

@@ -14,6 +14,8 @@ from megatron_opdv.models.kernels.attention import segment_attention
 from megatron_opdv.models.kernels.choice import AttentionKernel
 from megatron_opdv.models.kernels.decode_attention import DecodeSpans, KeysAndValues, decode_attention
 from megatron_opdv.models.kernels.segments import Segments
+from megatron_opdv.models.layers.attention import FullAttention
+from megatron_opdv.models.layers.delta_net import GatedDeltaNet
 
 CPU = torch.device("cpu")
 # The lengths in the packed row that the problems use: each prompt's, and those of its responses.
@@ -32,15 +34,15 @@ class AttentionShape(NamedTuple):
 
     @staticmethod
     def of(family: Family) -> list["AttentionShape"]:
-        """Return the shapes of the family's language model and of its vision encoder."""
-        text = family.text
-        vision = family.vision
-        text_group_size = text.num_attention_heads // text.num_key_value_heads
-        vision_head_size = vision.hidden_size // vision.num_attention_heads
-        return [
-            AttentionShape(text.head_dim, text_group_size, causal=True),
-            AttentionShape(vision_head_size, group_size=1, causal=False),
-        ]
+        """Return the shapes with which a model's language layers and its encoder call our kernels."""
+        shapes = []
+        for kind in dict.fromkeys(family.layers):
+            if isinstance(kind, FullAttention):
+                shapes.append(AttentionShape(kind.head_dim, kind.group_size, causal=True))
+        if family.encoder_is_sharded:  # transformers' own encoder has its own attention
+            vision_head_size = family.vision.hidden_size // family.vision.num_attention_heads
+            shapes.append(AttentionShape(vision_head_size, group_size=1, causal=False))
+        return shapes
 
 
 class RecurrentShape(NamedTuple):
@@ -54,12 +56,12 @@ class RecurrentShape(NamedTuple):
     @staticmethod
     def of(family: Family, tensor_ranks: int) -> "RecurrentShape":
         """Return the shape on one of `tensor_ranks`, as flash-linear-attention tunes itself for that."""
-        text = family.text
+        kind = next(kind for kind in family.layers if isinstance(kind, GatedDeltaNet))
         return RecurrentShape(
-            text.linear_num_key_heads // tensor_ranks,
-            text.linear_num_value_heads // tensor_ranks,
-            text.linear_key_head_dim,
-            text.linear_value_head_dim,
+            kind.num_key_heads // tensor_ranks,
+            kind.num_value_heads // tensor_ranks,
+            kind.key_head_dim,
+            kind.value_head_dim,
         )
 
 

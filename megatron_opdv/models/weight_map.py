@@ -115,7 +115,7 @@ class Rule:
     def _blocks_in(
         self, rectangle: Tensor, corner: tuple[int, int], rank: int, ranks: int
     ) -> Iterator[Block]:
-        """Yield the blocks in a `rectangle` of a rank's shard, which starts at the row and column `corner`."""
+        """Yield the blocks in a `rectangle` of a rank's shard, whose first row and column are `corner`."""
         dim = self.dim or 0
         rectangle_start = corner[dim]
         rectangle_end = rectangle_start + rectangle.shape[dim]

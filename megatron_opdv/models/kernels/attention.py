@@ -3,33 +3,12 @@
 from typing import Any
 
 import torch
-from megatron.core.transformer.enums import AttnMaskType
-from torch import Tensor, nn
+from torch import Tensor
 
 from megatron_opdv.models.kernels import flash_attention
 from megatron_opdv.models.kernels.choice import AttentionKernel, chosen
 from megatron_opdv.models.kernels.merge import merge
 from megatron_opdv.models.kernels.segments import Segments, Spans
-
-
-class SegmentAttention(nn.Module):
-    """The core attention of Megatron's SelfAttention, for one packed row."""
-
-    def __init__(self, *, attn_mask_type: AttnMaskType, **_: Any) -> None:
-        super().__init__()
-        self.causal = attn_mask_type == AttnMaskType.causal
-
-    def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, _mask: None, *, packed_seq_params: Any, **_: Any
-    ) -> Tensor:
-        q, k, v = q.squeeze(1), k.squeeze(1), v.squeeze(1)
-        if isinstance(packed_seq_params, Segments):
-            context, heads = packed_seq_params.context, q.shape[1]
-            q, k, v = (context.to_heads(each, heads) for each in (q, k, v))
-            out = context.to_tokens(segment_attention(q, k, v, packed_seq_params, self.causal), heads)
-        else:  # a sampler's cache
-            out = packed_seq_params.attend(self, q, k, v)
-        return out.reshape(len(out), 1, -1)
 
 
 def segment_attention(

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from megatron_opdv.data.types import Prompt
-from megatron_opdv.models.vlm import VisionLanguageModel
 from megatron_opdv.models.layers.context import DecodeContext, PrefillContext
+from megatron_opdv.models.vlm import VisionLanguageModel
 
 # From prepared prompts to their images' features, [levels, visual tokens, hidden], or None if they have none.
 type Encode = Callable[[VisionLanguageModel, Sequence[Prompt]], Tensor | None]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from megatron_opdv.data.prompts import PromptBuilder

@@ -1,142 +1,228 @@
-"""The memory that a pack takes besides weights and state, and how many layers to recompute to fit it."""
+"""The memory that a pack takes besides weights and state, and how many layers to recompute to fit it.
+
+Sizes are counted in elements of the model's dtype, and turned into bytes at the end.
+"""
 
 import math
-from typing import Any
 
 from megatron_opdv.loss.shard import CHUNK_LOGITS
+from megatron_opdv.models.precision import FLOAT32_BYTES, element_bytes
+from megatron_opdv.models.vlm import VisionLanguageModel
 from megatron_opdv.training.batches.packing import Pack
 from megatron_opdv.training.planning.workload import ModelShape, Workload
 
 
 class Activations:
-    """Of one pipeline stage on a GPU, counted from what each layer keeps for its backward pass."""
+    """Estimates one pipeline stage's activations on a GPU, from what each layer saves for its backward pass.
+
+    Every method takes a pack's size as `tokens`, and as `patches` in its images.
+
+    Args:
+        model: The student or a frozen teacher.
+        workload: The run that it is part of.
+        stage: The index of the pipeline stage.
+    """
 
     def __init__(self, model: ModelShape, workload: Workload, stage: int) -> None:
-        self._model = model
+        settings = workload.settings
+        layout = model.layout
+        family = model.family
         self._workload = workload
-        self._layout = model.layout
-        stages = self._layout.stages(model.family.text.num_hidden_layers)
-        self._first, self._last = stage == 0, stage == len(stages) - 1
-        self._in_flight = len(stages) - stage  # packs between their forward and backward passes
-        self._trains_encoder = self._first and model.trainable.encoder
+        self._layout = layout
+        self._family = family
+        self._element_bytes = element_bytes(layout)
+        self._ranks = layout.tensor_model_parallel_size
+        self._encoder_ranks = self._ranks if family.encoder_is_sharded else 1
+
+        stages = layout.stages(family.text.num_hidden_layers)
+        self._is_first_stage = stage == 0
+        self._is_last_stage = stage == len(stages) - 1
+        self._packs_in_flight = len(stages) - stage  # between their forward and backward passes
+        self._trains_encoder = self._is_first_stage and model.trainable.encoder
         self._trains_projector = any(
             name.startswith("projector.") and rule in model.trainable
             for name, rule in model.trainable.rules(1).items()
         )
-        prompts = workload.prompts_per_replica
-        self._response_tokens = (
-            prompts * workload.settings.rollouts_per_prompt * workload.settings.max_response_length
-        )
-        self._width = 2 if self._layout.bf16 else 4
-        self._ranks = self._layout.tensor_model_parallel_size
-        self._hidden = model.family.text.hidden_size / (self._ranks if self._layout.sequence_parallel else 1)
-        self._layers = [self._text_layer(layer) for layer in stages[stage]]
-        self._mlp_gradients, self._expert_gradient = 3 * max(map(model.family.mlp_width, stages[stage])), 0.0
-        if experts := model.family.experts:
-            self._mlp_gradients += experts.chosen * (2 * experts.width + 2 * experts.hidden)
-            own = (
-                experts.count / self._layout.expert_model_parallel_size * (not workload.settings.has_adapters)
-            )
-            self._expert_gradient = own * 2 * experts.width * experts.hidden
+
+        responses = workload.prompts_per_replica * settings.rollouts_per_prompt
+        self._response_tokens = responses * settings.max_response_length  # in a whole step
+
+        # These count elements per token on one rank.
+        self._residual: float = family.text.hidden_size
+        if layout.sequence_parallel:
+            self._residual /= self._ranks
+        self._saved_by_layer = [self._saved_by_text_layer(layer) for layer in stages[stage]]
+        self._mlp_gradients = self._mlp_gradient_elements(stages[stage])
 
     def least_bytes(self, tokens: float, patches: float) -> float:
-        """Bytes, with the most recomputation that the flags allow."""
-        layout, count = self._layout, len(self._layers)
+        """Return the peak bytes of training, with the most recomputation that the flags allow."""
+        layout = self._layout
         if layout.recompute_granularity != "full":
-            return self.of(tokens, patches, 0, 0)
-        some = layout.recompute_method == "block" and not layout.recompute_as_needed
-        text = min(count, layout.recompute_num_layers or 0) if some else count
-        return self.of(tokens, patches, text, self._model.family.vision.num_hidden_layers)
+            return self.training_bytes(tokens, patches, 0, 0)
+        text_layers = len(self._saved_by_layer)
+        if layout.recompute_method == "block" and not layout.recompute_as_needed:
+            text_layers = min(text_layers, layout.recompute_num_layers or 0)
+        return self.training_bytes(tokens, patches, text_layers, self._family.vision.num_hidden_layers)
 
-    def of(self, tokens: float, patches: float, text: int, vision: int) -> float:
-        """Bytes, with the first `text` and `vision` layers recomputed."""
-        family, layers = self._model.family, self._layers
-        kept = tokens * (text * self._hidden + sum(layers[text:]) + 4 * family.text.hidden_size)
-        # These take turns: a chunk of logits, and a layer's recomputation with its MLP's gradients.
-        passing = (
-            tokens * (max(layers) * bool(text) + self._mlp_gradients / self._ranks) + self._expert_gradient
-        )
-        passing = max(passing, self._logits(tokens) / self._width)
-        if self._first:
-            width, levels = family.vision.hidden_size, 1 + family.deepstack_levels
-            layer = 4 * width + (4 * width + 2 * family.vision.intermediate_size) / self._ranks
-            kept += levels * (
-                4 * patches * width * self._trains_projector + 2 * tokens * family.text.hidden_size
-            )
-            if self._trains_encoder:
-                kept += patches * ((6 + vision) * width + (family.vision.num_hidden_layers - vision) * layer)
-            # A frozen encoder has ended before its pack keeps anything.
-            passing = max(passing, patches * layer * 1.5 - kept * (not self._trains_encoder))
-        return self._width * (self._in_flight * kept + passing) + self._ends()
+    def training_bytes(self, tokens: float, patches: float, text_layers: int, vision_layers: int) -> float:
+        """Return the peak bytes of training, with the first `text_layers` and `vision_layers` recomputed."""
+        # A recomputed layer saves only its input.
+        saved_per_token = text_layers * self._residual + sum(self._saved_by_layer[text_layers:])
+        saved = tokens * (saved_per_token + 4 * self._family.text.hidden_size)
+
+        # These take turns: a layer's recomputation with its MLP's gradients, and a chunk of logits.
+        recomputation = max(self._saved_by_layer) if text_layers else 0
+        layer_backward = tokens * (recomputation + self._mlp_gradients) + self._expert_gradient_elements()
+        transient = max(layer_backward, self._logit_bytes(tokens) / self._element_bytes)
+
+        if self._is_first_stage:
+            saved += self._saved_by_vision(tokens, patches, vision_layers)
+            encoder_pass = 1.5 * patches * self._saved_by_vision_layer()
+            if not self._trains_encoder:
+                encoder_pass -= saved  # a frozen encoder has ended before its pack saves anything
+            transient = max(transient, encoder_pass)
+
+        elements = self._packs_in_flight * saved + transient + self._step_elements()
+        return self._element_bytes * elements
 
     def forward_only_bytes(self, tokens: float, patches: float) -> float:
-        """Bytes of a pass that keeps nothing, such as a sampler's over its prompts."""
-        vision, levels = self._model.family.vision, 1 + self._model.family.deepstack_levels
-        encoder = patches * (
-            (4 + 2 * levels) * vision.hidden_size + 2 * vision.intermediate_size / self._ranks
-        )
-        decoder = tokens * (0.7 * max(self._layers) + 2 * levels * self._model.family.text.hidden_size)
-        return self._width * max(encoder * self._first, decoder)
+        """Return the peak bytes of a pass that saves nothing, such as a sampler's over its prompts."""
+        vision = self._family.vision
+        levels = 1 + self._family.deepstack_levels
+        encoder = 0.0
+        if self._is_first_stage:
+            mlp = 2 * vision.intermediate_size / self._encoder_ranks
+            encoder = patches * ((4 + 2 * levels) * vision.hidden_size + mlp)
+        decoder = tokens * (0.7 * max(self._saved_by_layer) + 2 * levels * self._family.text.hidden_size)
+        return self._element_bytes * max(encoder, decoder)
 
-    def layers_to_recompute(self, tokens: int, patches: float, room: float) -> tuple[int, int]:
-        """The fewest text and vision layers to recompute. Both save about as much memory for their work."""
-        text, vision = len(self._layers), self._model.family.vision.num_hidden_layers * self._trains_encoder
-        choices = [(count, math.ceil(count * vision / text)) for count in range(text + 1)]
-        return next((each for each in choices if self.of(tokens, patches, *each) <= room), choices[-1])
+    def layers_to_recompute(self, tokens: int, patches: float, free_bytes: float) -> tuple[int, int]:
+        """Return the fewest text layers and vision layers to recompute so that a pack fits, or else all.
 
-    def _text_layer(self, layer: int) -> float:
-        """Numbers a token."""
-        family, text = self._model.family, self._model.family.text
-        mlp: float = 3 * family.mlp_width(layer)
-        if (experts := family.experts) and family.is_sparse(layer):  # as if they were evenly loaded
-            # Adapters leave the experts frozen, so their two products keep no inputs.
-            inputs = (experts.width + experts.hidden) * (not self._workload.settings.has_adapters)
-            choice = 20 / self._width + 1  # two int64 places, and its chance in float32 and in our type
-            mlp += experts.chosen * (2 * experts.width + inputs + choice)
-            mlp += 4 * experts.count + 2 * experts.hidden
-        if family.recurrent_layers and text.layer_types[layer] == "linear_attention":
-            keys = text.linear_num_key_heads * text.linear_key_head_dim
-            mixer = 4 * keys + 10 * text.linear_num_value_heads * text.linear_value_head_dim
-        else:
-            queries, keys = (n * text.head_dim for n in (text.num_attention_heads, text.num_key_value_heads))
-            gate = 3 * queries * bool(family.options.get("attention_output_gate"))
-            # The projection's output and what is split from it, attention's output and its log-sum-exp.
-            mixer = 3 * queries + 4 * keys + gate + 4 * text.num_attention_heads / self._width
-            mixer += queries * (self._layout.context_parallel_size > 1)  # the output, by heads and by tokens
-        return 4 * self._hidden + (mixer + mlp) / self._ranks
+        The two counts grow in step, as both kinds save about as much memory for their work.
+        """
+        all_text = len(self._saved_by_layer)
+        all_vision = self._family.vision.num_hidden_layers if self._trains_encoder else 0
+        for text_layers in range(all_text):
+            vision_layers = math.ceil(text_layers * all_vision / all_text)
+            if self.training_bytes(tokens, patches, text_layers, vision_layers) <= free_bytes:
+                return text_layers, vision_layers
+        return all_text, all_vision
 
-    def _logits(self, tokens: float) -> float:
-        """Bytes."""
-        vocabulary = self._model.family.text.vocab_size / self._ranks
-        return 4 * min(CHUNK_LOGITS["cuda"], min(tokens, self._response_tokens) * vocabulary) * self._last
+    def _saved_by_text_layer(self, layer: int) -> float:
+        """Return the activation elements that the language layer with this index saves per token."""
+        family = self._family
+        attention = family.layers[layer].activation_elements(self._layout)
+        mlp = 3 * family.mlp_width(layer) + self._saved_by_experts(layer)
+        residuals = 6 if family.decoder_settings.post_norms else 4
+        return residuals * self._residual + (attention + mlp) / self._ranks
 
-    def _ends(self) -> float:
-        """Bytes for the embedding's gradient, and the teacher's states of a whole step."""
+    def _saved_by_experts(self, layer: int) -> float:
+        """Return the elements per token that a layer's router and experts save, if evenly loaded."""
+        experts = self._family.experts
+        if experts is None or not self._family.has_experts(layer):
+            return 0
+        # A choice of an expert has two int64 indices, and its probability in float32 and in our dtype.
+        per_choice = (2 * 8 + FLOAT32_BYTES) / self._element_bytes + 1
+        per_choice += 2 * experts.width
+        if (
+            not self._workload.settings.has_adapters
+        ):  # else they are frozen, and their products save no inputs
+            per_choice += experts.width + experts.hidden
+        return experts.chosen * per_choice + 4 * experts.count + 2 * experts.hidden
+
+    def _mlp_gradient_elements(self, layers: range) -> float:
+        """Return the elements per token of the gradients within the backward pass of one layer's MLP."""
+        elements = 3 * max(self._family.mlp_width(layer) for layer in layers)
+        experts = self._family.experts
+        if experts:
+            elements += experts.chosen * (2 * experts.width + 2 * experts.hidden)
+        return elements / self._ranks
+
+    def _expert_gradient_elements(self) -> float:
+        """Return the elements of the gradient of a layer's larger stack of experts, before it is summed."""
+        experts = self._family.experts
+        if experts is None or self._workload.settings.has_adapters:
+            return 0
+        local_experts = experts.count / self._layout.expert_model_parallel_size
+        return local_experts * 2 * experts.width * experts.hidden
+
+    def _saved_by_vision_layer(self) -> float:
+        """Return the activation elements that one encoder layer saves per patch."""
+        vision = self._family.vision
+        sharded = 4 * vision.hidden_size + 2 * vision.intermediate_size
+        return 4 * vision.hidden_size + sharded / self._encoder_ranks
+
+    def _saved_by_vision(self, tokens: float, patches: float, recomputed_layers: int) -> float:
+        """Return the elements that the encoder, the projector and the visual features save for one pack."""
+        vision = self._family.vision
+        per_level = 2 * tokens * self._family.text.hidden_size
+        if self._trains_projector:
+            per_level += 4 * patches * vision.hidden_size
+        elements = (1 + self._family.deepstack_levels) * per_level
+        if self._trains_encoder:
+            saving_layers = vision.num_hidden_layers - recomputed_layers
+            elements += patches * (6 + recomputed_layers) * vision.hidden_size
+            elements += patches * saving_layers * self._saved_by_vision_layer()
+        return elements
+
+    def _logit_bytes(self, tokens: float) -> float:
+        """Return the bytes of the loss's one chunk of float32 logits."""
+        if not self._is_last_stage:
+            return 0
+        vocabulary_shard = self._family.text.vocab_size / self._ranks
+        all_logits = min(tokens, self._response_tokens) * vocabulary_shard
+        return FLOAT32_BYTES * min(CHUNK_LOGITS["cuda"], all_logits)
+
+    def _step_elements(self) -> float:
+        """Return the elements of the embedding's gradient, and of the teacher's states of a whole step."""
         workload = self._workload
-        text = self._model.family.text
-        rows = text.vocab_size / self._ranks * (self._first and not workload.settings.has_adapters)
-        states = self._response_tokens * (self._last and workload.method.has_teacher)
-        return self._width * (
-            rows * text.hidden_size + states * (workload.teacher or self._model).family.text.hidden_size
-        )
+        text = self._family.text
+        elements = 0.0
+        if self._is_first_stage and not workload.settings.has_adapters:
+            elements += text.vocab_size / self._ranks * text.hidden_size
+        if self._is_last_stage and workload.method.has_teacher:
+            teacher = workload.teacher.family if workload.teacher else self._family
+            elements += self._response_tokens * teacher.text.hidden_size
+        return elements
 
 
 class RecomputeAsNeeded:
-    """Sets, before each pack, how many of the student's layers Megatron recomputes."""
+    """Sets, before each pack, how many of the student's layers Megatron recomputes.
 
-    def __init__(self, activations: Activations, room: float) -> None:
-        self._activations, self._room = activations, room
-        self.most = 0.0  # the largest estimate of a pack so far
+    Args:
+        activations: The estimate for this rank's stage.
+        free_bytes: The memory that is left for activations.
+    """
 
-    def __call__(self, model: Any, pack: Pack) -> None:
-        images = (job.prompt.pixels for job in pack.jobs if job.prompt.pixels and model.pre_process)
-        patches = sum(sum(model.family.patches(pixels)) for pixels in images)
-        patches /= model.dims.context.size
+    def __init__(self, activations: Activations, free_bytes: float) -> None:
+        self._activations = activations
+        self._free_bytes = free_bytes
+        self.peak_bytes = 0.0  # the largest estimate of a pack so far
+
+    def __call__(self, model: VisionLanguageModel, pack: Pack) -> None:
+        """Make `model` recompute the fewest layers with which `pack` fits."""
+        tokens = len(pack.token_ids)
+        patches = _local_patches(model, pack)
+        needed = self._activations.layers_to_recompute(tokens, patches, self._free_bytes)
         # Recomputing a layer repeats its experts' exchanges, so replicas that share those must agree.
-        text, vision = model.all_reduce_max(
-            *self._activations.layers_to_recompute(len(pack.token_ids), patches, self._room)
-        )
-        self.most = max(self.most, self._activations.of(len(pack.token_ids), patches, text, vision))
-        model.config.recompute_num_layers = text
+        text_layers, vision_layers = model.all_reduce_max(*needed)
+
+        estimate = self._activations.training_bytes(tokens, patches, text_layers, vision_layers)
+        self.peak_bytes = max(self.peak_bytes, estimate)
+        model.config.recompute_num_layers = text_layers
         if model.pre_process:
-            model.encoder.block.config.recompute_num_layers = vision
+            model.encoder.set_recomputed_layers(vision_layers)
+
+
+def _local_patches(model: VisionLanguageModel, pack: Pack) -> float:
+    """Return how many of a pack's patches this rank encodes."""
+    if not model.pre_process:
+        return 0
+    patches = 0
+    for job in pack.jobs:
+        if job.prompt.pixels:
+            patches += sum(model.family.patches(job.prompt.pixels))
+    if not model.family.encoder_is_sharded:
+        return patches
+    return patches / model.dims.context.size

@@ -225,4 +225,4 @@ def _parameters_by_stage(model: ModelShape, ranks: int) -> list[_ParameterCounts
 
 def _patches(family: Family, visual_tokens: int) -> float:
     """The image patches that the encoder turns into so many visual tokens."""
-    return visual_tokens * family.merged_width / family.vision.hidden_size
+    return visual_tokens * family.patches_per_token
