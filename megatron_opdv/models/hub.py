@@ -64,7 +64,7 @@ class HfModel:
             generation_config.get("eos_token_id"),
             family_class(self.config.model_type).config_end_ids(self.config),
         ]
-        ids = []
+        ids: list[int | None] = []
         for id_or_ids in declared:
             ids += id_or_ids if isinstance(id_or_ids, list) else [id_or_ids]
         return tuple(token for token in dict.fromkeys(ids) if token is not None)

@@ -201,7 +201,7 @@ class VisionLanguageModel(MegatronModule):
         """Whether the weights are tied and there is one stage, so that one parameter serves as both."""
         return self.share_embeddings_and_output_weights and self.pre_process and self.post_process
 
-    def _build_vocabulary_table(self) -> nn.Module:
+    def _build_vocabulary_table(self) -> tensor_parallel.VocabParallelEmbedding:
         """Build the embedding or the head: [padded vocabulary, hidden], sharded by rows."""
         rows = self.family.padded_vocab_size(self.config.tensor_model_parallel_size)
         return tensor_parallel.VocabParallelEmbedding(

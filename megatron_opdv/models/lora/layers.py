@@ -32,7 +32,8 @@ class LoraConverter:
         sequence_parallel = getattr(linear, "sequence_parallel", False)  # nn.Linear has no such attribute
         linear.adapter = Adapter(rule, self.lora, self.ranks, self.dtype, sequence_parallel)
         # Unlike a wrapper, a subclass keeps the layer's parameter names and all that Megatron reads of it.
-        linear.__class__ = _adapted_class(type(linear))
+        linear_class: type = type(linear)
+        linear.__class__ = _adapted_class(linear_class)
         return linear
 
 
