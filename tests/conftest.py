@@ -1,3 +1,5 @@
+"""Fixtures for all tests: small random models, a few rows, and the flags of a short run."""
+
 import json
 import os
 from functools import cache
@@ -20,29 +22,36 @@ def tiny_model(tmp_path_factory):
     def make(family, tied=False, wide=False):
         from megatron_opdv.verify.random_models import TEACHER_SIZE, write_random_model
 
-        return write_random_model(
-            tmp_path_factory.mktemp(family), family, tied, size=TEACHER_SIZE if wide else None
-        )
+        size = TEACHER_SIZE if wide else None
+        return write_random_model(tmp_path_factory.mktemp(family), family, tied, size=size)
 
     return make
 
 
 @pytest.fixture(params=FAMILIES)
 def family(request):
+    """Runs a test once for each family without experts."""
     return request.param
 
 
 def write_rows(folder, seed):
+    """Write five rows, each with a noise image of its own width, and return their file."""
     generator = np.random.default_rng(seed)
     lines = []
     for index in range(5):
-        Image.fromarray(generator.integers(0, 256, (40, 30 + 8 * index, 3), np.uint8)).save(
-            folder / f"{index}.png"
-        )
-        row = {"images": [str(folder / f"{index}.png")], "problem": "<image>What?", "bbox": [2, 3, 22, 19]}
-        lines.append(json.dumps(row | {"answer": str(index)}) + "\n")
-    (folder / "rows.jsonl").write_text("".join(lines))
-    return folder / "rows.jsonl"
+        image = folder / f"{index}.png"
+        pixels = generator.integers(0, 256, (40, 30 + 8 * index, 3), np.uint8)
+        Image.fromarray(pixels).save(image)
+        row = {
+            "images": [str(image)],
+            "problem": "<image>What?",
+            "bbox": [2, 3, 22, 19],
+            "answer": str(index),
+        }
+        lines.append(json.dumps(row) + "\n")
+    path = folder / "rows.jsonl"
+    path.write_text("".join(lines))
+    return path
 
 
 @pytest.fixture(scope="session")

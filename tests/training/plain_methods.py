@@ -12,78 +12,100 @@ from megatron_opdv.verify.plain import PlainTrainer
 
 
 class VisionOpd(PlainTrainer):
+    """Distils every token from the teacher that sees the crop."""
+
     def teacher_prompt(self, row):
         return self.inputs(row["problem"], self.images(row["teacher_images"]), self.teacher_processor)
 
     def token_losses(self, row, group):
-        full, seen = self.inputs(row["problem"], self.images(row["images"])), self.teacher_prompt(row)
+        student_prompt = self.inputs(row["problem"], self.images(row["images"]))
+        teacher_prompt = self.teacher_prompt(row)
         for ids in group:
-            student, teacher = self.logits(self.student, full, ids), self.logits(self.teacher, seen, ids)
+            student = self.logits(self.student, student_prompt, ids)
+            teacher = self.logits(self.teacher, teacher_prompt, ids)
             yield self.divergence(student.log_softmax(-1), teacher.log_softmax(-1))
 
 
 class SeqKd(VisionOpd):
-    alpha, ema_rate = 0, 0
+    """Forward KL from a teacher that never moves, at a temperature of 0.5."""
+
+    alpha = 0
+    ema_rate = 0
 
     def divergence(self, student, teacher):
         return super().divergence(student, (teacher / 0.5).log_softmax(-1))
 
 
 class Opsd(VisionOpd):
+    """The teacher sees the student's image, and is told the answer."""
+
     def teacher_prompt(self, row):
-        return self.inputs(
-            row["problem"] + HINT.format(row["answer"]), self.images(row["images"]), self.teacher_processor
-        )
+        problem = row["problem"] + HINT.format(row["answer"])
+        return self.inputs(problem, self.images(row["images"]), self.teacher_processor)
 
 
 class VaOpd(PlainTrainer):
-    """With --positive-view zoom: on the student's own image, the first gradient would be zero."""
+    """Weights responses and tokens by how much likelier the sharp image makes them than a pixelated one.
+
+    It uses --positive-view zoom: on the student's own image, the first gradient would be zero.
+    """
 
     alpha = 1
 
     def token_losses(self, row, group):
-        images = self.images(row["teacher_images"])
-        small = [
-            each.resize((round(each.width / 10), round(each.height / 10)), Image.BILINEAR) for each in images
-        ]
-        coarse = [each.resize(image.size, Image.NEAREST) for each, image in zip(small, images, strict=True)]
-        full = self.inputs(row["problem"], self.images(row["images"]))
-        clear, blocky = (
-            self.inputs(row["problem"], each, self.teacher_processor) for each in (images, coarse)
-        )
-        sharp = [self.logits(self.teacher, clear, ids).log_softmax(-1) for ids in group]
-        gains = [
-            (each - self.logits(self.teacher, blocky, ids).log_softmax(-1))[range(len(ids)), ids].numpy()
-            for each, ids in zip(sharp, group, strict=True)
-        ]
+        crops = self.images(row["teacher_images"])
+        student_prompt = self.inputs(row["problem"], self.images(row["images"]))
+        sharp_prompt = self.inputs(row["problem"], crops, self.teacher_processor)
+        coarse_prompt = self.inputs(row["problem"], list(map(pixelated, crops)), self.teacher_processor)
+        teachers = []
+        gains = []
+        for ids in group:
+            sharp = self.logits(self.teacher, sharp_prompt, ids).log_softmax(-1)
+            coarse = self.logits(self.teacher, coarse_prompt, ids).log_softmax(-1)
+            teachers.append(sharp)
+            gains.append((sharp - coarse)[range(len(ids)), ids].numpy())
         means = np.array([gain.mean() for gain in gains], dtype=np.float64)
         shares = np.exp((means - means.mean()) / (means.std() or 1))
-        for ids, teacher, gain, share in zip(group, sharp, gains, shares / shares.sum(), strict=True):
-            kl = self.divergence(self.logits(self.student, full, ids).log_softmax(-1), teacher)
-            order, top = np.argsort(-gain, kind="stable").tolist(), math.ceil(len(ids) / 5)
+        shares /= shares.sum()
+
+        for ids, teacher, gain, share in zip(group, teachers, gains, shares, strict=True):
+            kl = self.divergence(self.logits(self.student, student_prompt, ids).log_softmax(-1), teacher)
+            # The fifth of the tokens that gain most counts as much as all the others.
+            order = np.argsort(-gain, kind="stable").tolist()
+            top = math.ceil(len(ids) / 5)
             halves = [kl[part].mean() for part in (order[:top], order[top:]) if part]
             # The caller divides by the length and by the responses; this method's shares already sum to 1.
             yield sum(halves) / len(halves) * share * len(group) * len(ids)
 
 
+def pixelated(image):
+    """The image at a tenth of its width and height, enlarged again."""
+    small = image.resize((round(image.width / 10), round(image.height / 10)), Image.BILINEAR)
+    return small.resize(image.size, Image.NEAREST)
+
+
 class Grpo(PlainTrainer):
+    """PPO's clipped loss, with each response's reward less the group's mean as its advantage."""
+
     def token_losses(self, row, group):
-        full = self.inputs(row["problem"], self.images(row["images"]))
+        prompt = self.inputs(row["problem"], self.images(row["images"]))
         texts = [self.processor.tokenizer.decode(ids, skip_special_tokens=True) for ids in group]
         rewards = [float(is_correct(text, row["answer"], row["problem"])) for text in texts]
         for ids, reward in zip(group, rewards, strict=True):
-            logprobs = self.logits(self.student, full, ids).log_softmax(-1)[range(len(ids)), ids]
-            ratio, advantage = (logprobs - logprobs.detach()).exp(), reward - np.mean(rewards)
+            logprobs = self.logits(self.student, prompt, ids).log_softmax(-1)[range(len(ids)), ids]
+            ratio = (logprobs - logprobs.detach()).exp()
+            advantage = reward - np.mean(rewards)
             yield -torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.28) * advantage)
 
 
 class Sft(PlainTrainer):
+    """Cross-entropy of the given responses."""
+
     def token_losses(self, row, group):
-        full = self.inputs(row["problem"], self.images(row["images"]))
+        prompt = self.inputs(row["problem"], self.images(row["images"]))
         for ids in group:
-            yield torch.nn.functional.cross_entropy(
-                self.logits(self.student, full, ids), torch.tensor(ids), reduction="none"
-            )
+            logits = self.logits(self.student, prompt, ids)
+            yield torch.nn.functional.cross_entropy(logits, torch.tensor(ids), reduction="none")
 
 
 PLAIN = {

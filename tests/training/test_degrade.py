@@ -27,8 +27,9 @@ FeatureCache.get = spy
 
 @pytest.fixture
 def boxless(rows, tmp_path):
+    """The file of `rows`, without their boxes."""
     path = tmp_path / "boxless.jsonl"
-    path.write_text("".join(json.dumps(each | {"bbox": None}) + "\n" for each in lines(rows)))
+    path.write_text("".join(json.dumps(row | {"bbox": None}) + "\n" for row in lines(rows)))
     return path
 
 

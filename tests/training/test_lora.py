@@ -19,8 +19,8 @@ from megatron_opdv.verify import parity
 from tests.conftest import FAMILIES
 from tests.processes import Forked, lines, train_each
 from tests.run.test_resume import assert_same_run
+from tests.training.layouts import CP, EP, FULL, OVERLAP, PP, SHARDED, SP, TOLERANCE, TP, for_ci
 from tests.training.plain_methods import PLAIN
-from tests.training.test_parity import CP, EP, FULL, OVERLAP, PP, SHARDED, SP, TOLERANCE, TP, for_ci
 
 OFFLOAD = "--optimizer-cpu-offload"
 TARGETS = {
@@ -51,7 +51,7 @@ RUNS += [
     (2, f"{EP} {TP}", "attention", "qwen3_5_moe", "opd-v"),
 ]
 RUNS += [(2, EP, "projector", "qwen3_vl_moe", "opd-v"), (2, CP, "all", "qwen3_5", "opd-v")]
-RUNS += [(8, f"{TP} {SP} {PP} {SHARDED} {OFFLOAD}", each, "qwen3_5", "opd-v") for each in ("all", None)]
+RUNS += [(8, f"{TP} {SP} {PP} {SHARDED} {OFFLOAD}", targets, "qwen3_5", "opd-v") for targets in ("all", None)]
 QUICK = {run for run in RUNS if run[0] == 1} | for_ci(
     (run for run in RUNS if run[0] == 2), lambda run: run[:3]
 )
@@ -63,7 +63,7 @@ def load(folder):
 
 @pytest.fixture(scope="module")
 def adapter(tiny_model, tmp_path_factory):
-    """One that PEFT wrote. Its B is not zero, so A has a gradient too."""
+    """adapter(family, targets) is one that PEFT wrote. Its B is not zero, so A has a gradient too."""
 
     @cache
     def make(family, targets, **options):
@@ -71,9 +71,8 @@ def adapter(tiny_model, tmp_path_factory):
         config = LoraConfig(
             r=3, lora_alpha=2, target_modules=TARGETS[targets], init_lora_weights=False, **options
         )
-        get_peft_model(load(tiny_model(family, True)), config).save_pretrained(
-            folder := tmp_path_factory.mktemp("peft")
-        )
+        folder = tmp_path_factory.mktemp("peft")
+        get_peft_model(load(tiny_model(family, True)), config).save_pretrained(folder)
         return folder
 
     return make
@@ -81,22 +80,33 @@ def adapter(tiny_model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def case(tiny_model, tmp_path_factory):
-    return cache(
-        lambda family: parity.awkward_case(tmp_path_factory.mktemp("case"), tiny_model(family, True))
-    )
+    """case(family) is a model with its rows and saved rollouts."""
+
+    @cache
+    def make(family):
+        return parity.awkward_case(tmp_path_factory.mktemp("case"), tiny_model(family, True))
+
+    return make
 
 
 @pytest.fixture(scope="module")
 def folder_of(case, adapter, tmp_path_factory):
+    """folder_of(run) is the run's folder. The first call trains all the quick, or slow, runs of its size."""
+
+    def command_of(run, folder):
+        _, flags, targets, family, method = run
+        trained = f"--lora-init={adapter(family, targets)}" if targets else "--vision-encoder=trained"
+        command = [*case(family).flags(folder), *flags.split(), trained, f"--method={method}"]
+        return [*command, *parity.FLAGS, "three_steps"]
+
     @cache
-    def launch(size, quick):
-        root, commands = tmp_path_factory.mktemp(f"x{size}"), []
-        for index, (processes, flags, targets, family, method) in enumerate(RUNS):
-            if processes == size and (RUNS[index] in QUICK) == quick:
-                what = f"--lora-init={adapter(family, targets)}" if targets else "--vision-encoder=trained"
-                more = *flags.split(), what, f"--method={method}", *parity.FLAGS, "three_steps"
-                commands.append([*case(family).flags(root / str(index)), *more])
-        assert train_each(size, commands, root) == [None] * len(commands)
+    def launch(processes, quick):
+        root = tmp_path_factory.mktemp(f"x{processes}")
+        commands = []
+        for index, run in enumerate(RUNS):
+            if run[0] == processes and (run in QUICK) == quick:
+                commands.append(command_of(run, root / str(index)))
+        assert train_each(processes, commands, root) == [None] * len(commands)
         return root
 
     return lambda run: launch(run[0], run in QUICK) / str(RUNS.index(run))
@@ -104,10 +114,12 @@ def folder_of(case, adapter, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def plain(case, adapter):
+    """plain(targets, family, method) is the plain trainer after the case's steps, and its outcome."""
+
     @cache
     def train(targets, family, method):
-        what = {"adapter": adapter(family, targets)} if targets else {"train_encoder": True}
-        trainer = PLAIN[method](case(family).model, case(family).data, **what, **parity.PLAIN_OPTIONS)
+        trained = {"adapter": adapter(family, targets)} if targets else {"train_encoder": True}
+        trainer = PLAIN[method](case(family).model, case(family).data, **trained, **parity.PLAIN_OPTIONS)
         return trainer, parity.plain_outcome(case(family), trainer)
 
     return train

@@ -12,6 +12,7 @@ from tests.processes import Forked, lines, run, torchrun
 
 
 def refused(*arguments):
+    """Assert that `opdv train` ends with status 2 and one error, and return its output."""
     message = Forked("train", *arguments).ends(2)
     assert message.count("error: ") == 1
     return message

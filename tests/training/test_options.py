@@ -13,6 +13,7 @@ PLUGIN = "--plugin", ROOT / "examples/plugin.py"
 
 
 def first_step(folder):
+    """A run's metrics and rollouts of step 1."""
     return lines(folder / "metrics.jsonl")[0], lines(folder / "rollouts/step_000001.jsonl")
 
 

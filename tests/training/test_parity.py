@@ -13,35 +13,35 @@ from megatron_opdv.verify import parity
 from megatron_opdv.verify.plain import PlainTrainer
 from tests.conftest import EXPERT_FAMILIES, FAMILIES
 from tests.processes import train_each
+from tests.training.layouts import CP, EP, FULL, OVERLAP, PP, REDUCE, SHARDED, SP, TOLERANCE, TP, for_ci
 from tests.training.plain_methods import PLAIN
-
-TOLERANCE = 1e-4
-TP, PP = "--tensor-model-parallel-size=2", "--pipeline-model-parallel-size=2"
-EP, CP = "--expert-model-parallel-size=2", "--context-parallel-size=2"
-SP, SHARDED, FULL = "--sequence-parallel", "--use-distributed-optimizer", "--recompute-granularity=full"
-# Buckets so small that every layer has its own.
-REDUCE = "--overlap-grad-reduce --ddp-bucket-size=5000"
-OVERLAP = f"{REDUCE} {SHARDED} --overlap-param-gather"
 
 
 @dataclass(frozen=True)
 class Run:
+    """One training run to compare."""
+
     processes: int
     flags: str = ""
-    encoder: str = "shared"
-    tied: bool = False
+    encoder: str = "shared"  # the value of --vision-encoder
+    tied: bool = False  # whether the model's head is its embedding
     family: str = ""
     method: str = "opd-v"
     teacher: str = ""  # the family of a wider, frozen one
 
     @property
     def case(self):
+        """The arguments of the `case` fixture: bf16 gets the wide case."""
         return self.family, self.tied, "--bf16" in self.flags
 
     def __str__(self):
-        flags = self.flags.replace("-model-parallel-size", "").replace("--", "").replace(" ", ",")
-        flags += f",teacher={self.teacher}" * bool(self.teacher)
-        return f"{self.family},{self.method},x{self.processes},{self.encoder},{'tied,' * self.tied}{flags}"
+        name = f"{self.family},{self.method},x{self.processes},{self.encoder},"
+        if self.tied:
+            name += "tied,"
+        name += self.flags.replace("-model-parallel-size", "").replace("--", "").replace(" ", ",")
+        if self.teacher:
+            name += f",teacher={self.teacher}"
+        return name
 
 
 LAYOUTS = [
@@ -90,8 +90,8 @@ MORE = [
     Run(2, "--loss-aggregation=token", family="qwen3_vl"),
     Run(2, CP, family="qwen3_vl", method="grpo"),
     *(
-        Run(1, family="qwen3_vl", method=each, teacher="qwen3_vl")
-        for each in ("vision-opd", "opsd", "va-opd")
+        Run(1, family="qwen3_vl", method=method, teacher="qwen3_vl")
+        for method in ("vision-opd", "opsd", "va-opd")
     ),
     Run(2, f"{REDUCE} --micro-batch-size=1", "trained", family="smolvlm"),
     Run(2, f"{OVERLAP} {FULL}", "trained", tied=True, family="qwen3_vl"),
@@ -113,54 +113,58 @@ BF16 = [Run(1, "--bf16", "trained", True, family, "vision-opd") for family in FA
 BF16 += [Run(4, f"--bf16 {TP} {SP} {SHARDED}", "trained", True, "qwen3_5", "vision-opd")]
 
 
-def for_ci(runs, layout_of):
-    """One run of each layout, with the families taking turns."""
-    groups = {}
-    for run in runs:
-        groups.setdefault(layout_of(run), []).append(run)
-    return {group[turn % len(group)] for turn, group in enumerate(groups.values())}
-
-
 ALL = EXACT + MORE + BF16
 QUICK = {run for run in ALL if run.processes == 1} | {replace(LAYOUTS[-2], family="qwen3_vl")}
 QUICK |= for_ci((run for run in ALL if run.processes == 2), lambda run: replace(run, family=""))
 
 
-def each(runs):
-    slow = [pytest.mark.slow]
-    return pytest.mark.parametrize(
-        "run", [pytest.param(run, id=str(run), marks=slow * (run not in QUICK)) for run in runs]
-    )
+def over(runs):
+    """Run a test once for each of `runs`. Those that are not QUICK are marked slow."""
+    cases = []
+    for run in runs:
+        marks = [] if run in QUICK else [pytest.mark.slow]
+        cases.append(pytest.param(run, id=str(run), marks=marks))
+    return pytest.mark.parametrize("run", cases)
 
 
 @pytest.fixture(scope="module")
 def case(tiny_model, tmp_path_factory):
+    """case(family, tied, wide) is a model with its rows and saved rollouts."""
+
     @cache
     def make(family, tied, wide):
-        folder, model = tmp_path_factory.mktemp("case"), tiny_model(family, tied)
-        return (parity.wide_case if wide else parity.awkward_case)(folder, model)
+        write_case = parity.wide_case if wide else parity.awkward_case
+        return write_case(tmp_path_factory.mktemp("case"), tiny_model(family, tied))
 
     return make
 
 
 @pytest.fixture(scope="module")
 def folder_of(case, tiny_model, tmp_path_factory, request):
-    """Trains all the selected runs of one size at the first call."""
-    own = (item for item in request.session.items if item.module is request.module)
-    selected = dict.fromkeys(item.callspec.params["run"] for item in own)
+    """folder_of(run) is the run's folder. The first call trains all the selected runs of its size."""
+    items = [item for item in request.session.items if item.module is request.module]
+    selected = dict.fromkeys(item.callspec.params["run"] for item in items)
+
+    def command_of(run, folder):
+        command = [*case(*run.case).flags(folder), *run.flags.split(), "--vision-encoder", run.encoder]
+        command += [*parity.FLAGS, "--method", run.method]
+        if run.method == "sft":
+            command = [flag for flag in command if "replay" not in flag]
+            command += ["--train-iters=3", "--global-batch-size=4"]
+        if run.method == "va-opd":
+            command.append("--positive-view=zoom")
+        if run.teacher:
+            command.append(f"--teacher-hf-model={tiny_model(run.teacher, wide=True)}")
+        if run in EXACT:
+            command.append("everything")
+        if run in MORE:
+            command.append("three_steps")
+        return command
 
     @cache
     def launch(processes):
-        root, commands = tmp_path_factory.mktemp(f"x{processes}"), []
-        for run in (run for run in selected if run.processes == processes):
-            ours, flags = case(*run.case), [*run.flags.split(), "--vision-encoder", run.encoder]
-            command = [*ours.flags(root / str(run)), *flags, *parity.FLAGS, "--method", run.method]
-            if run.method == "sft":
-                command = [flag for flag in command if "replay" not in flag]
-                command += ["--train-iters=3", "--global-batch-size=4"]
-            command += ["--positive-view=zoom"] * (run.method == "va-opd")
-            command += [f"--teacher-hf-model={tiny_model(run.teacher, wide=True)}"] if run.teacher else []
-            commands.append(command + ["everything"] * (run in EXACT) + ["three_steps"] * (run in MORE))
+        root = tmp_path_factory.mktemp(f"x{processes}")
+        commands = [command_of(run, root / str(run)) for run in selected if run.processes == processes]
         assert train_each(processes, commands, root) == [None] * len(commands)
         return root
 
@@ -169,6 +173,8 @@ def folder_of(case, tiny_model, tmp_path_factory, request):
 
 @pytest.fixture(scope="module")
 def expected(case, tiny_model):
+    """expected(run, dtype) is what plain transformers gets. Runs that differ only in layout share it."""
+
     @cache
     def outcome(key, encoder, method, per_token, teacher, dtype):
         ours = case(*key)
@@ -180,12 +186,14 @@ def expected(case, tiny_model):
             ours = replace(ours, steps=[{row: [answer] for row in range(4)}] * 3)
         return parity.plain_outcome(ours, plain)
 
-    return lambda run, dtype=torch.float32: outcome(
-        run.case, run.encoder, run.method, "aggregation" in run.flags, run.teacher, dtype
-    )
+    def of_run(run, dtype=torch.float32):
+        per_token = "aggregation" in run.flags
+        return outcome(run.case, run.encoder, run.method, per_token, run.teacher, dtype)
+
+    return of_run
 
 
-@each(EXACT + MORE)
+@over(EXACT + MORE)
 def test_three_steps_agree_with_transformers(run, folder_of, expected, case):
     got, wanted = parity.run_outcome(folder_of(run)), expected(run)
     errors = parity.relative_errors(got, wanted)
@@ -199,7 +207,7 @@ def test_three_steps_agree_with_transformers(run, folder_of, expected, case):
         assert torch.tensor(moves).median() > 3 * TOLERANCE
 
 
-@each(EXACT)
+@over(EXACT)
 def test_logits_agree_with_transformers(run, folder_of, case):
     ours = case(*run.case)
     plain, got = PlainTrainer(ours.model, ours.data), torch.load(folder_of(run) / "logits.pt")
@@ -209,14 +217,14 @@ def test_logits_agree_with_transformers(run, folder_of, case):
         assert ((got[index] - wanted).norm(dim=1) / wanted.norm(dim=1)).max() < TOLERANCE
 
 
-@each(EXACT)
+@over(EXACT)
 def test_there_and_back_is_bit_exact(run, folder_of, case, tmp_path):
     source = load_file(case(*run.case).model / "model.safetensors")
     export(folder_of(run) / "iter_0000000", tmp_path / "hf")
     torch.testing.assert_close(load_file(tmp_path / "hf/model.safetensors"), source, rtol=0, atol=0)
 
 
-@each(BF16)
+@over(BF16)
 def test_bf16_is_as_close_to_float32_as_transformers_bf16(run, folder_of, expected):
     # Both are rounding noise, so they are alike only in size.
     outcomes = parity.run_outcome(folder_of(run)), expected(run, torch.bfloat16)

@@ -19,7 +19,7 @@ from megatron_opdv.verify.random_models import Size, write_random_model
 from tests.checkpoint.test_conversion import tensors_of
 from tests.processes import Forked, lines, train_each
 from tests.run.test_resume import assert_same_run
-from tests.training.test_parity import CP, EP, FULL, PP, SHARDED, TOLERANCE, TP
+from tests.training.layouts import CP, EP, FULL, PP, SHARDED, TOLERANCE, TP
 
 slow = pytest.mark.slow
 
@@ -73,25 +73,34 @@ class Balancing(PlainTrainer):
 
     def step(self, responses):
         groups = [self.router_logits(self.rows[row], group) for row, group in responses.items()]
-        total, loss, self.load = sum(each.shape[1] for each in groups), 0, 0
-        for logits in groups:  # [layers, tokens, experts]
+        step_tokens = sum(logits.shape[1] for logits in groups)
+        loss = 0
+        self.load = 0
+        for logits in groups:
+            _, tokens, experts = logits.shape
             counts = torch.zeros_like(logits).scatter_(2, logits.topk(2).indices, 1).sum(1)
-            shares, self.load = counts / counts.sum(1, keepdim=True), self.load + counts
-            loss += (shares * logits.softmax(-1).mean(1)).sum() * logits.shape[2] * logits.shape[1] / total
+            self.load = self.load + counts
+            shares = counts / counts.sum(1, keepdim=True)
+            loss += (shares * logits.softmax(-1).mean(1)).sum() * experts * tokens / step_tokens
         self.optimizer.zero_grad(set_to_none=False)
         (self.coefficient * loss).backward()
         self.optimizer.zero_grad = lambda **_: None  # so that the step adds to this gradient
         return super().step(responses)
 
     def router_logits(self, row, group):
-        prompt, seen = self.inputs(row["problem"], self.images(row["images"])), []
-        gates = (each for name, each in self.student.named_modules() if name.endswith("mlp.gate"))
-        hooks = [each.register_forward_hook(lambda _, __, out: seen.append(out[0])) for each in gates]
+        """[layers, tokens, experts], of the prompt once and of each distinct response."""
+        prompt = self.inputs(row["problem"], self.images(row["images"]))
+        by_layer = []
+        hooks = []
+        for name, module in self.student.named_modules():
+            if name.endswith("mlp.gate"):
+                hooks.append(module.register_forward_hook(lambda _, __, output: by_layer.append(output[0])))
         pieces = []
         for fed in dict.fromkeys(tuple(ids[:-1]) for ids in group):
-            seen.clear()
+            by_layer.clear()
             self.logits(self.student, prompt, [*fed, 0])
-            pieces.append(torch.stack(seen)[:, prompt["input_ids"].shape[1] * bool(pieces) :])
+            first = prompt["input_ids"].shape[1] if pieces else 0
+            pieces.append(torch.stack(by_layer)[:, first:])
         for hook in hooks:
             hook.remove()
         return torch.cat(pieces, 1)

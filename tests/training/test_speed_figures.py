@@ -1,6 +1,7 @@
 """`tokens_per_second` and `mfu`, against PyTorch's own count of the step's matrix products."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -39,16 +40,23 @@ for command in json.loads(sys.argv[1]):
 
 
 def counted(folder, commands, ranks):
-    """PyTorch's count, and what the run's own MFU implies."""
+    """Take one step of each command, a case with more flags.
+
+    Returns:
+        PyTorch's count of each step's operations, and the count that each run's own MFU implies.
+    """
     (folder / "count.py").write_text(COUNTER)
-    commands = [[*case.flags(folder / f"{ranks}-{i}"), *more] for i, (case, *more) in enumerate(commands)]
-    output = Forked(json.dumps(commands), ranks=ranks, script=folder / "count.py").ends()
-    steps = [lines(folder / f"{ranks}-{i}/metrics.jsonl")[0] for i in range(len(commands))]
-    for step in steps:
+    runs = [folder / f"{ranks}-{index}" for index in range(len(commands))]
+    flags = [[*case.flags(run), *more] for run, (case, *more) in zip(runs, commands, strict=True)]
+    output = Forked(json.dumps(flags), ranks=ranks, script=folder / "count.py").ends()
+    theirs = [int(count) for count in re.findall(r"^flops (\d+)", output, re.MULTILINE)]
+    ours = []
+    for run in runs:
+        (step,) = lines(run / "metrics.jsonl")
         fed = step["tokens/student"] + step["tokens/teacher"]
         assert step["tokens_per_second"] == pytest.approx(fed / step["time/step"])
-    theirs = [int(line[6:]) for line in output.splitlines() if line.startswith("flops ")]
-    return theirs, [step["mfu"] * step["time/step"] * ranks * 1e9 for step in steps]
+        ours.append(step["mfu"] * step["time/step"] * ranks * 1e9)
+    return theirs, ours
 
 
 def test_the_work_counted_is_the_work_done_whatever_the_layout(tiny_model, tmp_path):
@@ -71,17 +79,33 @@ def test_the_work_counted_is_the_work_done_whatever_the_layout(tiny_model, tmp_p
     )
 
 
-def test_the_log_line_has_them_and_an_unknown_peak_is_null(flags, tmp_path):
-    assert " tokens/s " in Forked("train", *flags(tmp_path, "--train-iters=1")).ends()
-    assert lines(tmp_path / "metrics.jsonl")[0]["mfu"] is None or torch.cuda.is_available()
+@pytest.mark.parametrize("peak_tflops", ["0.001", ""], ids=["given", "unknown"])
+def test_the_log_line_shows_the_recorded_figures_and_no_mfu_without_a_peak(flags, tmp_path, peak_tflops):
+    """No device has a known peak in float32."""
+    command = flags(tmp_path, "--train-iters=1", "--rollouts-per-prompt=2")
+    output = Forked("train", *command, environment={"OPDV_PEAK_TFLOPS": peak_tflops}).ends()
+    (step,) = lines(tmp_path / "metrics.jsonl")
+    assert f" {step['tokens_per_second']:,.0f} tokens/s " in output
+    if peak_tflops:
+        assert 0 < step["mfu"] < step["mfu/trainer"]
+        assert f" mfu {step['mfu']:.1%} " in output
+    else:
+        assert step["mfu"] is None and step["mfu/trainer"] is None
+        assert " mfu " not in output
 
 
-@pytest.mark.parametrize(
-    ("name", "peak"),
-    [("NVIDIA H100 80GB HBM3", 989e12), ("NVIDIA H100 PCIe", 756e12), ("NVIDIA A100-SXM4-80GB", 312e12),
-     ("NVIDIA L40", None), ("NVIDIA RTX A1000", None), ("NVIDIA GeForce RTX 4090 Laptop GPU", None)],
-)  # fmt: skip
-def test_peaks(monkeypatch, name, peak):
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
-    assert peak_flops(torch.device("cuda"), bf16=True) == peak
-    assert peak_flops(torch.device("cuda"), bf16=False) is None
+@pytest.mark.fast
+def test_a_card_does_not_get_the_peak_of_one_with_a_similar_name(monkeypatch):
+    def peak(name):
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
+        return peak_flops(torch.device("cuda"), bf16=True)
+
+    monkeypatch.delenv("OPDV_PEAK_TFLOPS", raising=False)
+    assert peak("NVIDIA H100 PCIe") < peak("NVIDIA H100 80GB HBM3")
+    for known, similar in [
+        ("NVIDIA L4", "NVIDIA L40"),
+        ("NVIDIA A100-SXM4-80GB", "NVIDIA RTX A1000"),
+        ("NVIDIA GeForce RTX 4090", "NVIDIA GeForce RTX 4090 Laptop GPU"),
+    ]:
+        assert peak(known) and peak(similar) is None
+    assert peak("NVIDIA L4") and peak_flops(torch.device("cuda"), bf16=False) is None

@@ -19,28 +19,34 @@ from megatron_opdv.training.planning.plan import plan_run
 
 
 def save_logits(trainer):
-    plan, world, model, found = trainer.plan, trainer.world, trainer.student.model, {}
+    """Write logits.pt: the student's logits [response tokens, vocabulary] of step 1, by row."""
+    world = trainer.world
+    model = trainer.student.model
+    local = {}
 
     def keep(pack, hidden):
         shard = hidden @ model.head_weight.T
         shards = [torch.empty_like(shard) for _ in range(world.dims.tensor.size())]
         dist.all_gather(shards, shard, group=world.dims.tensor)
-        logits = torch.cat(shards, 1)[:, : plan.source.vocab_size].cpu()
+        logits = torch.cat(shards, 1)[:, : trainer.plan.source.vocab_size].cpu()
         parts = logits.split([sum(job.group.lengths) for job in pack.jobs])
-        found.update({job.group.row.index: part for job, part in zip(pack.jobs, parts, strict=True)})
+        for job, part in zip(pack.jobs, parts, strict=True):
+            local[job.group.row.index] = part
 
     jobs = [Job(group, group.prompt) for group in trainer.rollouts.generate(1).groups]
     with torch.no_grad():
-        run_packs(model, trainer.vision, make_packs(jobs, model, plan.settings), keep)
-    whole = {row: part for each in world.all_gather(found) for row, part in each.items()}
+        run_packs(model, trainer.vision, make_packs(jobs, model, trainer.settings), keep)
+    by_row = {}
+    for rank_logits in world.all_gather(local):
+        by_row.update(rank_logits)
     if world.rank == 0:
-        torch.save(whole, plan.settings.save / "logits.pt")
+        torch.save(by_row, trainer.settings.save / "logits.pt")
 
 
 def save_pushed(trainer):
-    tensors = dict(
-        in_form(gather_tensors(trainer.student.model, lambda _: True), trainer.plan.source.expert_form)
-    )
+    """Write pushed.pt: the tensors that a push would send to the servers, which only rank 0 gathers."""
+    gathered = gather_tensors(trainer.student.model, lambda _: True)
+    tensors = dict(in_form(gathered, trainer.plan.source.expert_form))
     assert bool(tensors) == (trainer.world.rank == 0)
     if tensors:
         torch.save(tensors, trainer.settings.save / "pushed.pt")
@@ -64,6 +70,7 @@ def three_steps(trainer):
 
 
 def everything(trainer):
+    """The first logits, the checkpoint of step 0, and three steps."""
     save_logits(trainer)
     trainer.save(0)
     three_steps(trainer)
@@ -72,15 +79,23 @@ def everything(trainer):
 JOBS = {job.__name__: job for job in (save_logits, save_pushed, late_gathers, three_steps, everything)}
 
 
+def run_command(command):
+    """Train with these flags; or if the last word names one of JOBS, give that job the trainer."""
+    if command[-1] not in JOBS:
+        train(parse_settings(command))
+        return
+    *flags, job = command
+    with ExitStack() as stack:
+        plan, world = plan_run(parse_settings(flags), stack)
+        JOBS[job](Trainer(plan, world, stack))
+
+
 def main(folder):
+    """Run the commands of commands.json, and write each one's error message, or null, to errors.json."""
     errors = []
     for command in json.loads((folder / "commands.json").read_text()):
         try:
-            if command[-1] in JOBS:
-                with ExitStack() as stack:
-                    JOBS[command[-1]](Trainer(*plan_run(parse_settings(command[:-1]), stack), stack))
-            else:
-                train(parse_settings(command))
+            run_command(command)
             errors.append(None)
         except OpdvError as error:
             errors.append(str(error))
