@@ -43,7 +43,7 @@ class RunError(OpdvError):
 
 
 @contextmanager
-def blaming(where: str) -> Iterator[None]:
+def as_row_error(where: str) -> Iterator[None]:
     """Re-raise any OpdvError of the block as a RowError of the row at `where` (its file and line)."""
     try:
         yield

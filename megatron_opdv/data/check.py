@@ -14,7 +14,7 @@ from megatron_opdv.data.images import image_size
 from megatron_opdv.data.prompts import PromptBuilder, PromptShape
 from megatron_opdv.data.types import Row, RowSource, View
 from megatron_opdv.data.views import NO_ANSWER, NO_ZOOM, positive_sizes
-from megatron_opdv.errors import RowError, UserError, blaming
+from megatron_opdv.errors import RowError, UserError, as_row_error
 
 THREADS = 16  # more than the cores, because they mostly wait for the file system
 
@@ -77,7 +77,7 @@ class RowCheck:
             return CheckedRow(row.index, sizes, length=0)
 
         teacher_shape = None
-        with blaming(row.where):
+        with as_row_error(row.where):
             shape = self.prompts.shape(row.view(), [usable_size(size) for size in sizes])
             length = self.prompts.scaled_length(shape)
             self.require_length(length)

@@ -21,7 +21,7 @@ from megatron_opdv.data.sources.table import open_table
 from megatron_opdv.data.sources.text import SAVE_AS_UTF8, SPACE, TextFile
 from megatron_opdv.data.split_names import TRAINING, split_named
 from megatron_opdv.data.types import Row
-from megatron_opdv.errors import RowError, UserError
+from megatron_opdv.errors import OpdvError, RowError, UserError
 
 if TYPE_CHECKING:
     from megatron_opdv.data.sources.hf_datasets import DatasetRecords
@@ -195,7 +195,7 @@ def holds_rows(path: Path, column: Iterable[str] | None = None) -> bool:
     """
     try:
         names = open_rows(path, column=column).sample_values
-    except UserError:
+    except OpdvError:
         return False
     return Columns(column or ()).has_question(names)
 

@@ -11,7 +11,7 @@ from megatron_opdv.data.boxes import Size
 from megatron_opdv.data.check import CheckedRow, Fault, RowCheck, map_rows
 from megatron_opdv.data.types import IMAGE_MARK, Box, Row, RowSource, View
 from megatron_opdv.data.views import Sample, original_view
-from megatron_opdv.errors import blaming
+from megatron_opdv.errors import as_row_error
 
 ROLES = ("student", "positive", "negative")  # the names of a row's views, in order
 
@@ -112,7 +112,7 @@ def survey(
         views = build(row)
         if dump is not None:
             _dump_views(views, dump / str(row.index))
-        with blaming(row.where):
+        with as_row_error(row.where):
             lengths = check.view_lengths(views)
             # Rows that are too long count too, so that the table shows how far to raise the limit.
             for role, length in zip(ROLES, lengths, strict=False):

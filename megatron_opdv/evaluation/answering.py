@@ -14,7 +14,7 @@ from megatron_opdv.data.images import image_size
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import Prompt, Row, View
 from megatron_opdv.data.views import Sample, original_view
-from megatron_opdv.errors import RowError, UserError, blaming
+from megatron_opdv.errors import RowError, UserError, as_row_error
 from megatron_opdv.evaluation.output import Journal
 from megatron_opdv.evaluation.questions import Question, QuestionSet, SkipRow
 from megatron_opdv.rollout.protocol import Engine, Request, Sampling
@@ -35,7 +35,7 @@ def build_prompt(builder: PromptBuilder, view: View, where: str, longest: int) -
     Raises:
         RowError: If an image is bad, or the prompt is too long. It is never cut, so --on-bad-row decides.
     """
-    with blaming(where):
+    with as_row_error(where):
         length = builder.length(view)
         if length > longest:
             raise UserError(

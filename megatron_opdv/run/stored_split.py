@@ -13,7 +13,7 @@ import numpy as np
 from megatron_opdv.config.settings import split_shares
 from megatron_opdv.data.collection.row_set import RowSet, open_set
 from megatron_opdv.data.collection.split import RowSplit, divide_rows, row_keys
-from megatron_opdv.errors import UserError
+from megatron_opdv.errors import OpdvError, UserError
 from megatron_opdv.migrations.run_folder import read_run_config
 from megatron_opdv.migrations.split import split_by_order
 from megatron_opdv.storage import RUN_SPLIT, Record
@@ -117,5 +117,5 @@ def _reopen_rows(run: Path) -> RowSet | None:
     column = read_run_config(run)["settings"].get("column")
     try:
         return open_set(paths, column=column)
-    except UserError:
+    except OpdvError:
         return None

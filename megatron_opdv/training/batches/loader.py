@@ -11,7 +11,7 @@ from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import Prompt, Row, View
 from megatron_opdv.data.views import Sample, original_view, student_view
 from megatron_opdv.distributed.world import World
-from megatron_opdv.errors import RowError, blaming
+from megatron_opdv.errors import RowError, as_row_error
 from megatron_opdv.methods.base import Method
 from megatron_opdv.models.families.base import Family
 from megatron_opdv.rollout.protocol import Response
@@ -152,7 +152,7 @@ class Loader:
         checked = self._data.schedule.checked
         prompts = self._data.prompts
         sample = Sample(checked.rows[row_index])
-        with blaming(sample.row.where):
+        with as_row_error(sample.row.where):
             view = student_view(self._settings, prompts, sample, step)
             prompt = self.build(prompts, view, recurs=view == original_view(sample))
             checked.row_check.require_length(len(prompt.token_ids))
