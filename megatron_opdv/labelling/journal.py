@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 from megatron_opdv.labelling.drafts import Draft, load_photo
-from megatron_opdv.labelling.marks import line_width
 from megatron_opdv.labelling.photos import Entry, Remark
 from megatron_opdv.migrations.made_rows import upgrade_journal_entry
 from megatron_opdv.storage import Record, json_line, lock_or_refuse, read_lines
@@ -58,7 +57,7 @@ class Journal:
         for line, entry in zip(read_lines(self.path), self._source, strict=True):
             assert line.record
             photo = None if isinstance(entry, Remark) else entry
-            yield upgrade_journal_entry(line.record, photo, load_photo, line_width)
+            yield upgrade_journal_entry(line.record, photo, load_photo)
 
 
 @contextmanager

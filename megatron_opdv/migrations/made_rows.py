@@ -48,7 +48,6 @@ def upgrade_journal_entry(
     entry: Record,
     photo: Photo | None,
     load_photo: Callable[[Photo], Image],
-    line_width: Callable[[tuple[int, int]], int],
 ) -> Record:
     """Return a journal's entry in today's format.
 
@@ -59,7 +58,6 @@ def upgrade_journal_entry(
         entry: A line of the journal of an unfinished job.
         photo: The photo that the entry is about; None if the source could not read it.
         load_photo: Decodes a photo. It is called only for an entry of an earlier release.
-        line_width: Returns the width of the red line on an image of that size, in pixels.
     """
     if photo and photo.annotations:
         for row in entry["rows"]:
@@ -70,7 +68,8 @@ def upgrade_journal_entry(
     if not entry["rows"] or photo is None:
         return entry | {"keys": [], "split": None}
     image = load_photo(photo)
+    line_width = max(3, round(max(image.size) / 256))  # of the red box that the earlier release drew
     for row in entry["rows"]:
         if photo.annotations and "model_labelled" not in row:
-            row["bbox_margin"] = 2 * line_width(image.size)
+            row["bbox_margin"] = 2 * line_width
     return entry | {"keys": image_keys(image, photo.path.name), "split": photo.split}
