@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from megatron_opdv.checkpoint import model_copy
 from megatron_opdv.checkpoint.folders import Checkpoint
-from megatron_opdv.models.experts.forms import Stored
+from megatron_opdv.models.experts.forms import StoredTensor
 from megatron_opdv.models.lora.spec import Lora
 from megatron_opdv.storage import EXPORT_SPLIT_KEY
 
@@ -141,10 +141,10 @@ class _WeightReader:
 
     def _read_experts(self, names: list[str]) -> dict[str, Tensor]:
         """Cut tensors out of the checkpoint's stacks of experts, in the form that the source had."""
-        pieces_by_stack: dict[str, list[Stored]] = defaultdict(list)
+        pieces_by_stack: dict[str, list[StoredTensor]] = defaultdict(list)
         for name in names:
             entry = self.entries[name]
-            piece = Stored(name, tuple(entry["shape"]), **entry["part_of"])
+            piece = StoredTensor(name, tuple(entry["shape"]), **entry["part_of"])
             pieces_by_stack[f"{self._kind}/{piece.within}"].append(piece)
 
         tensors = {}

@@ -179,7 +179,7 @@ def _describe_tensors(source: HfModel, trainable: Trainable) -> tuple[Record, li
             tensor = open_tensor(name)
             entry = {"file": path.name, "shape": tensor.get_shape(), "dtype": tensor.get_dtype()}
             entries[name] = entry
-            if source.tied and name == "lm_head.weight":
+            if source.tied and name == trainable.family.hf_head:
                 entry["same_as"] = next(other for other in always_trained if "embed_tokens" in other)
                 continue
             if name not in always_trained:

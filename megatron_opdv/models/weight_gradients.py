@@ -13,7 +13,10 @@ from megatron_opdv.loss.products import accumulate_product
 
 
 def accumulate_weight_gradients(model: nn.Module) -> None:
-    """Turn it on for the linear layers of `model`, whose trained weights must have a `main_grad`."""
+    """Make the parallel linear layers of `model` add each weight's gradient straight into its `main_grad`.
+
+    Every trained weight must have that buffer, which Megatron's DDP gives it.
+    """
     if not hasattr(layers, "fused_weight_gradient_mlp_cuda"):
         layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=_add_weight_gradient)
     for module in model.modules():
@@ -22,4 +25,10 @@ def accumulate_weight_gradients(model: nn.Module) -> None:
 
 
 def _add_weight_gradient(inputs: Tensor, output_grad: Tensor, main_grad: Tensor) -> None:
-    accumulate_product(main_grad, output_grad.flatten(0, -2).T, inputs.flatten(0, -2))
+    """Add a weight's gradient to `main_grad`, [outputs, inputs], in place of Apex's kernel.
+
+    `inputs` is the layer's input, [..., inputs], and `output_grad` its output's gradient, [..., outputs].
+    """
+    inputs_by_token = inputs.flatten(0, -2)
+    grad_by_token = output_grad.flatten(0, -2)
+    accumulate_product(main_grad, grad_by_token.T, inputs_by_token)

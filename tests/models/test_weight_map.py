@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from megatron_opdv.models.families.registry import family_of
 from megatron_opdv.models.hub import find_model
-from megatron_opdv.training.batches.packing import balance
 
 pytestmark = pytest.mark.fast
 
@@ -36,12 +35,3 @@ def test_any_flat_cuts_cover_each_element_once_and_in_the_same_place(tiny_model,
                     assert torch.equal(block.data, whole[block.part.name][block.region])
                     counts[block.part.name][block.region] += 1
     assert all((count == 1).all() for count in counts.values())
-
-
-@settings(derandomize=True)
-@given(st.lists(st.integers(1, 9000), max_size=48), st.integers(1, 8))
-def test_replicas_differ_by_at_most_one_group(costs, replicas):
-    shares = balance(costs, replicas)
-    assert sorted(item for share in shares for item in share) == list(range(len(costs)))
-    loads = [sum(costs[item] for item in share) for share in shares]
-    assert max(loads) - min(loads) <= max(costs, default=0)

@@ -18,7 +18,7 @@ type Form = Literal["stacked", "transposed", "separate"]
 _STACK = re.compile(r"(?P<module>model\..*\.experts)\.(?P<projections>gate_up|down)_proj")
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     """A tensor of a file, and where it lies in one of ours."""
 
     name: str  # in the file
@@ -54,14 +54,14 @@ def form_of(shapes: Mapping[str, Shape], hidden: int) -> Form:
     return "transposed"
 
 
-def stored_as(part: Part, form: Form) -> list[Stored]:
+def stored_as(part: Part, form: Form) -> list[StoredTensor]:
     """Return the tensors in which files of this form hold one of ours. Only stacks of experts differ."""
     match = _STACK.fullmatch(part.name)
     if form == "stacked" or not match:
-        return [Stored(part.name, part.shape, within=part.name)]
+        return [StoredTensor(part.name, part.shape, within=part.name)]
     num_experts, outputs, inputs = part.shape
     if form == "transposed":
-        return [Stored(part.name, (num_experts, inputs, outputs), within=part.name, transposed=True)]
+        return [StoredTensor(part.name, (num_experts, inputs, outputs), within=part.name, transposed=True)]
 
     projections = match["projections"].split("_")
     rows = outputs // len(projections)
@@ -69,7 +69,9 @@ def stored_as(part: Part, form: Form) -> list[Stored]:
     for expert in range(num_experts):
         for index, projection in enumerate(projections):
             name = f"{match['module']}.{expert}.{projection}_proj.weight"
-            tensors.append(Stored(name, (rows, inputs), within=part.name, expert=expert, row=index * rows))
+            tensors.append(
+                StoredTensor(name, (rows, inputs), within=part.name, expert=expert, row=index * rows)
+            )
     return tensors
 
 

@@ -15,7 +15,7 @@ from megatron_opdv.training.planning.activations import Activations
 from megatron_opdv.training.planning.arguments import parse_settings
 from megatron_opdv.training.planning.workload import Workload
 from megatron_opdv.training.rollout_setup import max_sequences
-from tests.models.test_backbones import BACKBONES, true_config
+from tests.models.families.backbones import BACKBONES, true_config
 from tests.processes import ROOT, Forked
 
 RECIPES = {"Qwen3-VL-4B": "3vl_4b", "Qwen3-VL-8B": "3vl_8b", "Qwen3.5-4B": "35_4b", "Qwen3.5-9B": "35_9b"}

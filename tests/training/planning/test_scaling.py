@@ -19,7 +19,7 @@ from megatron_opdv.training.planning.arguments import parse_settings
 from megatron_opdv.training.planning.footprint import GIB, RESERVED, USABLE
 from megatron_opdv.training.planning.plan import plan_dry_run
 from tests.data.samples import check, noise, write_jsonl
-from tests.models.test_backbones import true_config
+from tests.models.families.backbones import true_config
 from tests.processes import Forked
 
 README_FLAGS = "--bf16", "--recompute-as-needed", "--lora-rank=16"

@@ -16,7 +16,7 @@ from megatron_opdv.models.hub import find_model, load_prompt_builder
 from megatron_opdv.verify import parity
 from megatron_opdv.verify.plain import PlainTrainer
 from megatron_opdv.verify.random_models import write_random_model
-from tests.models import added_family
+from tests.models.families import added_family
 from tests.processes import lines, train_each
 
 TOLERANCE = 1e-4

@@ -23,7 +23,7 @@ from megatron_opdv.models.layers.rotary import Rope
 from megatron_opdv.models.precision import params_dtype
 
 MODEL_TYPE = "gemma3"
-ENTRY = "tests.models.added_family:SmallGemma"
+ENTRY = "tests.models.families.added_family:SmallGemma"
 MAX_LENGTH = 65536
 
 
@@ -170,5 +170,5 @@ class SmallGemma(Family):
         return config, processor
 
 
-if __name__ != "tests.models.added_family":  # it runs as a plug-in
+if __name__ != "tests.models.families.added_family":  # it runs as a plug-in
     FAMILIES[MODEL_TYPE] = ENTRY

@@ -1,96 +1,20 @@
-"""The Qwen backbones, built without weights, and the real SmolVLMs.
-
-The Qwen configs were not downloaded. Their figures are those that torchtitan, slime and Megatron-Bridge
-record, and they give the parameter counts that are published for the checkpoints.
-"""
-
-from datetime import timedelta
+"""The Qwen backbones, built without weights, and the real SmolVLMs."""
 
 import pytest
 import torch
-import torch.distributed as dist
 import transformers as hf
-from megatron.core import parallel_state
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_submodules
 from PIL import Image
 
 from megatron_opdv.config.layout import Layout
-from megatron_opdv.distributed.world import World
 from megatron_opdv.models.families.registry import family_of
 from megatron_opdv.models.hub import find_model
 from megatron_opdv.models.vlm import VisionLanguageModel
 from megatron_opdv.models.weight_map import local_name
 from megatron_opdv.verify.cases import write_case
 from megatron_opdv.verify.plain import PlainTrainer
+from tests.models.families.backbones import BACKBONES, true_config
 from tests.processes import Forked, lines, train_each
-
-SMALL_EYE = {
-    "depth": 24,
-    "hidden_size": 1024,
-    "intermediate_size": 4096,
-    "deepstack_visual_indexes": [5, 11, 17],
-}
-LARGE_EYE = {
-    "depth": 27,
-    "hidden_size": 1152,
-    "intermediate_size": 4304,
-    "deepstack_visual_indexes": [8, 16, 24],
-}
-QWEN3 = {
-    "num_hidden_layers": 36,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "vocab_size": 151936,
-}
-QWEN35 = {
-    "num_hidden_layers": 32,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "vocab_size": 248320,
-}
-A3B = {
-    "num_hidden_layers": 48,
-    "num_key_value_heads": 4,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 768,
-}
-A22B = A3B | {"num_hidden_layers": 94, "num_attention_heads": 64, "moe_intermediate_size": 1536}
-A3B_35 = {
-    "num_hidden_layers": 40,
-    "num_key_value_heads": 2,
-    "num_experts": 256,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 512,
-    "shared_expert_intermediate_size": 512,
-}
-BACKBONES = {
-    "Qwen3-VL-4B": (hf.Qwen3VLConfig, QWEN3, 2560, 9728, SMALL_EYE, True, 4_437_815_808),
-    "Qwen3-VL-8B": (hf.Qwen3VLConfig, QWEN3, 4096, 12288, LARGE_EYE, False, 8_767_123_696),
-    "Qwen3.5-4B": (hf.Qwen3_5Config, QWEN35, 2560, 9216, SMALL_EYE, True, 4_539_265_536),
-    "Qwen3.5-9B": (hf.Qwen3_5Config, QWEN35, 4096, 12288, LARGE_EYE, False, 9_409_813_744),
-    "Qwen3-VL-30B-A3B": (hf.Qwen3VLMoeConfig, QWEN3 | A3B, 2048, 6144, LARGE_EYE, False, 31_070_754_032),
-    "Qwen3-VL-235B-A22B": (hf.Qwen3VLMoeConfig, QWEN3 | A22B, 4096, 12288, LARGE_EYE, False, 235_670_022_896),
-    "Qwen3.5-35B-A3B": (hf.Qwen3_5MoeConfig, QWEN35 | A3B_35, 2048, None, LARGE_EYE, False, 35_107_181_936),
-}
-
-
-def true_config(name):
-    kind, text, hidden, ffn, vision, tied, _ = BACKBONES[name]
-    return kind(
-        text_config=text | {"hidden_size": hidden} | ({"intermediate_size": ffn} if ffn else {}),
-        vision_config=vision | {"out_hidden_size": hidden},
-        tie_word_embeddings=tied,
-    )
-
-
-@pytest.fixture(scope="module")
-def dims():
-    yield World(Layout(), timedelta(minutes=5)).dims
-    parallel_state.destroy_model_parallel()
-    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("name", BACKBONES)
@@ -100,8 +24,8 @@ def test_every_tensor_maps_both_ways(name, dims):
     with torch.device("meta"):
         theirs = dict(hf.AutoModelForImageTextToText.from_config(config).named_parameters())
         ours = VisionLanguageModel(family, Layout(), dims)
-    assert sum(each.numel() for each in ours.parameters()) == BACKBONES[name][-1]
-    assert sum(each.numel() for each in theirs.values()) == BACKBONES[name][-1]
+    assert sum(each.numel() for each in ours.parameters()) == BACKBONES[name].parameters
+    assert sum(each.numel() for each in theirs.values()) == BACKBONES[name].parameters
     rules = [
         rule
         for rule, parameter in ours.mapped_parameters()
