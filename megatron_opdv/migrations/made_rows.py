@@ -61,7 +61,7 @@ def upgrade_journal_entry(
     """
     if photo and photo.annotations:
         for row in entry["rows"]:
-            if "model_labelled" not in row:
+            if "answer" in row and "model_labelled" not in row:
                 row.setdefault("category", row["answer"])
     if "keys" in entry:
         return entry
