@@ -4,9 +4,9 @@ import argparse
 import gc
 import shutil
 from collections.abc import Sequence
-from itertools import product
 from pathlib import Path
 
+from megatron_opdv.bench.tables import table_head, table_row
 from megatron_opdv.data.collection.row_set import open_set
 from megatron_opdv.data.sets.demo import write_demo
 from megatron_opdv.errors import RunError, UserError
@@ -18,15 +18,63 @@ from megatron_opdv.training.loop import train
 from megatron_opdv.training.planning.arguments import parse_settings
 from megatron_opdv.training.vision import FeatureCache
 
-_DEMO = """--hf-model HuggingFaceTB/SmolVLM-256M-Instruct --max-pixels 262144 --max-response-length 8
+type Validation = dict[int, Record]  # one validation's records, by row
+
+_DEMO_FLAGS = """--hf-model HuggingFaceTB/SmolVLM-256M-Instruct --max-pixels 262144 --max-response-length 8
 --train-iters 6 --global-batch-size 3 --lr 4e-5 --lr-warmup-iters 0 --lr-decay-style linear"""
-_BUDGET = Path(__file__).with_name("methods.yaml")  # examples/own_data.sh reads it too
-# Each line is a name and the trainer's flags; slurm/tables.sh reads them too.
-_LINES = Path(__file__).with_name("tables.txt").read_text().splitlines()
-RUNS = {name: flags for name, *flags in map(str.split, _LINES)}
+_BUDGET_FILE = Path(__file__).with_name("methods.yaml")  # examples/own_data.sh reads it too
+_RUNS_FILE = Path(__file__).with_name("tables.txt")  # slurm/tables.sh reads it too
+_FEATURE_CACHE_MB = 4096
+
+
+def _read_runs() -> dict[str, list[str]]:
+    """Return the trainer's flags of each method or ablation. A line of the file is a name, then its flags."""
+    runs = {}
+    for line in _RUNS_FILE.read_text().splitlines():
+        name, *flags = line.split()
+        runs[name] = flags
+    return runs
+
+
+RUNS = _read_runs()
 
 
 def main(argv: Sequence[str]) -> None:
+    """Train each of the chosen runs with each seed, and print a row of held-out accuracy as each ends."""
+    args, trainer_flags = _parse(argv)
+    data = args.data or args.output / "data"
+    if not args.data:
+        write_demo(data)
+    cache = FeatureCache(_FEATURE_CACHE_MB)  # all runs have the same frozen encoder and images
+    comparison_title = f"less {args.runs[0]}'s, on the same rows"
+    print(table_head("run", "seed", "before", "after", "95% interval", comparison_title))
+
+    baselines: dict[int, Validation] = {}  # by seed, the first run's last validation
+    for name in args.runs:
+        for seed in args.seeds:
+            run = args.output / f"{name}-{seed}"
+            flags = [
+                *_recipe(name, own_data=bool(args.data)),
+                f"--seed={seed}",
+                f"--save={run}",
+                f"--data-path={data}/train.jsonl",
+                f"--valid-data-path={data}/test.jsonl",
+                "--save-interval=999",
+                "--on-worse=continue",
+                *trainer_flags,
+            ]
+            _train_once(run, flags, cache)
+            before, after = first_and_last_validation(run)
+            difference = _difference(baselines[seed], after) if seed in baselines else ""
+            baselines.setdefault(seed, after)
+            row = table_row(
+                name, seed, _percent_right(before), _percent_right(after), _interval(after), difference
+            )
+            print(row, flush=True)
+
+
+def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Return the benchmark's own arguments, and the others, which go to the trainer."""
     parser = argparse.ArgumentParser(
         prog="opdv bench methods",
         description=__doc__,
@@ -44,37 +92,29 @@ def main(argv: Sequence[str]) -> None:
     )
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[1234])
-    args, extra = parser.parse_known_args(argv)
-    data = args.data or args.output / "data"
-    if not args.data:
-        write_demo(data)
-    cache = FeatureCache(4096)  # all runs have the same frozen encoder and images
-    print(f"| run | seed | before | after | 95% interval | less {args.runs[0]}'s, on the same rows |")
-    print("| --- " * 6 + "|")
-    first: dict[int, dict[int, Record]] = {}
-    for name, seed in product(args.runs, args.seeds):
-        run = args.output / f"{name}-{seed}"
-        flags = [*_recipe(name, bool(args.data)), f"--seed={seed}", f"--save={run}"]
-        flags += [f"--data-path={data}/train.jsonl", f"--valid-data-path={data}/test.jsonl"]
-        _train_once(run, [*flags, "--save-interval=999", "--on-worse=continue", *extra], cache)
-        before, after = first_and_last_validation(run)
-        print(f"| {name} | {seed} | {_cells(before, after, first.setdefault(seed, after))} |", flush=True)
+    return parser.parse_known_args(argv)
 
 
 def _recipe(name: str, own_data: bool) -> list[str]:
+    """Return the trainer's flags for the run `name`: the budget for own rows or the demo, then its own."""
     if not own_data:
-        return [*_DEMO.split(), *RUNS[name]]
-    rollouts = [] if name == "sft" else ["--rollouts-per-prompt=4"]
-    precision = ["--bf16"] if has_fast_bf16() else []
-    return [f"--config={_BUDGET}", *rollouts, *precision, *RUNS[name]]
+        return [*_DEMO_FLAGS.split(), *RUNS[name]]
+    flags = [f"--config={_BUDGET_FILE}"]
+    if name != "sft":  # which samples nothing
+        flags.append("--rollouts-per-prompt=4")
+    if has_fast_bf16():
+        flags.append("--bf16")
+    return flags + RUNS[name]
 
 
 def _train_once(run: Path, flags: list[str], cache: FeatureCache) -> None:
+    """Train to the end in the folder `run`, unless it has finished, and delete its checkpoints."""
     settings = parse_settings(flags)
     if (run / "finished").exists():
         # A finished run is reused, so it must have been trained on these rows.
-        rows = open_set(settings.data_path, settings.box_format, settings.column).fingerprint
-        if RUN_FOLDER.read(run / "config.json")["identity"]["data_path"] != rows:
+        rows = open_set(settings.data_path, settings.box_format, settings.column)
+        identity = RUN_FOLDER.read(run / "config.json")["identity"]
+        if identity["data_path"] != rows.fingerprint:
             raise UserError(f"--output: {run} was trained on other rows. Choose another folder.")
         return
     train(settings, cache)
@@ -85,10 +125,22 @@ def _train_once(run: Path, flags: list[str], cache: FeatureCache) -> None:
         shutil.rmtree(checkpoint)  # over 2 GB each
 
 
-def _cells(before: dict[int, Record], after: dict[int, Record], first: dict[int, Record]) -> str:
-    shares = " | ".join(f"{100 * (accuracy([*each.values()]) or 0):.0f}" for each in (before, after))
-    low, high = wilson(sum(each["correct"] for each in after.values()), len(after))
-    both = sorted(first.keys() & after.keys())
-    gap = paired([first[row]["correct"] for row in both], [after[row]["correct"] for row in both])
-    against = f"{100 * gap.difference:+.0f} ({100 * gap.low:+.0f} to {100 * gap.high:+.0f})"
-    return f"{shares} | {100 * low:.0f} to {100 * high:.0f} | {'' if first is after else against}"
+def _percent_right(validation: Validation) -> str:
+    share = accuracy(list(validation.values())) or 0
+    return f"{100 * share:.0f}"
+
+
+def _interval(validation: Validation) -> str:
+    """Return the 95% interval of a validation's accuracy, in percent."""
+    right = sum(record["correct"] for record in validation.values())
+    low, high = wilson(right, len(validation))
+    return f"{100 * low:.0f} to {100 * high:.0f}"
+
+
+def _difference(baseline: Validation, validation: Validation) -> str:
+    """Return the accuracy minus the baseline's on the rows of both, in points, with its interval."""
+    rows = sorted(baseline.keys() & validation.keys())
+    baseline_correct = [baseline[row]["correct"] for row in rows]
+    correct = [validation[row]["correct"] for row in rows]
+    change = paired(baseline_correct, correct)
+    return f"{100 * change.difference:+.0f} ({100 * change.low:+.0f} to {100 * change.high:+.0f})"

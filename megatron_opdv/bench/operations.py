@@ -21,17 +21,21 @@ class OperationCounter(TorchDispatchMode):
         self.count = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **kwargs or {})
-        makes_new_memory = _addresses(result) - _addresses((args, kwargs))
-        if op._schema.is_mutable or (makes_new_memory and "empty" not in op.__name__):
+        result = op(*args, **(kwargs or {}))
+        new_storages = _storage_addresses(result) - _storage_addresses((args, kwargs))
+        fills_new_tensor = bool(new_storages) and "empty" not in op.__name__
+        if op._schema.is_mutable or fills_new_tensor:
             self.count += 1
         return result
 
 
 def operations_per_layer(engine: EmbeddedEngine, request: Request) -> float:
-    """In a pass over one token of eight responses. A function that a GPU compiles counts as one."""
+    """Return the mean operations a layer in one decoding pass, over one token of eight responses.
+
+    A function that a GPU compiles counts as one operation.
+    """
     counter = OperationCounter()
-    counts = []  # before and after the layers, in each pass
+    counts = []  # the counter's value before and after the layers, in each pass
 
     def count_as_one(function: Compiled, *rows: Tensor, **constants: Any) -> tuple[Tensor, ...]:
         before = counter.count
@@ -49,8 +53,10 @@ def operations_per_layer(engine: EmbeddedEngine, request: Request) -> float:
         counter,
     ):
         engine.generate([request], Sampling(n=8, max_tokens=4))
-    return (counts[-1] - counts[-2]) / len(layers)
+    before_layers, after_layers = counts[-2:]  # of the last pass
+    return (after_layers - before_layers) / len(layers)
 
 
-def _addresses(values: Any) -> set[int]:
+def _storage_addresses(values: Any) -> set[int]:
+    """Return the addresses of the storages of all tensors in a nested structure."""
     return {leaf.untyped_storage().data_ptr() for leaf in tree_leaves(values) if isinstance(leaf, Tensor)}

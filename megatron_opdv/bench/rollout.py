@@ -31,38 +31,49 @@ from megatron_opdv.verify.cases import ImageSize
 from megatron_opdv.verify.plain_inputs import load_plain_model, model_inputs
 from megatron_opdv.verify.random_models import write_random_model
 
-_SHORT_LENGTH = 4  # tokens; a rollout this long has already passed its prompts and captured its graph
+_SHORT_LENGTH = 4  # tokens; a rollout this long has already done its prefill and captured its graph
 _BASELINE_PROMPTS = 2  # `generate` takes one at a time, so more would not change its rate
 # Not cuDNN's, which would plan again at every token.
 _BASELINE_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Speed(NamedTuple):
-    responses: int
+    """The sampler's speed on one batch of prompts."""
+
+    responses: int  # decoded together
     token_seconds: float  # for one token of all the responses
-    floor_seconds: float
-    tokens_per_second: float  # with the pass over the prompts
-    baseline_tokens_per_second: float
+    floor_seconds: float  # to read the weights and caches that one such token needs
+    tokens_per_second: float  # with the prefill
+    baseline_tokens_per_second: float  # of transformers' `generate`
 
 
 def main(argv: Sequence[str]) -> None:
+    """Print the sampler's speed, operations and memory on a random model of each chosen family."""
     parser = argparse.ArgumentParser(prog="opdv bench rollout", description=__doc__)
     parser.add_argument("--family", choices=SHAPES, nargs="+", default=list(SHAPES))
     parser.add_argument("--prompts", type=positive_int, default=16, help="default: 16")
     args = parser.parse_args(argv)
     for family in args.family:
+        shape = SHAPES[family]
         with tempfile.TemporaryDirectory() as scratch:
-            size, image, crop = SHAPES[family]
-            model = write_random_model(Path(scratch), family, tied=True, size=size)
-            print(f"{family}: {describe(measure_speed(model, [image] * args.prompts))}", flush=True)
+            model = write_random_model(Path(scratch), family, tied=True, size=shape.size)
+            speed = measure_speed(model, [shape.image] * args.prompts)
+            print(f"{family}: {describe(speed)}", flush=True)
+
             engine = load_engine(find_model(model), prefers_bf16())
-            operations = operations_per_layer(engine, _requests(model, [crop])[0])
-            print(f"  {operations:.1f} operations a layer in decoding", flush=True)
-            print(f"  {_memory(model, image)}", flush=True)
+            (request,) = _requests(model, [shape.crop])
+            print(f"  {operations_per_layer(engine, request):.1f} operations a layer in decoding", flush=True)
+            print(f"  {_describe_memory(model, shape.image)}", flush=True)
 
 
 def measure_speed(model: Path, images: Sequence[ImageSize], length: int = RESPONSE_LENGTH) -> Speed:
-    """Draw responses of `length` tokens, eight for each image."""
+    """Time the embedded sampler and transformers' `generate`.
+
+    Args:
+        model: A Hugging Face folder.
+        images: The size of each prompt's image. Each prompt gets eight responses.
+        length: The tokens of every response.
+    """
     device = prepare()
     source = find_model(model)
     vars(source)["end_ids"] = (-1,)  # so that no response ends early
@@ -73,54 +84,65 @@ def measure_speed(model: Path, images: Sequence[ImageSize], length: int = RESPON
         return seconds(partial(engine.generate, requests, Sampling(RESPONSES, tokens)), device)
 
     rollout_seconds(_SHORT_LENGTH)  # compiles
-    short = rollout_seconds(_SHORT_LENGTH)
-    whole = rollout_seconds(length)
-    floor = _bytes_per_token(engine, requests, length) / _bytes_per_second(device)
+    short_seconds = rollout_seconds(_SHORT_LENGTH)
+    full_seconds = rollout_seconds(length)
+    floor_seconds = _bytes_per_token(engine, requests, length) / _bytes_per_second(device)
     engine.close()
 
     responses = RESPONSES * len(requests)
     return Speed(
         responses=responses,
-        token_seconds=(whole - short) / (length - _SHORT_LENGTH),
-        floor_seconds=floor,
-        tokens_per_second=responses * length / whole,
+        token_seconds=(full_seconds - short_seconds) / (length - _SHORT_LENGTH),
+        floor_seconds=floor_seconds,
+        tokens_per_second=responses * length / full_seconds,
         baseline_tokens_per_second=_baseline_rate(model, requests[:_BASELINE_PROMPTS], length),
     )
 
 
 def describe(speed: Speed) -> str:
+    """Put the result of `measure_speed` into one line."""
+    over_floor = speed.token_seconds / speed.floor_seconds
+    speedup = speed.tokens_per_second / speed.baseline_tokens_per_second
     return (
         f"{1000 * speed.token_seconds:.1f} ms a token for {speed.responses} responses, "
-        f"{speed.token_seconds / speed.floor_seconds:.1f}x the floor of {1000 * speed.floor_seconds:.1f} ms; "
-        f"{speed.tokens_per_second:,.0f} tokens/s in all, "
-        f"{speed.tokens_per_second / speed.baseline_tokens_per_second:.1f}x transformers' generate"
+        f"{over_floor:.1f}x the floor of {1000 * speed.floor_seconds:.1f} ms; "
+        f"{speed.tokens_per_second:,.0f} tokens/s in all, {speedup:.1f}x transformers' generate"
     )
 
 
 def _requests(model: Path, images: Sequence[ImageSize]) -> list[Request]:
+    """Return a request for each image size. Requests of one size share a prompt."""
     builder = load_prompt_builder(model)
     picture = Image.radial_gradient("L").convert("RGB")
-    prompts = {size: builder.build(View(QUESTION, (picture.resize(size),))) for size in set(images)}
+    prompts = {}
+    for size in set(images):
+        view = View(QUESTION, (picture.resize(size),))
+        prompts[size] = builder.build(view)
     return [Request(prompts[size], seed=row, row=row) for row, size in enumerate(images)]
 
 
 def _bytes_per_token(engine: EmbeddedEngine, requests: Sequence[Request], length: int) -> float:
-    """Halfway through the responses. A recurrent state is written as well as read."""
+    """Return the bytes that one decoding pass must move, halfway through responses of `length` tokens."""
     model = engine.model
-    weights = sum(weight.nbytes for weight in model.decoder.parameters()) + model.head_weight.nbytes
+    weight_bytes = sum(weight.nbytes for weight in model.decoder.parameters()) + model.head_weight.nbytes
     size = CacheSize.of(model.family, Layout(bf16=model.config.bf16))
-    caches = sum(size.group(len(request.prompt.token_ids), RESPONSES, length // 2) for request in requests)
-    return weights + caches + size.state * RESPONSES * len(requests)
+    cache_bytes = 0.0
+    for request in requests:
+        cache_bytes += size.group(len(request.prompt.token_ids), RESPONSES, length // 2)
+    written_bytes = size.state * RESPONSES * len(requests)  # a recurrent state is written as well as read
+    return weight_bytes + cache_bytes + written_bytes
 
 
 def _bytes_per_second(device: torch.device) -> float:
-    """How fast the device sums a tensor that is far larger than its caches."""
-    tensor = torch.ones(2**28 if device.type == "cuda" else 2**26, device=device)
-    return tensor.nbytes / min(seconds(tensor.sum, device) for _ in range(5))
+    """Return the device's memory bandwidth: how fast it sums a tensor far larger than its caches."""
+    elements = 2**28 if device.type == "cuda" else 2**26
+    tensor = torch.ones(elements, device=device)
+    best_seconds = min(seconds(tensor.sum, device) for _ in range(5))
+    return tensor.nbytes / best_seconds
 
 
 def _baseline_rate(model: Path, requests: Sequence[Request], length: int) -> float:
-    """The tokens a second of transformers' `generate`."""
+    """Return the tokens a second of transformers' `generate`, on responses of `length` tokens."""
     device = prepare()
     plain = load_plain_model(find_model(model), device, prefers_bf16())
 
@@ -135,20 +157,26 @@ def _baseline_rate(model: Path, requests: Sequence[Request], length: int) -> flo
                 max_new_tokens=tokens,
             )
 
-    generate(requests[0], 1, 2)
-    taken = sum(seconds(partial(generate, request, RESPONSES, length), device) for request in requests)
-    return len(requests) * RESPONSES * length / taken
+    generate(requests[0], responses=1, tokens=2)  # warms up
+    total_seconds = 0.0
+    for request in requests:
+        total_seconds += seconds(partial(generate, request, RESPONSES, length), device)
+    return len(requests) * RESPONSES * length / total_seconds
 
 
-def _memory(model: Path, image: ImageSize) -> str:
-    source, device, sampling = find_model(model), prepare(), Sampling(RESPONSES, 8)
-    requests, bf16 = _requests(model, [image] * 8), prefers_bf16()
+def _describe_memory(model: Path, image: ImageSize) -> str:
+    """Measure the sampler's peak memory as the prompts outgrow its cache budget, and put it into one line."""
+    device = prepare()
+    source = find_model(model)
+    bf16 = prefers_bf16()
+    requests = _requests(model, [image] * 8)
+    sampling = Sampling(RESPONSES, max_tokens=8)
     size = CacheSize.of(family_of(source.config), Layout(bf16=bf16))
-    engine = load_engine(
-        source, bf16, 2 * size.group(len(requests[0].prompt.token_ids), sampling.n, sampling.max_tokens)
-    )
-    peaks = (
-        peak_bytes(partial(engine.generate, requests[:count], sampling), device) for count in (1, 2, 4, 8)
-    )
-    figures = ", ".join(f"{each / 2**20:.0f}" for each in peaks)
-    return f"with a budget of two groups, 1, 2, 4 and 8 prompts peak at {figures} MiB"
+    group_bytes = size.group(len(requests[0].prompt.token_ids), sampling.n, sampling.max_tokens)
+    engine = load_engine(source, bf16, 2 * group_bytes)
+
+    peaks = []
+    for count in (1, 2, 4, 8):
+        peak = peak_bytes(partial(engine.generate, requests[:count], sampling), device)
+        peaks.append(f"{peak / 2**20:.0f}")
+    return f"with a budget of two groups, 1, 2, 4 and 8 prompts peak at {', '.join(peaks)} MiB"

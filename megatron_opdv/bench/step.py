@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,18 +21,31 @@ from megatron_opdv.training.loop import Trainer
 from megatron_opdv.training.meter import PHASES
 from megatron_opdv.training.planning.arguments import parse_settings
 from megatron_opdv.training.planning.plan import plan_run
-from megatron_opdv.verify.cases import Case, random_responses, write_case
+from megatron_opdv.verify.cases import Case, ImageSize, random_responses, write_case
 from megatron_opdv.verify.plain import PlainTrainer
 from megatron_opdv.verify.random_models import Size, write_random_model
 
-RESPONSES, RESPONSE_LENGTH = 8, 141
+# The paper's responses to one prompt, and their tokens.
+RESPONSES = 8
+RESPONSE_LENGTH = 141
 QUESTION = "<image>What is it?"
 
 # A tenth of a 4B model's width. Head, layers and encoder keep their shares of its parameters and of its work.
 _QWEN3_VL = Size(
-    vocab=2560, hidden=256, ffn=976, layers=6, heads=6, kv_heads=2, head_dim=64,
-    vision_hidden=64, vision_ffn=256, vision_layers=2, vision_heads=1, deepstack=(0,), max_pixels=2**20,
-)  # fmt: skip
+    vocab=2560,
+    hidden=256,
+    ffn=976,
+    layers=6,
+    heads=6,
+    kv_heads=2,
+    head_dim=64,
+    vision_hidden=64,
+    vision_ffn=256,
+    vision_layers=2,
+    vision_heads=1,
+    deepstack=(0,),
+    max_pixels=2**20,
+)
 _QWEN3_5 = replace(
     _QWEN3_VL,
     vocab=6144,
@@ -59,17 +72,27 @@ _SMOLVLM = replace(
 # With the true numbers of experts, and their true width beside the model's.
 _QWEN3_VL_MOE = replace(_QWEN3_VL, experts=128, chosen_experts=8, expert_ffn=96, dense_layers=())
 _QWEN3_5_MOE = replace(_QWEN3_5, experts=256, chosen_experts=8, expert_ffn=64, shared_ffn=64, layers=4)
-# Each family's model, and the image and crop that make prompts of about 3,366 and 289 tokens.
+
+
+class Shape(NamedTuple):
+    """A family's random model, with the images that give it the paper's prompt lengths."""
+
+    size: Size
+    image: ImageSize  # makes a student's prompt of about 3,366 tokens
+    crop: ImageSize  # makes a teacher's prompt of about 289 tokens
+
+
 SHAPES = {
-    "smolvlm": (_SMOLVLM, (512, 384), (128, 128)),
-    "qwen3_vl": (_QWEN3_VL, (592, 360), (184, 88)),
-    "qwen3_5": (_QWEN3_5, (632, 336), (136, 112)),
-    "qwen3_vl_moe": (_QWEN3_VL_MOE, (592, 360), (184, 88)),
-    "qwen3_5_moe": (_QWEN3_5_MOE, (632, 336), (136, 112)),
+    "smolvlm": Shape(_SMOLVLM, image=(512, 384), crop=(128, 128)),
+    "qwen3_vl": Shape(_QWEN3_VL, image=(592, 360), crop=(184, 88)),
+    "qwen3_5": Shape(_QWEN3_5, image=(632, 336), crop=(136, 112)),
+    "qwen3_vl_moe": Shape(_QWEN3_VL_MOE, image=(592, 360), crop=(184, 88)),
+    "qwen3_5_moe": Shape(_QWEN3_5_MOE, image=(632, 336), crop=(136, 112)),
 }
 
 
 def main(argv: Sequence[str]) -> None:
+    """Time a step on a random model of each chosen family, and print the results."""
     parser = argparse.ArgumentParser(prog="opdv bench step", description=__doc__)
     parser.add_argument("--family", choices=SHAPES, nargs="+", default=list(SHAPES))
     parser.add_argument("--vision-encoder", choices=["shared", "trained"], default="shared")
@@ -86,63 +109,94 @@ def main(argv: Sequence[str]) -> None:
 
 @contextmanager
 def trainer_for(case: Case, run: Path, *flags: str) -> Iterator[Trainer]:
+    """Give a trainer that is ready to step through `case`, with its run folder at `run` and further flags."""
+    settings = parse_settings([*case.flags(run), *flags])
     with ExitStack() as stack:
-        yield Trainer(*plan_run(parse_settings([*case.flags(run), *flags]), stack), stack)
+        yield Trainer(*plan_run(settings, stack), stack)
 
 
 def measure(family: str, encoder: str, repeats: int, profile: bool) -> dict[str, Any]:
-    size, image, crop = SHAPES[family]
-    # The first step warms both sides up, on the small crop and one response.
-    steps = [{1: random_responses([RESPONSE_LENGTH], 0)}]
-    steps += [{0: random_responses([RESPONSE_LENGTH] * RESPONSES, seed)} for seed in range(1, repeats + 2)]
-    tiled = family == "smolvlm"
+    """Time our step and the plain implementation's, in turns on the same responses.
+
+    Args:
+        family: A key of SHAPES.
+        encoder: The value of the trainer's --vision-encoder.
+        repeats: The number of timed steps.
+        profile: Whether to print the slowest operations of one more step of ours.
+
+    Returns:
+        The median seconds of both sides and their ratio; and from the last timed step, the tokens of the
+        prompts, the trust fraction and each phase's share of our time.
+    """
+    flags = ["--vision-encoder", encoder, "--lr-warmup-iters", "0", "--max-prompt-length", "9999"]
+    if family == "smolvlm":  # a crop gets one tile
+        flags += ["--teacher-max-pixels", str(SHAPES[family].size.tile ** 2)]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        model = write_random_model(folder / "model", family, tied=True, size=size)
-        case = write_case(
-            folder / "data", model, [(QUESTION, [image], [crop]), (QUESTION, [crop], [crop])], steps
-        )
-        flags = ["--vision-encoder", encoder, "--lr-warmup-iters", "0", "--max-prompt-length", "9999"]
-        with trainer_for(
-            case, folder / "run", *flags, *["--teacher-max-pixels", str(size.tile**2)] * tiled
-        ) as ours:
-            device, plan = ours.world.device, ours.plan
+        case = _write_case(folder, family, repeats)
+        with trainer_for(case, folder / "run", *flags) as trainer:
+            device = trainer.world.device
             plain = PlainTrainer(
-                model,
+                case.model,
                 case.data,
                 train_encoder=encoder == "trained",
                 device=device.type,
-                teacher_image_options=plan.data.teacher_prompts.processor_kwargs,
-                lr=ours.settings.lr,
+                teacher_image_options=trainer.plan.data.teacher_prompts.processor_kwargs,
+                lr=trainer.settings.lr,
             )
-            timed = []
-            for step, responses in enumerate(steps[:-1], start=1):
-                plain_s = seconds(partial(plain.step, responses), device)
-                timed.append((seconds(partial(ours.step, step), device), plain_s))
+            plain_times = []
+            our_times = []
+            for step, responses in enumerate(case.steps[:-1], start=1):
+                plain_times.append(seconds(partial(plain.step, responses), device))
+                our_times.append(seconds(partial(trainer.step, step), device))
             if profile:
-                with torch.profiler.profile() as profiler:
-                    ours.step(len(steps))
-                order = "self_cpu_time_total" if device.type == "cpu" else "self_device_time_total"
-                print(profiler.key_averages().table(sort_by=order, row_limit=16, max_name_column_width=48))
-        last = read_records(folder / "run/metrics.jsonl")[repeats]
-    ours_s, plain_s = (median(each) for each in zip(*timed[1:], strict=True))
-    fed = RESPONSES * (RESPONSE_LENGTH - 1)
+                _print_profile(trainer, step=len(case.steps))
+        metrics = read_records(folder / "run/metrics.jsonl")[repeats]
+
+    our_seconds = median(our_times[1:])  # without the warm-up
+    plain_seconds = median(plain_times[1:])
+    response_tokens = RESPONSES * (RESPONSE_LENGTH - 1)  # a response's last token is no input
     return {
         "family": family,
-        "device": torch.cuda.get_device_name()
-        if device.type == "cuda"
-        else f"cpu, {torch.get_num_threads()} threads",
-        "ours_s": ours_s,
-        "plain_s": plain_s,
-        "speedup": plain_s / ours_s,
-        "student_prompt": last["tokens/student"] - fed,
-        "teacher_prompt": last["tokens/teacher"] // 2 - fed,
-        "trust_fraction": last["trust_fraction"],
-        "shares": {phase: last[f"time/{phase}"] / last["time/step"] for phase in PHASES},
+        "device": _describe_device(device),
+        "ours_s": our_seconds,
+        "plain_s": plain_seconds,
+        "speedup": plain_seconds / our_seconds,
+        "student_prompt": metrics["tokens/student"] - response_tokens,
+        "teacher_prompt": metrics["tokens/teacher"] // 2 - response_tokens,
+        "trust_fraction": metrics["trust_fraction"],
+        "shares": {phase: metrics[f"time/{phase}"] / metrics["time/step"] for phase in PHASES},
     }
 
 
+def _write_case(folder: Path, family: str, repeats: int) -> Case:
+    """Write a family's random model, and a case of a warm-up, `repeats` timed steps and a step to profile."""
+    size, image, crop = SHAPES[family]
+    model = write_random_model(folder / "model", family, tied=True, size=size)
+    rows = [(QUESTION, [image], [crop]), (QUESTION, [crop], [crop])]
+    # The warm-up has the second row, whose image is small, and one response.
+    steps = [{1: random_responses([RESPONSE_LENGTH], seed=0)}]
+    for seed in range(1, repeats + 2):
+        steps.append({0: random_responses([RESPONSE_LENGTH] * RESPONSES, seed)})
+    return write_case(folder / "data", model, rows, steps)
+
+
+def _print_profile(trainer: Trainer, step: int) -> None:
+    """Train one step under the profiler, and print its slowest operations."""
+    with torch.profiler.profile() as profiler:
+        trainer.step(step)
+    order = "self_cpu_time_total" if trainer.world.device.type == "cpu" else "self_device_time_total"
+    print(profiler.key_averages().table(sort_by=order, row_limit=16, max_name_column_width=48))
+
+
+def _describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name()
+    return f"cpu, {torch.get_num_threads()} threads"
+
+
 def _describe(result: dict[str, Any]) -> str:
+    """Put the result of `measure` into two lines. Phases that would read 0% are left out."""
     shares = ", ".join(f"{phase} {share:.0%}" for phase, share in result["shares"].items() if share >= 0.005)
     return (
         f"{result['family']}: {result['speedup']:.2f}x the plain implementation "

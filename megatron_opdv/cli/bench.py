@@ -17,13 +17,16 @@ BENCHMARKS = {
 
 
 def main(argv: Sequence[str]) -> int | None:
+    """Run the benchmark that the first argument names, with the other arguments."""
+    listing = "\n".join(f"  {name:10}{text}" for name, text in BENCHMARKS.items())
     parser = argparse.ArgumentParser(
         prog="opdv bench",
-        epilog="benchmarks:\n" + "\n".join(f"  {name:10}{text}" for name, text in BENCHMARKS.items()),
+        epilog=f"benchmarks:\n{listing}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("benchmark", choices=BENCHMARKS)
     name = parser.parse_args(argv[:1]).benchmark
     quiet_megatron()
     logging.getLogger("megatron_opdv").setLevel(logging.ERROR)
-    return importlib.import_module(f"megatron_opdv.bench.{name}").main(argv[1:])
+    module = importlib.import_module(f"megatron_opdv.bench.{name}")
+    return module.main(argv[1:])
