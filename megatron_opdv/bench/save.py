@@ -11,7 +11,7 @@ from megatron_opdv.bench.meters import seconds
 from megatron_opdv.bench.step import QUESTION, trainer_for
 from megatron_opdv.bench.tables import table_head, table_row
 from megatron_opdv.config.flags import positive_int
-from megatron_opdv.models.trainable import count
+from megatron_opdv.models.trainable import count_elements
 from megatron_opdv.verify.cases import Case, random_responses, write_case
 from megatron_opdv.verify.random_models import Size, write_random_model
 
@@ -52,7 +52,9 @@ def _measure(case: Case, run: Path, *flags: str) -> float:
             save_seconds.append(seconds(partial(trainer.save, step), device))
             step_seconds.append(seconds(partial(trainer.step, step + 1), device))
             wait_seconds.append(seconds(trainer.checkpointer.wait, device))
-        checkpoint_bytes = trainer.plan.workload.state_bytes * count(trainer.plan.trainable.tensors())
+        checkpoint_bytes = trainer.plan.workload.state_bytes * count_elements(
+            trainer.plan.trainable.tensors()
+        )
     figures = [checkpoint_bytes / 1e9, median(save_seconds), median(step_seconds), median(wait_seconds)]
     print(table_row(run.name, *(f"{figure:.2f}" for figure in figures)), flush=True)
     return median(save_seconds)

@@ -46,7 +46,7 @@ class Trainable:
 
     def tensors(self) -> dict[str, Shape]:
         """Return the shapes of the trained tensors, by their Hugging Face names."""
-        return shapes(rule for rule in self.rules(1).values() if rule in self)
+        return tensor_shapes(rule for rule in self.rules(1).values() if rule in self)
 
 
 @lru_cache(maxsize=16)
@@ -54,7 +54,7 @@ def _cached_rules(family: Family, lora: Lora | None, ranks: int) -> dict[str, Ru
     return with_adapters(family.rules(ranks), lora)
 
 
-def shapes(rules: Iterable[Rule]) -> dict[str, Shape]:
+def tensor_shapes(rules: Iterable[Rule]) -> dict[str, Shape]:
     """Return the shapes of the Hugging Face tensors that these rules cover, by name."""
     tensors = {}
     for rule in rules:
@@ -63,6 +63,6 @@ def shapes(rules: Iterable[Rule]) -> dict[str, Shape]:
     return tensors
 
 
-def count(tensors: dict[str, Shape]) -> int:
+def count_elements(tensors: dict[str, Shape]) -> int:
     """Return the number of elements in tensors of these shapes."""
     return sum(math.prod(shape) for shape in tensors.values())

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from megatron_opdv.config.layout import Layout
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.models.families.base import HEAD, Family
-from megatron_opdv.models.trainable import count, shapes
+from megatron_opdv.models.trainable import count_elements, tensor_shapes
 from megatron_opdv.models.vlm import stage_of
 from megatron_opdv.rollout.embedded.cache import CacheSize
 from megatron_opdv.rollout.embedded.engine import DEFAULT_BUDGET
@@ -111,7 +111,7 @@ def sampler_needs(workload: Workload, stage: int) -> SamplerNeeds:
 
 def parameter_count(family: Family) -> int:
     """Return the number of parameters of the whole model."""
-    return count(shapes(family.rules(1).values()))
+    return count_elements(tensor_shapes(family.rules(1).values()))
 
 
 def fullest_pack(workload: Workload) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 from megatron_opdv.checkpoint import folders, model_copy
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.errors import UserError
-from megatron_opdv.models.trainable import count
+from megatron_opdv.models.trainable import count_elements
 from megatron_opdv.training.planning.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def check_disk(plan: Plan) -> None:
         UserError: If they do not fit. A dry run only warns, as it may plan for another machine.
     """
     settings = plan.settings
-    parameters = count(plan.trainable.tensors())
+    parameters = count_elements(plan.trainable.tensors())
     checkpoint_bytes = plan.workload.state_bytes * parameters
     checkpoints = _more_checkpoints(settings, plan.start_step, plan.spared_steps)
     needed = checkpoints * checkpoint_bytes

@@ -1,7 +1,7 @@
 """The text that describes a planned run to its user."""
 
 from megatron_opdv.config.settings import Settings
-from megatron_opdv.models.trainable import count
+from megatron_opdv.models.trainable import count_elements
 from megatron_opdv.training.planning import footprint
 from megatron_opdv.training.planning.footprint import GIB
 from megatron_opdv.training.planning.plan import Plan
@@ -45,7 +45,7 @@ def _model_lines(plan: Plan) -> list[str]:
         f"{settings.hf_model}: {plan.source.family}, {footprint.parameter_count(plan.family):,} parameters, "
         f"{precision}, {settings.layout.transformer_impl} layers, method {settings.method}"
     )
-    trained = f"{count(plan.trainable.tensors()):,} parameters train"
+    trained = f"{count_elements(plan.trainable.tensors()):,} parameters train"
     if settings.has_adapters:
         trained += f", in adapters of rank {settings.lora_rank}"
     lines = [student, trained]

@@ -32,9 +32,9 @@ class WidenDecoder:
 
 
 def hidden_states(model):
-    """Return the model's output for a short text with no image."""
+    """Return the model's output for a short prompt with no image, and one response."""
     token_ids = torch.arange(9)
-    segments = Segments([9], [], model.device)
+    segments = Segments([5], [[4]], model.device)
     return model(token_ids, token_ids.expand(3, -1), segments, token_ids[:0], None)
 
 
