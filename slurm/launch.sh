@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# The part that all recipes share; each ends by sourcing it. docs/clusters.md lists the settings.
+# The part that all recipes share; each ends by sourcing it. docs/guides/many-gpus.md lists the settings.
 # It starts node.sh on every node, and requeues the job when the time limit comes before the last step.
 set -euo pipefail
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# OPD-V on Qwen3.5-9B: sbatch slurm/opdv_qwen35_9b.sh [TRAINER FLAGS]. See docs/clusters.md.
+# OPD-V on Qwen3.5-9B: sbatch slurm/opdv_qwen35_9b.sh [TRAINER FLAGS]. See docs/guides/many-gpus.md.
 #SBATCH --job-name=opdv_qwen35_9b
 #SBATCH --nodes=1
 #SBATCH --gpus-per-node=8

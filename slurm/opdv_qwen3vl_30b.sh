@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# OPD-V on Qwen3-VL-30B-A3B-Instruct: sbatch slurm/opdv_qwen3vl_30b.sh [TRAINER FLAGS]. See docs/clusters.md.
+# OPD-V on Qwen3-VL-30B-A3B-Instruct: sbatch slurm/opdv_qwen3vl_30b.sh [TRAINER FLAGS]. See docs/guides/many-gpus.md.
 #SBATCH --job-name=opdv_qwen3vl_30b
 #SBATCH --nodes=4
 #SBATCH --gpus-per-node=8

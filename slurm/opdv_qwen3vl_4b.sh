@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# OPD-V on Qwen3-VL-4B-Instruct: sbatch slurm/opdv_qwen3vl_4b.sh [TRAINER FLAGS]. See docs/clusters.md.
+# OPD-V on Qwen3-VL-4B-Instruct: sbatch slurm/opdv_qwen3vl_4b.sh [TRAINER FLAGS]. See docs/guides/many-gpus.md.
 #SBATCH --job-name=opdv_qwen3vl_4b
 #SBATCH --nodes=1
 #SBATCH --gpus-per-node=8

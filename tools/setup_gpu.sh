@@ -88,4 +88,4 @@ for part; do
     trap - EXIT
 done
 ((${#missing[@]} == 0)) ||
-    fail "${missing[*]} Or run tools/setup_gpu.sh on a login node, or use a container (docs/clusters.md)."
+    fail "${missing[*]} Or run tools/setup_gpu.sh on a login node, or use a container (docs/guides/many-gpus.md)."
