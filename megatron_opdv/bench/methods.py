@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_opdv.bench.tables import table_head, table_row
+from megatron_opdv.config.parser import parse_settings
 from megatron_opdv.data.collection.row_set import open_set
 from megatron_opdv.data.sets.demo import write_demo
 from megatron_opdv.errors import RunError, UserError
@@ -15,7 +16,6 @@ from megatron_opdv.gpu import has_fast_bf16
 from megatron_opdv.run.reader import accuracy, first_and_last_validation
 from megatron_opdv.storage import RUN_FOLDER, Record
 from megatron_opdv.training.loop import train
-from megatron_opdv.training.planning.arguments import parse_settings
 from megatron_opdv.training.vision import FeatureCache
 
 type Validation = dict[int, Record]  # one validation's records, by row

@@ -16,10 +16,10 @@ import torch
 
 from megatron_opdv.bench.meters import seconds
 from megatron_opdv.config.flags import positive_int
+from megatron_opdv.config.parser import parse_settings
 from megatron_opdv.storage import read_records
 from megatron_opdv.training.loop import Trainer
 from megatron_opdv.training.meter import PHASES
-from megatron_opdv.training.planning.arguments import parse_settings
 from megatron_opdv.training.planning.plan import plan_run
 from megatron_opdv.verify.cases import Case, ImageSize, random_responses, write_case
 from megatron_opdv.verify.plain import PlainTrainer

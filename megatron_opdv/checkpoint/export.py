@@ -10,7 +10,7 @@ from megatron_opdv.checkpoint import adapter_card, folders, model_copy
 from megatron_opdv.checkpoint.export_weights import read_adapters, write_weights
 from megatron_opdv.checkpoint.folders import Checkpoint
 from megatron_opdv.checkpoint.scratch import scratch_folder
-from megatron_opdv.config.settings import ImageLimits
+from megatron_opdv.config.topics import ImageLimits
 from megatron_opdv.errors import RunError, UserError
 from megatron_opdv.migrations.checkpoint import image_limits_of_run
 from megatron_opdv.migrations.run_folder import read_run_config

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from megatron_opdv.config.flags import given_in, positive_int
 from megatron_opdv.config.servers import add_server_arguments, server_options
-from megatron_opdv.config.settings import IMAGE_FLAGS, ImageLimits, add_trainer_flags
+from megatron_opdv.config.settings import IMAGE_FLAGS, add_trainer_flags
+from megatron_opdv.config.topics import ImageLimits
 
 if TYPE_CHECKING:
     from megatron_opdv.labelling.make import MadeRows

@@ -22,16 +22,13 @@ from megatron_opdv.config.layout import Layout, layout_of
 from megatron_opdv.config.registry import load_choices, require_known_choices
 from megatron_opdv.config.servers import ServerOptions, server_options
 from megatron_opdv.config.topics import (
-    ChatOptions,  # noqa: F401
     ColocationSettings,
     DataSettings,
-    ImageLimits,  # noqa: F401
     LoraSettings,
     MethodSettings,
     OptimizerSettings,
     RolloutSettings,
     RunSettings,
-    split_shares,  # noqa: F401
 )
 
 CHAT_FLAGS = ("system_prompt", "enable_thinking")

@@ -99,7 +99,9 @@ class MethodSettings:
     student_view: str = flag(
         "original", "degrade needs no box: it worsens the image", choices=("original", "degrade"), fixed=True
     )
-    positive_view: str = flag("zoom", "zoom, repeat or original (va-opd, degrade: original)", fixed=True)
+    positive_view: str = flag(
+        "zoom", "zoom, framed, repeat or original (va-opd, degrade: original)", fixed=True
+    )
     negative_view: str = flag("mask", "mask, blur, prune or none", fixed=True)
     distill_top_k: int = flag(100, "tokens compared one by one; the rest form one tail", fixed=True)
     jsd_alpha: float = flag(

@@ -13,7 +13,7 @@ from megatron_opdv.data.boxes import Size, usable_size
 from megatron_opdv.data.images import image_size
 from megatron_opdv.data.prompts import PromptBuilder, PromptShape
 from megatron_opdv.data.types import Row, RowSource, View
-from megatron_opdv.data.views import NO_ANSWER, NO_ZOOM, positive_sizes
+from megatron_opdv.data.views import CROP_VIEWS, NO_ANSWER, NO_ZOOM, positive_sizes
 from megatron_opdv.errors import RowError, UserError, as_row_error
 
 THREADS = 16  # more than the cores, because they mostly wait for the file system
@@ -137,7 +137,7 @@ class RowCheck:
         """Return the image sizes of the positive view; empty if it has no image or cannot be predicted."""
         if not row.images:
             return []
-        if self.positive_view == "zoom" and not row.teacher_images and row.bbox is None:
+        if self.positive_view in CROP_VIEWS and not row.teacher_images and row.bbox is None:
             raise RowError(f"{row.where}: {NO_ZOOM}")
         return positive_sizes(self.positive_view, row, sizes)
 

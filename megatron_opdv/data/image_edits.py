@@ -9,6 +9,8 @@ from megatron_opdv.data.boxes import Size, usable_size
 from megatron_opdv.data.images import MAX_PIXELS
 
 ZOOM = 2
+FRAME_SCALE = 1.6
+MAX_FRAME_SIDE = 4096
 MASK_AREA = 1 / 3
 PIXELATE_SCALE = 0.1
 
@@ -22,14 +24,28 @@ def scale_image(image: Image.Image, scale: float, resampling: Image.Resampling) 
 
 def pad_to_usable_size(image: Image.Image) -> Image.Image:
     """Centre the image on white if an image processor would refuse it as too small or too thin."""
-    width, height = usable_size(image.size)
-    if (width, height) == image.size:
+    size = usable_size(image.size)
+    if size == image.size:
         return image
-    left = (width - image.width) // 2
-    top = (height - image.height) // 2
-    canvas = Image.new("RGB", (width, height), "white")
-    canvas.paste(image, (left, top))
-    return canvas
+    return _centre_on_white(image, size)
+
+
+def frame(image: Image.Image) -> Image.Image:
+    """Centre the image on a white square, FRAME_SCALE times as wide as its longer side.
+
+    An image processor that stretches its input to a square then keeps the shapes of letters.
+    """
+    size = framed_size(image.size)
+    scale = MAX_FRAME_SIDE / (FRAME_SCALE * max(image.size))
+    if scale < 1:
+        image = scale_image(image, scale, Image.Resampling.LANCZOS)
+    return _centre_on_white(image, size)
+
+
+def framed_size(size: Size) -> Size:
+    """Return the size that `frame` gives an image of this size."""
+    side = min(int(FRAME_SCALE * max(size)), MAX_FRAME_SIDE)
+    return side, side
 
 
 def zoomed_size(size: Size) -> Size:
@@ -59,3 +75,12 @@ def pixelate(image: Image.Image) -> Image.Image:
     """Shrink each side by PIXELATE_SCALE and enlarge it again, which keeps the size and loses detail."""
     small = scale_image(image, PIXELATE_SCALE, Image.Resampling.BILINEAR)
     return small.resize(image.size, Image.Resampling.NEAREST)
+
+
+def _centre_on_white(image: Image.Image, size: Size) -> Image.Image:
+    width, height = size
+    left = (width - image.width) // 2
+    top = (height - image.height) // 2
+    canvas = Image.new("RGB", size, "white")
+    canvas.paste(image, (left, top))
+    return canvas

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
-from megatron_opdv.config.settings import ChatOptions, ImageLimits
+from megatron_opdv.config.topics import ChatOptions, ImageLimits
 from megatron_opdv.data.boxes import Size
 from megatron_opdv.data.image_sizing import ImageSizing, ProcessorKwargs
 from megatron_opdv.data.types import IMAGE_MARK, Prompt, Turn, View

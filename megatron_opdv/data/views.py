@@ -11,12 +11,20 @@ from megatron_opdv.config.registry import CHOICES
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.data.boxes import Size, crop_box, usable_size
 from megatron_opdv.data.degrade import degraded
-from megatron_opdv.data.image_edits import mask_random_rectangle, pad_to_usable_size, pixelate, zoomed_size
+from megatron_opdv.data.image_edits import (
+    frame,
+    framed_size,
+    mask_random_rectangle,
+    pad_to_usable_size,
+    pixelate,
+    zoomed_size,
+)
 from megatron_opdv.data.images import image_size, load_image
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import IMAGE_MARK, ImageSource, Row, View
 from megatron_opdv.errors import RowError, UserError
 
+CROP_VIEWS = ("zoom", "framed")  # the positive views that need a box or `teacher_images`
 BLUR_SIGMA = 15
 PRUNE_FRACTION = 0.3
 HINT = "\n\nA reference answer is given here:\n{}\n\nStudy it, then answer the question in your own way.\n"
@@ -132,7 +140,9 @@ def positive_sizes(name: str | None, row: Row, sizes: list[Size]) -> list[Size]:
     elif name == "repeat":
         view_sizes = sizes + sizes
     elif name == "zoom":
-        view_sizes = _zoom_sizes(row, sizes)
+        view_sizes = _with_replaced_sizes(sizes, _crop_sizes(row, sizes))
+    elif name == "framed":
+        view_sizes = _with_replaced_sizes(sizes, [framed_size(size) for size in _crop_sizes(row, sizes)])
     else:
         return []
     return [usable_size(size) for size in view_sizes]
@@ -185,9 +195,20 @@ def pixelated(view: View) -> View:
 @register_positive_view("zoom")
 def _zoom(sample: Sample) -> View:
     """Show the row's `teacher_images`, or else an enlarged crop of each of its boxes."""
+    return _with_replaced_images(sample, _crops(sample))
+
+
+@register_positive_view("framed")
+def _framed(sample: Sample) -> View:
+    """Show what `zoom` shows, with each crop centred on a white square."""
+    return _with_replaced_images(sample, [frame(crop) for crop in _crops(sample)])
+
+
+def _crops(sample: Sample) -> list[Image.Image]:
+    """Return the row's `teacher_images`, or else an enlarged crop of each of its boxes."""
     row = sample.row
     if row.teacher_images:
-        return _with_replaced_images(sample, map(sample.load, row.teacher_images))
+        return [sample.load(source) for source in row.teacher_images]
     if row.bbox is None:
         raise RowError(f"{row.where}: {NO_ZOOM}")
     crops = []
@@ -195,18 +216,22 @@ def _zoom(sample: Sample) -> View:
         image = sample.load(source)
         crop = image.crop(crop_box(box, image.size, row.where))
         crops.append(crop.resize(zoomed_size(crop.size), Image.Resampling.LANCZOS))
-    return _with_replaced_images(sample, crops)
+    return crops
 
 
-def _zoom_sizes(row: Row, sizes: list[Size]) -> list[Size]:
-    """Return the sizes of the images that `_zoom` would show, given the `sizes` of the row's images."""
-    crop_sizes = []
+def _crop_sizes(row: Row, sizes: list[Size]) -> list[Size]:
+    """Return the sizes of the images that `_crops` would return, given the `sizes` of the row's images."""
     if row.teacher_images:
-        crop_sizes = [image_size(source, row.where) for source in row.teacher_images]
-    else:
-        for box, size in zip(row.boxes, cycle(sizes)):
-            left, top, right, bottom = crop_box(box, size, row.where)
-            crop_sizes.append(zoomed_size((right - left, bottom - top)))
+        return [image_size(source, row.where) for source in row.teacher_images]
+    crop_sizes = []
+    for box, size in zip(row.boxes, cycle(sizes)):
+        left, top, right, bottom = crop_box(box, size, row.where)
+        crop_sizes.append(zoomed_size((right - left, bottom - top)))
+    return crop_sizes
+
+
+def _with_replaced_sizes(sizes: list[Size], crop_sizes: list[Size]) -> list[Size]:
+    """Return the image sizes of a view in which crops replace the row's images, which have these `sizes`."""
     if not crop_sizes or len(crop_sizes) == len(sizes):
         return crop_sizes
     return crop_sizes + sizes[1:]  # the crops replace the first image only

@@ -52,7 +52,8 @@ def _all_groups(loss_only: bool, deadline: float) -> Iterator[Finding]:
     yield from run_group("the loss", "loss.full_checks")
     missing = [name for name in ("megatron", "transformers") if importlib.util.find_spec(name) is None]
     if missing and not loss_only:
-        yield Finding("training steps", FAILED, f"not run without {' and '.join(missing)}; see docs/gpu.md")
+        detail = f"not run without {' and '.join(missing)}; see docs/reference/gpu.md"
+        yield Finding("training steps", FAILED, detail)
     if missing or loss_only:
         yield from run_group("the loss's speed", "loss.speed")
         return

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from megatron_opdv.config.parser import parse_settings
 from megatron_opdv.distributed.device import prepare
 from megatron_opdv.distributed.world import join_processes
 from megatron_opdv.doctor.findings import FAILED, NOTE, OK, CheckResult, Finding, guarded
 from megatron_opdv.models.kernels import compiled
 from megatron_opdv.storage import read_records
 from megatron_opdv.training.loop import train
-from megatron_opdv.training.planning.arguments import parse_settings
 from megatron_opdv.verify import parity
 from megatron_opdv.verify.cases import Case
 from megatron_opdv.verify.plain import PlainTrainer

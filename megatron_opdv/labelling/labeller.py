@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from megatron_opdv.config.servers import ServerOptions
-from megatron_opdv.config.settings import ImageLimits
+from megatron_opdv.config.topics import ImageLimits
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import IMAGE_MARK, Prompt, Row
 from megatron_opdv.data.views import Sample, original_view, positive_view

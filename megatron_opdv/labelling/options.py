@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from megatron_opdv.config.servers import ServerOptions
-from megatron_opdv.config.settings import ImageLimits
+from megatron_opdv.config.topics import ImageLimits
 from megatron_opdv.errors import UserError
 from megatron_opdv.labelling.boxes import STORED, UPRIGHT
 from megatron_opdv.labelling.questions import DRAWN_BOX, problem_of

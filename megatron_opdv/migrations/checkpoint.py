@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from megatron_opdv.config.settings import ImageLimits
+from megatron_opdv.config.topics import ImageLimits
 from megatron_opdv.migrations.run_folder import read_run_config, upgrade_identity
 from megatron_opdv.storage import Record
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_opdv.config.settings import split_shares
+from megatron_opdv.config.topics import split_shares
 from megatron_opdv.data.check import Fault, map_rows
 from megatron_opdv.data.collection.image_identity import Keys, group_by_keys, make_key
 from megatron_opdv.data.collection.row_set import RowSet

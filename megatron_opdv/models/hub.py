@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from megatron_opdv.config.settings import ChatOptions, ImageLimits
+from megatron_opdv.config.topics import ChatOptions, ImageLimits
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.errors import UserError, first_line
 from megatron_opdv.models.families.registry import FAMILIES, family_class, supported_titles

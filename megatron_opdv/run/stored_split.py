@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_opdv.config.settings import split_shares
+from megatron_opdv.config.topics import split_shares
 from megatron_opdv.data.collection.row_set import RowSet, open_set
 from megatron_opdv.data.collection.split import RowSplit, divide_rows, row_keys
 from megatron_opdv.errors import OpdvError, UserError

@@ -10,9 +10,9 @@ from PIL import Image
 from transformers import AutoProcessor
 
 from megatron_opdv.checkpoint.export import export
+from megatron_opdv.config.parser import parse_settings
 from megatron_opdv.data.types import View
 from megatron_opdv.models.hub import load_prompt_builder
-from megatron_opdv.training.planning.arguments import parse_settings
 from tests.processes import Forked
 
 

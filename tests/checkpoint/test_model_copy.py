@@ -5,11 +5,11 @@ import shutil
 import pytest
 
 from megatron_opdv.checkpoint import model_copy
+from megatron_opdv.config.parser import parse_settings
 from megatron_opdv.errors import UserError
 from megatron_opdv.models.families.registry import family_of
 from megatron_opdv.models.hub import find_model
 from megatron_opdv.models.trainable import Trainable
-from megatron_opdv.training.planning.arguments import parse_settings
 
 
 def keep(run, folder, *flags):

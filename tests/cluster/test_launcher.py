@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from megatron_opdv.training.planning.arguments import parse_settings
+from megatron_opdv.config.parser import parse_settings
 
 ROOT = Path(__file__).parents[2]
 RECIPES = {

@@ -7,10 +7,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
 
+from megatron_opdv.config.parser import parse_settings
 from megatron_opdv.data import views
 from megatron_opdv.data.readers import open_rows
 from megatron_opdv.models.hub import load_prompt_builder
-from megatron_opdv.training.planning.arguments import parse_settings
 from megatron_opdv.training.planning.plan import plan_dry_run
 from tests.data.samples import DEFAULT_VIEWS, check, noise, seeded
 

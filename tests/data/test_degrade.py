@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 
-from megatron_opdv.config.settings import ImageLimits, Settings
+from megatron_opdv.config.settings import Settings
+from megatron_opdv.config.topics import ImageLimits
 from megatron_opdv.data.degrade import degraded
 from megatron_opdv.data.types import Row
 from megatron_opdv.data.views import Sample, original_view, student_view

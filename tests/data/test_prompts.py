@@ -3,7 +3,7 @@ import random
 import pytest
 from PIL import Image
 
-from megatron_opdv.config.settings import ImageLimits
+from megatron_opdv.config.topics import ImageLimits
 from megatron_opdv.data.types import View
 from megatron_opdv.errors import UserError
 from megatron_opdv.models.hub import load_prompt_builder

@@ -232,3 +232,31 @@ def test_each_box_gives_a_crop_and_padding_grows_it_as_far_as_the_image_goes(dat
             assert [each.tobytes() for each in view.images] == [each.tobytes() for each in zoomed]
             sizes = [image.size for image in Sample(row).images]
             assert views.positive_sizes("zoom", row, sizes) == [each.size for each in zoomed]
+
+
+@pytest.mark.parametrize("teacher", [(), (CROP,)])
+def test_framed_centres_the_zoomed_crop_on_a_white_square(teacher):
+    row_sample = sample(images=(PHOTO, OTHER), teacher=teacher)
+    crop, _ = positive_view("zoom", row_sample).images
+    framed, untouched = positive_view("framed", row_sample).images
+
+    side = 25 if teacher else 128  # 1.6 times the longer side of a 16 × 12 or an 80 × 60 crop
+    expected = np.full((side, side, 3), 255, np.uint8)
+    top = (side - crop.height) // 2
+    left = (side - crop.width) // 2
+    expected[top : top + crop.height, left : left + crop.width] = np.asarray(crop)
+    assert np.array_equal(np.asarray(framed), expected)
+    assert np.array_equal(np.asarray(untouched), np.asarray(OTHER))
+    assert views.positive_sizes("framed", row_sample.row, [PHOTO.size, OTHER.size]) == [
+        (side, side),
+        (30, 20),
+    ]
+
+
+def test_a_long_crop_is_scaled_down_into_the_largest_frame():
+    strip = Image.new("RGB", (10_000, 100))
+    row_sample = sample(teacher=(strip,))
+    (framed,) = positive_view("framed", row_sample).images
+    assert framed.size == (4096, 4096)
+    assert black_rectangle(framed)[2:] == (2560, 26)
+    assert views.positive_sizes("framed", row_sample.row, [PHOTO.size]) == [framed.size]

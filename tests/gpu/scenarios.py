@@ -16,6 +16,7 @@ from PIL import Image
 from torch.utils._pytree import tree_leaves
 
 from megatron_opdv.config.layout import Layout
+from megatron_opdv.config.parser import parse_settings
 from megatron_opdv.data.types import View
 from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import OpdvError
@@ -30,7 +31,6 @@ from megatron_opdv.rollout.embedded import scheduler
 from megatron_opdv.rollout.embedded.graphs import Graphs
 from megatron_opdv.rollout.embedded.runner import Runner
 from megatron_opdv.rollout.protocol import Request, Sampling
-from megatron_opdv.training.planning.arguments import parse_settings
 from megatron_opdv.training.planning.plan import plan_run
 from tests.gpu import cuda_only, stand_ins
 from tests.gpu.fake_graph import tensors_in

@@ -17,13 +17,13 @@ from megatron_opdv.quiet import quiet_megatron
 
 quiet_megatron()
 
+from megatron_opdv.config.parser import parse_settings
 from megatron_opdv.errors import OpdvError
 from megatron_opdv.loss import paths
 from megatron_opdv.models.self_check import check_kernels
 from megatron_opdv.training import loop
 from megatron_opdv.training.loop import Trainer
 from megatron_opdv.training.planning import footprint
-from megatron_opdv.training.planning.arguments import parse_settings
 from megatron_opdv.training.planning.plan import plan_run
 from tests.gpu import scenarios, stand_ins
 from tests.gpu.fake_runtime import install_fake_gpu

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from megatron_opdv.config.settings import ImageLimits
+from megatron_opdv.config.topics import ImageLimits
 from megatron_opdv.errors import UserError
 from megatron_opdv.labelling.make import make_rows
 from megatron_opdv.labelling.options import MakeOptions

@@ -13,12 +13,12 @@ from transformers import AutoProcessor
 
 from megatron_opdv.checkpoint import folders
 from megatron_opdv.checkpoint.export import export
+from megatron_opdv.config.parser import parse_settings
 from megatron_opdv.data.types import View
 from megatron_opdv.errors import UserError
 from megatron_opdv.models.hub import find_model, load_prompt_builder
 from megatron_opdv.report import write_report
 from megatron_opdv.training.planning import forecast
-from megatron_opdv.training.planning.arguments import parse_settings
 from megatron_opdv.training.planning.plan import plan_dry_run
 from megatron_opdv.verify.parity import read_checkpoint
 from tests.data.test_other_shapes import CASES

@@ -2,8 +2,8 @@
 
 import pytest
 
+from megatron_opdv.config.parser import parse_settings
 from megatron_opdv.errors import UserError
-from megatron_opdv.training.planning.arguments import parse_settings
 from megatron_opdv.training.planning.plan import plan_dry_run
 from tests.data.samples import noise, write_jsonl
 from tests.processes import Forked, lines

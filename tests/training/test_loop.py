@@ -9,7 +9,7 @@ import gc, json, signal, sys, weakref
 from concurrent.futures import ThreadPoolExecutor
 from megatron_opdv.distributed.world import leave_processes
 from megatron_opdv.training import loop
-from megatron_opdv.training.planning.arguments import parse_settings
+from megatron_opdv.config.parser import parse_settings
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 def own_handler(number, frame):

@@ -12,8 +12,8 @@ from transformers import AutoModelForImageTextToText
 
 from megatron_opdv.checkpoint import folders
 from megatron_opdv.checkpoint.export import export
+from megatron_opdv.config.parser import parse_settings
 from megatron_opdv.errors import UserError
-from megatron_opdv.training.planning.arguments import parse_settings
 from megatron_opdv.training.planning.plan import plan_dry_run
 from megatron_opdv.verify import parity
 from tests.conftest import FAMILIES

@@ -6,8 +6,8 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
+from megatron_opdv.config.parser import parse_settings
 from megatron_opdv.errors import UserError
-from megatron_opdv.training.planning.arguments import parse_settings
 from tests.processes import Forked, lines, run, torchrun
 
 

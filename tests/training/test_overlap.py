@@ -15,7 +15,7 @@ import json, sys
 from collections import Counter
 from contextlib import ExitStack
 import torch.distributed as dist
-from megatron_opdv.training.planning.arguments import parse_settings
+from megatron_opdv.config.parser import parse_settings
 from megatron_opdv.training.loop import Trainer
 from megatron_opdv.training.planning.plan import plan_run
 

@@ -9,8 +9,8 @@ import torch
 
 from megatron_opdv.checkpoint import folders
 from megatron_opdv.checkpoint.export import export
+from megatron_opdv.config.parser import parse_settings
 from megatron_opdv.errors import UserError
-from megatron_opdv.training.planning.arguments import parse_settings
 from megatron_opdv.training.planning.plan import plan_dry_run
 from megatron_opdv.verify import parity
 from megatron_opdv.verify.cases import write_case

@@ -16,7 +16,7 @@ from contextlib import ExitStack, nullcontext
 os.environ.update(OPDV_ONEDNN="0", OPDV_PEAK_TFLOPS="0.001")
 import torch
 from torch.utils.flop_counter import FlopCounterMode
-from megatron_opdv.training.planning.arguments import parse_settings
+from megatron_opdv.config.parser import parse_settings
 from megatron_opdv.training.loop import Trainer
 from megatron_opdv.training.planning.plan import plan_run
 

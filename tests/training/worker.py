@@ -8,13 +8,13 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from megatron_opdv.config.parser import parse_settings
 from megatron_opdv.errors import OpdvError
 from megatron_opdv.models.experts.forms import in_form
 from megatron_opdv.models.weights import gather_tensors
 from megatron_opdv.training.batches.packing import Job, make_packs
 from megatron_opdv.training.loop import Trainer, train
 from megatron_opdv.training.pipeline import run_packs
-from megatron_opdv.training.planning.arguments import parse_settings
 from megatron_opdv.training.planning.plan import plan_run
 
 

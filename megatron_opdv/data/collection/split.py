@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron_opdv.config.settings import split_shares
+from megatron_opdv.config.topics import split_shares
 from megatron_opdv.data.check import Fault, map_rows
 from megatron_opdv.data.collection.image_identity import (
     Keys,

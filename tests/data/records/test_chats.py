@@ -3,7 +3,7 @@
 import pytest
 from transformers import AutoProcessor
 
-from megatron_opdv.config.settings import ChatOptions
+from megatron_opdv.config.topics import ChatOptions
 from megatron_opdv.data import views
 from megatron_opdv.data.check import RowCheck
 from megatron_opdv.data.readers import open_rows

@@ -12,7 +12,7 @@ import torch
 import transformers
 from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
 
-from megatron_opdv.config.settings import ImageLimits
+from megatron_opdv.config.topics import ImageLimits
 from megatron_opdv.data.image_sizing import ImageSizing
 from megatron_opdv.errors import UserError
 from megatron_opdv.models.families import small_models

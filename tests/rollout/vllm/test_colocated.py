@@ -13,8 +13,8 @@ import time
 import pytest
 import torch
 
+from megatron_opdv.config.parser import parse_settings
 from megatron_opdv.errors import UserError
-from megatron_opdv.training.planning.arguments import parse_settings
 from tests.cluster.test_launcher import alive
 from tests.processes import Forked, lines
 from tests.rollout.fake_server import CHAT

@@ -7,7 +7,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from megatron_opdv.config.settings import ImageLimits
+from megatron_opdv.config.topics import ImageLimits
 from megatron_opdv.data.types import View
 from megatron_opdv.models.hub import find_model, load_prompt_builder
 from megatron_opdv.rollout.protocol import Request, Sampling

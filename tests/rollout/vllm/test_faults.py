@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_opdv.cli import main
-from megatron_opdv.config.settings import ImageLimits
+from megatron_opdv.config.topics import ImageLimits
 from megatron_opdv.errors import RunError, UserError
 from megatron_opdv.models.hub import find_model, load_prompt_builder
 from megatron_opdv.rollout.protocol import Request, Sampling, StaleWeights

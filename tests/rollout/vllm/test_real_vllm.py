@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 from megatron_opdv.config.servers import ServerOptions
-from megatron_opdv.config.settings import ImageLimits
+from megatron_opdv.config.topics import ImageLimits
 from megatron_opdv.data.types import View
 from megatron_opdv.errors import RunError
 from megatron_opdv.models.hub import find_model, load_prompt_builder

@@ -5,11 +5,11 @@ import json
 import pytest
 import torch
 
+from megatron_opdv.config.parser import parse_settings
 from megatron_opdv.data.readers import open_rows
 from megatron_opdv.data.views import Sample, positive_view
 from megatron_opdv.errors import UserError
 from megatron_opdv.models.hub import find_model, load_prompt_builder
-from megatron_opdv.training.planning.arguments import parse_settings
 from megatron_opdv.verify.plain_inputs import load_plain_model, model_inputs
 from tests.processes import Forked, lines
 

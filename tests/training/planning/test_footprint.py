@@ -6,13 +6,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from megatron_opdv.config.parser import parse_settings
 from megatron_opdv.errors import UserError
 from megatron_opdv.methods.base import METHODS
 from megatron_opdv.models.families.registry import family_of
 from megatron_opdv.models.trainable import Trainable
 from megatron_opdv.training.planning import budget, footprint
 from megatron_opdv.training.planning.activations import Activations
-from megatron_opdv.training.planning.arguments import parse_settings
 from megatron_opdv.training.planning.workload import Workload
 from megatron_opdv.training.rollout_setup import max_sequences
 from tests.models.families.backbones import BACKBONES, true_config

@@ -11,11 +11,11 @@ from transformers import AutoProcessor
 
 from megatron_opdv.checkpoint.export import export
 from megatron_opdv.checkpoint.folders import MANIFEST
+from megatron_opdv.config.parser import parse_settings
 from megatron_opdv.data.views import Sample, original_view
 from megatron_opdv.errors import UserError
 from megatron_opdv.run.image_scaling import SCALED_TO
 from megatron_opdv.training.planning import budget, footprint
-from megatron_opdv.training.planning.arguments import parse_settings
 from megatron_opdv.training.planning.footprint import GIB, RESERVED, USABLE
 from megatron_opdv.training.planning.plan import plan_dry_run
 from tests.data.samples import check, noise, write_jsonl
