@@ -120,6 +120,7 @@ class AreaSizing(ImageSizing):
     pixel_names = ("pixel_values", "image_grid_thw")
 
     def kwargs_for(self, limits: ImageLimits) -> ProcessorKwargs:
+        """Return the processor's `size` argument for `limits`, or nothing if they set no bound."""
         if not limits.splitting:
             raise UserError("--no-image-splitting has no effect on this model. Use --max-pixels instead.")
         if limits.max_pixels is None and limits.min_pixels is None:
@@ -140,16 +141,20 @@ class AreaSizing(ImageSizing):
 
     @property
     def max_pixels(self) -> int:
+        """The largest area, in pixels, that an image keeps under the run's limits."""
         return self._size_setting(self.kwargs)["longest_edge"]
 
     def image_tokens(self, size: Size, kwargs: ProcessorKwargs) -> int:
+        """Return the visual tokens of an image of this width and height, once it is resized."""
         return self._count_patches(size, kwargs) // self.image_processor.merge_size**2
 
     def kept_share(self, size: Size, kwargs: ProcessorKwargs) -> float:
+        """Return the share of each side that is left once an image is shrunk to the largest area."""
         max_pixels = self._size_setting(kwargs)["longest_edge"]
         return min(1.0, math.sqrt(max_pixels / math.prod(size)))
 
     def limits_to_try(self, target_length: int) -> list[int]:
+        """Return pixel limits that shrink in steps, from just under `target_length` tokens an image."""
         min_pixels = self._size_setting(self.kwargs)["shortest_edge"]
         lowest = max(min_pixels, self._pixels_per_token)
         limits = []
@@ -161,16 +166,19 @@ class AreaSizing(ImageSizing):
         return [limit for limit in limits if limit < self.max_pixels]
 
     def limits_to_suggest(self) -> list[int]:
+        """Return the pixel limits, below the run's own, that give an image a round number of tokens."""
         lowest = max(self.limits.min_pixels or 0, self._pixels_per_token)
         limits = [tokens * self._pixels_per_token for tokens in _SUGGESTED_TOKENS]
         return [limit for limit in limits if lowest <= limit < self.max_pixels]
 
     def lowest_limit_that_keeps(self, size: Size) -> int | None:
+        """Return an image's area after resizing, or None if the run's own limit already shrinks it."""
         if math.prod(size) > self.max_pixels:
             return None
         return self.image_tokens(size, self.kwargs) * self._pixels_per_token
 
     def first_resize_options(self, size: Size, kwargs: ProcessorKwargs) -> dict[str, Any] | None:
+        """Return the arguments of `resize` for an image above the largest area, and else None."""
         max_pixels = self._size_setting(kwargs)["longest_edge"]
         if not self.image_processor.do_resize or math.prod(size) <= max_pixels:
             return None
@@ -223,14 +231,17 @@ class TileSizing(ImageSizing):
 
     @property
     def max_pixels(self) -> int:
+        """The area of a square with the longest side that the run's limits allow."""
         return self._size_setting(self.kwargs)["longest_edge"] ** 2
 
     def image_tokens(self, size: Size, kwargs: ProcessorKwargs) -> int:
+        """Return the tokens of an image of this width and height: its tiles', and the marks between them."""
         _tiles, rows, columns = self._count_patches(size, kwargs)
         text = self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
         return len(self.processor.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def kept_share(self, size: Size, kwargs: ProcessorKwargs) -> float:
+        """Return the share of each side that is left: of the longest side, or of one tile if unsplit."""
         longest_side = self._size_setting(kwargs)["longest_edge"]
         if not kwargs.get("do_image_splitting", self.image_processor.do_image_splitting):
             tile = kwargs.get("max_image_size", self.image_processor.max_image_size)
@@ -238,6 +249,7 @@ class TileSizing(ImageSizing):
         return min(1.0, longest_side / max(size))
 
     def limits_to_try(self, target_length: int) -> list[int]:
+        """Return every limit of whole tiles below the run's own, whatever the target length."""
         return self.limits_to_suggest()
 
     def limits_to_suggest(self) -> list[int]:
@@ -247,17 +259,20 @@ class TileSizing(ImageSizing):
         return [limit for limit in limits if limit < self.max_pixels]
 
     def processor_changes(self) -> dict[str, Any]:
+        """Return the new number of tokens in a tile if the run's limit shrinks tiles, and else nothing."""
         if not self._shrinks_tiles:
             return {}
         return {"image_seq_len": self.processor.image_seq_len}
 
     def first_resize_options(self, size: Size, kwargs: ProcessorKwargs) -> dict[str, Any] | None:
+        """Return the arguments of `resize` for an image that exceeds the longest side, and else None."""
         longest_side = self._size_setting(kwargs)["longest_edge"]
         if not self.image_processor.do_resize or max(size) <= longest_side:
             return None
         return self._resize_options(kwargs)
 
     def check_for_vllm(self) -> None:
+        """Raise a UserError if the run's limit is below one tile."""
         if self._shrinks_tiles:
             raise UserError(
                 f"vLLM cannot shrink this model's tiles: --max-pixels must be {self._tile_side**2} or more"

@@ -36,6 +36,7 @@ class Trainable:
         return Trainable(family, adapts_encoder, lora)
 
     def __contains__(self, rule: Rule) -> bool:
+        """Return whether the parameter with this rule trains."""
         if self.lora:
             return is_adapter(rule)
         return self.encoder or not rule.name.startswith("encoder.")

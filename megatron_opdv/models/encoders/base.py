@@ -43,6 +43,7 @@ class MegatronEncoder(Encoder):
     block: TransformerBlock
 
     def set_recomputed_layers(self, count: int) -> None:
+        """Have Megatron recompute the first `count` layers in the backward pass."""
         self.block.config.recompute_num_layers = count
 
 

@@ -47,6 +47,7 @@ class Qwen3VlEncoder(MegatronEncoder):
     def forward(
         self, pixels: list[dict[str, Tensor]], context: ContextParallel = NO_CONTEXT_PARALLEL
     ) -> Tensor:
+        """From each prompt's image tensors to [levels, this rank's visual tokens, merged width]."""
         hidden = self._embed(pixels, context)
         rows_and_columns = self._local_patches(pixels, "position_ids", context)
         angles = (rows_and_columns[..., None] * self.rope_frequencies).flatten(1)

@@ -36,6 +36,7 @@ class ReplicatedEncoder(Encoder):
     def forward(
         self, pixels: list[dict[str, Tensor]], context: ContextParallel = NO_CONTEXT_PARALLEL
     ) -> Tensor:
+        """Encode all the prompts' images, and return [1, this context rank's visual tokens, width]."""
         device = self.model.device
         tokens = []
         for prompt in pixels:
@@ -44,6 +45,7 @@ class ReplicatedEncoder(Encoder):
         return context.shard(torch.cat(tokens))[None]
 
     def set_recomputed_layers(self, count: int) -> None:
+        """Leave transformers' gradient checkpointing on for the first `count` layers only."""
         layers = [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
         for index, layer in enumerate(layers):
             layer.gradient_checkpointing = index < count

@@ -34,6 +34,7 @@ class SmolVlmEncoder(MegatronEncoder):
     def forward(
         self, pixels: list[dict[str, Tensor]], context: ContextParallel = NO_CONTEXT_PARALLEL
     ) -> Tensor:
+        """From each prompt's tiles to [1, this rank's visual tokens, merged width]."""
         weight = self.patch_embedding.weight
         tiles = torch.cat([prompt["pixel_values"][0].to(weight, non_blocking=True) for prompt in pixels])
         tiles = context.shard(tiles)  # whole ones, as a tile attends to no other

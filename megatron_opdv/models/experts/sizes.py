@@ -9,6 +9,8 @@ from megatron_opdv.models.weight_map import Part, Rule, gated_mlp_rules, replica
 
 @dataclass(frozen=True)
 class ExpertSizes:
+    """A mixture-of-experts model's sizes, which are the same in each layer that has experts."""
+
     count: int  # of the routed experts in one layer
     chosen: int  # how many of them each token takes
     hidden: int  # the width of an expert's input and output

@@ -56,6 +56,7 @@ def _get_residual_add(_training: bool, _fused: bool, norm: nn.Module | None = No
 
 
 def _add_to_residual(output_and_bias: OutputAndBias, residual: Tensor, _dropout: float) -> Tensor:
+    """Return the residual plus a module's output and any bias that it has left to add."""
     output, bias = output_and_bias
     if bias is None:
         return residual + output
@@ -65,6 +66,7 @@ def _add_to_residual(output_and_bias: OutputAndBias, residual: Tensor, _dropout:
 def _norm_and_add_to_residual(
     norm: nn.Module, output_and_bias: OutputAndBias, residual: Tensor, _dropout: float
 ) -> Tensor:
+    """Return the residual plus the norm of a module's output."""
     output, bias = output_and_bias
     assert bias is None, "no language model with post-norms has biases there"
     return residual + norm(output)

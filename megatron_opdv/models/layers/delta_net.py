@@ -63,9 +63,11 @@ class GatedDeltaNet(LayerKind):
         return 2 * self.key_width + self.value_width
 
     def module_spec(self, classes: LayerClasses, rope_pairs: slice | None = None) -> ModuleSpec:
+        """Return the spec of a `DeltaNetModule` with these sizes, built from `classes`."""
         return ModuleSpec(DeltaNetModule, params={"kind": self, "classes": classes})
 
     def rules(self, name: str, hf_layer: str, hidden_size: int) -> list[Rule]:
+        """Return the module's weight map. Our input projection fuses four of Hugging Face's."""
         hf_name = f"{hf_layer}.linear_attn"
         heads = self.num_value_heads
         input_parts = [
@@ -85,16 +87,20 @@ class GatedDeltaNet(LayerKind):
         ]
 
     def sharded_sizes(self) -> dict[str, int]:
+        """Return the key heads, which tensor ranks hold whole, each with its value heads."""
         return {"Gated DeltaNet key heads": self.num_key_heads}
 
     def flops(self, segments: Segments) -> float:
+        """Return the FLOPs of the recurrence over a pack's tokens."""
         state_elements = self.value_width * self.key_head_dim
         return 6 * state_elements * segments.all.total  # a token reads the state twice, and writes it once
 
     def activation_elements(self, layout: Layout) -> float:
+        """Return the elements that one layer saves per token, over all tensor ranks."""
         return 4 * self.key_width + 10 * self.value_width
 
     def cache_bytes(self, layout: Layout) -> CacheBytes:
+        """Return the bytes of one sequence's state and convolution history in one layer."""
         state = FLOAT32_BYTES * self.value_width * self.key_head_dim
         conv_history = element_bytes(layout) * self.conv_channels * (self.conv_taps - 1)
         return CacheBytes(per_sequence=state + conv_history)
@@ -263,6 +269,7 @@ class RecurrentCache(LayerCache):
         return pad_tokens(out, len(qkv))
 
     def finish_prefill(self, num_prompts: int) -> None:
+        """Join the passes' histories and states, so that there is a row for each prompt."""
         self._history = torch.cat(self._prefilled_histories)
         self._prefilled_histories.clear()
         self._state = torch.cat(self._prefilled_states)
@@ -272,5 +279,6 @@ class RecurrentCache(LayerCache):
         """Do nothing: all that this cache holds belongs to rows."""
 
     def keep_rows(self, rows: Tensor, length: int, capacity: int) -> None:
+        """Copy the histories and states of these rows. Their size does not depend on the length."""
         self._history = self._history.index_select(0, rows)
         self._state = self._state.index_select(0, rows)

@@ -135,6 +135,7 @@ def _lora_from_folder(settings: Settings, rules: dict[str, Rule]) -> Lora:
 
 
 def _check_stored_shape(part: Part, stored_shape: Shape | None) -> None:
+    """Raise a UserError unless --lora-init holds the A or B that `part` names, in its shape."""
     if stored_shape != part.shape:
         raise UserError(
             f"--lora-init: {part.name} must have the shape {part.shape}, not {stored_shape}. "
