@@ -1,7 +1,8 @@
-"""`train` can be called again in one process, from any thread, and leaves the process as it found it."""
+"""`train` as a whole: calling it again in one process, and what it keeps when a step fails."""
 
 import json
 
+from megatron_opdv.checkpoint import folders
 from tests.processes import Forked, lines
 
 CALLER = """
@@ -45,6 +46,21 @@ for in_thread, command in json.loads(sys.argv[1]):
     assert seen["model"]() is None, "the model is still in memory"
 leave_processes()
 """
+# From step 3 on, the sampler's log-probabilities are 1 too low.
+DRIFT = """
+from dataclasses import replace
+from megatron_opdv.training.batches.generation import Generation
+real_generate = Generation.generate
+def drifting(self, step):
+    batch = real_generate(self, step)
+    if step >= 3:
+        for group in batch.groups:
+            for index, response in enumerate(group.responses):
+                lower = tuple(logprob - 1 for logprob in response.logprobs)
+                group.responses[index] = replace(response, logprobs=lower)
+    return batch
+Generation.generate = drifting
+"""
 
 
 def test_runs_of_other_models_and_layouts_follow_each_other_in_any_thread(flags, tiny_model, tmp_path):
@@ -65,3 +81,15 @@ def test_runs_of_other_models_and_layouts_follow_each_other_in_any_thread(flags,
 
     assert {path.parent.name for path in tmp_path.glob("*/finished")} == {"first", "other", "again"}
     assert losses("again") == losses("first") != losses("other")
+
+
+def test_a_drifted_step_is_recorded_but_not_applied_and_the_one_before_is_saved(flags, tmp_path):
+    (tmp_path / "drift.py").write_text(DRIFT)
+    run = tmp_path / "run"
+    command = flags(run, "--plugin", tmp_path / "drift.py", "--rollouts-per-prompt=2", "--save-interval=9")
+    output = Forked("train", *command).ends(1)
+    assert "drifted from the student: at step 3, rollout_logprob_gap is 1," in output
+    assert (run / "rollouts/step_000003.jsonl").exists()
+    assert [step["step"] for step in lines(run / "metrics.jsonl")] == [1, 2]
+    checkpoint = folders.latest(run)
+    assert (checkpoint.step, checkpoint.updates) == (2, 2)
