@@ -63,7 +63,7 @@ class Format:
 RUN_FOLDER = Format(1)  # config.json, and the metrics, validations and samples beside it
 RUN_SPLIT = Format(1)  # a run folder's split.json
 CHECKPOINT = Format(2)  # opdv.json, and the tensors that it lists; one without adapters is still version 1
-MODEL_COPY = Format(2)  # a run folder's model/; version 1, unless its experts are stored in another form
+MODEL_COPY = Format(3)  # a run folder's model/; 2 with experts in another form, 3 with renamed tensors
 ROLLOUT_LINE = Format(1)
 EVALUATION = Format(1)
 DIAGNOSIS = Format(1)

@@ -16,13 +16,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megatron_opdv.bench.meters import peak_bytes, seconds
 from megatron_opdv.bench.operations import operations_per_layer
-from megatron_opdv.bench.step import QUESTION, RESPONSE_LENGTH, RESPONSES, SHAPES
+from megatron_opdv.bench.step import QUESTION, RESPONSE_LENGTH, RESPONSES
 from megatron_opdv.config.flags import positive_int
 from megatron_opdv.config.layout import Layout
 from megatron_opdv.data.types import View
 from megatron_opdv.distributed.device import prepare
 from megatron_opdv.gpu import prefers_bf16
-from megatron_opdv.models.families.registry import family_of
+from megatron_opdv.models.families.registry import family_class, family_names, family_of
 from megatron_opdv.models.hub import find_model, load_prompt_builder
 from megatron_opdv.rollout.embedded.cache import CacheSize
 from megatron_opdv.rollout.embedded.engine import EmbeddedEngine, load_engine
@@ -50,11 +50,11 @@ class Speed(NamedTuple):
 def main(argv: Sequence[str]) -> None:
     """Print the sampler's speed, operations and memory on a random model of each chosen family."""
     parser = argparse.ArgumentParser(prog="opdv bench rollout", description=__doc__)
-    parser.add_argument("--family", choices=SHAPES, nargs="+", default=list(SHAPES))
+    parser.add_argument("--family", choices=family_names(), nargs="+", default=family_names())
     parser.add_argument("--prompts", type=positive_int, default=16, help="default: 16")
     args = parser.parse_args(argv)
     for family in args.family:
-        shape = SHAPES[family]
+        shape = family_class(family).bench_shape
         with tempfile.TemporaryDirectory() as scratch:
             model = write_random_model(Path(scratch), family, tied=True, size=shape.size)
             speed = measure_speed(model, [shape.image] * args.prompts)

@@ -6,95 +6,35 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from megatron_opdv.bench.meters import seconds
 from megatron_opdv.config.flags import positive_int
 from megatron_opdv.config.parser import parse_settings
+from megatron_opdv.models.families.registry import family_class, family_names
 from megatron_opdv.storage import read_records
 from megatron_opdv.training.loop import Trainer
 from megatron_opdv.training.meter import PHASES
 from megatron_opdv.training.planning.plan import plan_run
-from megatron_opdv.verify.cases import Case, ImageSize, random_responses, write_case
+from megatron_opdv.verify.cases import Case, random_responses, write_case
 from megatron_opdv.verify.plain import PlainTrainer
-from megatron_opdv.verify.random_models import Size, write_random_model
+from megatron_opdv.verify.random_models import write_random_model
 
 # The paper's responses to one prompt, and their tokens.
 RESPONSES = 8
 RESPONSE_LENGTH = 141
 QUESTION = "<image>What is it?"
 
-# A tenth of a 4B model's width. Head, layers and encoder keep their shares of its parameters and of its work.
-_QWEN3_VL = Size(
-    vocab=2560,
-    hidden=256,
-    ffn=976,
-    layers=6,
-    heads=6,
-    kv_heads=2,
-    head_dim=64,
-    vision_hidden=64,
-    vision_ffn=256,
-    vision_layers=2,
-    vision_heads=1,
-    deepstack=(0,),
-    max_pixels=2**20,
-)
-_QWEN3_5 = replace(
-    _QWEN3_VL,
-    vocab=6144,
-    ffn=920,
-    layers=8,
-    heads=4,
-    kv_heads=1,
-    head_dim=96,
-    recurrent_key_heads=3,
-    recurrent_head_dim=64,
-)
-_SMOLVLM = replace(
-    _QWEN3_VL,
-    heads=4,
-    kv_heads=1,
-    head_dim=96,
-    vision_hidden=96,
-    vision_ffn=384,
-    vision_layers=6,
-    vision_heads=2,
-    tile=128,
-    max_pixels=512**2,
-)
-# With the true numbers of experts, and their true width beside the model's.
-_QWEN3_VL_MOE = replace(_QWEN3_VL, experts=128, chosen_experts=8, expert_ffn=96, dense_layers=())
-_QWEN3_5_MOE = replace(_QWEN3_5, experts=256, chosen_experts=8, expert_ffn=64, shared_ffn=64, layers=4)
-
-
-class Shape(NamedTuple):
-    """A family's random model, with the images that give it the paper's prompt lengths."""
-
-    size: Size
-    image: ImageSize  # makes a student's prompt of about 3,366 tokens
-    crop: ImageSize  # makes a teacher's prompt of about 289 tokens
-
-
-SHAPES = {
-    "smolvlm": Shape(_SMOLVLM, image=(512, 384), crop=(128, 128)),
-    "qwen3_vl": Shape(_QWEN3_VL, image=(592, 360), crop=(184, 88)),
-    "qwen3_5": Shape(_QWEN3_5, image=(632, 336), crop=(136, 112)),
-    "qwen3_vl_moe": Shape(_QWEN3_VL_MOE, image=(592, 360), crop=(184, 88)),
-    "qwen3_5_moe": Shape(_QWEN3_5_MOE, image=(632, 336), crop=(136, 112)),
-}
-
 
 def main(argv: Sequence[str]) -> None:
     """Time a step on a random model of each chosen family, and print the results."""
     parser = argparse.ArgumentParser(prog="opdv bench step", description=__doc__)
-    parser.add_argument("--family", choices=SHAPES, nargs="+", default=list(SHAPES))
+    parser.add_argument("--family", choices=family_names(), nargs="+", default=family_names())
     parser.add_argument("--vision-encoder", choices=["shared", "trained"], default="shared")
     parser.add_argument("--repeats", type=positive_int, default=1, help="timed steps, after a warm-up")
     parser.add_argument("--profile", action="store_true", help="also list the slowest operations of our step")
@@ -119,7 +59,7 @@ def measure(family: str, encoder: str, repeats: int, profile: bool) -> dict[str,
     """Time our step and the plain implementation's, in turns on the same responses.
 
     Args:
-        family: A key of SHAPES.
+        family: The name of a registered family.
         encoder: The value of the trainer's --vision-encoder.
         repeats: The number of timed steps.
         profile: Whether to print the slowest operations of one more step of ours.
@@ -129,8 +69,9 @@ def measure(family: str, encoder: str, repeats: int, profile: bool) -> dict[str,
         prompts, the trust fraction and each phase's share of our time.
     """
     flags = ["--vision-encoder", encoder, "--lr-warmup-iters", "0", "--max-prompt-length", "9999"]
-    if family == "smolvlm":  # a crop gets one tile
-        flags += ["--teacher-max-pixels", str(SHAPES[family].size.tile ** 2)]
+    teacher_max_pixels = family_class(family).bench_shape.teacher_max_pixels
+    if teacher_max_pixels:
+        flags += ["--teacher-max-pixels", str(teacher_max_pixels)]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         case = _write_case(folder, family, repeats)
@@ -171,9 +112,9 @@ def measure(family: str, encoder: str, repeats: int, profile: bool) -> dict[str,
 
 def _write_case(folder: Path, family: str, repeats: int) -> Case:
     """Write a family's random model, and a case of a warm-up, `repeats` timed steps and a step to profile."""
-    size, image, crop = SHAPES[family]
-    model = write_random_model(folder / "model", family, tied=True, size=size)
-    rows = [(QUESTION, [image], [crop]), (QUESTION, [crop], [crop])]
+    shape = family_class(family).bench_shape
+    model = write_random_model(folder / "model", family, tied=True, size=shape.size)
+    rows = [(QUESTION, [shape.image], [shape.crop]), (QUESTION, [shape.crop], [shape.crop])]
     # The warm-up has the second row, whose image is small, and one response.
     steps = [{1: random_responses([RESPONSE_LENGTH], seed=0)}]
     for seed in range(1, repeats + 2):

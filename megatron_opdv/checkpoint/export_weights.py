@@ -70,6 +70,7 @@ class _WeightReader:
     Attributes:
         entries: By tensor name, its `file`, `shape` and `dtype` in the source. A tied tensor also has
             `same_as`, and experts that the source stores in another form than we do have `part_of`.
+            A tensor whose name in transformers' model is another has that as `parameter`.
     """
 
     def __init__(self, checkpoint: Checkpoint, kind: str, dtype: torch.dtype | None) -> None:
@@ -105,8 +106,12 @@ class _WeightReader:
 
     def _key_of(self, name: str) -> str:
         """Return the checkpoint's key for a tensor. A tied head has that of the embedding."""
-        stored_name = self.entries[name].get("same_as", name)
-        return f"{self._kind}/{stored_name}"
+        parameter = self.entries[name].get("same_as", self._parameter_of(name))
+        return f"{self._kind}/{parameter}"
+
+    def _parameter_of(self, name: str) -> str:
+        """Return a tensor's name in transformers' model, by which checkpoints and adapters know it."""
+        return self.entries[name].get("parameter", name)
 
     def _dtype_of(self, name: str) -> torch.dtype:
         return self._dtype or _DTYPES[self.entries[name]["dtype"]]
@@ -122,7 +127,7 @@ class _WeightReader:
                 if self._dtype and tensor.is_floating_point():
                     dtype = self._dtype
                 if self._lora:
-                    tensor = self._lora.merged(name, tensor, self._adapters)
+                    tensor = self._lora.merged(self._parameter_of(name), tensor, self._adapters)
                 tensors[name] = tensor.to(dtype)
         return tensors
 

@@ -69,9 +69,8 @@ def write_copy(run: Path, source: HfModel, trainable: Trainable, fingerprint: st
     # What is left of another model would be exported with this one.
     _remove_files(folder, set(other_models_files) - set(names), source_files)
 
-    has_converted_experts = any("part_of" in entry for entry in tensors.values())
     index = {
-        "format_version": 2 if has_converted_experts else 1,
+        "format_version": _lowest_version(tensors),
         "fingerprint": fingerprint,
         "tensors": tensors,
         "files": {name: checksum(folder / name) for name in names},
@@ -132,6 +131,15 @@ def copy_assets(source: Path, target: Path) -> list[str]:
     return names
 
 
+def _lowest_version(tensors: Record) -> int:
+    """Return the earliest version of the copy's format that can describe these tensors."""
+    if any("parameter" in entry for entry in tensors.values()):
+        return 3
+    if any("part_of" in entry for entry in tensors.values()):
+        return 2
+    return 1
+
+
 def _is_intact(folder: Path) -> bool:
     try:
         verify(folder)
@@ -175,10 +183,13 @@ def _describe_tensors(source: HfModel, trainable: Trainable) -> tuple[Record, li
     entries = {}
     frozen = []
     with source.reading() as open_tensor:
-        for name, path in source.tensor_files.items():
+        for name, stored_name in source.stored_names.items():
+            path = source.tensor_files[stored_name]
             tensor = open_tensor(name)
             entry = {"file": path.name, "shape": tensor.get_shape(), "dtype": tensor.get_dtype()}
-            entries[name] = entry
+            entries[stored_name] = entry
+            if stored_name != name:
+                entry["parameter"] = name
             if source.tied and name == trainable.family.hf_head:
                 entry["same_as"] = next(other for other in always_trained if "embed_tokens" in other)
                 continue
@@ -197,11 +208,11 @@ def _describe_tensors(source: HfModel, trainable: Trainable) -> tuple[Record, li
 
 
 def _write_untrained(folder: Path, source: HfModel, names: list[str]) -> None:
-    """Copy the source's tensors of these names into one file."""
+    """Copy the source's tensors of these names into one file, under the names that its files have."""
     target = folder / UNTRAINED
     try:
         with source.reading() as open_tensor, replacing(target) as partial:
-            tensors = {name: open_tensor(name)[...] for name in names}
+            tensors = {source.stored_names[name]: open_tensor(name)[...] for name in names}
             save_file(tensors, partial)
             shutil.copymode(folder / "config.json", partial)  # safetensors makes it private
     except SafetensorError as error:

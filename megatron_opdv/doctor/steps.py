@@ -16,6 +16,7 @@ from megatron_opdv.config.parser import parse_settings
 from megatron_opdv.distributed.device import prepare
 from megatron_opdv.distributed.world import join_processes
 from megatron_opdv.doctor.findings import FAILED, NOTE, OK, CheckResult, Finding, guarded
+from megatron_opdv.models.families.registry import family_names
 from megatron_opdv.models.kernels import compiled
 from megatron_opdv.storage import read_records
 from megatron_opdv.training.loop import train
@@ -24,7 +25,7 @@ from megatron_opdv.verify.cases import Case
 from megatron_opdv.verify.plain import PlainTrainer
 from megatron_opdv.verify.random_models import TEACHER_SIZE, write_random_model
 
-FAMILIES = ("qwen3_vl", "qwen3_5", "smolvlm", "qwen3_vl_moe", "qwen3_5_moe")
+FAMILIES = tuple(family_names())
 TOLERANCE = 1e-4  # the largest relative error of a float32 step
 
 _TENSOR = ["--tensor-model-parallel-size=2", "--sequence-parallel"]

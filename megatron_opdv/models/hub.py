@@ -78,7 +78,7 @@ class HfModel:
 
     @cached_property
     def tensor_files(self) -> dict[str, Path]:
-        """The safetensors file that holds each tensor. Downloads them where the model has a hub name."""
+        """Each tensor's file, by the name that it has there. Downloads them if the model has a hub name."""
         index_path = self.folder / "model.safetensors.index.json"
         file_names = ["model.safetensors"]
         if index_path.exists():
@@ -95,9 +95,15 @@ class HfModel:
             files |= dict.fromkeys(_tensor_names(path), path)
         return files
 
+    @cached_property
+    def stored_names(self) -> dict[str, str]:
+        """From each tensor's name in transformers' model to its name in the files, which may be older."""
+        family = family_class(self.config.model_type)
+        return {family.parameter_name(stored_name): stored_name for stored_name in self.tensor_files}
+
     @contextmanager
     def reading(self) -> Iterator[Callable[[str], Any]]:
-        """Yield a function from a tensor's name to its lazy safetensors slice.
+        """Yield a function from a tensor's name in transformers' model to its lazy safetensors slice.
 
         The pages that are read stay mapped until the `with` block ends.
         """
@@ -110,15 +116,16 @@ class HfModel:
                 return stack.enter_context(safe_open(path, "pt"))
 
             def open_slice(name: str) -> Any:
-                return open_file(self.tensor_files[name]).get_slice(name)
+                stored_name = self.stored_names[name]
+                return open_file(self.tensor_files[stored_name]).get_slice(stored_name)
 
             yield open_slice
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shape of each tensor in the model's files."""
+        """The shape of each tensor in the files, by its name in transformers' model."""
         with self.reading() as open_slice:
-            return {name: tuple(open_slice(name).get_shape()) for name in self.tensor_files}
+            return {name: tuple(open_slice(name).get_shape()) for name in self.stored_names}
 
     @cached_property
     def expert_form(self) -> "Form":

@@ -194,9 +194,9 @@ def _load_student(
 ) -> Any:
     """Load the model, with `requires_grad` set on just the weights that train."""
     model = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype).to(device)
-    for name, weight in model.named_parameters():
-        in_encoder = name.startswith(("model.vision_model.", "model.visual.")) and "merger" not in name
-        weight.requires_grad_(train_encoder or not in_encoder)
+    for name, weight in model.get_encoder("image").named_parameters():
+        is_projector = "merger" in name  # Qwen's lies within its encoder
+        weight.requires_grad_(train_encoder or is_projector)
     if adapter:
         from peft import PeftModel
 

@@ -85,5 +85,5 @@ def test_a_stored_checkpoint_exports_with_no_write_to_its_run(request, tmp_path,
 @pytest.mark.parametrize("file", ["config.json", "iter_0000001/opdv.json", "model/opdv_tensors.json"])
 def test_a_newer_format_is_refused(first_release, file):
     path = first_release / "run" / file
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
-    assert "has format version 3" in Forked(*first_release_command(first_release)).ends(2)
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    assert "has format version 99" in Forked(*first_release_command(first_release)).ends(2)

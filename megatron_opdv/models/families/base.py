@@ -20,7 +20,7 @@ from megatron_opdv.data.image_sizing import ImageSizing
 from megatron_opdv.data.types import Prompt
 from megatron_opdv.errors import UserError
 from megatron_opdv.models.experts.sizes import ExpertSizes
-from megatron_opdv.models.families.small_models import Size
+from megatron_opdv.models.families.small_models import BenchShape, Size
 from megatron_opdv.models.layers.activations import ACTIVATIONS
 from megatron_opdv.models.layers.kind import LayerKind
 from megatron_opdv.models.weight_map import Part, Rule, gated_mlp_rules, norm_rules
@@ -69,6 +69,7 @@ class Family(ABC):
     name: ClassVar[str]  # in logs; also a key of the registry
     title: ClassVar[str]  # in messages to users
     image_sizing: ClassVar[type[ImageSizing]]
+    bench_shape: ClassVar[BenchShape]
     encoder_is_sharded: ClassVar[bool] = True  # False for a ReplicatedEncoder
     # The config's names for the ids of placeholder tokens, which a sampler must never draw.
     placeholder_settings: ClassVar[tuple[str, ...]] = (
@@ -78,13 +79,16 @@ class Family(ABC):
         "vision_end_token_id",
     )
 
-    # Names in Hugging Face's files.
+    # Names of parameters in transformers' model. Checkpoints, adapters and pushes use these too.
     hf_text_prefix: ClassVar[str]  # of the language model's tensors
     hf_head: ClassVar[str] = "lm_head.weight"
     hf_layer_norms: ClassVar[dict[str, str]] = {  # within a layer, by our name
         "input_layernorm": "input_layernorm",
         "pre_mlp_layernorm": "post_attention_layernorm",
     }
+    # For files that name tensors otherwise: from a prefix there to the one in transformers' model.
+    # The first that fits counts. An export keeps the names that its source's files had.
+    hf_renamed_prefixes: ClassVar[dict[str, str]] = {}
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -162,6 +166,14 @@ class Family(ABC):
         return torch.arange(len(prompt.token_ids)).expand(3, -1)
 
     # What follows from those.
+
+    @classmethod
+    def parameter_name(cls, stored_name: str) -> str:
+        """Return a tensor's name in transformers' model, given its name in a model's files."""
+        for stored_prefix, prefix in cls.hf_renamed_prefixes.items():
+            if stored_name.startswith(stored_prefix):
+                return prefix + stored_name.removeprefix(stored_prefix)
+        return stored_name
 
     @cached_property
     def layers(self) -> list[LayerKind]:

@@ -7,13 +7,26 @@ from typing import Any
 from megatron_opdv.models.experts.sizes import ExpertSizes
 from megatron_opdv.models.families.base import DecoderSettings
 from megatron_opdv.models.families.qwen3_vl import Qwen3Vl, small_rope_parameters
-from megatron_opdv.models.families.small_models import Size
+from megatron_opdv.models.families.small_models import BENCH_SIZE, BenchShape, Size
 from megatron_opdv.models.layers.kind import LayerKind
+
+_BENCH_SIZE = replace(
+    BENCH_SIZE,
+    vocab=6144,
+    ffn=920,
+    layers=8,
+    heads=4,
+    kv_heads=1,
+    head_dim=96,
+    recurrent_key_heads=3,
+    recurrent_head_dim=64,
+)
 
 
 class Qwen35(Qwen3Vl):
     name = "qwen3_5"
     title = "Qwen3.5"
+    bench_shape = BenchShape(_BENCH_SIZE, image=(632, 336), crop=(136, 112))
     default_mrope_section = (11, 11, 10)
     small_template_opening = (
         "{% if enable_thinking is defined and not enable_thinking %}<think></think>"
@@ -71,6 +84,10 @@ class Qwen35Moe(Qwen35):
     """Qwen3.5 with experts, and a gated shared expert, in every layer."""
 
     name = "qwen3_5_moe"
+    # With the true number of experts, and their true width beside the model's.
+    bench_shape = Qwen35.bench_shape._replace(
+        size=replace(_BENCH_SIZE, experts=256, chosen_experts=8, expert_ffn=64, shared_ffn=64, layers=4)
+    )
 
     @cached_property
     def experts(self) -> ExpertSizes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -17,7 +18,7 @@ from megatron_opdv.data.types import Prompt
 from megatron_opdv.models.experts.sizes import ExpertSizes
 from megatron_opdv.models.families import small_models
 from megatron_opdv.models.families.base import DecoderSettings, Family, require_setting
-from megatron_opdv.models.families.small_models import Size
+from megatron_opdv.models.families.small_models import BENCH_SIZE, BenchShape, Size
 from megatron_opdv.models.families.vision_rules import HfVisionLayer, vision_layer_rules
 from megatron_opdv.models.layers.kind import LayerKind
 from megatron_opdv.models.layers.rotary import Rope, interleaved_axes
@@ -47,6 +48,7 @@ class Qwen3Vl(Family):
     name = "qwen3_vl"
     title = "Qwen3-VL"
     image_sizing = AreaSizing
+    bench_shape = BenchShape(BENCH_SIZE, image=(592, 360), crop=(184, 88))
     hf_text_prefix = "model.language_model"
     default_mrope_section: ClassVar[tuple[int, ...]] = (24, 20, 20)  # transformers', for a config with none
     small_template_opening: ClassVar[str] = ""  # how the assistant's turn starts in a small model's template
@@ -247,6 +249,10 @@ class Qwen3VlMoe(Qwen3Vl):
     """Qwen3-VL with experts in the layers that its config chooses, and no shared expert."""
 
     name = "qwen3_vl_moe"
+    # With the true number of experts, and their true width beside the model's.
+    bench_shape = Qwen3Vl.bench_shape._replace(
+        size=replace(BENCH_SIZE, experts=128, chosen_experts=8, expert_ffn=96, dense_layers=())
+    )
 
     @cached_property
     def experts(self) -> ExpertSizes | None:

@@ -33,6 +33,11 @@ def family_of(config: Any) -> Family:
     return family_class(config.model_type)(config)
 
 
+def family_names() -> list[str]:
+    """Return each registered family's name, once. A name is also a `model_type` of that family."""
+    return list(dict.fromkeys(family_class(model_type).name for model_type in FAMILIES))
+
+
 def supported_titles() -> str:
     """Return the families' names for a message, such as "SmolVLM, Qwen3-VL or Qwen3.5"."""
     *titles, last_title = dict.fromkeys(family_class(model_type).title for model_type in FAMILIES)

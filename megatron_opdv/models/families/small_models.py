@@ -1,7 +1,7 @@
 """The parts from which each family makes the config and processor of a small model, with no download."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,33 @@ class Size:
     patch: int = 4  # a patch's side, in pixels
     tile: int = 32  # a tile's side in pixels, in a family whose encoder takes squares of one size
     max_pixels: int = 64 * 64
+
+
+# A tenth of a 4B model's width. Head, layers and encoder keep their shares of its parameters and of its work.
+BENCH_SIZE = Size(
+    vocab=2560,
+    hidden=256,
+    ffn=976,
+    layers=6,
+    heads=6,
+    kv_heads=2,
+    head_dim=64,
+    vision_hidden=64,
+    vision_ffn=256,
+    vision_layers=2,
+    vision_heads=1,
+    deepstack=(0,),
+    max_pixels=2**20,
+)
+
+
+class BenchShape(NamedTuple):
+    """A family's random model for `opdv bench`, with the images that give it the paper's prompt lengths."""
+
+    size: Size
+    image: tuple[int, int]  # width and height; makes a student's prompt of about 3,366 tokens
+    crop: tuple[int, int]  # makes a teacher's prompt of about 289 tokens
+    teacher_max_pixels: int | None = None  # for a processor that would enlarge the crop
 
 
 _CHAT_TEMPLATE = (

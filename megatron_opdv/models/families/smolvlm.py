@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,7 +14,7 @@ from megatron_opdv.config.layout import Layout
 from megatron_opdv.data.image_sizing import TileSizing
 from megatron_opdv.models.families import small_models
 from megatron_opdv.models.families.base import DecoderSettings, Family, require_setting
-from megatron_opdv.models.families.small_models import Size
+from megatron_opdv.models.families.small_models import BENCH_SIZE, BenchShape, Size
 from megatron_opdv.models.families.vision_rules import HfVisionLayer, vision_layer_rules
 from megatron_opdv.models.layers.kind import LayerKind
 from megatron_opdv.models.layers.rotary import Rope
@@ -25,12 +26,25 @@ if TYPE_CHECKING:
 
 _HF_ENCODER = "model.vision_model"
 _HF_PROJECTOR = "model.connector.modality_projection.proj"
+_BENCH_SIZE = replace(
+    BENCH_SIZE,
+    heads=4,
+    kv_heads=1,
+    head_dim=96,
+    vision_hidden=96,
+    vision_ffn=384,
+    vision_layers=6,
+    vision_heads=2,
+    tile=128,
+    max_pixels=512**2,
+)
 
 
 class SmolVlm(Family):
     name = "smolvlm"
     title = "SmolVLM"
     image_sizing = TileSizing
+    bench_shape = BenchShape(_BENCH_SIZE, image=(512, 384), crop=(128, 128), teacher_max_pixels=128**2)
     hf_text_prefix = "model.text_model"
 
     def check_config(self) -> None:

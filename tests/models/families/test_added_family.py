@@ -105,7 +105,7 @@ def test_its_own_image_sizing_counts_the_tokens(model):
 def test_without_its_line_it_is_refused(model, monkeypatch):
     assert find_model(model).family == added_family.MODEL_TYPE
     monkeypatch.delitem(FAMILIES, added_family.MODEL_TYPE)
-    with pytest.raises(UserError, match=r"Use a SmolVLM, Qwen3-VL or Qwen3\.5 model"):
+    with pytest.raises(UserError, match=r"not supported\. Use a SmolVLM, .*Qwen3-VL"):
         find_model(model)
 
 
