@@ -35,6 +35,11 @@ vLLM reads only the weights from this folder, so its command must carry the limi
 ```
 """
 
+FOUR_BIT_NOTE = """
+This adapter was trained with the linear layers of the language model's blocks in 4 bits: bitsandbytes' NF4,
+in blocks of 64, with no double quantisation. The commands above put it on the unquantised weights.
+"""
+
 
 def adapter_card(base_model: str, rank: int, processor_kwargs: dict[str, Any]) -> str:
     """Return the text of an exported adapter's README.md.

@@ -1,6 +1,7 @@
 """From a checkpoint of any layout to a Hugging Face folder, in one process."""
 
 import json
+import logging
 from pathlib import Path
 
 import torch
@@ -17,6 +18,8 @@ from megatron_opdv.migrations.run_folder import read_run_config
 from megatron_opdv.models.hub import load_prompt_builder
 from megatron_opdv.models.lora.spec import Lora
 from megatron_opdv.storage import Record
+
+log = logging.getLogger(__name__)
 
 _DTYPES = {"source": None, "float32": torch.float32, "bfloat16": torch.bfloat16}
 
@@ -55,6 +58,8 @@ def export(
         raise UserError(f"--output: {output} already exists. Remove it, or choose another folder.")
     copy = _verified_model_copy(checkpoint)
     checkpoint.verify()
+    if not adapter:
+        warn_of_merged_weights(checkpoint)
 
     if dtype == "auto":
         # Rounding to bf16 would lose most of what a float32 run has learnt at a small learning rate.
@@ -78,6 +83,17 @@ def export(
             folder.rename(output)
     except (OSError, SafetensorError) as error:
         raise RunError(f"cannot export to {output}: {error}") from None
+
+
+def warn_of_merged_weights(checkpoint: Checkpoint) -> None:
+    """If a checkpoint was trained in 4 bits, say that its merged model has other frozen weights."""
+    if checkpoint.trained_in_4bit:
+        log.warning(
+            "%s was trained on 4-bit weights. Its adapters are merged into the source's own, unquantised "
+            "weights, so answers may differ from training's. To score it as trained: opdv eval "
+            "--load-in-4bit",
+            checkpoint.path,
+        )
 
 
 def _verified_model_copy(checkpoint: Checkpoint) -> Path:
@@ -107,6 +123,8 @@ def _write_adapter(
     adapters = {name: tensor.to(dtype) for name, tensor in read_adapters(checkpoint, kind).items()}
     Lora(**checkpoint.lora).write_peft(folder, adapters, base_model)
     card = adapter_card.adapter_card(base_model, checkpoint.lora["rank"], processor_kwargs)
+    if checkpoint.trained_in_4bit:
+        card += adapter_card.FOUR_BIT_NOTE
     (folder / adapter_card.FILE).write_text(card, encoding="utf-8")
 
 

@@ -73,6 +73,11 @@ class Checkpoint:
         except (UserError, KeyError):
             raise _damaged(path, MANIFEST) from None
 
+    @property
+    def trained_in_4bit(self) -> bool:
+        """Whether its adapters were trained on the weights that --load-in-4bit gives."""
+        return bool(self.identity.get("load_in_4bit"))
+
     def belongs_to(self, run: Path) -> bool:
         """Return whether this checkpoint lies in the run folder `run`."""
         return self.path.parent.resolve() == run.resolve()

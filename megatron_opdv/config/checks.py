@@ -36,6 +36,22 @@ def check_combination(settings: Settings) -> None:
         raise UserError("--wandb-project needs Weights & Biases: pip install wandb")
 
 
+def require_bitsandbytes() -> None:
+    """Raise UserError if the package that --load-in-4bit needs is not installed."""
+    if not find_spec("bitsandbytes"):
+        raise UserError("--load-in-4bit needs bitsandbytes: pip install bitsandbytes")
+
+
+def _check_four_bit(settings: Settings) -> None:
+    for name in _SERVER_FLAGS:
+        if name in settings.given:
+            raise UserError(
+                f"--load-in-4bit does not work with {dashed(name)}: the servers would draw from unquantised "
+                "weights, which are not the student's. Remove either flag."
+            )
+    require_bitsandbytes()
+
+
 def _check_learning_rate(settings: Settings) -> None:
     if settings.lr_warmup_fraction is not None and settings.given.get("lr_warmup_iters"):
         raise UserError("--lr-warmup-fraction and --lr-warmup-iters both set the warm-up; remove one.")

@@ -1,7 +1,7 @@
 """The work of `opdv eval`: each model answers each question set, and the answers are graded and compared."""
 
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from megatron_opdv.evaluation.output import Journal, make_output, open_journal, 
 from megatron_opdv.evaluation.questions import QuestionSet, digest, from_rows
 from megatron_opdv.evaluation.responses import Responder
 from megatron_opdv.evaluation.results import Comparison, Graded, summarise
-from megatron_opdv.models.hub import find_model
+from megatron_opdv.models.hub import HfModel, find_model
 from megatron_opdv.scoring.answers import grade_any
 from megatron_opdv.storage import EVALUATION, Record
 
@@ -74,11 +74,16 @@ def _evaluate(
     name: str, sets: Sequence[QuestionSet], options: EvalOptions, judge: Judge | None
 ) -> tuple[Path, list[Graded]]:
     """Have the model `name` answer every set. Return the folder of its responses, and each set's verdicts."""
+    # Rounding a merged model to 4 bits would lose most of what its adapters have learnt.
+    adapters = loading.adapter_checkpoint(name) if options.load_in_4bit else None
+    opened: AbstractContextManager[HfModel]
+    if adapters:
+        opened = nullcontext(loading.frozen_model(adapters))
+    else:
+        opened = loading.open_model(name, options.output, options.weights)
+
     graded = []
-    with (
-        loading.open_model(name, options.output, options.weights) as model,
-        closing(Responder(name, model, sets, options)) as responder,
-    ):
+    with opened as model, closing(Responder(name, model, sets, options, adapters)) as responder:
         for question_set in sets:
             with responder.answer(question_set) as journal:
                 graded.append(_grade(question_set, journal, judge))

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from megatron_opdv.checkpoint.folders import TRACKER
+from megatron_opdv.checkpoint.folders import TRACKER, Checkpoint, require_latest
 from megatron_opdv.checkpoint.scratch import scratch_folder
 from megatron_opdv.config.topics import ChatOptions, ImageLimits
 from megatron_opdv.errors import UserError
@@ -73,6 +73,21 @@ def open_model(name: str, scratch_parent: Path, weights: str | None = None) -> I
         yield find_model(folder / "hf")
 
 
+def adapter_checkpoint(name: str) -> Checkpoint | None:
+    """Return the checkpoint that `name` stands for, if that is a run with adapters."""
+    if not is_run(name):
+        return None
+    checkpoint = require_latest(Path(name))
+    return checkpoint if checkpoint.lora else None
+
+
+def frozen_model(checkpoint: Checkpoint) -> HfModel:
+    """Return the model that a checkpoint's adapters belong on: its run's own copy of the source."""
+    from megatron_opdv.checkpoint import model_copy
+
+    return find_model(checkpoint.path.parent / model_copy.FOLDER)
+
+
 def max_prompt_length(model: HfModel, max_response_length: int) -> int:
     """Return the most tokens that a prompt may have, so that the response fits in the model's context."""
     context = model.config.text_config.max_position_embeddings
@@ -102,6 +117,31 @@ def embedded_engine(model: HfModel) -> Engine:
     from megatron_opdv.rollout.embedded.engine import load_engine
 
     return load_engine(model, bf16=prefers_bf16())
+
+
+def four_bit_engine(
+    model: HfModel, adapters: Checkpoint | None, scratch_parent: Path, weights: str | None = None
+) -> Engine:
+    """Like `embedded_engine`, with the model's blocks in 4 bits, and any adapters unmerged as in training.
+
+    Args:
+        model: The frozen weights.
+        adapters: The checkpoint of the adapters to put on them, if any.
+        scratch_parent: The folder under which those are exported, until they are loaded.
+        weights: Whose adapters: "student" (the default) or "teacher".
+    """
+    quiet_megatron()
+    from megatron_opdv.checkpoint.export import export
+    from megatron_opdv.gpu import prefers_bf16
+    from megatron_opdv.models.lora.spec import read_peft
+    from megatron_opdv.rollout.embedded.engine import load_engine
+
+    if adapters is None:
+        return load_engine(model, bf16=prefers_bf16(), four_bit=True)
+    with scratch_folder(scratch_parent) as folder:
+        export(adapters.path, folder / "peft", weights=weights or "student", adapter=True)
+        lora, _ = read_peft(folder / "peft")
+        return load_engine(model, bf16=prefers_bf16(), lora=lora, four_bit=True)
 
 
 def _run_folder(name: str) -> Path:

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from megatron_opdv.config.checks import require_bitsandbytes
 from megatron_opdv.config.flags import Flag, field_values, flags_of, without_unset
 from megatron_opdv.config.servers import ServerOptions
 from megatron_opdv.config.settings import Settings
@@ -123,6 +124,7 @@ class EvalOptions(ModelOptions):
     judge_url: str | None = None
     judge_model: str | None = None
     servers: ServerOptions | None = None  # without them, the embedded engine answers
+    load_in_4bit: bool = False  # hold each model's blocks in 4 bits, and leave a run's adapters unmerged
 
     def __post_init__(self) -> None:
         if bool(self.judge_url) != bool(self.judge_model):
@@ -138,6 +140,10 @@ class EvalOptions(ModelOptions):
             _require_count("limit", self.limit)
         _require_choice("prompts", self.prompts, PROMPT_STYLES)
         _parse_benchmarks(self.benchmark)
+        if self.load_in_4bit:
+            if self.servers:
+                raise UserError("--load-in-4bit has no effect with --rollout-url; remove either flag")
+            require_bitsandbytes()
 
     @property
     def models(self) -> Sequence[str]:

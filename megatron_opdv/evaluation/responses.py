@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from megatron_opdv.checkpoint.folders import require_latest
+from megatron_opdv.checkpoint.folders import Checkpoint, require_latest
 from megatron_opdv.config.servers import ServerOptions
 from megatron_opdv.data.types import Prompt
 from megatron_opdv.evaluation import loading
@@ -32,7 +32,14 @@ class Responder:
         folder: Holds settings.json, and a journal for each set.
     """
 
-    def __init__(self, name: str, model: HfModel, sets: Sequence[QuestionSet], options: EvalOptions) -> None:
+    def __init__(
+        self,
+        name: str,
+        model: HfModel,
+        sets: Sequence[QuestionSet],
+        options: EvalOptions,
+        adapters: Checkpoint | None = None,
+    ) -> None:
         """Choose the folder, and write its settings.json.
 
         Args:
@@ -40,9 +47,11 @@ class Responder:
             model: That model, opened.
             sets: All sets that it will be asked.
             options: The command's options.
+            adapters: Under --load-in-4bit, a run's checkpoint, whose adapters go on `model`.
         """
         self._name = name
         self._model = model
+        self._adapters = adapters
         self._sets = sets
         self._options = options
         self._engine: Engine | None = None
@@ -63,7 +72,8 @@ class Responder:
                 note = f"{name}: goes on one row at a time, as it began; a new --output is faster"
                 print(note, file=sys.stderr)
         write_json(self.folder / "settings.json", EVALUATION.stamp({"model": name, **identity}))
-        print(f"{name}: responses in {self.folder}", file=sys.stderr)
+        precision = ", from 4-bit weights" if options.load_in_4bit else ""
+        print(f"{name}: responses in {self.folder}{precision}", file=sys.stderr)
 
         self._answerer = Answerer(
             builder=self._builder,
@@ -93,7 +103,7 @@ class Responder:
         """Return all that decides a response, as settings.json stores it."""
         processor = self._builder.processor
         chat = {key: value for key, value in asdict(self._chat).items() if value}
-        return {
+        identity = {
             "weights": self._model.fingerprint,
             "processor": digest([str(processor.chat_template), processor.image_processor.to_json_string()]),
             "engine": _engine_name(self._options.servers),
@@ -101,6 +111,12 @@ class Responder:
             **asdict(self._limits),
             **chat,
         }
+        if self._options.load_in_4bit:
+            identity["load_in_4bit"] = True
+        if self._adapters:
+            whose = self._options.weights or "student"
+            identity["adapters"] = digest([whose, self._adapters.lora, self._adapters.files])
+        return identity
 
     def _folder_of(self, identity: Record) -> Path:
         model_name = file_name(Path(self._name).resolve().name)
@@ -115,9 +131,16 @@ class Responder:
     def _get_engine(self, prompt: Prompt) -> Engine:
         """Return the engine, and start it at the first call. Servers are then checked with `prompt`."""
         if self._engine is None:
-            servers = self._options.servers
-            self._engine = self._connect(servers, prompt) if servers else loading.embedded_engine(self._model)
+            self._engine = self._start_engine(prompt)
         return self._engine
+
+    def _start_engine(self, prompt: Prompt) -> Engine:
+        options = self._options
+        if options.servers:
+            return self._connect(options.servers, prompt)
+        if options.load_in_4bit:
+            return loading.four_bit_engine(self._model, self._adapters, options.output, options.weights)
+        return loading.embedded_engine(self._model)
 
     def _connect(self, servers: ServerOptions, prompt: Prompt) -> Engine:
         """Check the vLLM servers, push the weights if a run is named, and return their client."""

@@ -41,7 +41,8 @@ class VisionLanguageModel(MegatronModule):
         layout: How it is spread over ranks, and its dtype.
         dims: This rank's process groups.
         lora: The adapters to add, if any.
-        converters: Change the linear layers before any adapters are added to them.
+        converters: Change the linear layers before any adapters are added to them. With any, the language
+            model is built in host memory that is never written, so a replaced weight never reaches a GPU.
 
     Attributes:
         rules: The weight map of the whole model and its adapters, by parameter name.
@@ -59,6 +60,8 @@ class VisionLanguageModel(MegatronModule):
         converters: Sequence[LinearConverter] = (),
     ) -> None:
         super().__init__(_language_config(family, layout))
+        if converters:
+            self.config.use_cpu_initialization = True
         self.family = family
         self.dims = dims
         self.lora = lora

@@ -12,6 +12,7 @@ from megatron_opdv.errors import UserError
 from megatron_opdv.models.experts.forms import read_rows, stored_as
 from megatron_opdv.models.families.base import EMBEDDING, HEAD, Family
 from megatron_opdv.models.hub import HfModel
+from megatron_opdv.models.layers.four_bit import FourBitLinear
 from megatron_opdv.models.lora.targets import adapter_rules, is_adapter
 from megatron_opdv.models.vlm import VisionLanguageModel
 from megatron_opdv.models.weight_map import Block, Part, Rule
@@ -96,10 +97,23 @@ def read_initial_values(
 @torch.no_grad()
 def load_weights(model: VisionLanguageModel, source: HfModel) -> None:
     """Fill all of this rank's parameters from a Hugging Face model, and start any adapters."""
+    four_bit_layers = {
+        module.weight: module for module in model.modules() if isinstance(module, FourBitLinear)
+    }
+    # A file is opened for each parameter, so that its mapped pages do not pile up in this process.
     for rule, parameter in model.mapped_parameters():
-        parameter.zero_()
-        # A file is opened for each parameter, so that its mapped pages do not pile up in this process.
-        read_initial_values(model, source, rule, parameter.view(-1))
+        if parameter in four_bit_layers:
+            _load_in_four_bits(model, source, rule, four_bit_layers[parameter])
+        else:
+            parameter.zero_()
+            read_initial_values(model, source, rule, parameter.view(-1))
+
+
+def _load_in_four_bits(model: VisionLanguageModel, source: HfModel, rule: Rule, layer: FourBitLinear) -> None:
+    """Quantise one layer's weight from the source's own values, whatever the model's dtype."""
+    dense = torch.empty(layer.dense_shape, dtype=torch.float32, device=model.device)
+    read_initial_values(model, source, rule, dense.view(-1))
+    layer.quantise(dense)
 
 
 @torch.no_grad()

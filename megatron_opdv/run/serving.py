@@ -73,6 +73,10 @@ def _model_to_serve(name: str, dry_run: bool, show: Callable[[str], None]) -> Hf
 
         show(f"exporting {checkpoint.path} to {folder}")
         export(checkpoint.path, folder)
+    elif checkpoint.trained_in_4bit:
+        from megatron_opdv.checkpoint.export import warn_of_merged_weights
+
+        warn_of_merged_weights(checkpoint)  # as the export did
     # The run's copy of the model's config exists even where a dry run has exported nothing.
     config_only = find_model(folder.with_name("model"))
     return replace(config_only, name=name, folder=folder)

@@ -142,7 +142,9 @@ class FakeCuda(TorchDispatchMode):
         reads_host = any(tensor.is_cpu and tensor.dim() for tensor in tensors)  # a scalar may be anywhere
         if kind is aten.copy_:
             non_blocking = kwargs.get("non_blocking", args[2:] == (True,))
-            self._account_for_copy(args[1], args[0].is_cuda, non_blocking)
+            is_only_queued = non_blocking and args[1].is_cuda and args[0].untyped_storage() in self.pinned
+            if not is_only_queued:
+                self._account_for_copy(args[1], args[0].is_cuda, non_blocking)
         elif kind is aten._to_copy:
             self._account_for_copy(args[0], lands_on_device, kwargs.get("non_blocking", False))
         elif kind in INDEXING and args[0].is_cuda:

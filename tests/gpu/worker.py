@@ -20,6 +20,7 @@ quiet_megatron()
 from megatron_opdv.config.parser import parse_settings
 from megatron_opdv.errors import OpdvError
 from megatron_opdv.loss import paths
+from megatron_opdv.models.layers.four_bit import bitsandbytes_functions
 from megatron_opdv.models.self_check import check_kernels
 from megatron_opdv.training import loop
 from megatron_opdv.training.loop import Trainer
@@ -32,7 +33,10 @@ from tests.gpu.fake_runtime import install_fake_gpu
 def train(gpu, flags, stack):
     """Train with `flags`. Return what `gpu` counted in each step, and the planner's estimate of the peak."""
     gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = gpu.allocated
     trainer = Trainer(*plan_run(parse_settings(flags), stack), stack)
+    loading = {"peak": gpu.peak - before, "kept": gpu.allocated - before}
     plan = trainer.plan
     counters = {
         "read_backs": gpu.read_backs,
@@ -55,7 +59,8 @@ def train(gpu, flags, stack):
         steps.append(counts)
         if plan.settings.save_interval == 1:
             trainer.save(step)
-    return {"steps": steps, "estimate": footprint.peak(footprint.estimate(plan.workload, 0))}
+    estimate = footprint.peak(footprint.estimate(plan.workload, 0))
+    return {"loading": loading, "steps": steps, "estimate": estimate}
 
 
 def run_command(gpu, name, command):
@@ -76,9 +81,11 @@ def run_command(gpu, name, command):
 def main(folder):
     """Install the fake GPU, and run the commands of `folder` in order."""
     paths.find_library = lambda: folder / "kernels.so"
+    commands = json.loads((folder / "commands.json").read_text())
+    if any("--load-in-4bit" in command for command in commands.values()):
+        bitsandbytes_functions()  # while it sees no GPU, so that it loads its kernels for the CPU
     gpu = install_fake_gpu()
     stand_ins.install(gpu)
-    commands = json.loads((folder / "commands.json").read_text())
     results = {name: run_command(gpu, name, command) for name, command in commands.items()}
     (folder / "results.json").write_text(json.dumps(results))
 

@@ -1,6 +1,7 @@
 """Converters, which change a built model's linear layers: to add adapters, or to store weights otherwise."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Protocol
 
 from torch import nn
@@ -41,3 +42,19 @@ def convert_linear_layers(
         for converter in converters:
             linear = converter.convert(linear, rule)
         model.set_submodule(module_name, linear)
+
+
+def mix_in(linear: nn.Module, mixin: type) -> None:
+    """Give `linear` a subclass of its class, in which the methods of `mixin` come first.
+
+    Unlike a wrapper, a subclass keeps the layer's parameter names and all that Megatron reads of it.
+    """
+    linear_class: type = type(linear)
+    linear.__class__ = _mixed_class(mixin, linear_class)
+
+
+@cache
+def _mixed_class(mixin: type, linear_class: type) -> type:
+    """Return the subclass of both, with a name such as AdaptedRowParallelLinear."""
+    name = mixin.__name__.removesuffix("Linear") + linear_class.__name__
+    return type(name, (mixin, linear_class), {})

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from megatron_opdv.models.experts.layer import Experts
+from megatron_opdv.models.layers.linear import mix_in
 from megatron_opdv.models.lora.spec import Lora
 from megatron_opdv.models.lora.targets import adapter_rules, module_of
 from megatron_opdv.models.weight_map import Rule
@@ -31,9 +31,7 @@ class LoraConverter:
             return linear
         sequence_parallel = getattr(linear, "sequence_parallel", False)  # nn.Linear has no such attribute
         linear.adapter = Adapter(rule, self.lora, self.ranks, self.dtype, sequence_parallel)
-        # Unlike a wrapper, a subclass keeps the layer's parameter names and all that Megatron reads of it.
-        linear_class: type = type(linear)
-        linear.__class__ = _adapted_class(linear_class)
+        mix_in(linear, AdaptedLinear)
         return linear
 
 
@@ -49,12 +47,6 @@ class AdaptedLinear(nn.Module):
             return self.adapter(x, result)
         output, bias = result  # Megatron's layers return their bias too
         return self.adapter(x, output), bias
-
-
-@cache
-def _adapted_class(linear_class: type) -> type:
-    """Return the subclass of a linear layer's class that has an adapter."""
-    return type(f"Adapted{linear_class.__name__}", (AdaptedLinear, linear_class), {})
 
 
 class _Margins(NamedTuple):

@@ -17,7 +17,9 @@ from megatron_opdv.distributed.world import World
 from megatron_opdv.models.families.registry import family_of
 from megatron_opdv.models.hub import HfModel
 from megatron_opdv.models.kernels.accuracy import largest_error, tolerance
+from megatron_opdv.models.layers.four_bit import FourBitConverter, check_four_bit
 from megatron_opdv.models.lora.layers import holding_adapters
+from megatron_opdv.models.lora.spec import Lora
 from megatron_opdv.models.self_check import check_kernels
 from megatron_opdv.models.vlm import VisionLanguageModel
 from megatron_opdv.models.weights import check_tensors, load_weights
@@ -179,19 +181,31 @@ class EmbeddedEngine(Engine):
             log.info("The sampler decodes through CUDA graphs.")
 
 
-def load_engine(source: HfModel, bf16: bool, budget: float | None = None) -> EmbeddedEngine:
+def load_engine(
+    source: HfModel,
+    bf16: bool,
+    budget: float | None = None,
+    *,
+    lora: Lora | None = None,
+    four_bit: bool = False,
+) -> EmbeddedEngine:
     """Load a model in this one process, and return an engine for it.
 
     Args:
         bf16: Whether to run in bfloat16, and not in float32.
         budget: The bytes that its cache may take. By default, half of the GPU memory that the weights leave.
+        lora: Adapters to add, with the folder of their values as `init`.
+        four_bit: Whether to hold the weights of the language model's blocks in 4 bits.
     """
     family = family_of(source.config)
     layout = Layout(bf16=bf16)
+    if four_bit:
+        check_four_bit(family, layout.tensor_model_parallel_size)
     check_tensors(family, source)
     world = World(layout, timedelta(hours=1))
     check_kernels([family], layout, world.device, training=False)
-    model = VisionLanguageModel(family, layout, world.dims).to(world.device)
+    converters = [FourBitConverter()] if four_bit else []
+    model = VisionLanguageModel(family, layout, world.dims, lora, converters).to(world.device)
     model.requires_grad_(False)
     load_weights(model, source)
     return EmbeddedEngine(model, source, layout, budget or _default_budget(world.device))
