@@ -13,6 +13,8 @@ from megatron_opdv.models.kernels.accuracy import Kernel, error_with_gradients, 
 from megatron_opdv.models.kernels.attention import segment_attention
 from megatron_opdv.models.kernels.choice import AttentionKernel
 from megatron_opdv.models.kernels.decode_attention import DecodeSpans, KeysAndValues, decode_attention
+from megatron_opdv.models.kernels.pattern_attention import pattern_attention
+from megatron_opdv.models.kernels.patterns import Pattern
 from megatron_opdv.models.kernels.segments import Segments
 from megatron_opdv.models.layers.attention import FullAttention
 from megatron_opdv.models.layers.delta_net import GatedDeltaNet
@@ -23,6 +25,7 @@ CPU = torch.device("cpu")
 PROMPTS = [700, 256, 61]
 RESPONSES = [[70, 1, 9], [33, 12], [5]]
 TOKENS = sum(PROMPTS) + sum(sum(lengths) for lengths in RESPONSES)
+WINDOW = 200  # of a sliding layer: shorter than some prompts, and longer than one
 
 
 class AttentionShape(NamedTuple):
@@ -31,6 +34,7 @@ class AttentionShape(NamedTuple):
     head_size: int
     group_size: int  # query heads for each key head
     causal: bool
+    sliding: bool = False
 
     @staticmethod
     def of(family: Family) -> list["AttentionShape"]:
@@ -38,7 +42,8 @@ class AttentionShape(NamedTuple):
         shapes = []
         for kind in dict.fromkeys(family.layers):
             if isinstance(kind, FullAttention):
-                shapes.append(AttentionShape(kind.head_dim, kind.group_size, causal=True))
+                sliding = kind.pattern.window is not None
+                shapes.append(AttentionShape(kind.head_dim, kind.group_size, causal=True, sliding=sliding))
         if family.encoder_is_sharded:  # transformers' own encoder has its own attention
             vision_head_size = family.vision.hidden_size // family.vision.num_attention_heads
             shapes.append(AttentionShape(vision_head_size, group_size=1, causal=False))
@@ -69,7 +74,10 @@ def attention(
     kernel: AttentionKernel, shape: AttentionShape, dtype: torch.dtype, device: torch.device
 ) -> float:
     """Return the error of `kernel` on a packed row, in the output and the gradients."""
-    attend = on_segments(partial(segment_attention, causal=shape.causal, kernel=kernel))
+    if shape.sliding:
+        attend = on_segments(partial(pattern_attention, pattern=Pattern(WINDOW), kernel=kernel))
+    else:
+        attend = on_segments(partial(segment_attention, causal=shape.causal, kernel=kernel))
     return error_with_gradients(attend, attend, _attention_inputs(shape, dtype), device)
 
 
@@ -80,6 +88,7 @@ def decoding(shape: AttentionShape, dtype: torch.dtype, device: torch.device) ->
     rows = sum(response_counts)
     capacity = 160
     used_length = 70
+    reach = 50  # into the prompts, for a sliding layer
     q, keys, values = _attention_inputs(shape, dtype)
 
     def attend(device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -92,6 +101,7 @@ def decoding(shape: AttentionShape, dtype: torch.dtype, device: torch.device) ->
             KeysAndValues(*responses),
             torch.full((rows,), used_length, dtype=torch.int32, device=device),
             DecodeSpans(prompt_lengths, response_counts, capacity, shape.group_size, device),
+            torch.full((1,), reach, dtype=torch.int32, device=device) if shape.sliding else None,
         )
 
     result = attend(device, dtype)

@@ -103,6 +103,9 @@ def choose_attention(shapes: Sequence[AttentionShape], dtype: torch.dtype, devic
 
     descriptions = []
     for head_size in sorted({shape.head_size for shape in shapes}):
+        if head_size > flash_attention.MAX_HEAD_SIZE:
+            descriptions.append(f"PyTorch's memory-efficient kernel at head size {head_size}")
+            continue
         own_shapes = [shape for shape in shapes if shape.head_size == head_size]
         name = _first_correct_attention(candidates, own_shapes, dtype, device)
         if name != "flash2":

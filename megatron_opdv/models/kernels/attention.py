@@ -32,12 +32,16 @@ def segment_attention(
     Returns:
         The output, like `q`.
     """
-    if not flash_attention.can_use_flash(q):
-        kernel = flash_attention
-    elif kernel is None:
-        head_size = q.shape[2]
-        kernel = chosen.attention.get(head_size, flash_attention)
+    kernel = kernel_for(q, kernel)
     return _Attention.apply(q.contiguous(), k.contiguous(), v.contiguous(), segments, causal, kernel)
+
+
+def kernel_for(q: Tensor, preferred: AttentionKernel | None) -> AttentionKernel:
+    """Return the kernel for these queries. Where there is a choice, it is `preferred` or the chosen one."""
+    if not flash_attention.can_use_flash(q):
+        return flash_attention
+    head_size = q.shape[2]
+    return preferred or chosen.attention.get(head_size, flash_attention)
 
 
 class _Attention(torch.autograd.Function):

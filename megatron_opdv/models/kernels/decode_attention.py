@@ -51,7 +51,12 @@ class DecodeSpans:
 
 
 def decode_attention(
-    q: Tensor, prompts: KeysAndValues, responses: KeysAndValues, lengths: Tensor, spans: DecodeSpans
+    q: Tensor,
+    prompts: KeysAndValues,
+    responses: KeysAndValues,
+    lengths: Tensor,
+    spans: DecodeSpans,
+    reach: Tensor | None = None,
 ) -> Tensor:
     """Attend to the prompts and to the responses so far.
 
@@ -61,6 +66,7 @@ def decode_attention(
         responses: [rows, capacity, key heads, head size]. The unused part must be finite.
         lengths: The used tokens of each response, [rows] in int32. They are all equal.
         spans: Which rows answer which prompt.
+        reach: [1] in int32. If given, at most the first so many keys of each prompt count; below 1, none do.
 
     Returns:
         The output, like `q`.
@@ -71,14 +77,7 @@ def decode_attention(
     folded = q.reshape(rows, key_heads, -1, head_size).transpose(1, 2).contiguous()
 
     response_out, response_lse = _attend_to_responses(folded, responses, lengths, spans)
-    prompt_out, prompt_lse = flash_attention.attend(
-        folded.flatten(0, 1),
-        prompts.keys,
-        prompts.values,
-        spans.queries_by_prompt,
-        spans.prompt_keys,
-        causal=False,
-    )
+    prompt_out, prompt_lse = _attend_to_prompts(folded.flatten(0, 1), prompts, spans, reach)
     prompt_out = prompt_out.unflatten(0, (rows, -1))
     prompt_lse = prompt_lse.unflatten(0, (rows, -1))
     return _merge_and_unfold(response_out, response_lse, prompt_out, prompt_lse)
@@ -93,6 +92,48 @@ def _merge_and_unfold(
     return merged.transpose(1, 2).flatten(1, 2)
 
 
+def _attend_to_prompts(
+    queries: Tensor, prompts: KeysAndValues, spans: DecodeSpans, reach: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Attend from `queries`, [rows * group size, key heads, head size], to their prompts' keys in `reach`.
+
+    Returns:
+        The output, like `queries`, and its log-sum-exp.
+    """
+    if reach is None:
+        return flash_attention.attend(
+            queries, prompts.keys, prompts.values, spans.queries_by_prompt, spans.prompt_keys, causal=False
+        )
+    # The kernels want at least one key. Where it is out of reach, the log-sum-exp gives it no share.
+    lengths = torch.minimum(spans.prompt_keys.offsets.diff(), reach.clamp(min=1))
+    if _uses_flash(queries):
+        out, lse = _attend_with_flash(queries, prompts, lengths, spans.queries_by_prompt, spans.prompt_keys)
+    else:
+        out, lse = _attend_prompt_by_prompt(queries, prompts, lengths, spans)
+    return out, lse.masked_fill(reach < 1, -torch.inf)
+
+
+def _attend_prompt_by_prompt(
+    queries: Tensor, prompts: KeysAndValues, lengths: Tensor, spans: DecodeSpans
+) -> tuple[Tensor, Tensor]:
+    """`_attend_to_prompts` without FlashAttention 2, over the first `lengths` [prompts] keys of each."""
+    by_prompt = zip(
+        queries.split(spans.queries_by_prompt.lengths),
+        prompts.keys.split(spans.prompt_keys.lengths),
+        prompts.values.split(spans.prompt_keys.lengths),
+        lengths.split(1),
+        strict=True,
+    )
+    attend = _attend_on_cpu if queries.is_cpu else _attend_with_mask
+    outs = []
+    lses = []
+    for own_queries, keys, values, length in by_prompt:
+        out, lse = attend(own_queries[None], KeysAndValues(keys[None], values[None]), length)
+        outs.append(out[0])
+        lses.append(lse[0])
+    return torch.cat(outs), torch.cat(lses)
+
+
 def _attend_to_responses(
     folded: Tensor, responses: KeysAndValues, lengths: Tensor, spans: DecodeSpans
 ) -> tuple[Tensor, Tensor]:
@@ -103,9 +144,17 @@ def _attend_to_responses(
     """
     if folded.is_cpu:
         return _attend_on_cpu(folded, responses, lengths)
-    if chosen.flash_decoding and flash_attention.can_use_flash(folded):
-        return _attend_with_flash(folded, responses, lengths, spans)
-    return _attend_with_mask(folded, responses, lengths)
+    if not _uses_flash(folded):
+        return _attend_with_mask(folded, responses, lengths)
+    cache = KeysAndValues(responses.keys.flatten(0, 1), responses.values.flatten(0, 1))
+    out, lse = _attend_with_flash(
+        folded.flatten(0, 1), cache, lengths, spans.queries_by_response, spans.response_keys
+    )
+    return out.view_as(folded), lse.unflatten(0, folded.shape[:2])
+
+
+def _uses_flash(queries: Tensor) -> bool:
+    return chosen.flash_decoding and flash_attention.can_use_flash(queries)
 
 
 def _attend_on_cpu(folded: Tensor, responses: KeysAndValues, lengths: Tensor) -> tuple[Tensor, Tensor]:
@@ -118,20 +167,20 @@ def _attend_on_cpu(folded: Tensor, responses: KeysAndValues, lengths: Tensor) ->
 
 
 def _attend_with_flash(
-    folded: Tensor, responses: KeysAndValues, lengths: Tensor, spans: DecodeSpans
+    q: Tensor, cache: KeysAndValues, lengths: Tensor, queries: Spans, keys: Spans
 ) -> tuple[Tensor, Tensor]:
-    """`_attend_to_responses` by FlashAttention 2, which reads `lengths` on the device."""
+    """Attend to the first `lengths` keys of each span. FlashAttention 2 reads those on the device."""
     out, lse, *_ = aten._flash_attention_forward(
-        folded.flatten(0, 1),
-        responses.keys.flatten(0, 1),
-        responses.values.flatten(0, 1),
-        *flash_attention.span_arguments(spans.queries_by_response, spans.response_keys),
+        q,
+        cache.keys,
+        cache.values,
+        *flash_attention.span_arguments(queries, keys),
         0.0,  # dropout_p
         False,  # is_causal
         False,  # return_debug_mask
         seqused_k=lengths,
     )
-    return out.view_as(folded), lse.T.unflatten(0, folded.shape[:2])
+    return out, lse.T
 
 
 def _attend_with_mask(folded: Tensor, responses: KeysAndValues, lengths: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,8 +1,9 @@
 """PyTorch's fused attention kernels over spans of a row, with the log-sum-exp that lets results be merged.
 
 This module is the `AttentionKernel` that runs wherever no other was chosen, and that protocol in choice.py
-gives the shapes. 16-bit tensors on a GPU take one call of FlashAttention 2 for all spans. Others take one
-call for each span: of the memory-efficient kernel on a GPU, and of PyTorch's flash kernel on a CPU.
+gives the shapes. 16-bit tensors on a GPU take one call of FlashAttention 2 for all spans. Others, and heads
+too wide for it, take one call for each span: of the memory-efficient kernel on a GPU, and of PyTorch's flash
+kernel on a CPU.
 """
 
 import torch
@@ -13,6 +14,7 @@ from megatron_opdv.models.kernels.segments import Spans
 
 aten = torch.ops.aten
 
+MAX_HEAD_SIZE = 256  # of FlashAttention
 _NO_DROPOUT = 0.0
 
 
@@ -77,8 +79,8 @@ def attend_backward(
 
 
 def can_use_flash(q: Tensor) -> bool:
-    """Return whether FlashAttention 2 takes this tensor: it must be 16-bit, and on a GPU."""
-    return q.is_cuda and q.dtype != torch.float32
+    """Return whether FlashAttention 2 takes this tensor: 16-bit heads, not too wide, on a GPU."""
+    return q.is_cuda and q.dtype != torch.float32 and q.shape[-1] <= MAX_HEAD_SIZE
 
 
 def span_arguments(queries: Spans, keys: Spans) -> tuple[Tensor, Tensor, int, int]:
@@ -155,7 +157,7 @@ def _join(parts: list[Tensor]) -> Tensor:
 
 
 def _repeat_heads(tensor: Tensor, heads: int) -> Tensor:
-    """Repeat keys or values [batch, key heads, ...] to `heads`. CUDA's float32 kernel has no shared heads."""
+    """Repeat keys or values [batch, key heads, ...] to `heads`. The efficient kernel has no shared heads."""
     key_heads = tensor.shape[1]
     if key_heads == heads:
         return tensor

@@ -61,6 +61,7 @@ class Segments:
         responses: For each prompt, the tokens of each of its responses.
         device: Where kernels will read the offsets.
         context: The context-parallel ranks that share the pack.
+        is_visual: [tokens of all prompts] on the host, True for an image's tokens. By default none is.
 
     Attributes:
         prompts: A span for each prompt.
@@ -79,6 +80,7 @@ class Segments:
         responses: Sequence[Sequence[int]],
         device: torch.device,
         context: ContextParallel = NO_CONTEXT_PARALLEL,
+        is_visual: Tensor | None = None,
     ) -> None:
         response_lengths: list[int] = []
         self.parents: list[int] = []
@@ -94,3 +96,14 @@ class Segments:
         self.all = Spans([*prompts, *response_lengths], device)
         self.real: Tensor | None = None
         self.balance_weight = 0.0
+        self._is_visual = is_visual
+
+    @cached_property
+    def images(self) -> list[range]:
+        """The rows of each run of visual tokens. A chat template puts other tokens around every image."""
+        if self._is_visual is None:
+            return []
+        not_visual = self._is_visual.new_zeros(1)
+        changes = self._is_visual.diff(prepend=not_visual, append=not_visual)
+        bounds = changes.nonzero().view(-1, 2)
+        return [range(start, stop) for start, stop in bounds.tolist()]

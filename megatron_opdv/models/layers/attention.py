@@ -1,11 +1,12 @@
-"""Full attention: its description, its Megatron modules, and its cache of keys and values."""
+"""Softmax attention, whole or within a sliding window: its description and its Megatron modules."""
 
 import copy
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, assert_never
 
-import torch
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
@@ -13,18 +14,14 @@ from torch import Tensor, nn
 
 from megatron_opdv.config.layout import Layout
 from megatron_opdv.models.kernels.attention import segment_attention
-from megatron_opdv.models.kernels.decode_attention import KeysAndValues, decode_attention
+from megatron_opdv.models.kernels.pattern_attention import pattern_attention
+from megatron_opdv.models.kernels.patterns import CAUSAL, Pattern
 from megatron_opdv.models.kernels.pointwise import sigmoid_gate
 from megatron_opdv.models.kernels.qkv import split_and_rotate, split_norm_and_rotate, split_qkv
 from megatron_opdv.models.kernels.segments import Segments
 from megatron_opdv.models.layers.classes import LayerClasses
-from megatron_opdv.models.layers.context import (
-    AttentionContext,
-    DecodeContext,
-    LayerCache,
-    PrefillContext,
-    pad_tokens,
-)
+from megatron_opdv.models.layers.context import AttentionContext, DecodeContext, PrefillContext
+from megatron_opdv.models.layers.key_value_cache import KeyValueCache, SlidingCache
 from megatron_opdv.models.layers.kind import CacheBytes, LayerKind
 from megatron_opdv.models.layers.rotary import Rope
 from megatron_opdv.models.precision import FLOAT32_BYTES, element_bytes
@@ -33,7 +30,7 @@ from megatron_opdv.models.weight_map import Part, Rule, column_linear_rules, nor
 
 @dataclass(frozen=True)
 class FullAttention(LayerKind):
-    """Grouped-query attention in which a token sees every earlier token of its sequence."""
+    """Grouped-query attention in which a token sees every earlier token, unless `pattern` says otherwise."""
 
     num_heads: int
     num_kv_heads: int
@@ -44,6 +41,7 @@ class FullAttention(LayerKind):
     qkv_bias: bool = False
     output_gate: bool = False  # a sigmoid gate on each head's output; needs `qk_norm`
     softmax_scale: float | None = None  # by default 1 / sqrt(head_dim)
+    pattern: Pattern = CAUSAL
 
     @property
     def group_size(self) -> int:
@@ -54,7 +52,7 @@ class FullAttention(LayerKind):
         qk_norm = classes.norm if self.qk_norm else None
         submodules = SelfAttentionSubmodules(
             linear_qkv=classes.column,
-            core_attention=CoreAttention,
+            core_attention=partial(CoreAttention, pattern=self.pattern),
             linear_proj=classes.row,
             q_layernorm=qk_norm,
             k_layernorm=qk_norm,
@@ -99,10 +97,8 @@ class FullAttention(LayerKind):
         return {"key-value heads": self.num_kv_heads}
 
     def flops(self, segments: Segments) -> float:
-        pairs_within_segments = sum(length * (length + 1) / 2 for length in segments.all.lengths)
-        pairs_with_prompts = math.sumprod(segments.groups.lengths, segments.prompts.lengths)
         flops_per_pair = 4 * self.num_heads * self.head_dim
-        return flops_per_pair * (pairs_within_segments + pairs_with_prompts)
+        return flops_per_pair * self.pattern.pairs(segments)
 
     def activation_elements(self, layout: Layout) -> float:
         query_width = self.num_heads * self.head_dim
@@ -179,11 +175,21 @@ class Attention(SelfAttention):
 
 
 class CoreAttention(nn.Module):
-    """The `core_attention` of Megatron's layer: softmax(q kᵀ) v, as the attention context asks for it."""
+    """The `core_attention` of Megatron's layer: softmax(q kᵀ) v, as the attention context asks for it.
 
-    def __init__(self, *, attn_mask_type: AttnMaskType, **_: Any) -> None:
+    Args:
+        attn_mask_type: Causal, or no mask in an encoder.
+        pattern: Changes which keys a causal layer sees.
+        cache_key: Is equal in layers that get the same keys and values, which then share one cache.
+    """
+
+    def __init__(
+        self, *, attn_mask_type: AttnMaskType, pattern: Pattern, cache_key: Hashable = None, **_: Any
+    ) -> None:
         super().__init__()
         self.causal = attn_mask_type == AttnMaskType.causal
+        self._pattern = pattern
+        self._cache_key = object() if cache_key is None else cache_key
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, _mask: None, *, packed_seq_params: AttentionContext, **_: Any
@@ -196,12 +202,16 @@ class CoreAttention(nn.Module):
             case Segments() as segments:
                 out = self._attend_in_pack(q, k, v, segments)
             case PrefillContext() as context:
-                out = context.cache_of(self, KeyValueCache).prefill(q, k, v, context.segments)
+                out = context.cache_of(self._cache_key, self._new_cache).prefill(q, k, v, context.segments)
             case DecodeContext() as context:
-                out = context.cache_of(self, KeyValueCache).decode(q, k, v, context)
+                out = context.cache_of(self._cache_key, self._new_cache).decode(q, k, v, context)
             case other:
                 assert_never(other)
         return out.reshape(len(out), 1, -1)
+
+    def _new_cache(self) -> KeyValueCache:
+        cache_class = SlidingCache if self._pattern.window else KeyValueCache
+        return cache_class(self._pattern)
 
     def _attend_in_pack(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
         """Attend within a pack. Context ranks trade their tokens for heads before it, and back after it."""
@@ -210,54 +220,8 @@ class CoreAttention(nn.Module):
         q = context_ranks.to_heads(q, num_heads)
         k = context_ranks.to_heads(k, num_heads)
         v = context_ranks.to_heads(v, num_heads)
-        out = segment_attention(q, k, v, segments, self.causal)
+        if self.causal:
+            out = pattern_attention(q, k, v, segments, self._pattern)
+        else:
+            out = segment_attention(q, k, v, segments, causal=False)
         return context_ranks.to_tokens(out, num_heads)
-
-
-class KeyValueCache(LayerCache):
-    """One layer's keys and values. A prompt's are held once, and each response holds only its own."""
-
-    def __init__(self) -> None:
-        # Each dict has "keys" and "values".
-        self._prefilled: dict[str, list[Tensor]] = {"keys": [], "values": []}  # a tensor from each pass
-        self._prompts: dict[str, Tensor] = {}  # [tokens of all prompts, key heads, size]
-        self._responses: dict[str, Tensor] = {}  # [rows, capacity, key heads, size]
-
-    def prefill(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
-        """Attend within whole prompts, and store their keys and values. All are [tokens, heads, size]."""
-        num_tokens = segments.prompts.total
-        k = k[:num_tokens]
-        v = v[:num_tokens]
-        self._prefilled["keys"].append(k)
-        self._prefilled["values"].append(v)
-        out = segment_attention(q[:num_tokens], k, v, segments)
-        return pad_tokens(out, len(q))
-
-    def decode(self, q: Tensor, k: Tensor, v: Tensor, context: DecodeContext) -> Tensor:
-        """Store each row's new key and value, and attend to the cache. All are [rows, heads, size]."""
-        num_rows = context.num_rows
-        prompts = KeysAndValues(**self._prompts)
-        responses = KeysAndValues(**self._responses)
-        responses.keys.index_copy_(1, context.newest_index, k[:num_rows, None])
-        responses.values.index_copy_(1, context.newest_index, v[:num_rows, None])
-        spans = context.spans(group_size=q.shape[1] // k.shape[1])
-        out = decode_attention(q[:num_rows], prompts, responses, context.lengths, spans)
-        return pad_tokens(out, len(q))
-
-    def finish_prefill(self, num_prompts: int) -> None:
-        for name in list(self._prefilled):
-            joined = torch.cat(self._prefilled.pop(name))
-            self._prompts[name] = joined
-            self._responses[name] = joined.new_empty(num_prompts, 0, *joined.shape[1:])
-
-    def keep_prompts(self, lengths: list[int], kept: list[int]) -> None:
-        for name in self._prompts:
-            by_prompt = self._prompts[name].split(lengths)
-            self._prompts[name] = torch.cat([by_prompt[index] for index in kept])
-
-    def keep_rows(self, rows: Tensor, length: int, capacity: int) -> None:
-        for name in self._responses:
-            used = self._responses[name][:, :length].index_select(0, rows)
-            allocate = used.new_empty if used.is_cpu else used.new_zeros  # a GPU may read the unused part
-            self._responses[name] = allocate(len(rows), capacity, *used.shape[2:])
-            self._responses[name][:, :length] = used

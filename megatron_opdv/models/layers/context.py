@@ -11,11 +11,11 @@ Megatron hands it to every layer, recomputed or not, as `packed_seq_params`.
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from megatron_opdv.models.kernels.decode_attention import DecodeSpans
@@ -58,16 +58,18 @@ class PrefillContext:
     segments: Segments  # the prompts of the current pass
 
     def __init__(self) -> None:
-        self.caches: dict[nn.Module, LayerCache] = {}
+        self.caches: dict[Hashable, LayerCache] = {}
 
-    def start_pass(self, prompt_lengths: Sequence[int], device: torch.device) -> None:
-        """Set the prompts of the next pass. Its results are stored after those of earlier passes."""
-        self.segments = Segments(prompt_lengths, [], device)
+    def start_pass(
+        self, prompt_lengths: Sequence[int], device: torch.device, is_visual: Tensor | None = None
+    ) -> None:
+        """Set the next pass's prompts, as `Segments` takes them. Its results are stored after the earlier."""
+        self.segments = Segments(prompt_lengths, [], device, is_visual=is_visual)
 
-    def cache_of[Cache: LayerCache](self, layer: nn.Module, cache_class: type[Cache]) -> Cache:
-        """Return a layer's cache, which starts as an empty `cache_class`."""
+    def cache_of[Cache: LayerCache](self, layer: Hashable, new_cache: Callable[[], Cache]) -> Cache:
+        """Return the cache of a layer, which its module or any other key names. `new_cache` starts it."""
         if layer not in self.caches:
-            self.caches[layer] = cache_class()
+            self.caches[layer] = new_cache()
         return cast(Cache, self.caches[layer])
 
 
@@ -91,7 +93,7 @@ class DecodeContext:
         self._device = device
         self._prompt_lengths = dict(enumerate(prompt_lengths))  # of the prompts that still have a row
         self._prompt_of_row = list(self._prompt_lengths)  # the prompt index of each row, ascending
-        self._spans: dict[int, DecodeSpans] = {}  # by the query heads for each key head
+        self._spans: dict[tuple[int, int | None], DecodeSpans] = {}  # by the arguments of `spans`
 
         self._caches = prefill.caches
         prefill.caches = {}
@@ -103,7 +105,7 @@ class DecodeContext:
         """The number of sequences in the batch."""
         return len(self._prompt_of_row)
 
-    def cache_of[Cache: LayerCache](self, layer: nn.Module, _cache_class: type[Cache]) -> Cache:
+    def cache_of[Cache: LayerCache](self, layer: Hashable, _new_cache: Callable[[], Cache]) -> Cache:
         """Return the cache that a layer filled during prefill."""
         return cast(Cache, self._caches[layer])
 
@@ -132,18 +134,21 @@ class DecodeContext:
         self.newest_index += 1
         self.lengths += 1
 
-    def spans(self, group_size: int) -> DecodeSpans:
-        """Return which keys each query attends to, in layers with `group_size` query heads per key head."""
-        if group_size not in self._spans:
+    def spans(self, group_size: int, window: int | None = None) -> DecodeSpans:
+        """Return which keys each query attends to, in layers with `group_size` query heads per key head.
+
+        With a `window`, those layers hold at most so many tokens of each prompt and of each response.
+        """
+        if (group_size, window) not in self._spans:
             responses_per_prompt = Counter(self._prompt_of_row)
-            self._spans[group_size] = DecodeSpans(
-                list(self._prompt_lengths.values()),
+            self._spans[group_size, window] = DecodeSpans(
+                [min(length, window or length) for length in self._prompt_lengths.values()],
                 list(responses_per_prompt.values()),
-                self.capacity,
+                min(self.capacity, window or self.capacity),
                 group_size,
                 self._device,
             )
-        return self._spans[group_size]
+        return self._spans[group_size, window]
 
     def _drop_unused_prompts(self) -> None:
         """Have each cache free the prompts that no row continues."""

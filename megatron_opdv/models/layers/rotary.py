@@ -14,11 +14,16 @@ class Rope:
     theta: float
     size: int  # the channels of a head that are rotated, which are twice its pairs
     axes: tuple[int, ...] = ()  # for each pair: 0 for time, 1 for row, 2 for column. By default all are 0
+    position_divisor: float = 1.0  # linear scaling, which stretches the context
+    moving_pairs: int | None = None  # if set, only the first so many pairs turn
 
     def frequencies(self) -> Tensor:
         """Return the radians per position of each pair of channels, [pairs]."""
         exponents = torch.arange(0, self.size, 2, dtype=torch.float32) / self.size
-        return 1.0 / self.theta**exponents
+        frequencies = 1.0 / self.theta**exponents / self.position_divisor
+        if self.moving_pairs is not None:
+            frequencies[self.moving_pairs :] = 0
+        return frequencies
 
 
 def interleaved_axes(sections: Sequence[int], size: int) -> tuple[int, ...]:

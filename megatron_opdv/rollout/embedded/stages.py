@@ -45,7 +45,7 @@ def prefill(model: VisionLanguageModel, prompts: Sequence[Prompt], encode: Encod
         is_visual = token_ids == model.family.config.image_token_id
         visual_rows = is_visual.nonzero()[:, 0]
         lengths = [len(prompt.token_ids) for prompt in chunk]
-        cache.start_pass(lengths, device)
+        cache.start_pass(lengths, device, is_visual)
         visual = encode(model, chunk) if model.pre_process else None
         hidden = forward(
             model,
