@@ -190,6 +190,8 @@ def _supported_model_type(folder: Path, name: str) -> str:
 
 
 class _NoProgressBar(tqdm):
+    """A progress bar that shows nothing, for the download of a model's small files."""
+
     def __init__(self, *args: Any, **options: Any) -> None:
         options["disable"] = True
         super().__init__(*args, **options)

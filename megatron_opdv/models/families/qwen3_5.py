@@ -24,6 +24,8 @@ _BENCH_SIZE = replace(
 
 
 class Qwen35(Qwen3Vl):
+    """The dense Qwen3.5 models."""
+
     name = "qwen3_5"
     title = "Qwen3.5"
     bench_shape = BenchShape(_BENCH_SIZE, image=(632, 336), crop=(136, 112))
@@ -35,9 +37,11 @@ class Qwen35(Qwen3Vl):
 
     @property
     def decoder_settings(self) -> DecoderSettings:
+        """Qwen3-VL's settings, but with norms that scale by 1 + their weight."""
         return replace(super().decoder_settings, zero_centred_norms=True)
 
     def layer_kind(self, layer: int) -> LayerKind:
+        """Return Gated DeltaNet or gated full attention, as the config's `layer_types` says."""
         from megatron_opdv.models.layers.attention import FullAttention
         from megatron_opdv.models.layers.delta_net import GatedDeltaNet
 
@@ -61,10 +65,12 @@ class Qwen35(Qwen3Vl):
 
     @property
     def deepstack_layers(self) -> list[int]:
+        """No encoder layers: Qwen3.5 has no DeepStack."""
         return []
 
     @classmethod
     def small_text_config(cls, size: Size) -> dict[str, Any]:
+        """Return Qwen3-VL's fields, with recurrent heads and with half of each head rotated."""
         rope_parameters = small_rope_parameters(size.head_dim // 2)
         rope_parameters["partial_rotary_factor"] = 0.5
         return super().small_text_config(size) | {
@@ -77,6 +83,7 @@ class Qwen35(Qwen3Vl):
 
     @classmethod
     def small_vision_config(cls, size: Size) -> dict[str, Any]:
+        """Return Qwen3-VL's fields, without DeepStack."""
         return super().small_vision_config(size) | {"deepstack_visual_indexes": []}
 
 
@@ -91,6 +98,7 @@ class Qwen35Moe(Qwen35):
 
     @cached_property
     def experts(self) -> ExpertSizes:
+        """The sizes of the experts that every layer has."""
         text = self.text
         return ExpertSizes(
             count=text.num_experts,
@@ -103,6 +111,7 @@ class Qwen35Moe(Qwen35):
 
     @classmethod
     def small_text_config(cls, size: Size) -> dict[str, Any]:
+        """Return Qwen3.5's fields, with experts in place of the MLP."""
         fields = super().small_text_config(size)
         del fields["intermediate_size"]
         return fields | {

@@ -45,6 +45,8 @@ _PLACEHOLDER_TOKENS = {
 
 
 class Qwen3Vl(Family):
+    """The dense Qwen3-VL models."""
+
     name = "qwen3_vl"
     title = "Qwen3-VL"
     image_sizing = AreaSizing
@@ -59,6 +61,7 @@ class Qwen3Vl(Family):
         self.vision.num_hidden_layers = self.vision.depth
 
     def check_config(self) -> None:
+        """Raise a UserError for scaled RoPE, attention biases, or an activation that we lack."""
         require_setting("rope_type", self.text.rope_parameters["rope_type"], ["default"])
         require_setting("hidden_act", self.text.hidden_act, ["silu"])
         require_setting("vision hidden_act", self.vision.hidden_act, ["gelu", "gelu_pytorch_tanh"])
@@ -66,6 +69,7 @@ class Qwen3Vl(Family):
 
     @property
     def decoder_settings(self) -> DecoderSettings:
+        """Plain RMSNorm and SwiGLU."""
         return DecoderSettings(norm_eps=self.text.rms_norm_eps, activation=self.text.hidden_act)
 
     @property
@@ -77,6 +81,7 @@ class Qwen3Vl(Family):
         return Rope(parameters["rope_theta"], size, interleaved_axes(sections, size))
 
     def layer_kind(self, layer: int) -> LayerKind:
+        """Return full attention with QK norm, which every layer has."""
         from megatron_opdv.models.layers.attention import FullAttention
 
         return FullAttention(
@@ -94,14 +99,17 @@ class Qwen3Vl(Family):
 
     @property
     def deepstack_levels(self) -> int:
+        """The number of levels that DeepStack adds to the encoder's output."""
         return len(self.deepstack_layers)
 
     def build_encoder(self, layout: Layout) -> Encoder:
+        """Build this tensor rank's shard of the encoder."""
         from megatron_opdv.models.encoders.qwen3_vl import Qwen3VlEncoder
 
         return Qwen3VlEncoder(self.vision, self.deepstack_layers, layout)
 
     def build_projector(self, layout: Layout) -> nn.Module:
+        """Build a merger for the encoder's last layer, and one for each DeepStack level."""
         from megatron_opdv.models.encoders.qwen3_vl import Qwen3VlProjector
 
         norm_widths = list(self._merger_norm_widths().values())
@@ -109,9 +117,11 @@ class Qwen3Vl(Family):
 
     @property
     def patches_per_token(self) -> int:
+        """The patches in the square that a merger joins into one visual token."""
         return self.vision.spatial_merge_size**2
 
     def patches(self, pixels: dict[str, Tensor]) -> list[int]:
+        """Return the number of patches in each of a prompt's images."""
         return pixels["image_grid_thw"].prod(-1).tolist()
 
     def position_tables(self, pixels: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -151,6 +161,7 @@ class Qwen3Vl(Family):
         return positions
 
     def vision_rules(self) -> list[Rule]:
+        """Return the weight map of the encoder's embeddings and layers, and of the mergers."""
         vision = self.vision
         hidden = vision.hidden_size
         hf_patches = f"{_HF_ENCODER}.patch_embed.proj"
@@ -169,6 +180,7 @@ class Qwen3Vl(Family):
         return rules
 
     def _hf_vision_layer(self, layer: int) -> HfVisionLayer:
+        """Return where an encoder layer's modules lie in the files, which fuse q, k and v."""
         hf_name = f"{_HF_ENCODER}.blocks.{layer}"
         hidden = self.vision.hidden_size
         qkv_shape = (3 * hidden, hidden)
@@ -182,6 +194,7 @@ class Qwen3Vl(Family):
         )
 
     def _merger_rules(self, name: str, hf_name: str, norm_width: int) -> list[Rule]:
+        """Return the weight map of one merger, given its name here and in the files."""
         width = self.vision.hidden_size * self.patches_per_token
         output_width = self.vision.out_hidden_size
         fc1 = Part(f"{hf_name}.linear_fc1", (width, width))
@@ -202,6 +215,7 @@ class Qwen3Vl(Family):
 
     @classmethod
     def small_model(cls, size: Size) -> tuple[Any, Any]:
+        """Return the Hugging Face config and processor of a small model of this family."""
         end_token = "<|im_end|>"
         tokenizer = small_models.byte_tokenizer(end_token, list(_PLACEHOLDER_TOKENS.values()))
         token_ids = {
@@ -256,6 +270,7 @@ class Qwen3VlMoe(Qwen3Vl):
 
     @cached_property
     def experts(self) -> ExpertSizes | None:
+        """The sizes of the experts, or None if the config gives no layer any."""
         text = self.text
         step = text.decoder_sparse_step
         layers = frozenset(range(step - 1, text.num_hidden_layers, step)) - frozenset(text.mlp_only_layers)
@@ -272,6 +287,7 @@ class Qwen3VlMoe(Qwen3Vl):
 
     @classmethod
     def small_text_config(cls, size: Size) -> dict[str, Any]:
+        """Return Qwen3-VL's fields, with experts in all but the dense layers of `size`."""
         return super().small_text_config(size) | {
             "num_experts": size.experts,
             "num_experts_per_tok": size.chosen_experts,

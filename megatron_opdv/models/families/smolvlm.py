@@ -41,6 +41,8 @@ _BENCH_SIZE = replace(
 
 
 class SmolVlm(Family):
+    """SmolVLM and SmolVLM2, and any Idefics3 model with the same settings."""
+
     name = "smolvlm"
     title = "SmolVLM"
     image_sizing = TileSizing
@@ -48,6 +50,7 @@ class SmolVlm(Family):
     hf_text_prefix = "model.text_model"
 
     def check_config(self) -> None:
+        """Raise a UserError unless the language model is a plain Llama, and the encoder uses GELU."""
         require_setting("text model_type", self.text.model_type, ["llama"])
         require_setting("rope_type", self.text.rope_parameters["rope_type"], ["default"])
         require_setting("hidden_act", self.text.hidden_act, ["silu"])
@@ -62,9 +65,11 @@ class SmolVlm(Family):
 
     @property
     def decoder_settings(self) -> DecoderSettings:
+        """Plain RMSNorm and SwiGLU."""
         return DecoderSettings(norm_eps=self.text.rms_norm_eps, activation=self.text.hidden_act)
 
     def layer_kind(self, layer: int) -> LayerKind:
+        """Return full attention with plain RoPE, which every layer has."""
         from megatron_opdv.models.layers.attention import FullAttention
 
         return FullAttention(
@@ -75,19 +80,23 @@ class SmolVlm(Family):
         )
 
     def build_encoder(self, layout: Layout) -> Encoder:
+        """Build this tensor rank's shard of the encoder."""
         from megatron_opdv.models.encoders.smolvlm import SmolVlmEncoder
 
         return SmolVlmEncoder(self.vision, self.config.scale_factor, layout)
 
     def build_projector(self, layout: Layout) -> nn.Module:
+        """Build the projector, one linear layer that every tensor rank holds whole."""
         merged_width = self.vision.hidden_size * self.patches_per_token
         return nn.Linear(merged_width, self.text.hidden_size, bias=False, dtype=params_dtype(layout))
 
     @property
     def patches_per_token(self) -> int:
+        """The patches in the square that the pixel shuffle joins into one visual token."""
         return self.config.scale_factor**2
 
     def patches(self, pixels: dict[str, Tensor]) -> list[int]:
+        """Return the number of patches in each of a prompt's tiles."""
         _batch, num_tiles, _channels, tile_side, _ = pixels["pixel_values"].shape
         side = tile_side // self.vision.patch_size
         return [side**2] * num_tiles
@@ -103,6 +112,7 @@ class SmolVlm(Family):
         return {"position_ids": position_ids.flatten()}
 
     def vision_rules(self) -> list[Rule]:
+        """Return the weight map of the encoder's embeddings, layers and last norm, and of the projector."""
         vision = self.vision
         hidden = vision.hidden_size
         hf_patches = f"{_HF_ENCODER}.embeddings.patch_embedding"
@@ -129,6 +139,7 @@ class SmolVlm(Family):
         return rules
 
     def _hf_vision_layer(self, layer: int) -> HfVisionLayer:
+        """Return where an encoder layer's modules lie in the files."""
         hf_name = f"{_HF_ENCODER}.encoder.layers.{layer}"
         shape = (self.vision.hidden_size, self.vision.hidden_size)
         return HfVisionLayer(
@@ -142,6 +153,7 @@ class SmolVlm(Family):
 
     @classmethod
     def small_model(cls, size: Size) -> tuple[Any, Any]:
+        """Return the Hugging Face config and processor of a small SmolVLM."""
         end_token = "<end_of_utterance>"
         special_tokens = ["<fake_token_around_image>", "<image>", "<global-img>"]
         for row in range(1, 7):

@@ -49,6 +49,7 @@ class FullAttention(LayerKind):
         return self.num_heads // self.num_kv_heads
 
     def module_spec(self, classes: LayerClasses, rope_pairs: slice | None = None) -> ModuleSpec:
+        """Return the spec of an `Attention` module with these sizes, built from `classes`."""
         qk_norm = classes.norm if self.qk_norm else None
         submodules = SelfAttentionSubmodules(
             linear_qkv=classes.column,
@@ -60,6 +61,7 @@ class FullAttention(LayerKind):
         return ModuleSpec(Attention, params={"kind": self, "rope_pairs": rope_pairs}, submodules=submodules)
 
     def megatron_options(self) -> dict[str, Any]:
+        """Return the heads and switches that Megatron's attention reads from its config."""
         return {
             "num_attention_heads": self.num_heads,
             "num_query_groups": self.num_kv_heads,
@@ -70,6 +72,7 @@ class FullAttention(LayerKind):
         }
 
     def rules(self, name: str, hf_layer: str, hidden_size: int) -> list[Rule]:
+        """Return the weight map of the fused QKV projection, the output projection and any QK norms."""
         hf_name = f"{hf_layer}.self_attn"
         query_width = self.num_heads * self.head_dim
         key_shape = (self.num_kv_heads * self.head_dim, hidden_size)
@@ -94,13 +97,16 @@ class FullAttention(LayerKind):
         return rules
 
     def sharded_sizes(self) -> dict[str, int]:
+        """Return the key heads, which tensor ranks hold whole, each with its query heads."""
         return {"key-value heads": self.num_kv_heads}
 
     def flops(self, segments: Segments) -> float:
+        """Return the FLOPs of the scores and the weighted sums, over each pair of a query and a key."""
         flops_per_pair = 4 * self.num_heads * self.head_dim
         return flops_per_pair * self.pattern.pairs(segments)
 
     def activation_elements(self, layout: Layout) -> float:
+        """Return the elements that one layer saves per token, over all tensor ranks."""
         query_width = self.num_heads * self.head_dim
         key_width = self.num_kv_heads * self.head_dim
         # The projection's output and what is split from it, and attention's output.
@@ -113,6 +119,7 @@ class FullAttention(LayerKind):
         return elements
 
     def cache_bytes(self, layout: Layout) -> CacheBytes:
+        """Return the bytes of one token's keys and values in one layer."""
         return CacheBytes(per_token=2 * self.num_kv_heads * self.head_dim * element_bytes(layout))
 
 

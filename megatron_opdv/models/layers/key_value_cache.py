@@ -48,6 +48,7 @@ class KeyValueCache(LayerCache):
         return pad_tokens(out, len(q))
 
     def finish_prefill(self, num_prompts: int) -> None:
+        """Join the passes' keys and values, and give each prompt an empty row for responses."""
         self._stored_pass = None
         for name in list(self._prefilled):
             joined = torch.cat(self._prefilled.pop(name))
@@ -55,11 +56,13 @@ class KeyValueCache(LayerCache):
             self._responses[name] = joined.new_empty(num_prompts, 0, *joined.shape[1:])
 
     def keep_prompts(self, lengths: list[int], kept: list[int]) -> None:
+        """Keep the keys and values of the prompts with the indices `kept`, given each one's length."""
         for name in self._prompts:
             by_prompt = self._prompts[name].split(lengths)
             self._prompts[name] = torch.cat([by_prompt[index] for index in kept])
 
     def keep_rows(self, rows: Tensor, length: int, capacity: int) -> None:
+        """Copy the first `length` tokens of these rows into new tensors that hold `capacity` tokens."""
         for name in self._responses:
             used = self._responses[name][:, :length].index_select(0, rows)
             allocate = used.new_empty if used.is_cpu else used.new_zeros  # a GPU may read the unused part

@@ -10,6 +10,8 @@ from megatron_opdv.models.weight_map import Rule
 
 
 class LinearConverter(Protocol):
+    """Changes linear layers while a model is built. `LoraConverter` is one."""
+
     def convert(self, linear: nn.Module, rule: Rule) -> nn.Module:
         """Return the module that takes the place of `linear`, which may be `linear` itself.
 
