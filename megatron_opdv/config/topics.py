@@ -19,6 +19,7 @@ _NEW_ADAPTERS = Requirement(
 _OWN_TEACHER = Requirement(
     lambda settings: not settings.teacher_hf_model, "with --teacher-hf-model, which is frozen"
 )
+_CONTRAST = Requirement(lambda settings: settings.contrast_gain, "with --contrast-gain 0")
 _NO_VALIDATION_FILE = Requirement(lambda settings: not settings.valid_data_path, "with --valid-data-path")
 _HELD_OUT_ROWS = Requirement(
     lambda settings: settings.has_held_out_rows, "without --valid-data-path or --split"
@@ -95,7 +96,7 @@ class MethodSettings:
     """The model, the training method, and the teacher with its views."""
 
     hf_model: str = flag(help="a Hugging Face hub name or folder")
-    method: str = flag("opd-v", "opd-v, vision-opd, seq-kd, opsd, va-opd, grpo or sft", fixed=True)
+    method: str = flag("opd-v", "opd-v, blink-opd, vision-opd, seq-kd, opsd, va-opd, grpo or sft", fixed=True)
     student_view: str = flag(
         "original", "degrade needs no box: it worsens the image", choices=("original", "degrade"), fixed=True
     )
@@ -110,10 +111,25 @@ class MethodSettings:
     teacher_temperature: float = flag(
         1.0, "below 1 sharpens what the student learns", maximum=100, fixed=True
     )
+    contrast_gain: float = flag(
+        3.4,
+        "how far blink-opd's target moves away from the blind teacher",
+        allow_zero=True,
+        maximum=100,
+        fixed=True,
+    )
+    first_glance_gain: float = flag(
+        2.0,
+        "multiplies --contrast-gain where a response's answer is not the teacher's; 1 takes no glance",
+        allow_zero=True,
+        maximum=100,
+        fixed=True,
+        requires=[_CONTRAST],
+    )
     teacher_hf_model: str = flag("", "a frozen teacher with the student's vocabulary", metavar="MODEL")
     teacher_ema_rate: float = flag(
         0.05,
-        "how far each step moves the teacher",
+        "how far each step moves the teacher (blink-opd, seq-kd: 0)",
         allow_zero=True,
         maximum=1,
         requires=[_OWN_TEACHER],

@@ -66,11 +66,12 @@ def _draw_card(row: Row, views: list[View], font: Font, outline_boxes: bool) -> 
     top = _GAP + _CAPTION_HEIGHT
     for column, (role, view) in enumerate(zip(ROLES, views, strict=False)):
         left = _GAP + column * (_CELL_SIDE + _GAP)
-        sizes = " + ".join(f"{image.width} x {image.height}" for image in view.images[:2])
+        images = view.images if view.shows_images else ()
+        sizes = " + ".join(f"{image.width} x {image.height}" for image in images[:2])
         draw.text((left, top - 20), f"{role}, {sizes or 'no image'}", "dimgray", font)
-        if view.images:
+        if images:
             boxes = student_boxes if role == "student" else ()
-            card.paste(_draw_cell(view.images[0], boxes), (left, top))
+            card.paste(_draw_cell(images[0], boxes), (left, top))
     return card
 
 

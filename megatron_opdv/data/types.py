@@ -116,6 +116,11 @@ class View:
         return (*self.context, Turn("user", self.text))
 
     @property
+    def shows_images(self) -> bool:
+        """Whether the language model gets any visual token: there is an image, and not all are left out."""
+        return bool(self.images) and self.drop_fraction < 1
+
+    @property
     def marks(self) -> int:
         """The number of IMAGE_MARKs in the whole chat."""
         return sum(turn.text.count(IMAGE_MARK) for turn in self.turns)

@@ -34,12 +34,15 @@ class Scores:
         lengths: Each response's number of tokens.
         teacher_logprobs: For each of the teacher's views, a tensor [length] for each response, with the
             teacher's log-probability of each of its tokens.
+        agrees_with_glance: For each response, whether it gives the answer of the teacher's first glance.
+            None unless the method has `teacher_glances`.
     """
 
     row: Row
     texts: list[str]
     lengths: list[int]
     teacher_logprobs: list[list[Tensor]]
+    agrees_with_glance: list[bool] | None = None
 
     @property
     def margins(self) -> list[Tensor]:
@@ -52,7 +55,7 @@ class Head(Protocol):
     """The student's output layer on a pack of weighted tokens. A method's `loss` calls one of these, once."""
 
     def distill(self, top_k: int, alpha: float) -> HeadOutput:
-        """Compute the top-K Jensen-Shannon divergence between the student and the teacher's first view.
+        """Compute the top-K Jensen-Shannon divergence between the student and the teacher's target.
 
         Args:
             top_k: How many of the student's likeliest tokens are compared one by one. The rest form a tail.
@@ -71,6 +74,7 @@ class Method(ABC):
         has_teacher: Whether a teacher is built.
         samples: Whether responses are generated. If False, the row's answer is the response.
         teacher_responds: Whether the one response is the teacher's, decoded greedily on its first view.
+        distilled_views: How many of the teacher's views, from the first, make up the distilled target.
         needs_answer: Whether every row must have an answer.
         defaults: Its own defaults of flags, by name.
     """
@@ -81,11 +85,17 @@ class Method(ABC):
     has_teacher: ClassVar[bool] = True
     samples: ClassVar[bool] = True
     teacher_responds: ClassVar[bool] = False
+    distilled_views: ClassVar[int] = 1
     needs_answer: ClassVar[bool] = False
     defaults: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+
+    @property
+    def teacher_glances(self) -> bool:
+        """Whether the teacher answers each row once, greedily, on its first view: its first glance."""
+        return False
 
     def row_check(self, prompts: PromptBuilder | None, teacher_prompts: PromptBuilder | None) -> RowCheck:
         """Return the check that a row must pass under this method. With no builders, it skips lengths."""
@@ -107,6 +117,13 @@ class Method(ABC):
         import torch
 
         return [torch.ones(length) for length in scores.lengths]
+
+    def view_coefficients(self, scores: Scores) -> list[list[float]]:
+        """Return, for each response, a coefficient for each of the `distilled_views`.
+
+        The target is the softmax of the sum of those views' logits, each times its coefficient.
+        """
+        return [[1.0] for _ in scores.lengths]
 
     def loss(self, head: Head) -> HeadOutput:
         """Choose the per-token loss, by calling one method of `head`. The trainer applies the weights."""

@@ -33,7 +33,8 @@ from megatron_opdv.storage import (
 log = logging.getLogger(__name__)
 
 _PACKAGES = ("torch", "megatron-core", "transformers", "transformer-engine", "flash-linear-attention")
-_FOLDERS_BY_STEP = ("rollouts", "samples", HELD_OUT, PROBE)
+GLANCES = "glances"  # the folder of the teacher's first glances
+_FOLDERS_BY_STEP = ("rollouts", "samples", GLANCES, HELD_OUT, PROBE)
 
 
 class Recorder:
@@ -83,6 +84,10 @@ class Recorder:
     def write_probe(self, step: int, records: list[Record]) -> None:
         """Store the answers to the probe's training rows after `step`."""
         self._write_check(PROBE, step, records)
+
+    def write_glances(self, step: int, records: list[Record]) -> None:
+        """Store the teacher's first glances at the rows that are new in `step`."""
+        self._write_check(GLANCES, step, records)
 
     def write_faults(self, faults: dict[int, str]) -> None:
         """List the bad training rows, and warn, if there are new ones. `faults` has all so far, by row."""

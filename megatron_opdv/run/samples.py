@@ -51,7 +51,7 @@ def write_sample(
     write_records(folder / "sample.json", [RUN_FOLDER.stamp(sample)])
 
     for name, view in zip(_VIEW_NAMES, views, strict=False):
-        if not view.images:
+        if not view.shows_images:
             continue
         image = view.images[0]
         if max(image.size) > _THUMBNAIL_SIDE:

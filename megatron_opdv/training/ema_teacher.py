@@ -1,7 +1,7 @@
 """The teacher that is an exponential moving average of the student."""
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -29,13 +29,17 @@ class EmaTeacher:
     """A `Teacher` with its own values of what trains. It borrows the student's modules and frozen weights.
 
     The average is float32, as bf16 would round its small moves away, and is sharded like Adam's state.
+
+    Attributes:
+        model: The student's modules.
+        vision: Encodes their images.
     """
 
     def __init__(self, settings: Settings, student: Student, vision: Vision, meter: Meter) -> None:
         self._settings = settings
-        self._vision = vision
+        self.vision = vision
         self._meter = meter
-        self._model = student.model
+        self.model = student.model
         self._optimizer = student.optimizer
         self._shards = student.optimizer.shards
         self._all_gathers: list[Any] = []  # those in flight
@@ -47,12 +51,17 @@ class EmaTeacher:
         ]
         self.loaded(kinds=())
         with self.in_model():
-            self.head_weight = self._model.head_weight.detach() if self._model.post_process else None
+            self.head_weight = self.model.head_weight.detach() if self.model.post_process else None
 
-    def score(self, groups: list[Group]) -> Scored:
-        """Score each group's responses after each of its views."""
-        with self.in_model(), torch.no_grad(), holding_adapters(self._model):
-            return score_views(self._model, groups, self._settings, self._vision, self._meter)
+    def score(self, groups: list[Group], distilled_views: int) -> Scored:
+        """Score each group's responses after each view. The first `distilled_views` keep hidden states."""
+        with self.in_model(), torch.no_grad(), holding_adapters(self.model):
+            return score_views(self.model, groups, distilled_views, self._settings, self.vision, self._meter)
+
+    def decoding(self) -> AbstractContextManager[None]:
+        """Return a context within which `model` holds the teacher's weights, for the embedded engine."""
+        self._optimizer.wait()  # no weight may still be on its way when the teacher's take its place
+        return self.in_model()
 
     def follow(self) -> None:
         """Move the average towards the student by --teacher-ema-rate, unless the step was skipped."""
@@ -81,7 +90,7 @@ class EmaTeacher:
         student_weights = [shard.parameter.data for shard in self._shards]
         try:
             self._swap_in(self._weights)
-            with self._model.evaluating():
+            with self.model.evaluating():
                 yield
         finally:
             self._swap_in(student_weights)

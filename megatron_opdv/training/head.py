@@ -36,7 +36,7 @@ class PackHead:
     options: dict[str, Any]
 
     def distill(self, top_k: int, alpha: float) -> HeadOutput:
-        """Return the weighted top-k divergence from the teacher's distribution after its first view."""
+        """Return the weighted top-k divergence from the teacher's target."""
         hidden = [target.teacher_hidden for target in self.targets if target.teacher_hidden is not None]
         lse = [target.teacher_lse for target in self.targets if target.teacher_lse is not None]
         if self.teacher_weight is None or len(hidden) != len(self.targets):
@@ -48,7 +48,7 @@ class PackHead:
             self.teacher_weight,
             self.token_weights,
             token_ids=self.labels,
-            teacher_lse=torch.cat(lse),
+            teacher_lse=torch.cat(lse) if len(lse) == len(hidden) else None,
             rollout_logprobs=self.old_logprobs,
             top_k=top_k,
             alpha=alpha,

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -13,6 +13,7 @@ from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import OpdvError
 from megatron_opdv.loss import describe_path
 from megatron_opdv.models.self_check import check_kernels
+from megatron_opdv.rollout.protocol import Engine
 from megatron_opdv.run.outcome import Outcome
 from megatron_opdv.run.progress import progress_bar
 from megatron_opdv.run.reader import validation_path
@@ -20,6 +21,7 @@ from megatron_opdv.run.recorder import Recorder, changed_settings
 from megatron_opdv.run.stale_scores import scores_are_current
 from megatron_opdv.training.batches.engine import TrainingEngine
 from megatron_opdv.training.batches.generation import Generation
+from megatron_opdv.training.batches.glances import FirstGlances
 from megatron_opdv.training.batches.validation import Answerer
 from megatron_opdv.training.checkpointer import Checkpointer, manifest_of
 from megatron_opdv.training.checks import Checks
@@ -30,7 +32,12 @@ from megatron_opdv.training.planning.forecast import forecast
 from megatron_opdv.training.planning.plan import Plan, plan_run
 from megatron_opdv.training.planning.summary import describe
 from megatron_opdv.training.recording import Recording, open_run_folder
-from megatron_opdv.training.rollout_setup import connect_servers, embed_engine, open_loader
+from megatron_opdv.training.rollout_setup import (
+    connect_servers,
+    embed_engine,
+    embed_teacher_engine,
+    open_loader,
+)
 from megatron_opdv.training.student import Student
 from megatron_opdv.training.targets import make_targets
 from megatron_opdv.training.teacher import FrozenTeacher, NoTeacher, Teacher
@@ -98,7 +105,7 @@ class Trainer:
         self.outcome = outcome or Outcome(settings, world)
 
         # Whatever can refuse the run comes before the weights load.
-        self.recompute, sampler_bytes = budget_memory(plan.workload, plan.data, world)
+        self.recompute, sampler_bytes, teacher_sampler_bytes = budget_memory(plan.workload, plan.data, world)
         self._check_kernels()
         engine = connect_servers(plan, world, self.meter, sampler_bytes, stack)
         self.recording = self._open_recording(stack)
@@ -112,8 +119,9 @@ class Trainer:
 
         if not engine and plan.needs_sampler:
             engine = embed_engine(plan, self.student, self.vision, sampler_bytes)
+        teacher_engine = embed_teacher_engine(plan, self.teacher, teacher_sampler_bytes)
         self.loader = open_loader(plan, world, stack)
-        self.rollouts = self._make_generation(engine)
+        self.rollouts = self._make_generation(engine, teacher_engine)
         self.checks = self._make_checks(engine)
         self._load_start(engine)
 
@@ -189,12 +197,6 @@ class Trainer:
         if self.checks.lacks_checkpoint(step):
             self.save(step)
 
-    def _as_teacher(self) -> AbstractContextManager[None]:
-        """Return a context within which the student's modules hold the moving average's weights."""
-        assert isinstance(self.teacher, EmaTeacher)
-        self.student.gathered()  # no weight may still be on its way when the teacher's take its place
-        return self.teacher.in_model()
-
     def _check_kernels(self) -> None:
         families = [self.plan.family]
         if self.plan.teacher:
@@ -245,7 +247,11 @@ class Trainer:
         stack.callback(checkpointer.wait)  # however the run ends, and before its folder is unlocked
         return checkpointer
 
-    def _make_generation(self, engine: TrainingEngine | None) -> Generation:
+    def _make_generation(self, engine: TrainingEngine | None, teacher_engine: Engine | None) -> Generation:
+        glances = None
+        if teacher_engine and self.plan.method.teacher_glances:
+            prompts = self.plan.data.prompts
+            glances = FirstGlances(self.settings, prompts, teacher_engine, self.world, self.recording)
         return Generation(
             self.settings,
             self.plan.data,
@@ -255,7 +261,8 @@ class Trainer:
             engine=engine,
             meter=self.meter,
             outcome=self.outcome,
-            as_teacher=self._as_teacher,
+            teacher_engine=teacher_engine,
+            glances=glances,
         )
 
     def _make_checks(self, engine: TrainingEngine | None) -> Checks:

@@ -85,9 +85,9 @@ def _visual_features(
 
     It also starts to upload the next pack's images, beside this one's forward pass.
     """
-    features = vision.features(model, pack.prompts)
+    features = vision.features(model, pack.prompts_to_encode)
     if next_pack:
-        vision.upload_ahead(model, next_pack.prompts)
+        vision.upload_ahead(model, next_pack.prompts_to_encode)
     if features is not None and pack.visual_kept is not None:
         features = features[:, pack.visual_kept]
     return features

@@ -133,6 +133,8 @@ class Recording:
                 "weights": weights[index].tolist(),
                 "data": self._data_mark,
             }
+            if group.agrees_with_glance is not None:
+                record["agrees_with_glance"] = group.agrees_with_glance[index]
             records.append(record)
         return records
 
@@ -144,6 +146,8 @@ def _metrics(batch: Batch, records: list[Record], stats: Stats) -> Record:
     for record in records:
         margins += record["margins"] or []
     verdicts = [record["correct"] for record in records if record["correct"] is not None]
+    agreements = [record["agrees_with_glance"] for record in records if "agrees_with_glance" in record]
+    of_glances = {"glance_agreement": _mean(agreements)} if agreements else {}
     return {
         "step": batch.step,
         "loss": sums["loss"],
@@ -159,6 +163,7 @@ def _metrics(batch: Batch, records: list[Record], stats: Stats) -> Record:
         "grad_norm": stats.grad_norm,
         "lr": stats.lr,
         "skipped": not stats.updated,
+        **of_glances,
         **stats.expert_load,
     }
 

@@ -4,17 +4,20 @@ import math
 from contextlib import ExitStack, closing
 
 from megatron_opdv.distributed.world import World
+from megatron_opdv.rollout.protocol import Engine
 from megatron_opdv.rollout.vllm.launch import MAX_SEQUENCES
 from megatron_opdv.training.batches.colocation import start_servers
 from megatron_opdv.training.batches.engine import TrainingEngine
 from megatron_opdv.training.batches.loader import Loader
+from megatron_opdv.training.batches.replica_engine import ReplicaEngine
 from megatron_opdv.training.batches.server_engine import ServerEngine
-from megatron_opdv.training.batches.student_engine import StudentEngine
+from megatron_opdv.training.ema_teacher import EmaTeacher
 from megatron_opdv.training.meter import Meter
 from megatron_opdv.training.planning.footprint import sampler_needs
 from megatron_opdv.training.planning.plan import Plan
 from megatron_opdv.training.planning.workload import Workload
 from megatron_opdv.training.student import Student
+from megatron_opdv.training.teacher import FrozenTeacher, Teacher
 from megatron_opdv.training.vision import Vision
 
 
@@ -64,13 +67,35 @@ def connect_servers(
 
 def embed_engine(plan: Plan, student: Student, vision: Vision, cache_bytes: float) -> TrainingEngine:
     """Return the engine that decodes with the student's own modules, in a KV cache of `cache_bytes`."""
-    return StudentEngine(
-        student,
+    return ReplicaEngine(
+        student.model,
         vision,
         plan.source,
         plan.settings.layout,
         cache_bytes,
         keeps_features=not plan.trainable.encoder,
+        decoding=student.decoding,
+    )
+
+
+def embed_teacher_engine(plan: Plan, teacher: Teacher, cache_bytes: float) -> Engine | None:
+    """Return the engine that decodes with the teacher's weights, or None if the method needs none.
+
+    It is embedded wherever the student's responses come from, as servers hold only the student.
+    """
+    workload = plan.workload
+    if not workload.teacher_decodes:
+        return None
+    assert isinstance(teacher, EmaTeacher | FrozenTeacher)
+    shape = workload.frozen_teacher or workload.student
+    return ReplicaEngine(
+        teacher.model,
+        teacher.vision,
+        plan.teacher.source if plan.teacher else plan.source,
+        shape.layout,
+        cache_bytes,
+        keeps_features=bool(plan.teacher) or not plan.trainable.encoder,
+        decoding=teacher.decoding,
     )
 
 

@@ -2,6 +2,8 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -73,6 +75,12 @@ class Student:
         """Return the model, once it has all of the last update. Whatever reads its weights gets it here."""
         self.optimizer.wait()
         return self.model
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Within the block, `model` has all of the last update, for the embedded engine."""
+        self.gathered()
+        yield
 
     def train_step(self, batch: Batch, targets: Targets) -> Stats:
         """Run the batch forward and backward, and update the weights.

@@ -1,6 +1,7 @@
-"""Has the method turn the teacher's scores into a weight for each response token."""
+"""Has the method turn the teacher's scores into a weight and a target for each response token."""
 
 import torch
+from torch import Tensor
 
 from megatron_opdv.errors import UserError
 from megatron_opdv.methods.base import Method, Scores
@@ -14,22 +15,54 @@ def make_targets(method: Method, teacher: Teacher, batch: Batch) -> Targets:
 
     Every rank calls this, but only the last stage gets a target for each of its groups.
     """
-    scored = teacher.score(batch.groups)
-    by_group = {group: _target(method, group, views) for group, views in scored.items()}
+    scored = teacher.score(batch.groups, method.distilled_views)
+    by_group = {}
+    for group in list(scored):
+        by_group[group] = _target(method, group, scored.pop(group))  # frees the states that were mixed
     return Targets(by_group, teacher.head_weight)
 
 
 def _target(method: Method, group: Group, views: list[ViewScores]) -> Target:
-    """One group's token weights and margins, with the teacher's states after its first view."""
+    """One group's token weights and margins, with the teacher's states that give the target."""
     logprobs = [list(view.logprobs.split(group.lengths)) for view in views]
-    scores = Scores(group.row, group.texts, group.lengths, logprobs)
+    scores = Scores(group.row, group.texts, group.lengths, logprobs, group.agrees_with_glance)
     weights = method.token_weights(scores)
     shapes = [tuple(response_weights.shape) for response_weights in weights]
     if shapes != [(length,) for length in group.lengths]:
         raise UserError(f"--method {method.settings.method} must give one weight for each token.")
+    hidden, lse = _distilled_states(method, scores, views) if views else (None, None)
     return Target(
         weights=torch.cat(weights).float(),
         margins=torch.cat(scores.margins) if len(views) > 1 else None,
-        teacher_hidden=views[0].hidden if views else None,
-        teacher_lse=views[0].lse if views else None,
+        teacher_hidden=hidden,
+        teacher_lse=lse,
     )
+
+
+def _distilled_states(
+    method: Method, scores: Scores, views: list[ViewScores]
+) -> tuple[Tensor, Tensor | None]:
+    """Return the states [response tokens, hidden] that give the target's logits, and their log-sum-exp.
+
+    The head is linear, so a sum of logits is the head of the same sum of states, and likewise for the
+    temperature. The log-sum-exp is then None: the loss computes it, on the tokens with a weight alone. The
+    margins stay those of the teacher itself.
+    """
+    states = [view.hidden for view in views if view.hidden is not None][: method.distilled_views]
+    coefficients = [list(of_response) for of_response in method.view_coefficients(scores)]
+    if list(map(len, coefficients)) != [len(states)] * len(scores.lengths):
+        raise UserError(
+            f"--method {method.settings.method} must give each response one coefficient for each of its "
+            "`distilled_views`."
+        )
+    temperature = method.settings.teacher_temperature
+    if temperature == 1 and all(of_response == [1] for of_response in coefficients):
+        return states[0], views[0].lse
+
+    by_response = torch.tensor(coefficients, dtype=torch.float32) / temperature
+    by_token = by_response.repeat_interleave(torch.tensor(scores.lengths), dim=0)
+    by_token = by_token.to(states[0].device, non_blocking=True)
+    mixed = torch.zeros_like(states[0], dtype=torch.float32)  # large terms cancel, which bf16 would blur
+    for index, view_states in enumerate(states):
+        mixed.addcmul_(view_states, by_token[:, index, None])
+    return mixed.to(states[0].dtype), None

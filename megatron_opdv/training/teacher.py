@@ -1,6 +1,7 @@
 """What the loop needs of a teacher, how a model of ours scores views, and the teachers that do not learn."""
 
 from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol
 
 import torch
@@ -28,7 +29,7 @@ class ViewScores(NamedTuple):
     Attributes:
         logprobs: Each token's log-probability, [R], on the host.
         lse: The log-sum-exp of the logits at each token, [R].
-        hidden: The states that predict them, [R, hidden]. Only for the first view, which is distilled.
+        hidden: The states that predict them, [R, hidden]. Only for the views that are distilled.
     """
 
     logprobs: Tensor
@@ -48,8 +49,8 @@ class Teacher(Protocol):
 
     head_weight: Tensor | None
 
-    def score(self, groups: list[Group]) -> Scored:
-        """Score each group's responses after each of its views."""
+    def score(self, groups: list[Group], distilled_views: int) -> Scored:
+        """Score each group's responses after each view. The first `distilled_views` keep hidden states."""
 
     def follow(self) -> None:
         """Take up the student's new weights, if it does so. Called after each step."""
@@ -62,13 +63,18 @@ class Teacher(Protocol):
 
 
 def score_views(
-    model: VisionLanguageModel, groups: list[Group], settings: Settings, vision: Vision, meter: Meter
+    model: VisionLanguageModel,
+    groups: list[Group],
+    distilled_views: int,
+    settings: Settings,
+    vision: Vision,
+    meter: Meter,
 ) -> Scored:
     """Run `model` over each group's responses after each of its distinct views. Call it without gradients."""
     scores: dict[tuple[Group, Prompt], ViewScores] = {}
 
     def keep_scores(pack: Pack, hidden: Tensor) -> None:
-        by_job = _score_pack(model, pack, hidden, settings.teacher_temperature)
+        by_job = _score_pack(model, pack, hidden, distilled_views)
         for job, job_scores in zip(pack.jobs, by_job, strict=True):
             scores[job.group, job.prompt] = job_scores
 
@@ -94,22 +100,17 @@ def score_views(
 
 
 def _score_pack(
-    model: VisionLanguageModel, pack: Pack, hidden: Tensor, temperature: float
+    model: VisionLanguageModel, pack: Pack, hidden: Tensor, distilled_views: int
 ) -> list[ViewScores]:
     """The scores of each of the pack's jobs, still on the device, from `hidden` [response tokens, hidden]."""
     lse, logprobs = score_tokens(hidden, model.head_weight, pack.labels, **model.vocabulary)
-    if temperature != 1:
-        # The head is linear, so this divides the logits. The margins stay those of the teacher itself.
-        hidden = hidden / temperature
-        lse, _ = score_tokens(hidden, model.head_weight, pack.labels, **model.vocabulary)
     by_job = []
     start = 0
     for job in pack.jobs:
         end = start + sum(job.group.lengths)
-        is_first_view = job.prompt is job.group.views[0]
-        job_hidden = (
-            hidden[start:end].clone() if is_first_view else None
-        )  # a view would keep the whole pack's
+        job_hidden = None
+        if job.prompt in job.group.views[:distilled_views]:
+            job_hidden = hidden[start:end].clone()  # a slice would keep the whole pack's
         by_job.append(ViewScores(logprobs[start:end], lse[start:end], job_hidden))
         start = end
     return by_job
@@ -123,7 +124,7 @@ class NoTeacher:
     def __init__(self, last_stage: bool) -> None:
         self._last_stage = last_stage
 
-    def score(self, groups: list[Group]) -> Scored:
+    def score(self, groups: list[Group], distilled_views: int) -> Scored:
         if not self._last_stage:
             return {}
         return {group: [] for group in groups}
@@ -139,19 +140,29 @@ class NoTeacher:
 
 
 class FrozenTeacher(NoTeacher):
-    """Another model, split over the same ranks. It has no state: a resume loads it from its source again."""
+    """Another model, split over the same ranks. It has no state: a resume loads it from its source again.
+
+    Attributes:
+        model: This rank's part of it.
+        vision: Encodes its images.
+    """
 
     def __init__(
         self, teacher: TeacherModel, settings: Settings, world: World, vision: Vision, meter: Meter
     ) -> None:
         self._settings = settings
-        self._vision = vision
         self._meter = meter
+        self.vision = vision
         layout = teacher_layout(settings.layout, teacher.family)
-        self._model = VisionLanguageModel(teacher.family, layout, world.dims)
-        self._model.to(world.device).requires_grad_(False).eval()
-        load_weights(self._model, teacher.source)
-        self.head_weight = self._model.head_weight if self._model.post_process else None
+        self.model = VisionLanguageModel(teacher.family, layout, world.dims)
+        self.model.to(world.device).requires_grad_(False)
+        load_weights(self.model, teacher.source)
+        self.head_weight = self.model.head_weight if self.model.post_process else None
 
-    def score(self, groups: list[Group]) -> Scored:
-        return score_views(self._model, groups, self._settings, self._vision, self._meter)
+    def score(self, groups: list[Group], distilled_views: int) -> Scored:
+        with self.model.evaluating():
+            return score_views(self.model, groups, distilled_views, self._settings, self.vision, self._meter)
+
+    def decoding(self) -> AbstractContextManager[None]:
+        """Return a context within which `model` holds the teacher's weights, as it always does."""
+        return nullcontext()

@@ -44,6 +44,8 @@ class Group:
         views: What the teacher is shown, the positive view first. Equal views are one object.
         responses: Empty until they are drawn.
         texts: The decoded text of each response.
+        agrees_with_glance: For each response, whether it gives the answer of the teacher's first glance.
+            None if the method takes no glance.
     """
 
     slot: int
@@ -52,6 +54,7 @@ class Group:
     views: list[Prompt]
     responses: list[Response] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
+    agrees_with_glance: list[bool] | None = None
 
     @property
     def lengths(self) -> list[int]:
@@ -85,8 +88,8 @@ class Target:
     Attributes:
         weights: Each token's weight in the loss, before the step's mean. [response tokens], on the host.
         margins: The positive view's log-probability less the negative's. [response tokens], on the host.
-        teacher_hidden: The teacher's final hidden states on the positive view, [response tokens, hidden].
-        teacher_lse: The log-sum-exp of the teacher's logits there, [response tokens].
+        teacher_hidden: What the teacher's head turns into the target's logits, [response tokens, hidden].
+        teacher_lse: The log-sum-exp of those logits, [response tokens]. If None, the loss computes it.
     """
 
     weights: Tensor

@@ -2,18 +2,17 @@
 
 import logging
 import random
-from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.distributed.world import World
 from megatron_opdv.methods.base import Method
-from megatron_opdv.rollout.protocol import Request, Rollouts, Sampling, StaleWeights
+from megatron_opdv.rollout.protocol import Engine, Request, Rollouts, Sampling, StaleWeights
 from megatron_opdv.run.outcome import Outcome
 from megatron_opdv.training.batches.batch import Batch, Group
 from megatron_opdv.training.batches.engine import TrainingEngine
+from megatron_opdv.training.batches.glances import FirstGlances
 from megatron_opdv.training.batches.loader import Loader
 from megatron_opdv.training.meter import Meter
 from megatron_opdv.training.planning.data import TrainingData
@@ -43,7 +42,8 @@ class Generation:
     Args:
         engine: None if the run draws no responses at all.
         outcome: Holds back a failure of the next step's draw until the present step is saved.
-        as_teacher: Returns a context within which the embedded engine draws with the teacher's weights.
+        teacher_engine: Draws with the teacher's weights. None if the method has no use for that.
+        glances: The teacher's first glances. None if the method takes none.
     """
 
     def __init__(
@@ -57,7 +57,8 @@ class Generation:
         engine: TrainingEngine | None,
         meter: Meter,
         outcome: Outcome,
-        as_teacher: Callable[[], AbstractContextManager[None]] = nullcontext,
+        teacher_engine: Engine | None,
+        glances: FirstGlances | None,
     ) -> None:
         self._settings = settings
         self._data = data
@@ -67,7 +68,8 @@ class Generation:
         self._engine = engine
         self._meter = meter
         self._outcome = outcome
-        self._as_teacher = as_teacher
+        self._teacher_engine = teacher_engine
+        self._glances = glances
         self._sampling = Sampling(
             n=settings.rollouts_per_prompt,
             max_tokens=settings.max_response_length,
@@ -98,6 +100,9 @@ class Generation:
         if self._settings.overlap_rollouts and step < self._settings.train_iters:
             with self._outcome.deferring_failure():
                 self._submit_next(step + 1)
+        if self._glances:  # only now: colocated servers are asleep, and others already have their next work
+            with self._meter("rollout"):
+                self._glances.compare(step, groups)
         return Batch(step, groups, response_count, token_count, is_stale)
 
     def update_weights(self, student: Student) -> None:
@@ -122,13 +127,12 @@ class Generation:
 
         The log-probabilities are dropped: they are not the student's, so they cannot show a sampler's drift.
         """
-        assert self._engine
+        assert self._teacher_engine
         requests = []
         for request, group in zip(self._requests(step, groups), groups, strict=True):
             requests.append(replace(request, prompt=group.views[0]))
         greedy = replace(self._sampling, n=1, temperature=0)
-        with self._as_teacher():
-            rollouts = self._engine.generate(requests, greedy)
+        rollouts = self._teacher_engine.generate(requests, greedy)
         return [[replace(response, logprobs=None)] for (response,) in rollouts]
 
     def _count_over_replicas(self, groups: list[Group]) -> tuple[int, int]:

@@ -171,7 +171,7 @@ class Loader:
             reusable = list(prompts)
             if builder is self._data.prompts:
                 reusable.append(student_prompt)
-            prompt = next((built for built in reusable if built.view == view), None)
+            prompt = _reused_prompt(view, reusable)
             if prompt is None:
                 is_positive_view = not prompts
                 prompt = self.build(builder, view, recurs=is_positive_view)
@@ -184,3 +184,15 @@ class Loader:
         token_ids = self._data.prompts.answer_ids(row.view(), row.answer or "", self._end_ids)
         limit = self._settings.max_response_length
         return Response(tuple(token_ids[:limit]), truncated=len(token_ids) > limit)
+
+
+def _reused_prompt(view: View, built: list[Prompt]) -> Prompt | None:
+    """Return the prompt of `view` if one that is already `built` has its token ids and pixels; else None."""
+    for prompt in built:
+        if prompt.view == view:
+            return prompt
+    without_drop = replace(view, drop_fraction=0.0, drop_seed=0)
+    for prompt in built:
+        if prompt.view == without_drop:
+            return replace(prompt, view=view)
+    return None

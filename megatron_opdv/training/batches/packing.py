@@ -72,9 +72,9 @@ class Pack:
     real_tokens: int
 
     @property
-    def prompts(self) -> list[Prompt]:
-        """The prompt of each job."""
-        return [job.prompt for job in self.jobs]
+    def prompts_to_encode(self) -> list[Prompt]:
+        """The jobs' prompts whose images are to be encoded: not those that drop every visual token."""
+        return [job.prompt for job in self.jobs if job.prompt.view.drop_fraction < 1]
 
     def predicting(self, hidden: Tensor) -> Tensor:
         """Pick the hidden state that predicts each label.
@@ -211,7 +211,7 @@ class _PromptTokens(NamedTuple):
     token_ids: Tensor  # [kept tokens]
     positions: Tensor  # [3, kept tokens], as they were before the drop
     is_visual: Tensor  # [kept tokens]
-    feature_is_kept: Tensor  # [visual tokens before the drop]
+    feature_is_kept: Tensor  # [visual tokens before the drop]; empty if all are dropped, as none is encoded
     next_position: int  # of a response's first token
 
 
@@ -220,11 +220,14 @@ def _prompt_tokens(prompt: Prompt, family: Family) -> _PromptTokens:
     is_visual = prompt.token_ids == family.config.image_token_id
     is_kept = _keep_mask(prompt.view, is_visual)
     positions = family.positions(prompt)
+    feature_is_kept = is_kept[is_visual]
+    if prompt.view.drop_fraction == 1:
+        feature_is_kept = feature_is_kept[:0]
     return _PromptTokens(
         token_ids=prompt.token_ids[is_kept],
         positions=positions[:, is_kept],
         is_visual=is_visual[is_kept],
-        feature_is_kept=is_kept[is_visual],
+        feature_is_kept=feature_is_kept,
         next_position=int(positions.max()) + 1,
     )
 

@@ -167,12 +167,17 @@ class Activations:
         return elements
 
     def _logit_bytes(self, tokens: float) -> float:
-        """Return the bytes of the loss's one chunk of float32 logits."""
+        """Return the bytes of the loss's chunk of float32 logits, and of the teacher's if it makes those."""
         if not self._is_last_stage:
             return 0
         vocabulary_shard = self._family.text.vocab_size / self._ranks
         all_logits = min(tokens, self._response_tokens) * vocabulary_shard
-        return FLOAT32_BYTES * min(CHUNK_LOGITS["cuda"], all_logits)
+        workload = self._workload
+        knows_teacher_lse = (
+            workload.method.distilled_views == 1 and workload.settings.teacher_temperature == 1
+        )
+        chunks = 1 if knows_teacher_lse else 2
+        return chunks * FLOAT32_BYTES * min(CHUNK_LOGITS["cuda"], all_logits)
 
     def _step_elements(self) -> float:
         """Return the elements of the embedding's gradient, and of the teacher's states of a whole step."""
@@ -183,7 +188,7 @@ class Activations:
             elements += text.vocab_size / self._ranks * text.hidden_size
         if self._is_last_stage and workload.method.has_teacher:
             teacher = workload.teacher.family if workload.teacher else self._family
-            elements += self._response_tokens * teacher.text.hidden_size
+            elements += workload.method.distilled_views * self._response_tokens * teacher.text.hidden_size
         return elements
 
 

@@ -28,10 +28,12 @@ class MemoryBudget(NamedTuple):
     Attributes:
         recompute: With --recompute-as-needed, what chooses the layers to recompute for each pack.
         sampler_bytes: For the embedded sampler's cache, or for a whole colocated server. Equal on all ranks.
+        teacher_sampler_bytes: For the cache in which the teacher decodes, if it does. Equal on all ranks.
     """
 
     recompute: RecomputeAsNeeded | None
     sampler_bytes: float
+    teacher_sampler_bytes: float
 
 
 def budget_memory(workload: Workload, data: TrainingData, world: World) -> MemoryBudget:
@@ -57,7 +59,11 @@ def budget_memory(workload: Workload, data: TrainingData, world: World) -> Memor
         sampler_bytes = DEFAULT_BUDGET
     else:
         sampler_bytes = after_state - footprint.sampler_needs(workload, stage).working
-    return MemoryBudget(recompute, min(world.all_gather(sampler_bytes)))  # all stages must batch alike
+    teacher_bytes: float = DEFAULT_BUDGET
+    if free != math.inf:
+        teacher_bytes = after_state - footprint.teacher_sampler_needs(workload, stage).working
+    # All stages must batch alike.
+    return MemoryBudget(recompute, min(world.all_gather(sampler_bytes)), min(world.all_gather(teacher_bytes)))
 
 
 def free_memory_by_stage(settings: Settings, world: World | None) -> list[float]:

@@ -60,10 +60,12 @@ def estimate(workload: Workload, stage: int, free_memory: float | None = None) -
             least enough for one prompt. With None it takes its default budget.
     """
     sizes = _state_sizes(workload, stage)
-    sampler = sampler_needs(workload, stage)
-    cache = DEFAULT_BUDGET if free_memory is None else free_memory - state(sizes) - sampler.working
-    cache = min(max(cache, sampler.group_cache), sampler.step_cache)
-    sizes["sampler"] = sampler.working + cache
+    sampler_sizes = []  # the student's and the teacher's take turns
+    for sampler in (sampler_needs(workload, stage), teacher_sampler_needs(workload, stage)):
+        cache = DEFAULT_BUDGET if free_memory is None else free_memory - state(sizes) - sampler.working
+        cache = min(max(cache, sampler.group_cache), sampler.step_cache)
+        sampler_sizes.append(sampler.working + cache)
+    sizes["sampler"] = max(sampler_sizes)
     sizes["activations"] = _activation_bytes(workload, stage)
     return sizes
 
@@ -106,7 +108,15 @@ def sampler_needs(workload: Workload, stage: int) -> SamplerNeeds:
     responses = settings.rollouts_per_prompt if workload.method.samples else 1
     if settings.colocate_rollouts:
         return _colocated_server_needs(workload, responses)
-    return _embedded_sampler_needs(workload, stage, responses)
+    return _embedded_sampler_needs(workload.student, workload, stage, responses)
+
+
+def teacher_sampler_needs(workload: Workload, stage: int) -> SamplerNeeds:
+    """Estimate the memory in which the teacher draws one response a prompt, if the method has it do so."""
+    if not workload.teacher_decodes:
+        return SamplerNeeds(0, 0, 0)
+    teacher = workload.frozen_teacher or workload.student
+    return _embedded_sampler_needs(teacher, workload, stage, responses=1)
 
 
 def parameter_count(family: Family) -> int:
@@ -175,20 +185,21 @@ def _colocated_server_needs(workload: Workload, responses: int) -> SamplerNeeds:
     return SamplerNeeds(weights + _SERVER_AWAKE, group, workload.prompts_per_replica * group)
 
 
-def _embedded_sampler_needs(workload: Workload, stage: int, responses: int) -> SamplerNeeds:
-    """It uses the student's weights, and context ranks each draw for a share of the prompts."""
+def _embedded_sampler_needs(
+    model: ModelShape, workload: Workload, stage: int, responses: int
+) -> SamplerNeeds:
+    """It uses the model's own weights, and context ranks each draw for a share of the prompts."""
     settings = workload.settings
-    student = workload.student
     longest = workload.longest_prompt
     prompts = math.ceil(workload.prompts_per_replica / settings.layout.context_parallel_size)
-    cache = CacheSize.of(student.family, settings.layout)
+    cache = CacheSize.of(model.family, model.layout)
     group = cache.group(longest, responses, settings.max_response_length)
 
     prefill_tokens = max(longest, min(PREFILL_TOKENS, prompts * longest))
-    prefill_patches = _patches(student.family, prefill_tokens)
-    prefill = Activations(student, workload, stage).forward_only_bytes(prefill_tokens, prefill_patches)
+    prefill_patches = _patches(model.family, prefill_tokens)
+    prefill = Activations(model, workload, stage).forward_only_bytes(prefill_tokens, prefill_patches)
     logit_rows = min(LOGIT_ROWS, prompts * responses)
-    logits = _SAMPLING_BYTES_PER_LOGIT * logit_rows * student.family.text.vocab_size
+    logits = _SAMPLING_BYTES_PER_LOGIT * logit_rows * model.family.text.vocab_size
     return SamplerNeeds(max(prefill, logits), group, prompts * group)
 
 

@@ -75,6 +75,12 @@ class Workload:
         return self.method.has_teacher and not self.teacher
 
     @property
+    def teacher_decodes(self) -> bool:
+        """Whether the teacher draws responses: its first glances, or those that are trained on."""
+        writes_responses = self.method.teacher_responds and not self.settings.replay_rollouts
+        return writes_responses or self.method.teacher_glances
+
+    @property
     def state_bytes(self) -> int:
         """Float32 state per trained parameter: its value, Adam's two moments, and any moving average."""
         return 16 if self.has_ema_teacher else 12

@@ -1,6 +1,7 @@
-"""The embedded engine on the student's own modules, with prompts divided among context ranks."""
+"""The embedded engine on the student's or the teacher's modules, with prompts divided among context ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
@@ -15,44 +16,46 @@ from megatron_opdv.models.vlm import VisionLanguageModel
 from megatron_opdv.rollout.embedded.engine import EmbeddedEngine
 from megatron_opdv.rollout.protocol import Request, Rollouts, Sampling
 from megatron_opdv.training.batches.engine import TrainingEngine
-from megatron_opdv.training.student import Student
 from megatron_opdv.training.vision import Vision
 
 
-class StudentEngine(EmbeddedEngine, TrainingEngine):
-    """Decodes with the student's tensors, so its weights are always current.
+class ReplicaEngine(EmbeddedEngine, TrainingEngine):
+    """Decodes with the tensors of the student or of the teacher, so its weights are always current.
 
     Args:
+        model: This rank's part of that model.
         vision: Encodes the prompts' images.
         budget: The bytes that the KV cache may take.
-        keeps_features: Whether `vision` keeps the prompts' features for the student's training pass. That is
+        keeps_features: Whether `vision` keeps the prompts' features for the step's later pass. That is
             right only while the vision encoder is frozen.
+        decoding: Returns a context within which `model` holds the weights to decode with.
     """
 
     def __init__(
         self,
-        student: Student,
+        model: VisionLanguageModel,
         vision: Vision,
         source: HfModel,
         layout: Layout,
         budget: float,
         *,
         keeps_features: bool,
+        decoding: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        self._student = student
-        self._context = student.model.dims.context
+        self._decoding = decoding
+        self._context = model.dims.context
         self._image_features = partial(vision.features, keep=keeps_features)
         # With context parallelism: the features of the prompts that this rank draws for.
         self._host_features: dict[Prompt, Tensor] = {}
         encode = self._image_features if self._context.size == 1 else self._upload_features
-        super().__init__(student.model, source, layout, budget, encode)
+        super().__init__(model, source, layout, budget, encode)
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> Rollouts:
         """Return the responses to this replica's requests, on all of its ranks."""
-        self._student.gathered()  # waits for a parameter all-gather that is still in flight
-        if self._context.size == 1:
-            return super().generate(requests, sampling)
-        return self._generate_across_context_ranks(requests, sampling)
+        with self._decoding():
+            if self._context.size == 1:
+                return super().generate(requests, sampling)
+            return self._generate_across_context_ranks(requests, sampling)
 
     def _generate_across_context_ranks(self, requests: Sequence[Request], sampling: Sampling) -> Rollouts:
         """Each context rank has all the weights, so the ranks take the requests in turn and swap results."""
