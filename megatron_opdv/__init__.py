@@ -5,17 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from megatron_opdv.api.exporting import export
+    from megatron_opdv.api.predicting import predict
     from megatron_opdv.api.training import train
     from megatron_opdv.errors import OpdvError, RunError, UserError
 
 __version__ = "0.1.0"
-__all__ = ["OpdvError", "RunError", "UserError", "export", "train"]
+__all__ = ["OpdvError", "RunError", "UserError", "export", "predict", "train"]
 
 _MODULE_OF = {
     "OpdvError": "errors",
     "RunError": "errors",
     "UserError": "errors",
     "export": "api.exporting",
+    "predict": "api.predicting",
     "train": "api.training",
 }
 

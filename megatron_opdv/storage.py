@@ -67,6 +67,8 @@ MODEL_COPY = Format(3)  # a run folder's model/; 2 with experts in another form,
 ROLLOUT_LINE = Format(1)
 EVALUATION = Format(1)
 DIAGNOSIS = Format(1)
+USAGE = Format(1)  # opdv_usage.json, in a run folder and in an export
+TUNING = Format(1)  # the tune.json of `opdv tune`
 MADE_ROWS = Format(1)  # make.json, and the files of `opdv data make` beside it
 
 # In the metadata of an export's weights: the --split whose held-out rows it has not trained on, or "".

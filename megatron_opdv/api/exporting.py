@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,9 +45,11 @@ def export(load: str | os.PathLike[str], output: str | os.PathLike[str], **flags
     options = build_options(ExportOptions, {"load": load, "output": output, **flags})
     quiet_megatron()
     from megatron_opdv.checkpoint.export import export as export_checkpoint
+    from megatron_opdv.inference.export_notes import write_notes
     from megatron_opdv.run.decline import refuse_worse_model
 
     refuse_worse_model(options.load)
+    as_validated = options.weights == "student" and not options.source_image_limits
     export_checkpoint(
         options.load,
         options.output,
@@ -54,5 +57,6 @@ def export(load: str | os.PathLike[str], output: str | os.PathLike[str], **flags
         options.dtype,
         options.source_image_limits,
         options.adapter,
+        add_files=partial(write_notes, as_validated=as_validated),
     )
     return options.output

@@ -98,11 +98,14 @@ def _dry_run(settings: Settings, rank: int) -> None:
 
 
 def _write_report(folder: Path) -> None:
+    """Write what is made of a run's records once it stops: how it asks its model, and its report."""
+    from megatron_opdv.inference.usage import store_usage
     from megatron_opdv.report import write_report
 
     try:
         if any(folder.glob("rollouts/*")):
             write_report([folder], folder / "report.html")
+            store_usage(folder)
     except (OSError, OpdvError) as error:  # must not hide the reason why the run stopped
         log.warning("no report was written: %s", error)
 

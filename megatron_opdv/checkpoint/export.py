@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -31,6 +32,7 @@ def export(
     dtype: str = "auto",
     source_limits: bool = False,
     adapter: bool = False,
+    add_files: Callable[[Path, Checkpoint, ImageLimits], None] | None = None,
 ) -> None:
     """Write a checkpoint as a Hugging Face folder, which appears only once it is whole.
 
@@ -41,6 +43,7 @@ def export(
         dtype: "source", "float32" or "bfloat16". "auto" is float32 after float32 training, and else source.
         source_limits: Keep the source's limits on an image's pixels, in place of those of training.
         adapter: Write the LoRA adapters alone, as a PEFT folder, and do not merge them into the model.
+        add_files: Is called with the folder before that appears, the checkpoint, and the folder's limits.
 
     Raises:
         UserError: If the run lacks what is asked for or is damaged, or `output` is taken.
@@ -80,6 +83,8 @@ def export(
                 write_weights(folder, checkpoint, kind, torch_dtype)
                 if torch_dtype:
                     _declare_dtype(folder / "config.json", dtype)
+            if add_files:
+                add_files(folder, checkpoint, limits)
             folder.rename(output)
     except (OSError, SafetensorError) as error:
         raise RunError(f"cannot export to {output}: {error}") from None

@@ -24,6 +24,7 @@ COMMANDS = {
     "train": Command("train", "train in one process"),
     "import": Command("import_hf", "convert a Hugging Face model to a Megatron checkpoint"),
     "export": Command("export_hf", "convert a checkpoint to a Hugging Face folder"),
+    "predict": Command("predict", "answer a prompt on images"),
     "data": Command("data", "make, fetch or check a data set"),
     "serve": Command("serve", "start a vLLM rollout server"),
     "eval": Command("evaluate", "score a model on benchmarks"),

@@ -21,7 +21,7 @@ def is_run(name: str) -> bool:
     Raises:
         UserError: If it is a run that has no checkpoint yet.
     """
-    folder = _run_folder(name)
+    folder = run_folder(name)
     if (folder / TRACKER).is_file():
         return True
     if (folder / "metrics.jsonl").is_file():
@@ -33,7 +33,7 @@ def is_run(name: str) -> bool:
 
 def run_settings(name: str) -> dict[str, Any]:
     """Return the settings that the run `name` was trained with, by flag. They are empty if it is no run."""
-    folder = _run_folder(name)
+    folder = run_folder(name)
     if is_run(name) and (folder / "config.json").exists():
         return read_config(folder)["settings"]
     return {}
@@ -144,7 +144,7 @@ def four_bit_engine(
         return load_engine(model, bf16=prefers_bf16(), lora=lora, four_bit=True)
 
 
-def _run_folder(name: str) -> Path:
+def run_folder(name: str) -> Path:
     """Return `name` as an absolute path or, if it is an `iter_` folder, the run folder that holds it."""
     path = Path(name).resolve()
     if path.name.startswith("iter_") and path.is_dir():

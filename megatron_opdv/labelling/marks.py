@@ -142,13 +142,19 @@ def save_marked(image: Image.Image, frame: Frame | None, path: Path) -> None:
     """Save the image with the line, if any. The image itself is left as it was."""
     covered = []  # put back below, which is cheaper than a copy of the whole photo
     if frame:
-        covered = [(side, image.crop(side)) for side in _sides(frame)]
-        for side, pixels in covered:
-            image.paste(_RED, side, _paint_mask(frame, side, pixels))
+        covered = draw_line(image, frame)
     # JPEG's usual halving of the colours would smear a thin red line.
     image.save(path, quality=92, subsampling=0, compress_level=1)
     for side, pixels in covered:
         image.paste(pixels, side)
+
+
+def draw_line(image: Image.Image, frame: Frame) -> list[tuple[PixelBox, Image.Image]]:
+    """Draw the line on the image itself. Return each of its sides, with the pixels that were there."""
+    covered = [(side, image.crop(side)) for side in _sides(frame)]
+    for side, pixels in covered:
+        image.paste(_RED, side, _paint_mask(frame, side, pixels))
+    return covered
 
 
 def _sides(frame: Frame) -> list[PixelBox]:
