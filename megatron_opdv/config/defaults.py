@@ -53,7 +53,7 @@ def _has_adapters(given: Mapping[str, Any]) -> bool:
 
 
 def _gains_from_feature_cache(given: Mapping[str, Any]) -> bool:
-    """Whether a frozen encoder serves the embedded sampler on a CPU.
+    """Return whether caching images' features pays: with a frozen encoder, sampling in-process on a CPU.
 
     On a GPU an image takes milliseconds to encode, and a few rows of the paper's shape would fill the cache.
     """

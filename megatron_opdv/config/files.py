@@ -86,6 +86,7 @@ def _scalar_values(key: yaml.Node, node: yaml.Node, where: str) -> list[str]:
 
 
 def _switch_words(name: str, values: list[str], where: str) -> list[str]:
+    """Turn a switch's YAML value into command-line words: the flag if it is true, and none if false."""
     text = " ".join(values).lower()
     if text in _TRUE_WORDS:
         return [f"--{name}"]
@@ -95,6 +96,7 @@ def _switch_words(name: str, values: list[str], where: str) -> list[str]:
 
 
 def _with_absolute_paths(name: str, value: Any) -> Any:
+    """Return the value of the flag `name`, with each path in it made absolute."""
     if isinstance(value, list | tuple):
         return [_with_absolute_paths(name, item) for item in value]
     if _is_path(name, value):

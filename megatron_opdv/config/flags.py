@@ -92,6 +92,7 @@ class Flag:
         return tuple(self._validate_item(item) for item in items)
 
     def _validate_item(self, value: Any) -> Any:
+        """Check one value, or one item of a list, and return it as the field's type. Raises UserError."""
         if self.value_type is bool:
             self._require(isinstance(value, bool), "True or False", value)
             return value
@@ -105,6 +106,7 @@ class Flag:
         return os.fspath(value)
 
     def _validate_number(self, value: Any) -> int | float:
+        """Check a number's type and range, and return it as the field's type. Raises UserError."""
         if self.value_type is int:
             self._require(isinstance(value, numbers.Integral), "a whole number", value)
         self._require(isinstance(value, numbers.Real) and not isinstance(value, bool), "a number", value)
@@ -117,6 +119,7 @@ class Flag:
         return self.value_type(value)
 
     def _require(self, condition: bool, expected: str, value: Any) -> None:
+        """Unless `condition` holds, raise a UserError which says that the flag must be `expected`."""
         if not condition:
             raise UserError(f"{dashed(self.name)} must be {expected}, not {value!r}.")
 

@@ -92,8 +92,8 @@ class Layout:
     def stages(self, layers: int) -> list[range]:
         """Divide a number of layers over the pipeline stages, and return each stage's layer indices.
 
-        Stages that no flag sizes share the rest evenly. The later ones take the remainder, as the first
-        stage also holds the vision encoder.
+        Flags may fix the first and last stages' layer counts. The other stages share the rest evenly, and
+        the later ones take the remainder, as the first stage also holds the vision encoder.
         """
         counts: list[int | None] = [None] * self.pipeline_model_parallel_size
         counts[0] = self.decoder_first_pipeline_num_layers
@@ -136,7 +136,7 @@ def _fill_in_recomputation(values: dict[str, Any]) -> None:
     if values.get("recompute_activations"):
         values.setdefault("recompute_granularity", "selective")
     if values.pop("recompute_as_needed", False):
-        # The recipes pass this flag, so any other --recompute- flag of the user's must win over it.
+        # The example scripts pass this flag, so any other --recompute- flag of the user's must win over it.
         if not any(name.startswith("recompute_") for name in values):
             values["recompute_as_needed"] = True
             values["recompute_method"] = "block"

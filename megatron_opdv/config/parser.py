@@ -84,7 +84,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
         try:
             parsed = _parse(entry.words)
             for settings_class in (Settings, Layout, ServerOptions):
-                field_values(settings_class, parsed)
+                field_values(settings_class, parsed)  # validated here, where the error can name the line
         except UserError as error:
             raise UserError(f"{entry.where}: {error}") from None
         flags |= parsed
@@ -92,12 +92,13 @@ def read_config_file(path: Path) -> dict[str, Any]:
 
 
 def _merge_with_config_files(flags: dict[str, Any]) -> dict[str, Any]:
-    """Each --config file wins over those before it, and `flags` win over all."""
+    """Return `flags` merged over those of their --config files. A later file wins over an earlier one."""
     from_files = [read_config_file(path) for path in flags.get("config", ())]
     return merge_flags(*from_files, flags)
 
 
 def _parse_keyword(name: str, value: Any) -> dict[str, Any]:
+    """Parse one Python keyword as if it were on the command line, and return the flags that it gives."""
     flag = dashed(name)
     if flag in _switches():
         if not isinstance(value, bool):
@@ -162,5 +163,5 @@ def _megatron_action(declared: Flag) -> argparse.Action:
     action.default = None
     action.help = replace(declared, help=declared.help or action.help or "").help_with_default
     if action.nargs == "+" and not declared.takes_list:
-        action.nargs = None
+        action.nargs = None  # Megatron takes several values here, and we take one
     return action

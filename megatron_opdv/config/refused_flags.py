@@ -85,9 +85,11 @@ def _group_by_flag(words: Sequence[str]) -> list[list[str]]:
 
 
 def _is_accepted(name: str, values: list[str]) -> bool:
+    """Return whether this flag of Megatron's, with these values, asks for what the trainer does anyway."""
     whole_numbers = [re.sub(r"\.0*$", "", value) for value in values]  # "1.0" is "1"
     return whole_numbers == _ACCEPTED_VALUES.get(name)
 
 
 def _reason(name: str) -> str:
+    """Return why the flag of Megatron's with this name is refused."""
     return next(reason for pattern, reason in _REASONS.items() if re.search(pattern, name))

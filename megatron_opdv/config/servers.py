@@ -95,7 +95,7 @@ def _colocated_values(values: dict[str, Any]) -> dict[str, Any]:
     """Return the field values with the defaults of servers that share the trainer's GPUs."""
     if "urls" in values:
         raise UserError("--rollout-url does not go with --colocate-rollouts; remove one.")
-    push = values.get("push", "auto")
+    push = values.get("push", "auto")  # how new weights reach the servers
     if push == "nccl":
         raise UserError(
             "--weight-push nccl, which cannot share a GPU, does not go with --colocate-rollouts; remove one."
@@ -122,6 +122,7 @@ def _base_url(text: str) -> str:
 
 
 def _is_http_url(url: str) -> bool:
+    """Return whether `url` is a single http or https address with a host and a valid port."""
     if not url.isprintable() or any(character in url for character in ", #"):
         return False
     try:

@@ -17,7 +17,8 @@ def grey_to_8_bits(image: Image.Image) -> Image.Image:
     values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
     black = min(float(values.min()), 0)  # signed scans, such as CT, start below zero
     levels = values - black
-    if image.mode == "F" and levels.max() <= 1:
+    is_float_from_0_to_1 = image.mode == "F" and levels.max() <= 1
+    if is_float_from_0_to_1:
         levels *= 255
     grey = Image.fromarray(_scale_to_8_bits(levels))
     if "transparency" in image.info:

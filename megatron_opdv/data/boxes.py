@@ -49,7 +49,7 @@ def to_pixels(box: Box, box_format: str, size: Callable[[], Size], where: str) -
         return corners
 
     scale = int(units)
-    too_large = max(box) > 1.5 * scale
+    too_large = max(box) > 1.5 * scale  # a detector's box can go a little past the image's edge
     too_small = scale > 1 and _is_in_unit_range(box)
     if too_large or too_small:
         raise RowError(f"{where}: bbox {_format(box)} is not in 0-{scale} units; check --box-format")

@@ -64,7 +64,7 @@ def _mix_resolutions(image: Image.Image, rng: random.Random, processor_scale: fl
     coarse = _shrink(image, processor_scale * rng.uniform(0.2, 0.35))
     canvas = coarse.resize(sharp.size, Image.Resampling.BICUBIC)
 
-    side_share = math.sqrt(rng.uniform(0.15, 0.35))
+    side_share = math.sqrt(rng.uniform(0.15, 0.35))  # the rectangle covers 15% to 35% of the area
     width = round(sharp.width * side_share)
     height = round(sharp.height * side_share)
     left = rng.randint(0, sharp.width - width)

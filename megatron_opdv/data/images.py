@@ -74,7 +74,7 @@ def image_size(source: ImageSource, where: str = "") -> tuple[int, int]:
 
 def exif_orientation(source: ImageSource) -> int:
     """Return the EXIF orientation that `load_image` applies; 1 if the pixels are stored upright."""
-    with _open_image(source, "") as file:
+    with _open_image(source, where="") as file:
         return _orientation(file)
 
 
@@ -96,7 +96,7 @@ def naming_memory_errors(source: ImageSource, where: str = "") -> Iterator[None]
 @contextmanager
 def _open_image(source: ImageSource, where: str) -> Iterator[ImageFile.ImageFile]:
     """Open an image and check its header. Any error in that, or in the `with` block, becomes a RowError."""
-    Image.init()
+    Image.init()  # loads every format's plug-in, which fills Image.OPEN
     with naming_memory_errors(source, where):
         try:
             with _open_stream(source) as stream:

@@ -68,7 +68,8 @@ def _draw_card(row: Row, views: list[View], font: Font, outline_boxes: bool) -> 
         left = _GAP + column * (_CELL_SIDE + _GAP)
         images = view.images if view.shows_images else ()
         sizes = " + ".join(f"{image.width} x {image.height}" for image in images[:2])
-        draw.text((left, top - 20), f"{role}, {sizes or 'no image'}", "dimgray", font)
+        label_top = top - 20  # the second of the caption's two lines
+        draw.text((left, label_top), f"{role}, {sizes or 'no image'}", "dimgray", font)
         if images:
             boxes = student_boxes if role == "student" else ()
             card.paste(_draw_cell(images[0], boxes), (left, top))

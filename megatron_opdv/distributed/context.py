@@ -41,7 +41,7 @@ class ContextParallel:
         """Return this rank's shard of the first dimension of `x`, padded with zeros past the end of `x`.
 
         Args:
-            unit: So many consecutive items stay on one rank, as the patches of one visual token must.
+            unit: Each run of this many items stays on one rank, as the patches of one visual token must.
         """
         length = self.shard_length(len(x) // unit) * unit
         local = x[self.rank * length : (self.rank + 1) * length] if self.group else x
@@ -65,6 +65,7 @@ class ContextParallel:
         """
         if not self.group:
             return x
+        # The first call all-reduces in the forward pass, and the second in the backward pass.
         total = tensor_parallel.reduce_from_tensor_model_parallel_region(x, self.group)
         return tensor_parallel.copy_to_tensor_model_parallel_region(total, self.group)
 
@@ -95,10 +96,11 @@ class ContextParallel:
     def _split_heads(self, x: Tensor, served: int) -> Tensor:
         """Reshape [tokens, heads, ...] to [ranks, tokens, local heads, ...].
 
-        Where the ranks do not divide the heads, shared heads are repeated, and zeros fill the last ranks.
+        `served` is the number of query (or value) heads that the heads of `x` serve. Where the ranks do
+        not divide the heads, shared heads are repeated, and zeros fill the last ranks.
         """
         heads = x.shape[1]
-        repeats = self.size // math.gcd(heads, self.size)  # the fewest that the ranks divide
+        repeats = self.size // math.gcd(heads, self.size)  # the fewest copies that divide over the ranks
         if served % self.size:
             repeats = served // heads  # one for each served head, so that both are padded alike
         if repeats > 1:

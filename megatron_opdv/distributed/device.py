@@ -29,7 +29,7 @@ def cuda_type_names(parameters: Iterable[Tensor]) -> Iterator[None]:
     on_cpu = [parameter for parameter in parameters if not parameter.is_cuda]
     for parameter in on_cpu:
         cuda_name = parameter.type().replace("torch.", "torch.cuda.")
-        vars(parameter)["type"] = partial(str, cuda_name)
+        vars(parameter)["type"] = partial(str, cuda_name)  # so `parameter.type()` returns it
     try:
         yield
     finally:
@@ -38,6 +38,7 @@ def cuda_type_names(parameters: Iterable[Tensor]) -> Iterator[None]:
 
 
 def _prepare_gpu() -> torch.device:
+    """Select this rank's GPU and return it. Without Apex, give Megatron a faster gradient norm."""
     from megatron.core.optimizer import clip_grads
 
     if clip_grads.l2_norm_impl.__name__ == "local_multi_tensor_l2_norm":
@@ -48,7 +49,10 @@ def _prepare_gpu() -> torch.device:
 
 
 def _prepare_cpu() -> torch.device:
-    """Replace what Megatron's modules take from CUDA. They must all be imported first."""
+    """Patch Megatron's modules so that they run without CUDA, and return the CPU device.
+
+    They are imported first, because only modules that are already loaded get the patched `torch`.
+    """
     import megatron.core.distributed
     import megatron.core.pipeline_parallel.schedules  # noqa: F401
     from megatron.core.optimizer import clip_grads
@@ -98,9 +102,9 @@ def _do_nothing(*_args: Any, **_kwargs: Any) -> None:
 
 
 def _on_host(value: Any, as_numpy: bool = False, **_: Any) -> Any:
-    """Stands in for Megatron's `maybe_move_tensor_to_cpu`.
+    """Stand in for Megatron's `maybe_move_tensor_to_cpu`, honouring `as_numpy` for a CPU tensor too.
 
-    That leaves a CPU tensor as it is even with `as_numpy`, and a collective takes no tensor for its sizes.
+    Megatron's returns a CPU tensor unchanged, and the all-to-all then refuses it as its split sizes.
     """
     return value.numpy() if as_numpy and isinstance(value, Tensor) else value
 
@@ -129,6 +133,7 @@ def _onednn_matmul(x: Tensor, y: Tensor, **options: Any) -> Tensor:
     is_large = y.dim() == 2 and x.numel() * y.shape[1] >= _ONEDNN_MIN_MULTIPLICATIONS
     is_large_linear = is_large and y.T.is_contiguous()
     if is_large_linear and x.dtype == torch.float32 and not options and not torch.is_grad_enabled():
+        # The last four arguments mean no bias and no fused activation.
         return torch.ops.mkldnn._linear_pointwise(x, y.T, None, "none", [], "")
     return torch.matmul(x, y, **options)
 

@@ -47,7 +47,7 @@ def ending_together() -> Iterator[None]:
         with explaining_out_of_memory():
             yield
     except Exception as error:
-        if _store():
+        if _store():  # there are several ranks
             os._exit(show_once(error))  # a clean exit could wait for ever on a collective
         raise
 
@@ -75,12 +75,13 @@ def show_once(error: Exception) -> int:
         time.sleep(30)  # let it exit first: it may still be writing the report
     store = _store()
     with suppress(RuntimeError):  # the store is gone if its rank has already shown the error and exited
-        if store and store.add(_FAILED_RANKS, 1) > 1:
+        another_rank_failed_first = store and store.add(_FAILED_RANKS, 1) > 1
+        if another_rank_failed_first:
             time.sleep(5)  # torchrun ends all ranks once one exits, so let the first finish
             return status
         print(text, file=sys.stderr, flush=True)
         if store:
-            store.add(_EXIT_STATUS, status)
+            store.add(_EXIT_STATUS, status)  # the other ranks poll this, and exit with it
     return status
 
 
@@ -109,7 +110,7 @@ def _watch_peers() -> None:
     with suppress(RuntimeError, AttributeError):
         store = _store().clone()  # its own connection, as the main thread may block on the first
         while True:
-            status = store.add(_EXIT_STATUS, 0)
+            status = store.add(_EXIT_STATUS, 0)  # adding 0 reads it without waiting for it to be set
             if status:
                 os._exit(status)
             time.sleep(1)

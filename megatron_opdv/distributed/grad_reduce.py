@@ -27,14 +27,17 @@ class OrderedReduction:
     def reset(self) -> None:
         """Wait for every gradient again. Call it before each step's backward passes."""
         self._waiting = [set(group.params) for group in self._groups]
-        self._started = 0
+        self._started_count = 0
 
     def _ready(self, index: int, parameter: Tensor, _force_all_reduce: bool = False) -> None:
-        """Megatron calls this when `parameter`, of the bucket group at `index`, has its gradient."""
+        """Note that `parameter`, of bucket group `index`, has its gradient; start the reductions now due.
+
+        Megatron calls this. A group is due once it and every group before it have all their gradients.
+        """
         if not self._groups[index].is_last_microbatch:
             return
         # `remove` raises on a parameter's second gradient, which could come too late to be reduced.
         self._waiting[index].remove(parameter)
-        while self._started < len(self._groups) and not self._waiting[self._started]:
-            self._groups[self._started].start_grad_sync()
-            self._started += 1
+        while self._started_count < len(self._groups) and not self._waiting[self._started_count]:
+            self._groups[self._started_count].start_grad_sync()
+            self._started_count += 1

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 def host_copy(tensor: Tensor, device: torch.device) -> Tensor:
     """Return the tensor in host memory, pinned if `device` is a GPU, which can then read it by itself.
 
-    A copy from the GPU is only queued. Read it by uploading it again, not on the host.
+    A copy from the GPU is asynchronous, so the host must not read the result: only upload it again.
     """
     if device.type != "cuda":
         return tensor

@@ -71,7 +71,7 @@ class World:
         self._replica_group = self._new_replica_group() if layout.replica_size > 1 else None
 
     def for_another_thread(self) -> "World":
-        """Return the same ranks with a group of their own, whose collectives cannot pair up with ours."""
+        """Return a copy with its own CPU process group, so that another thread can run collectives too."""
         other = copy.copy(self)
         other._cpu_group = dist.new_group(backend="gloo", timeout=self._timeout)
         return other
@@ -106,7 +106,7 @@ class World:
         return values or [value]
 
     def broadcast_in_replica[T](self, value: T) -> T:
-        """Return the value of the rank that leads this replica."""
+        """Return the `value` of the first rank of this data-parallel replica."""
         values = [value]
         if self._replica_group:
             dist.broadcast_object_list(values, group=self._replica_group, group_src=0)

@@ -17,7 +17,7 @@ _ROBOFLOW_NAME = re.compile(r"([^/\\]+)\.rf\.[0-9A-Za-z]+\.\w+$")
 
 
 def image_keys(image: Image, name: str = "") -> list[str]:
-    """Return the keys of a decoded image, the broadest first.
+    """Return the hashes that identify a decoded image: its original photo's if known, then its pixels'.
 
     Args:
         image: As `load_image` gives it, so that equal pixels have one key in any file format.
@@ -71,5 +71,5 @@ def group_by_keys(items: Iterable[Keys]) -> list[int]:
 
 
 def split_position(key: str) -> float:
-    """Return a number from 0 to 1 that depends on the key alone. A share `s` holds out those below `s`."""
+    """Map a hexadecimal key to a number from 0 to 1. --split holds out the keys with the lowest numbers."""
     return int(key, 16) / 16 ** len(key)

@@ -85,9 +85,9 @@ class RowSet:
     def held_out_by_source(self) -> dict[str, list[int]]:
         """Return the indices of the rows that the data itself holds out, under "validation" and "test".
 
-        A row's `split` column says so, or else its file's name, beside a file that is named for
-        training. A split with no row has no key. A part that would be left with no row was
-        given on purpose, and holds none out.
+        A row's split is in its `split` column. Failing that, its file's name gives it, provided that
+        another file is named for training. A split with no row has no key. If every row of a mixture's
+        part is marked as held out, the user means to train on that part, so none of it is held out.
         """
         held_out: dict[str, list[int]] = {split: [] for split in HELD_OUT}
         for part in self.parts:
@@ -103,7 +103,7 @@ class RowSet:
     def fingerprint(self) -> str:
         """A hash of the files' content and the mixture's weights; for a single file, that file's hash.
 
-        The files share the blocks that are read, so it stays quick for many.
+        About HASH_BLOCKS MiB are read in all, divided among the files, so that many files hash quickly.
         """
         blocks = max(MIN_HASH_BLOCKS, HASH_BLOCKS // len(self.files))
         hashes = [file.fingerprint(blocks) for file in self.files]
@@ -151,7 +151,7 @@ def open_set(
         if splits == HELD_OUT:
             files = _keep_held_out_rows(files)
         row_count = sum(len(file) for file in files)
-        return RowSet(set_name, files, [Part(set_name, range(row_count), 1.0)])
+        return RowSet(set_name, files, [Part(set_name, range(row_count), weight=1.0)])
 
     row_counts = {path: len(file) for path, file in zip(file_paths, files, strict=True)}
     parts = []
@@ -171,7 +171,8 @@ def _parse_weighted_paths(words: Sequence[str]) -> tuple[list[float], list[str]]
     given = " ".join(words)
     weights = [number for number in numbers[0::2] if number is not None]
     has_number_for_path = any(number is not None for number in numbers[1::2])
-    if 2 * len(weights) != len(words) or has_number_for_path:
+    every_path_has_weight = 2 * len(weights) == len(words)
+    if not every_path_has_weight or has_number_for_path:
         raise UserError(f"{given}: give every path a weight or none, as in 0.7 a.jsonl 0.3 b.jsonl")
     if not all(1e-9 <= weight <= 1e15 for weight in weights):
         raise UserError(f"{given}: each weight must be above 0; leave out what is not to be drawn")
@@ -199,10 +200,10 @@ def _refuse_duplicates(paths: Sequence[Path]) -> None:
 
 def _raise_open_file_limit(file_count: int) -> None:
     """Allow this many data files to stay open. Each takes up to two of the usual 1,024 descriptors."""
-    if file_count <= 100:
+    if file_count <= 100:  # so few fit under the usual limit
         return
     soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)  # negative if there is none
-    wanted = 2 * file_count + 4096
+    wanted = 2 * file_count + 4096  # with some to spare for the rest of the process
     if hard_limit > 0:
         wanted = min(wanted, hard_limit)
     if 0 <= soft_limit < wanted:

@@ -43,7 +43,10 @@ def find_files(path: Path, splits: tuple[str, ...], column: Iterable[str] | None
 
 
 def splits_by_name(files: list[Path]) -> list[str | None]:
-    """Return the split that each file's name or folder gives; None for all, unless one is for training."""
+    """Return the split ("train", "validation", "test" or None) that each file's or its folder's name gives.
+
+    Names count only if some file is named for training. Otherwise every file gets None.
+    """
     paths = [Path(os.path.normpath(file.absolute())) for file in files]
     root = Path(os.path.commonpath([path.parent for path in paths]))
     splits = []
@@ -89,7 +92,11 @@ def _files_matching(pattern: Path, splits: tuple[str, ...]) -> list[Path]:
 
 
 def _files_in_folder(folder: Path, splits: tuple[str, ...], column: Iterable[str] | None) -> list[Path]:
-    """Return the files of the first of `splits` that the folder has, or else those that name no split."""
+    """Return the folder's data files of the first of `splits` that it has, or else those named for none.
+
+    Raises:
+        UserError: If there are no such files, their formats differ, or a numbered shard is missing.
+    """
     by_split: dict[str | None, list[Path]] = defaultdict(list)
     for file in _list_data_files(folder, column):
         by_split[_split_of(file, folder)].append(file)

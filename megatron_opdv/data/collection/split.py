@@ -48,17 +48,18 @@ def row_keys(
         quiet: Show no progress bar.
 
     Returns:
-        For each row its keys, the broadest first; none if the row cannot be parsed.
+        For each row its keys (hashes), those of its original photo first; none if the row cannot be parsed.
     """
     keys_by_image: dict[Path | str, Keys] = {}  # by the image's path, or by a hash of its bytes
 
     def keys_of(row: Row) -> Keys:
+        """Return the keys of a row's source photo and images; if it has neither, a hash of its chat."""
         keys = _source_keys(row, by_source_name)
         for image in row.images:
-            name = image if isinstance(image, Path) else make_key("bytes", image)
-            if name not in keys_by_image:
-                keys_by_image[name] = _decode_image_keys(image)
-            keys.extend(keys_by_image[name])
+            path_or_hash = image if isinstance(image, Path) else make_key("bytes", image)
+            if path_or_hash not in keys_by_image:
+                keys_by_image[path_or_hash] = _decode_image_keys(image)
+            keys.extend(keys_by_image[path_or_hash])
         if keys:
             return keys
         chat = json.dumps(row.view().turns)
@@ -77,12 +78,12 @@ def divide_rows(rows: RowSet, split: str | None, read_keys: Callable[[], Sequenc
 
     Args:
         rows: All rows.
-        split: The value of --split. Without it no row is scored.
+        split: The value of --split. Without it no row is used for validation.
         read_keys: Returns the keys of every row. That takes a while, so it is called only if need be.
     """
     all_rows = np.arange(len(rows))
     no_rows = np.arange(0)
-    by_source = rows.held_out_by_source()
+    by_source = rows.held_out_by_source()  # the rows that the data's own columns or file names hold out
     if not by_source:
         return split_rows(read_keys(), split) if split else RowSplit(all_rows, no_rows)
 
@@ -95,7 +96,7 @@ def divide_rows(rows: RowSet, split: str | None, read_keys: Callable[[], Sequenc
 
 
 def split_rows(keys: Sequence[Keys], split: str) -> RowSplit:
-    """Divide rows by their keys, so that neither the seed nor rows that are added later move one.
+    """Divide rows by their content's hashes, so that no seed and no added row changes a row's side.
 
     Rows that share a key form a group. Each group has a position from 0 to 1, and the lowest are held out.
 

@@ -17,7 +17,7 @@ def read_answers(fields: Fields, reply: Any) -> list[str]:
 
     Args:
         fields: The record's columns. A column for one answer is preferred to `answers`.
-        reply: The chat's final reply, or None. It counts as a column for one answer, after the others.
+        reply: The chat's final reply, or None. It is the answer if no column such as `answer` is filled.
     """
     value = _single_answer(fields, reply)
     if value is None:

@@ -82,10 +82,10 @@ def _is_whole_box(item: Any) -> bool:
 def _split_text_into_boxes(text: str) -> list[str]:
     """Split a cell such as "[1, 2, 3, 4], [5, 6, 7, 8]" into the text of each box."""
     outside_brackets = _INNERMOST_BRACKETS.sub("", text)
-    if re.search(r"\w", outside_brackets):
+    if re.search(r"\w", outside_brackets):  # numbers with no brackets around them are one box
         return [text]
     try:
-        _four_numbers(text)
+        _four_numbers(text)  # succeeds for one box, even if each of its corners has brackets
     except ValueError:
         return _INNERMOST_BRACKETS.findall(text) or [text]
     return [text]
@@ -98,6 +98,7 @@ def _named_coordinates(value: Any, box_format: str) -> tuple[list[Any], str] | N
     """
     if not isinstance(value, dict):
         return None
+    # Of the known sets of four names, take the one that has the most names in common with the dict.
     names = max(BOX_COLUMNS, key=lambda candidate: len(value.keys() & candidate))
     if len(value.keys() & names) < 3:  # two names alone may be the image's width and height
         return None

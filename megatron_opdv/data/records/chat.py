@@ -37,7 +37,7 @@ def read_chat(fields: Fields, record: dict[str, Any]) -> Chat:
 
     Args:
         fields: The record's known columns.
-        record: All of its columns, which a message lists if the question is missing.
+        record: All of its columns, which the error lists if the question is missing.
     """
     question = field_value(fields, "problem")
     if question is None:
@@ -91,8 +91,12 @@ def merge_system_message(turns: list[Turn]) -> list[Turn]:
 
 
 def mark_images(turns: list[Turn], image_count: int) -> list[Turn]:
-    """Return the turns with one IMAGE_MARK for each image. With none, the first question gets them."""
-    checked_text("".join(turn.text for turn in turns))
+    """Return the turns with one <image> mark for each of `image_count` images.
+
+    If no turn has a mark, they go before the user's first message. Raises ValueError if the number of
+    marks is wrong, or one is in a turn that is not the user's.
+    """
+    checked_text("".join(turn.text for turn in turns))  # raises if the chat is too long or not UTF-8
     if any(IMAGE_MARK in turn.text for turn in turns if turn.role != "user"):
         raise ValueError("an earlier reply holds an image, which only the user's messages may; move it there")
 

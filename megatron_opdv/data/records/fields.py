@@ -59,7 +59,7 @@ def make_row(record: object, index: int, where: str, options: ReadOptions) -> Ro
     """
     if not isinstance(record, dict):
         raise RowError(f"{where}: a row is an object with `problem` and `images`, not {reprlib.repr(record)}")
-    images = None
+    images = None  # until they are read; () then means that the row has none
     try:
         fields = _known_fields(record, options.columns)
         chat = read_chat(fields, record)
@@ -67,7 +67,8 @@ def make_row(record: object, index: int, where: str, options: ReadOptions) -> Ro
         return _build_row(fields, chat, images, index, where, options)
     except ValueError as error:
         message = f"{where}: {error}"
-        if images == () and "`images`" in str(error):  # they may be in a column of another name
+        is_about_missing_images = images == () and "`images`" in str(error)
+        if is_about_missing_images:  # they may be in a column of another name
             hint = options.columns.image_hint(record)
             if hint:
                 message += f", or {hint}"
@@ -91,7 +92,10 @@ def _known_fields(record: dict[str, Any], columns: Columns) -> Fields:
 def _build_row(
     fields: Fields, chat: Chat, images: tuple[ImageSource, ...], index: int, where: str, options: ReadOptions
 ) -> Row:
-    """Read the rest of a record whose chat and images are known. Raises ValueError or RowError."""
+    """Read a record's options, answers, boxes and teachers' images, and return the whole Row.
+
+    Its `chat` and the student's `images` are already read. Raises ValueError or RowError if it is bad.
+    """
     if not images:
         _refuse_other_media(fields)
     choices = read_options(fields)
@@ -99,7 +103,7 @@ def _build_row(
 
     answers = read_answers(fields, chat.reply)
     if not answers and "completion" in fields:
-        answers = read_answers({}, read_completion(fields["completion"]))
+        answers = read_answers(fields={}, reply=read_completion(fields["completion"]))
     texts = [turn.text for turn in turns] + answers
     refuse_placeholders("\n".join(texts))
     refuse_option_indices(answers, choices)
@@ -163,7 +167,7 @@ def _boxes(
 
 
 def _label(fields: Fields, name: str) -> str | None:
-    """Return a column as text. No training depends on labels, so one of another shape gives None."""
+    """Return a label, such as `category`, as text. Training needs none, so a list or dict gives None."""
     value = fields.get(name)
     if not isinstance(value, str | int | float):
         return None

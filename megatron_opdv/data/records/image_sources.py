@@ -98,7 +98,7 @@ def _parse_image(value: Any, folder: Path) -> ImageSource:
     text = value.strip()
     if not text.startswith(_EMBEDDED_PREFIXES):
         return _parse_path(checked_text(text), folder)
-    encoded = text.rpartition(",")[2]
+    encoded = text.rpartition(",")[2]  # without any "data:image/png;base64," before it
     try:
         return base64.b64decode(encoded)
     except ValueError:

@@ -107,7 +107,10 @@ def _is_keyed_by_letter(options: dict[Any, Any]) -> bool:
 
 
 def _options_from_columns(fields: Fields) -> list[Any]:
-    """Return the values of the first series of OPTION_COLUMNS whose A and B are filled."""
+    """Return the options that a record gives in columns such as A, B, C or option_a, option_b.
+
+    There are none unless the first two are filled. Raises ValueError if one follows an empty column.
+    """
     for names in OPTION_COLUMNS:
         if names[0] in fields and names[1] in fields:
             break

@@ -77,11 +77,12 @@ class _ValueScanner:
         self._at_end_of_file = False
 
     def __iter__(self) -> Iterator[Span]:
+        """Yield the text and position of each record. Raises UserError if the file is not valid JSON."""
         self._file.stream.seek(0)
         in_array = False
         while True:
             self._skip_separators()
-            bracket = "]" if in_array else "["
+            bracket = "]" if in_array else "["  # the outer array's own brackets are stepped over
             if self._buffer.startswith(bracket, self._start):
                 in_array = not in_array
                 self._advance_to(self._start + 1)
@@ -110,7 +111,7 @@ class _ValueScanner:
 
     def _find_value_end(self) -> int | None:
         """Return where the next value ends in the buffer, or None if more of the file must be read first."""
-        tail_start = len(self._buffer) - _TAIL
+        tail_start = len(self._buffer) - _TAIL  # what ends or fails past here may only be cut off
         try:
             _, end = _DECODER.raw_decode(self._buffer, self._start)
         except json.JSONDecodeError as error:
@@ -125,7 +126,7 @@ class _ValueScanner:
             raise self._error(str(error)) from None
         if end - self._start > MAX_ROW_BYTES:
             raise self._file.too_large_error(self._line)
-        if end >= tail_start and not self._at_end_of_file:
+        if end >= tail_start and not self._at_end_of_file:  # a number may go on in the next chunk
             return None
         return end
 

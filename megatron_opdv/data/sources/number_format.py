@@ -65,7 +65,10 @@ def _mixed_fraction(number: Decimal, denominator_digits: int) -> str:
 
 
 def _render(number: Decimal, tokens: list[str]) -> str:
-    """Write a non-negative number by one section's tokens, with its digits in the placeholders."""
+    """Write a non-negative number by the tokens of an Excel number format, such as those of "$#,##0.00".
+
+    A slot is the index of a token that stands for a digit: 0, # or ?.
+    """
     pieces = [_literal(token, number) for token in tokens]  # the text that each token shows
     digit_slots = [index for index, token in enumerate(tokens) if token in _DIGIT_PLACEHOLDERS]
     if not digit_slots:
@@ -84,7 +87,7 @@ def _render(number: Decimal, tokens: list[str]) -> str:
     min_whole_digits = tokens[:point].count("0")
     whole = whole.lstrip("0").zfill(min_whole_digits)
     if groups_thousands:
-        whole = re.sub(r"(?<=\d)(?=(\d{3})+$)", ",", whole)
+        whole = re.sub(r"(?<=\d)(?=(\d{3})+$)", ",", whole)  # 1234567 becomes 1,234,567
     # From the right, each slot takes one character, and the first slot takes all that are left.
     for index in reversed(whole_slots[1:]):
         pieces[index] = whole[-1:]

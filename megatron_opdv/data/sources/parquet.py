@@ -101,7 +101,7 @@ class ParquetRecords:
             with self._lock:
                 piece, row_in_piece = self._find_piece(group, row_in_group)
             row = piece.slice(row_in_piece, 1)
-            row.validate(full=True)
+            row.validate(full=True)  # raises where a damaged file would crash the process
         except (pa.ArrowException, OSError, ValueError) as error:
             raise self._damaged_error(error) from None
         if not row.num_rows:
@@ -126,6 +126,7 @@ class ParquetRecords:
             raise self._damaged_error(error) from None
 
     def _read_group_sizes(self) -> list[_RowGroup]:
+        """Return the rows and uncompressed bytes of each row group, from the file's metadata."""
         groups = []
         for index in range(self._file.num_row_groups):
             metadata = self._file.metadata.row_group(index)
@@ -133,10 +134,14 @@ class ParquetRecords:
         return groups
 
     def _find_piece(self, group: int, row: int) -> tuple[pa.Table, int]:
-        """Return the piece that holds this row of the row group, and the row's index in that piece."""
+        """Return the piece that holds this row of the row group, and the row's index in that piece.
+
+        A piece is the part of the file that is decoded and cached at once: a whole small row group, or a
+        slice of a large one. A large group is copied to the temporary file when it is first needed.
+        """
         rows, size = self._groups[group]
         if rows <= _SMALL_GROUP_ROWS and size <= _SMALL_GROUP_BYTES:
-            return self._load_piece(group, None), row
+            return self._load_piece(group, piece=None), row
         if group not in self._copied_groups:
             self._copied_groups[group] = self._copy_group(group)
         first_rows = self._copied_groups[group].first_rows

@@ -65,7 +65,7 @@ def _find_header(file: TextFile, columns: Columns) -> _Header | None:
     if not candidates:
         return None
     header = max(candidates, key=lambda candidate: len(KNOWN_NAMES.intersection(candidate.names)))
-    while not header.names[-1]:
+    while not header.names[-1]:  # drop the empty columns at the end
         header.names.pop()
     return header
 
@@ -84,6 +84,7 @@ def _row_spans(file: TextFile, header: _Header) -> Iterator[Span]:
     row_lines: list[Span] = []  # the lines that the reader took for the current row; a cell may span several
 
     def feed_reader() -> Iterator[str]:
+        """Yield the lines below the header to the CSV reader, noting each in `row_lines`."""
         row_size = 0
         for span in file.lines():
             if span.line <= header.line:

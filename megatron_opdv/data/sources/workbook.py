@@ -147,9 +147,9 @@ def _find_header(book: Any, path: Path, columns: Columns) -> _Header:
 
 
 def _header_of_sheet(sheet: Any, columns: Columns) -> _Header | None:
-    """Return the row near the top with a question's column and the most known names, or None.
+    """Return the sheet's header: the row near the top with a question's column and the most known names.
 
-    Its names are padded with empty ones to MAX_COLUMNS + 1.
+    Its names are padded with empty ones to MAX_COLUMNS + 1. Returns None if no row has such a column.
     """
     candidates = []
     top_rows = sheet.iter_rows(max_row=_MAX_HEADER_ROW, max_col=MAX_COLUMNS + 1, values_only=True)
