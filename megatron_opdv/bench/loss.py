@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from megatron_opdv.bench.loss_contenders import Contenders
 
 # Each contender's title, by the name of its method of `Contenders`.
+# "floor" is the lower bound on the time. "Trusted" tokens are those with a non-zero loss weight.
 OURS = {
     "floor": "bare matrix products",
     "ours": "`topk_jsd`",
@@ -76,6 +77,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     repeats = args.repeats or defaults["repeats"]
 
     def contenders(num_tokens: int) -> Contenders:
+        """Draw the inputs for a batch of `num_tokens` tokens."""
         return Contenders(num_tokens, hidden_size, args.vocab_size, args.top_k, device, getattr(torch, dtype))
 
     names = list(dict.fromkeys([*OURS, *args.peers]))
@@ -99,7 +101,10 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 def _measure(
     contenders: "Contenders", names: Sequence[str], repeats: int
 ) -> tuple[dict[str, dict[str, float]], dict[str, str]]:
-    """Return the peak memory and best time of each contender, and the error of each peer that failed."""
+    """Return the peak memory and best time of each contender, and the error of each peer that failed.
+
+    `names` are methods of `contenders`. Both results are dictionaries by those names.
+    """
     from megatron_opdv.bench.meters import peak_bytes, seconds
 
     results = {}

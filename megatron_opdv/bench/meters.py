@@ -26,6 +26,7 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
         call()
         return torch.cuda.max_memory_allocated(device) - before
 
+    # A CPU has no counter of peak memory, so add up the profiler's allocations and frees in time order.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler reports each start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         call()

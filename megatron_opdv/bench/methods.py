@@ -59,6 +59,7 @@ def main(argv: Sequence[str]) -> None:
                 f"--save={run}",
                 f"--data-path={data}/train.jsonl",
                 f"--valid-data-path={data}/test.jsonl",
+                # Beyond the last step, so that only the end is saved.
                 "--save-interval=999",
                 "--on-worse=continue",
                 *trainer_flags,
@@ -96,11 +97,15 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
 
 
 def _recipe(name: str, own_data: bool) -> list[str]:
-    """Return the trainer's flags for the run `name`: the budget for own rows or the demo, then its own."""
+    """Return the trainer's flags for the method or ablation `name`.
+
+    The flags that all runs share come first: those of methods.yaml with `own_data` (the user's rows), and
+    else those of the demo task.
+    """
     if not own_data:
         return [*_DEMO_FLAGS.split(), *RUNS[name]]
     flags = [f"--config={_BUDGET_FILE}"]
-    if name != "sft":  # which samples nothing
+    if name != "sft":  # supervised fine-tuning samples no responses
         flags.append("--rollouts-per-prompt=4")
     if has_fast_bf16():
         flags.append("--bf16")
@@ -126,6 +131,7 @@ def _train_once(run: Path, flags: list[str], cache: FeatureCache) -> None:
 
 
 def _percent_right(validation: Validation) -> str:
+    """Return a validation's accuracy in whole percent, as a table cell."""
     share = accuracy(list(validation.values())) or 0
     return f"{100 * share:.0f}"
 

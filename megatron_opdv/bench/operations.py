@@ -21,6 +21,7 @@ class OperationCounter(TorchDispatchMode):
         self.count = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Run the operator `op`, and count it if it writes in place or fills a newly allocated tensor."""
         result = op(*args, **(kwargs or {}))
         new_storages = _storage_addresses(result) - _storage_addresses((args, kwargs))
         fills_new_tensor = bool(new_storages) and "empty" not in op.__name__
@@ -38,6 +39,7 @@ def operations_per_layer(engine: EmbeddedEngine, request: Request) -> float:
     counts = []  # the counter's value before and after the layers, in each pass
 
     def count_as_one(function: Compiled, *rows: Tensor, **constants: Any) -> tuple[Tensor, ...]:
+        """Run a compiled function in its uncompiled form, and count all its operators as one."""
         before = counter.count
         results = function.plain(*rows, **constants)
         counter.count = before + 1
@@ -48,7 +50,7 @@ def operations_per_layer(engine: EmbeddedEngine, request: Request) -> float:
         layers[0].register_forward_pre_hook(lambda *_: counts.append(counter.count)),
         layers[-1].register_forward_hook(lambda *_: counts.append(counter.count)),
         mock.patch.object(Compiled, "__call__", count_as_one),
-        mock.patch.object(engine.graphs, "enabled", False),
+        mock.patch.object(engine.graphs, "enabled", False),  # a CUDA graph's replay would hide its operators
         torch.inference_mode(),  # in which a norm or a linear layer arrives whole, as a GPU runs it
         counter,
     ):

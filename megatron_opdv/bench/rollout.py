@@ -76,12 +76,13 @@ def measure_speed(model: Path, images: Sequence[ImageSize], length: int = RESPON
     """
     device = prepare()
     source = find_model(model)
-    vars(source)["end_ids"] = (-1,)  # so that no response ends early
+    vars(source)["end_ids"] = (-1,)  # overrides the cached property, so that no response ends early
     requests = _requests(model, images)
     engine = load_engine(source, prefers_bf16())
 
     def rollout_seconds(tokens: int) -> float:
-        return seconds(partial(engine.generate, requests, Sampling(RESPONSES, tokens)), device)
+        """Time one whole rollout of the requests, with responses of `tokens` tokens."""
+        return seconds(partial(engine.generate, requests, Sampling(n=RESPONSES, max_tokens=tokens)), device)
 
     rollout_seconds(_SHORT_LENGTH)  # compiles
     short_seconds = rollout_seconds(_SHORT_LENGTH)
@@ -92,6 +93,7 @@ def measure_speed(model: Path, images: Sequence[ImageSize], length: int = RESPON
     responses = RESPONSES * len(requests)
     return Speed(
         responses=responses,
+        # The difference of the two rollouts leaves out the prefill, which both have.
         token_seconds=(full_seconds - short_seconds) / (length - _SHORT_LENGTH),
         floor_seconds=floor_seconds,
         tokens_per_second=responses * length / full_seconds,
@@ -100,7 +102,7 @@ def measure_speed(model: Path, images: Sequence[ImageSize], length: int = RESPON
 
 
 def describe(speed: Speed) -> str:
-    """Put the result of `measure_speed` into one line."""
+    """Put the result of `measure_speed` into one line. Its "floor" is the time that memory reads take."""
     over_floor = speed.token_seconds / speed.floor_seconds
     speedup = speed.tokens_per_second / speed.baseline_tokens_per_second
     return (
@@ -125,17 +127,18 @@ def _bytes_per_token(engine: EmbeddedEngine, requests: Sequence[Request], length
     """Return the bytes that one decoding pass must move, halfway through responses of `length` tokens."""
     model = engine.model
     weight_bytes = sum(weight.nbytes for weight in model.decoder.parameters()) + model.head_weight.nbytes
-    size = CacheSize.of(model.family, Layout(bf16=model.config.bf16))
+    cache_size = CacheSize.of(model.family, Layout(bf16=model.config.bf16))
     cache_bytes = 0.0
     for request in requests:
-        cache_bytes += size.group(len(request.prompt.token_ids), RESPONSES, length // 2)
-    written_bytes = size.state * RESPONSES * len(requests)  # a recurrent state is written as well as read
+        cache_bytes += cache_size.group(len(request.prompt.token_ids), RESPONSES, length // 2)
+    # A recurrent layer's state is written as well as read.
+    written_bytes = cache_size.state * RESPONSES * len(requests)
     return weight_bytes + cache_bytes + written_bytes
 
 
 def _bytes_per_second(device: torch.device) -> float:
     """Return the device's memory bandwidth: how fast it sums a tensor far larger than its caches."""
-    elements = 2**28 if device.type == "cuda" else 2**26
+    elements = 2**28 if device.type == "cuda" else 2**26  # 1 GiB or 256 MiB of float32
     tensor = torch.ones(elements, device=device)
     best_seconds = min(seconds(tensor.sum, device) for _ in range(5))
     return tensor.nbytes / best_seconds
@@ -147,6 +150,7 @@ def _baseline_rate(model: Path, requests: Sequence[Request], length: int) -> flo
     plain = load_plain_model(find_model(model), device, prefers_bf16())
 
     def generate(request: Request, responses: int, tokens: int) -> None:
+        """Sample `responses` responses of exactly `tokens` tokens to one request, with transformers."""
         with sdpa_kernel(_BASELINE_ATTENTION):
             plain.generate(
                 **model_inputs(plain, request.prompt),
@@ -165,7 +169,10 @@ def _baseline_rate(model: Path, requests: Sequence[Request], length: int) -> flo
 
 
 def _describe_memory(model: Path, image: ImageSize) -> str:
-    """Measure the sampler's peak memory as the prompts outgrow its cache budget, and put it into one line."""
+    """Measure the sampler's peak memory as the prompts outgrow its cache budget, and put it into one line.
+
+    A group is one prompt with its responses. The KV cache gets enough memory for two groups.
+    """
     device = prepare()
     source = find_model(model)
     bf16 = prefers_bf16()
@@ -173,7 +180,7 @@ def _describe_memory(model: Path, image: ImageSize) -> str:
     sampling = Sampling(RESPONSES, max_tokens=8)
     size = CacheSize.of(family_of(source.config), Layout(bf16=bf16))
     group_bytes = size.group(len(requests[0].prompt.token_ids), sampling.n, sampling.max_tokens)
-    engine = load_engine(source, bf16, 2 * group_bytes)
+    engine = load_engine(source, bf16, budget=2 * group_bytes)
 
     peaks = []
     for count in (1, 2, 4, 8):

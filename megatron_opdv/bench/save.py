@@ -30,7 +30,8 @@ def main(argv: Sequence[str]) -> None:
     with tempfile.TemporaryDirectory(prefix=".bench-", dir=args.folder) as scratch:
         folder = Path(scratch)
         model = write_random_model(folder / "model", "qwen3_vl", size=_SIZE)
-        rows = [(QUESTION, [(64, 64)], [(32, 32)])]
+        rows = [(QUESTION, [(64, 64)], [(32, 32)])]  # the text, the image's size and the crop's size
+        # Each step has eight responses of 64 tokens to row 0.
         steps = [{0: random_responses([64] * 8, seed=step)} for step in range(args.repeats + 1)]
         case = write_case(folder / "data", model, rows, steps)
         print(table_head("save", "GB", "holds training, s", "the next step, s", "then still to write, s"))
@@ -41,7 +42,11 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _measure(case: Case, run: Path, *flags: str) -> float:
-    """Save between the case's steps, print a row of median times, and return that of the save itself."""
+    """Train on `case` with a save before each step but the first, and print a row of median times.
+
+    The run's folder is `run`, and `flags` go to the trainer. Return the median seconds for which a save
+    blocks training.
+    """
     save_seconds = []
     step_seconds = []
     wait_seconds = []

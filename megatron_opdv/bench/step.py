@@ -104,6 +104,7 @@ def measure(family: str, encoder: str, repeats: int, profile: bool) -> dict[str,
         "plain_s": plain_seconds,
         "speedup": plain_seconds / our_seconds,
         "student_prompt": metrics["tokens/student"] - response_tokens,
+        # The metric counts the tokens of both teachers, the positive and the negative.
         "teacher_prompt": metrics["tokens/teacher"] // 2 - response_tokens,
         "trust_fraction": metrics["trust_fraction"],
         "shares": {phase: metrics[f"time/{phase}"] / metrics["time/step"] for phase in PHASES},

@@ -60,7 +60,7 @@ def _all_groups(loss_only: bool, deadline: float) -> Iterator[Finding]:
 
     yield from run_group("attention", "kernels.attention")
     for finding in run_group("the other kernels", "kernels.others"):
-        if "OPDV_FLA=0" in finding.detail:
+        if "OPDV_FLA=0" in finding.detail:  # flash-linear-attention failed its check
             os.environ["OPDV_FLA"] = "0"  # so that later checks still try Qwen3.5, without that kernel
         yield finding
     yield from run_group("steps in bf16", "steps.in_bf16")

@@ -10,7 +10,7 @@ from megatron_opdv.models.kernel_errors import PROMPTS, RESPONSES
 
 
 def on_packed_row(formula: Callable[..., tuple[Tensor, Any]], *tensors: Tensor) -> Tensor:
-    """Apply `formula` to each prompt alone, and to each response with what its prompt left behind.
+    """Apply `formula` to a packed sequence: to each prompt, and to each response after its own prompt.
 
     Args:
         formula: Takes one sequence's part of each of `tensors`, and then the keys or state of the tokens
@@ -24,6 +24,7 @@ def on_packed_row(formula: Callable[..., tuple[Tensor, Any]], *tensors: Tensor) 
     start = 0
 
     def apply_to_next(length: int, past: Any) -> Any:
+        """Apply `formula` to the next `length` tokens, keep its output, and return its keys or state."""
         nonlocal start
         inputs = [tensor[start : start + length] for tensor in tensors]
         output, past = formula(*inputs, past)
@@ -31,7 +32,7 @@ def on_packed_row(formula: Callable[..., tuple[Tensor, Any]], *tensors: Tensor) 
         start += length
         return past
 
-    pasts = [apply_to_next(length, None) for length in PROMPTS]
+    pasts = [apply_to_next(length, past=None) for length in PROMPTS]
     for past, lengths in zip(pasts, RESPONSES, strict=True):
         for length in lengths:
             apply_to_next(length, past)

@@ -44,7 +44,7 @@ _TIMED_STEPS = 2
 
 _MFU_GOAL = 0.4
 _SPEEDUP_GOAL = 6.0  # over transformers
-_SAMPLER_GOAL = 3.0  # a token's time over its floor
+_SAMPLER_GOAL = 3.0  # a decoding pass's time over its floor, the time to read its weights and caches
 
 # Of about the paper's 3,366 tokens on average, and no two alike.
 _GPU_IMAGES = [(2144 - 64 * index, 1600 + 32 * (index % 3) + 32 * index) for index in range(-4, 4)]
@@ -86,7 +86,7 @@ def step() -> Iterator[Finding]:
 
 
 def sampler() -> Iterator[Finding]:
-    """Time the embedded sampler beside its floor and transformers.
+    """Time the embedded sampler beside transformers, and beside its floor from the memory's bandwidth.
 
     A GPU draws 128 responses, with all 36 layers where that leaves memory for the baseline too.
     """
@@ -117,14 +117,14 @@ def _free_bytes(gpu: torch.device) -> int:
 
 def _deepest_that_fits(free_bytes: int) -> Size:
     """Qwen3-VL-4B with the most layers whose weights and state fit in 60% of the free memory."""
-    bytes_per_parameter = 24
+    bytes_per_parameter = 24  # the weight, its gradient, the optimizer's state and the teacher
     parameters_outside_layers = 0.52e9
     parameters_per_layer = 0.11e9  # with its share of the encoder's layers
     max_parameters = 0.6 * free_bytes / bytes_per_parameter
     layers = int((max_parameters - parameters_outside_layers) / parameters_per_layer)
     layers = min(_QWEN3_VL_4B.layers, max(5, layers))
     vision_layers = layers * 2 // 3
-    deepstack = (0, vision_layers // 2, vision_layers - 1)
+    deepstack = (0, vision_layers // 2, vision_layers - 1)  # the encoder layers that also feed the decoder
     return replace(_QWEN3_VL_4B, layers=layers, vision_layers=vision_layers, deepstack=deepstack)
 
 
@@ -170,8 +170,9 @@ def _train(case: Case, run: Path) -> tuple[list[Metrics], float]:
     with trainer_for(case, run, *flags) as trainer:
         for number in range(1, len(case.steps) + 1):
             trainer.step(number)
+        # The planner's estimate, with the activations that --recompute-as-needed planned for.
         assert trainer.recompute
-        estimate = footprint.estimate(trainer.plan.workload, 0) | {
+        estimate = footprint.estimate(trainer.plan.workload, stage=0) | {
             "activations": trainer.recompute.peak_bytes
         }
     return read_records(run / "metrics.jsonl")[_WARM_UP_STEPS:], footprint.peak(estimate)

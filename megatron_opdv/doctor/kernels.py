@@ -76,10 +76,11 @@ def _attention_error(shape: AttentionShape, device: torch.device) -> float:
 
 def _attention_speed(device: torch.device) -> str:
     """Time the attention of one layer of a 4B model at the paper's shape, in words. A CPU gets one head."""
-    query_heads = 32 if device.type == "cuda" else 1
+    query_heads = 32 if device.type == "cuda" else 1  # Qwen3-VL-4B's, whose head size is 128
     key_heads = 8 if device.type == "cuda" else 1
 
     def forward_and_backward(prompt_length: int) -> None:
+        """Run attention over one prompt of this length and its eight responses, and backpropagate."""
         segments = Segments([prompt_length], [_RESPONSE_LENGTHS], device)
         ones = partial(torch.ones, dtype=BF16, device=device, requires_grad=True)
         q = ones(segments.all.total, query_heads, 128)
@@ -153,4 +154,5 @@ def _judge(errors: list[float]) -> CheckResult:
 
 
 def _note_if_ok(verdict: str) -> str:
+    """Turn OK into NOTE, for a result that is right but slow or partial. FAILED stays."""
     return NOTE if verdict == OK else verdict

@@ -18,7 +18,7 @@ _SPEED_GOAL = 1.15  # the loss's time over that of its bare matrix products
 
 
 def quick_checks() -> Iterator[Finding]:
-    """Say which path the loss takes, and compare one small case of each type with float64."""
+    """Say whether the loss runs as CUDA kernels or in PyTorch, and check one small case of each dtype."""
     device = _device()
     yield guarded("loss path", partial(_check_path, device, verdict_without_kernels=NOTE))
     yield from _accuracy_by_dtype([Case(dtype=dtype) for dtype in DTYPES], device)
@@ -30,7 +30,9 @@ def full_checks() -> Iterator[Finding]:
     yield guarded("loss path", partial(_check_path, device, verdict_without_kernels=FAILED))
     cases = loss_accuracy.standard_cases()
     if device.type == "cuda":  # enough rows to fill the GPU; the padding makes for several chunks
-        cases.append(Case(49280, 2**19, 1500, rows="tied", dtype=torch.bfloat16, main_grad=True))
+        cases.append(
+            Case(vocab=49280, padding=2**19, tokens=1500, rows="tied", dtype=torch.bfloat16, main_grad=True)
+        )
     yield from _accuracy_by_dtype(cases, device)
     yield guarded("loss repeats", partial(_check_repeats, device))
 
@@ -44,7 +46,7 @@ def speed() -> Iterator[Finding]:
     seconds = {name: result["seconds"] for name, result in report["results"].items()}
 
     ours = seconds["ours"]
-    ratio = ours / seconds["floor"]
+    ratio = ours / seconds["floor"]  # the floor is the time of the bare matrix products
     detail = f"{1000 * ours:.1f} ms, {ratio:.2f}× them (the goal on a GPU is {_SPEED_GOAL}×)"
     if "eager" in seconds:
         detail += f"; eager takes {seconds['eager'] / ours:.1f}× as long"
@@ -90,8 +92,8 @@ def _check_repeats(device: torch.device) -> CheckResult:
     Races show under load, so a GPU gets many rows, and a run on a second stream too.
     """
     on_gpu = device.type == "cuda"
-    case = Case(151936, tokens=3000 if on_gpu else 6, size=64, rows="rising", dtype=torch.bfloat16)
-    inputs = [tensor.to(device) for tensor in loss_accuracy.draw_inputs(case)[:5]]
+    case = Case(vocab=151936, tokens=3000 if on_gpu else 6, size=64, rows="rising", dtype=torch.bfloat16)
+    inputs = [tensor.to(device) for tensor in loss_accuracy.draw_inputs(case)[:5]]  # all but the token ids
 
     first = _loss_and_gradients(*inputs)
     for _ in range(2):

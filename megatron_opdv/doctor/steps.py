@@ -162,7 +162,7 @@ def _shared_case(family: str, write_case: Callable[[Path, Path], Case]) -> Itera
     join_processes(timedelta(minutes=2))
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        message: list[Any] = [None, None]
+        message: list[Any] = [None, None]  # the case and the run folder, which rank 0 broadcasts
         if dist.get_rank() == 0:
             model = write_random_model(folder / "model", family, tied=True)
             message = [write_case(folder / "data", model), folder / "run"]
@@ -181,7 +181,11 @@ def _train(case: Case, run: Path, *flags: str) -> str:
 def _train_plain(
     case: Case, dtype: torch.dtype, device: str, by_margin: bool, teacher: Path | None = None
 ) -> parity.Outcome:
-    """Train on `case` with plain transformers: OPD-V if `by_margin`, and else Vision-OPD."""
+    """Train on `case` with plain transformers, and return the losses, gradients and weights.
+
+    With `by_margin` the method is OPD-V, which weights each token by how much likelier the positive teacher
+    finds it than the negative. Without it the method is Vision-OPD, which weights all alike.
+    """
     options: dict[str, Any] = parity.PLAIN_OPTIONS
     plain = PlainTrainer(
         case.model, case.data, train_encoder=True, teacher=teacher, dtype=dtype, device=device, **options

@@ -22,10 +22,11 @@ class Table:
     """
 
     def __init__(self, started: float, output: Path | None) -> None:
+        """Start an empty table, whose times count from `started`, and which is copied to `output`."""
         self.has_failure = False
         self._started = started
         self._output = output
-        self._text = ""
+        self._text = ""  # all lines so far
 
     def lines(self, findings: Iterable[Finding]) -> Iterator[str]:
         """Yield the header, then a line for each finding. Raise UserError if `output` cannot be written."""

@@ -27,7 +27,10 @@ _TWO_LABELS = "boxes that coincide with one of another label, so that one questi
 
 
 def orientation_of_boxes(photo: Photo, boxes_on: str | None) -> int | Remark:
-    """Return the EXIF orientation that brings a photo's boxes upright, or why the photo is left out.
+    """Return the EXIF orientation (1 to 8) to apply to a photo's boxes, or why the photo is left out.
+
+    A camera may store the pixels turned, and say so in EXIF. The boxes may then have been drawn on the stored
+    pixels, or on the upright image.
 
     Args:
         boxes_on: UPRIGHT, STORED, or None if the user has not said.
@@ -59,7 +62,7 @@ def labelled_boxes(
     Args:
         size: Of the upright image.
         orientation: As `orientation_of_boxes` gives it.
-        small_only: Whether to leave out boxes that need no zoom.
+        small_only: Whether to leave out boxes over a tenth of the image, which need no zoom.
     """
     labels: dict[Box, list[str]] = defaultdict(list)
     left_out = []
@@ -89,6 +92,11 @@ def labelled_boxes(
 
 
 def _why_unusable(annotation: Annotation, area: float, fractions: bool) -> str | None:
+    """Return why an annotation can give no row, or None if it can.
+
+    `area` is that of its box within the image, in pixels. `fractions` says whether the format's boxes run
+    from 0 to 1.
+    """
     if annotation.crowd:
         return "boxes around a crowd"
     if not annotation.label:
@@ -101,7 +109,11 @@ def _why_unusable(annotation: Annotation, area: float, fractions: bool) -> str |
 
 
 def _in_pixels(box: Box, size: Size, fractions: bool, orientation: int) -> Box:
-    """Return corners in order, within the upright image, without the rounding error of YOLO's decimals."""
+    """Convert an annotation's box to (x1, y1, x2, y2) in pixels of the upright image, clipped to it.
+
+    `size` is the upright image's, `fractions` says whether `box` runs from 0 to 1, and `orientation` is the
+    EXIF orientation to apply.
+    """
     xs = box[0::2]
     ys = box[1::2]
     if orientation in _SWAPS_AXES:
@@ -119,6 +131,6 @@ def _span(ends: tuple[float, ...], length: int, fractions: bool, mirrored: bool)
         pixels = min(max(pixels, 0), length)
         if mirrored:
             pixels = length - pixels
-        pixels = round(pixels, 2)
+        pixels = round(pixels, 2)  # removes the rounding error of YOLO's decimals
         span.append(int(pixels) if pixels == int(pixels) else pixels)  # so that rows say 10, not 10.0
     return sorted(span)

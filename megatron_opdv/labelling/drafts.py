@@ -23,7 +23,9 @@ from megatron_opdv.labelling.marks import Frame, drawn_boxes, frame_around, grow
 from megatron_opdv.labelling.photos import MAX_FRACTION, UNREADABLE, Entry, Photo, Remark
 from megatron_opdv.labelling.regions import propose_regions
 
-_MIN_CANDIDATES = 10  # to draw regions from, or forms of one layout would all give their heading
+# Regions are sampled from at least so many. With only the best, every form of one layout would give its
+# heading.
+_MIN_CANDIDATES = 10
 _MAX_PNG_PIXELS = 2**20  # a larger PNG is slow to write
 _MAX_JPEG_SIDE = 65_500  # JPEG holds no longer side
 _HUGE_PIXELS = 50_000_000
@@ -45,10 +47,10 @@ class Region:
 
 @dataclass
 class Draft:
-    """All that one entry of a source has given."""
+    """The regions and remarks that one entry of a source (a photo, or a remark) has given."""
 
     photo: Photo | None  # None if the entry is a remark
-    keys: list[str] = field(default_factory=list)  # from `image_keys`; copies of one photo share one
+    keys: list[str] = field(default_factory=list)  # hashes from `image_keys`; copies of a photo share one
     regions: list[Region] = field(default_factory=list)
     left_out: list[Remark] = field(default_factory=list)
     notes: list[Remark] = field(default_factory=list)
@@ -57,7 +59,7 @@ class Draft:
 class _Placement(NamedTuple):
     """A region before its image is saved."""
 
-    frame: Frame | None  # None where the image has its red box already
+    frame: Frame | None  # the red line to draw; None where the image has its red box already
     bbox: Box
     margin: int = 0
     label: str | None = None
@@ -80,7 +82,7 @@ class Drafter:
     draw_box: bool  # without it the regions and their crops are the same, but the images stay unmarked
 
     def draft(self, index: int, entry: Entry) -> Draft:
-        """Find the regions of a source's entry, and save a marked image for each.
+        """Find the regions to ask about in a source's entry, and save a copy with a red box for each.
 
         Args:
             index: The entry's position in the source, by which its images are named.
@@ -98,6 +100,11 @@ class Drafter:
             return Draft(entry, left_out=[Remark(UNREADABLE, str(error))])
 
     def _draft_photo(self, index: int, photo: Photo) -> Draft:
+        """Decode a photo, choose its regions, and save a copy of the image with a red box for each.
+
+        `index` is the photo's position in the source, by which the copies are named.
+        """
+        # EXIF's orientation 1 changes nothing.
         orientation = orientation_of_boxes(photo, self.boxes_on) if photo.annotations else 1
         if isinstance(orientation, Remark):
             return Draft(photo, left_out=[orientation])
@@ -108,7 +115,7 @@ class Drafter:
         else:
             placements = self._place_on_bare_image(photo, image, draft)
 
-        folder = self.folder / f"{index // 1000:03d}"
+        folder = self.folder / f"{index // 1000:03d}"  # a subfolder for every 1,000 photos
         suffix = _copy_suffix(photo, image)
         for number, placement in enumerate(placements):
             path = folder / f"{index:06d}_{number}{suffix}"
@@ -121,7 +128,10 @@ class Drafter:
     def _place_annotations(
         self, photo: Photo, image: Image.Image, orientation: int, draft: Draft
     ) -> Iterator[_Placement]:
-        """Yield a region for each usable box, and add remarks on the others to `draft`."""
+        """Yield a region for each of a photo's usable boxes, and add remarks on the others to `draft`.
+
+        `image` is the upright photo, and `orientation` is the EXIF orientation to apply to the boxes.
+        """
         labels, left_out = labelled_boxes(photo, image.size, orientation, small_only=self.for_model)
         draft.left_out += left_out
         for box, label in labels.items():
@@ -130,11 +140,17 @@ class Drafter:
                 yield _place_with_line(image, crop, label)
                 continue
             frame = frame_around(image, crop)
-            bbox = crop if max(box) < MAX_FRACTION else box  # or it would be read as a box from 0 to 1
+            # The trainer would take such small coordinates for a box from 0 to 1, so store the crop's.
+            resembles_fractions = max(box) < MAX_FRACTION
+            bbox = crop if resembles_fractions else box
             yield _Placement(frame, bbox, frame.margin(image.size), label)
 
     def _place_on_bare_image(self, photo: Photo, image: Image.Image, draft: Draft) -> Iterator[_Placement]:
-        """Yield the red box that the image has, or else proposed regions. Remarks are added to `draft`."""
+        """Yield the regions of a photo that has no annotations, and add any remarks to `draft`.
+
+        A red box that is already drawn on the image is its one region. Otherwise the regions are a random
+        sample of its most detailed patches.
+        """
         drawn = drawn_boxes(image)
         if len(drawn) > 1 and self.draw_box:
             reason = "images that have several red boxes already, so that a question would fit several places"
@@ -143,7 +159,7 @@ class Drafter:
         if len(drawn) == 1:
             note = "images that have a red box already, which is their region"
             draft.notes.append(Remark(note, photo.where))
-            yield _Placement(None, grow_box(drawn[0], line_width(image.size), image.size))
+            yield _Placement(frame=None, bbox=grow_box(drawn[0], line_width(image.size), image.size))
             return
 
         candidates = propose_regions(image, max(self.regions_per_image, _MIN_CANDIDATES))

@@ -14,7 +14,7 @@ _HELD_OUT_SPLITS = ({"validation", "test"}, {"test"}, {"validation"})
 class PhotoIdentity(NamedTuple):
     """What decides whether a photo is held out."""
 
-    keys: Sequence[str]  # as `image_keys` gives them
+    keys: Sequence[str]  # hashes from `image_keys`; copies of a photo share one
     split: str | None  # the source's own
 
 
@@ -23,18 +23,23 @@ class Holdout:
     """Which photos go to the test file."""
 
     source_keys: list[str]  # one for each photo; copies of one photo have the same
-    held_out: set[str]  # of those keys
+    held_out: set[str]  # the source keys of the photos that go to the test file
     held_out_splits: set[str]  # the source's splits that were kept; empty where a share was held out
 
     def is_stray_copy(self, source_key: str, split: str | None) -> bool:
-        """Whether the source trains on this photo although it holds a copy of it out."""
+        """Whether a photo is outside the source's held-out splits, while a copy of it is in one of them.
+
+        Training on it would leak a test photo. `source_key` and `split` are the photo's own.
+        """
         if not self.held_out_splits:
             return False
         return source_key in self.held_out and split not in self.held_out_splits
 
 
 def choose_holdout(photos: Sequence[PhotoIdentity], share: float, seed: int, has_train: bool) -> Holdout:
-    """Keep the source's split if it has one, or else hold out about `share`. A share of 0 holds out none.
+    """Choose the photos for the test file: by the source's own split, or else about `share` of them.
+
+    The share is chosen by a hash of each photo's content and `seed`. A share of 0 holds out none.
 
     Args:
         photos: Those that have rows.
@@ -43,11 +48,11 @@ def choose_holdout(photos: Sequence[PhotoIdentity], share: float, seed: int, has
     source_keys = _source_keys(photos, seed)
     distinct_keys = list(dict.fromkeys(source_keys))
     if not share:
-        return Holdout(source_keys, set(), set())
+        return Holdout(source_keys, held_out=set(), held_out_splits=set())
 
-    # Held-out photos never stand in for training photos that were all left out.
+    # If no training photo gave a row, hold out all the others, and do not train on any of them.
     if has_train and all(photo.split in _HELD_OUT_SPLITS[0] for photo in photos):
-        return Holdout(source_keys, set(source_keys), _HELD_OUT_SPLITS[0])
+        return Holdout(source_keys, held_out=set(source_keys), held_out_splits=_HELD_OUT_SPLITS[0])
 
     for splits in _HELD_OUT_SPLITS:
         held_out = {key for key, photo in zip(source_keys, photos, strict=True) if photo.split in splits}
@@ -56,9 +61,9 @@ def choose_holdout(photos: Sequence[PhotoIdentity], share: float, seed: int, has
 
     ordered = sorted(distinct_keys, key=lambda key: _position(key, seed))
     count = sum(_position(key, seed) < share for key in ordered)
-    # In a small source no photo may fall into one of the two files. The nearest one then goes there.
+    # In a small source, the hashes may leave either file empty. Give each file at least one photo.
     count = min(max(count, 1), len(ordered) - 1)
-    return Holdout(source_keys, set(ordered[:count]), set())
+    return Holdout(source_keys, held_out=set(ordered[:count]), held_out_splits=set())
 
 
 def _source_keys(photos: Sequence[PhotoIdentity], seed: int) -> list[str]:
@@ -68,7 +73,8 @@ def _source_keys(photos: Sequence[PhotoIdentity], seed: int) -> list[str]:
     for group, photo in zip(groups, photos, strict=True):
         first_keys[group].append(photo.keys[0])
 
-    # A group takes the highest position of its photos, so a new copy never moves a trained photo to the test.
+    # A group of copies takes the key with the highest `_position`. Low positions are held out, so adding a
+    # copy never moves a training photo into the test file.
     group_keys = {}
     for group, keys in first_keys.items():
         group_keys[group] = max(keys, key=lambda key: _position(key, seed))

@@ -53,7 +53,10 @@ class Job:
             return finish(folder, journal, settings, self.options.held_out, self.options.seed)
 
     def _complete(self, journal: Journal) -> None:
-        """Add each of the source's entries that the journal lacks, a batch at a time."""
+        """Make the images and rows of each source entry that the journal lacks, and add them to it.
+
+        Entries go in batches. Threads draw the red boxes, and then the questions are asked.
+        """
         drafter = Drafter(
             folder=self.options.output / IMAGES,
             regions_per_image=self.options.regions or DEFAULT_REGIONS,
@@ -75,7 +78,7 @@ class Job:
                 progress.update(len(drafts))
 
     def _ask(self, drafts: list[Draft]) -> None:
-        """Give the drafts' regions their rows, and remove the image of a region that gets none."""
+        """Give each region of the drafts its questions and answers, and delete its image if it gets none."""
         regions = [region for draft in drafts for region in draft.regions]
         if self.labeller:
             self.labeller.ask(regions, self.options.problem)
@@ -89,6 +92,7 @@ class Job:
                 region.image.unlink()
 
     def _require_disk_space(self) -> None:
+        """Raise UserError unless the output's disk can hold a copy of each image for each of its boxes."""
         folder = self.options.output
         needed = self.source.copy_bytes
         free = shutil.disk_usage(folder).free

@@ -16,7 +16,7 @@ JOURNAL = ".journal.jsonl"
 class Journal:
     """Iterates over the entries that are done. Each has `keys`, `split`, `rows`, `left_out` and `notes`.
 
-    Opening it drops the first line that a kill has cut or whose images are gone, and all after that.
+    On opening, the file is truncated at the first line that is incomplete or whose images are missing.
 
     Args:
         folder: The output folder.
@@ -28,6 +28,7 @@ class Journal:
     """
 
     def __init__(self, folder: Path, file: BinaryIO, source: Iterable[Entry]) -> None:
+        """Count the lines that are intact, and truncate the file after them so that the rest is redone."""
         self.path = folder / JOURNAL
         self.done = 0
         self._file = file
@@ -54,6 +55,7 @@ class Journal:
         self._file.flush()
 
     def __iter__(self) -> Iterator[Record]:
+        """Yield each line's record in today's format. The journal must have a line for every entry."""
         for line, entry in zip(read_lines(self.path), self._source, strict=True):
             assert line.record
             photo = None if isinstance(entry, Remark) else entry
@@ -62,7 +64,7 @@ class Journal:
 
 @contextmanager
 def open_journal(folder: Path, source: Iterable[Entry]) -> Iterator[Journal]:
-    """Open the folder's journal for this process alone."""
+    """Open or create the folder's journal, and lock it against other processes."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / JOURNAL).open("ab") as file:
         lock_or_refuse(file, f"another `opdv data make` is writing {folder}. Wait for it to end.")
@@ -70,7 +72,7 @@ def open_journal(folder: Path, source: Iterable[Entry]) -> Iterator[Journal]:
 
 
 def missing_images(folder: Path, rows: Iterable[Record]) -> Iterator[Path]:
-    """Yield the rows' images that are gone or empty. A row that a user has reshaped is passed over."""
+    """Yield the rows' images that are gone or empty. A row whose `images` is not a list is skipped."""
     for row in rows:
         names = row.get("images")
         if not isinstance(names, list):

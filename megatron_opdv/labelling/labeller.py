@@ -84,17 +84,20 @@ class Labeller:
     keep_pixels: bool = True
 
     def ask(self, regions: Sequence[Region], problem: str | None) -> None:
-        """Add a row to each region for each question that passes, and a remark for each that does not.
+        """Add a row to each region for each question that the model answers consistently on the crop.
 
-        A row's `needs_zoom` says whether the model gets it wrong on the whole image.
+        Every other question gets a remark. A row's `needs_zoom` says whether the model answers it wrongly
+        when it sees the whole image.
 
         Args:
             problem: The question for every region. Without it, the model writes them.
         """
-        queries = [_Query(region, problem) for region in regions] if problem else self._write(regions)
+        queries = (
+            [_Query(region, problem) for region in regions] if problem else self._write_questions(regions)
+        )
         kept_queries = []
         kept_rows = []
-        sampling = Sampling(ANSWERS_PER_QUESTION, MAX_TOKENS, TEMPERATURE)
+        sampling = Sampling(n=ANSWERS_PER_QUESTION, max_tokens=MAX_TOKENS, temperature=TEMPERATURE)
         for query, responses in zip(queries, self._generate(queries, sampling, on_crop=True), strict=True):
             answer = _agreed_answer(responses)
             rejection = _rejection(query, answer, responses)
@@ -106,15 +109,15 @@ class Labeller:
             kept_queries.append(query)
             kept_rows.append(row)
 
-        greedy = Sampling(1, MAX_TOKENS, 0.0)
+        greedy = Sampling(n=1, max_tokens=MAX_TOKENS, temperature=0.0)
         on_whole_image = self._generate(kept_queries, greedy, on_crop=False)
         for row, (response,) in zip(kept_rows, on_whole_image, strict=True):
             row["needs_zoom"] = not is_correct(response or "", row["answer"], row["problem"])
 
-    def _write(self, regions: Sequence[Region]) -> list[_Query]:
+    def _write_questions(self, regions: Sequence[Region]) -> list[_Query]:
         """Have the model write questions on each crop. A region with no usable one gets the default."""
         requests = [_Query(region, problem_of(WRITE_QUESTION)) for region in regions]
-        sampling = Sampling(QUESTIONS_PER_REGION, MAX_TOKENS, TEMPERATURE)
+        sampling = Sampling(n=QUESTIONS_PER_REGION, max_tokens=MAX_TOKENS, temperature=TEMPERATURE)
         replies = self._generate(requests, sampling, on_crop=True, keep_truncated=True)
         queries = []
         for region, texts in zip(regions, replies, strict=True):
@@ -135,7 +138,7 @@ class Labeller:
         batch_bytes = 0
         for index, query in enumerate(queries):
             prompt = self._prompt(query, index, on_crop)
-            # From the region alone, so that a resumed job draws what an unbroken one does.
+            # The seed does not depend on the batch, so a resumed job samples what an unbroken one does.
             seed = random.Random(f"{self.seed}/{query.region.image.name}/{query.problem}").getrandbits(62)
             sent = prompt if self.keep_pixels else replace(prompt, pixels={})
             batch.append(Request(sent, seed, index))
@@ -149,6 +152,7 @@ class Labeller:
                 batch_bytes = 0
 
     def _prompt(self, query: _Query, index: int, on_crop: bool) -> Prompt:
+        """Build a query's prompt, with the crop of its region if `on_crop`, and else with the whole image."""
         region = query.region
         row = Row(
             index=index, where=region.where, problem=query.problem, images=(region.image,), bbox=region.bbox
@@ -158,6 +162,7 @@ class Labeller:
         return build_prompt(self.builder, view, region.where, self.max_prompt_length)
 
     def _decode(self, response: Response, keep_truncated: bool) -> str | None:
+        """Return a response's text, or None if it reached the token limit and `keep_truncated` is not set."""
         if response.truncated and not keep_truncated:
             return None
         return self.builder.decode(response.token_ids)
@@ -172,6 +177,7 @@ def open_labeller(
     engine: Engine | None = None
 
     def start(prompt: Prompt) -> Engine:
+        """Load the embedded engine, or else connect to the vLLM servers and check them with `prompt`."""
         if not servers:
             return stack.enter_context(closing(loading.embedded_engine(model)))
         from megatron_opdv.rollout.vllm.engine import VllmEngine
@@ -181,6 +187,7 @@ def open_labeller(
         return client
 
     def get_engine(prompt: Prompt) -> Engine:
+        """Return the engine, and start it at the first call."""
         nonlocal engine
         if engine is None:
             engine = start(prompt)
@@ -212,7 +219,7 @@ def _usable_questions(region: Region, replies: Sequence[str | None]) -> list[str
 
 
 def _agreed_answer(responses: Sequence[str | None]) -> str | None:
-    """Return the first answer that enough of the responses give, or None."""
+    """Return the first answer that at least MIN_AGREEING_ANSWERS of the responses give, or None."""
     answers = []
     for response in responses:
         stated = _ANSWER_HEADING.sub("", answer_text(response or ""))

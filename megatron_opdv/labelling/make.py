@@ -83,6 +83,7 @@ def _refuse_idle_options(options: MakeOptions, source: Source) -> None:
 
 
 def _opening_notes(options: MakeOptions, source: Source) -> list[str]:
+    """Return the notes to show before the work starts: on how the source was read, and on --question."""
     notes = list(source.notes)
     if options.no_red_box:
         if not source.annotated:
@@ -97,7 +98,7 @@ def _opening_notes(options: MakeOptions, source: Source) -> list[str]:
 
 
 def _stored_settings(options: MakeOptions, source: Source, hf_model: str | None) -> Record:
-    """Return what make.json records, and a later call must repeat. A key names its setting in messages."""
+    """Return the settings that make.json records, and a resume must match. Messages show the keys."""
     return {
         "--question": options.question,
         "--no-red-box": options.no_red_box,
@@ -120,6 +121,10 @@ def _tally_lines(tallies: Record) -> list[str]:
 
 
 def _closing_notes(counts: Record, held_out: float, hf_model: str | None, has_answers: bool) -> list[str]:
+    """Return the notes to show at the end: on the photos, on the answers' origin, and on the split.
+
+    `counts` is what make.json stores under that name, and `held_out` is the value of --held-out.
+    """
     notes = _tally_lines(counts["notes"])
     if hf_model:
         notes.append(f"the rows are model-labelled, by {hf_model}; an answer can be consistent and wrong")
@@ -132,7 +137,7 @@ def _closing_notes(counts: Record, held_out: float, hf_model: str | None, has_an
 
 
 def _split_note(counts: Record, held_out: float) -> str | None:
-    """Explain a split that is not the one that the user may expect."""
+    """Return a note if --held-out or the source's own split was not followed, and else None."""
     if counts["held_out_splits"]:
         splits = " and ".join(counts["held_out_splits"])
         return f"the source's own split is kept in place of --held-out: {TEST} holds its {splits} photos"

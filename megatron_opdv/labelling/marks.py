@@ -56,6 +56,8 @@ def grow_box(box: Box, margin: int, size: Size) -> PixelBox:
 def frame_around(image: Image.Image, box: Box) -> Frame:
     """Place a line around a box so that it covers no text.
 
+    "Ink" is any pixel that stands out from the background's colour.
+
     The line stands a little off the box, or a last `l` would pass for a part of it. On a plain background
     each side moves into the blank gap before the next word or line, and gets thinner if that is narrow.
     """
@@ -84,6 +86,7 @@ def frame_around(image: Image.Image, box: Box) -> Frame:
     is_plain = ink_pixels < _MAX_INK_SHARE * all_pixels
 
     # Each strip is turned so that its first axis leads away from the box.
+    # `near` and `far` are the distances from the box at which a side of the line begins and ends.
     left_near, left_far = placer.place(left_ink.T[::-1], is_plain)
     right_near, right_far = placer.place(right_ink.T, is_plain)
     # The top and the bottom run on to the corners, where they meet the sides.
@@ -119,12 +122,16 @@ class _SidePlacer:
             end = min(2 * self.width, len(ink))
             return end - self.width, end  # it begins inside the box where the image ends too soon
         start, length = gap
-        thickness = min(self.width, max(self.thinnest, length - 2))
-        start += min(self.width, (length - thickness) // 2)
+        thickness = min(self.width, max(self.thinnest, length - 2))  # leaves a pixel free on each side
+        start += min(self.width, (length - thickness) // 2)  # centred in the gap, but near the box
         return start, start + thickness
 
     def _gap(self, ink: np.ndarray) -> tuple[int, int] | None:
-        """Return the start and length of the emptiest gap: the nearest wide one, or else the widest."""
+        """Find a blank gap beside the box for the line. Return its distance and its width, or None.
+
+        `ink` is [distance from the box, length of the side], true where a pixel is not background. Gaps with
+        less ink win. Among those, the nearest that is wide enough wins, or else the widest.
+        """
         ink_counts = ink.sum(axis=1)
         tolerable = ink_counts[ink_counts <= _MAX_CROSSED_SHARE * ink.shape[1]]
         for tolerance in np.unique(tolerable):  # ascending
@@ -139,7 +146,7 @@ class _SidePlacer:
 
 
 def save_marked(image: Image.Image, frame: Frame | None, path: Path) -> None:
-    """Save the image with the line, if any. The image itself is left as it was."""
+    """Save the image to `path` with the red line of `frame`, if any. `image` is left as it was."""
     covered = []  # put back below, which is cheaper than a copy of the whole photo
     if frame:
         covered = draw_line(image, frame)
@@ -158,6 +165,7 @@ def draw_line(image: Image.Image, frame: Frame) -> list[tuple[PixelBox, Image.Im
 
 
 def _sides(frame: Frame) -> list[PixelBox]:
+    """Return the four rectangles that make up a frame's red line: left, right, top and bottom."""
     left, top, right, bottom = frame.outer
     x1, y1, x2, y2 = frame.inner
     return [
@@ -204,7 +212,7 @@ def drawn_boxes(image: Image.Image) -> list[Box]:
 def _is_outline(mask: np.ndarray) -> bool:
     """Whether a boolean [height, width] mask is true along all four sides, and hardly in its middle."""
     height, width = mask.shape
-    sides = (mask[:3], mask[-3:], mask.T[:3], mask.T[-3:])
+    sides = (mask[:3], mask[-3:], mask.T[:3], mask.T[-3:])  # the three outermost pixels of each side
     is_closed = all(side.any(axis=0).mean() > 0.95 for side in sides)
     middle = mask[height // 3 : -height // 3, width // 3 : -width // 3]
     return is_closed and bool(middle.mean() < 0.1)

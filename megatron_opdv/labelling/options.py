@@ -53,6 +53,7 @@ class MakeOptions:
     servers: ServerOptions | None = None
 
     def __post_init__(self) -> None:
+        """Normalise the paths and the model's name, and validate all options."""
         for name in ("source", "output", "images"):
             path = getattr(self, name)
             if path is not None:
@@ -67,6 +68,7 @@ class MakeOptions:
         return None if self.question is None else problem_of(self.question)
 
     def _validate(self) -> None:
+        """Raise UserError for an option that is out of range, or that does not fit the others."""
         if not 0 <= self.held_out < 1:
             raise UserError(
                 f"--held-out must be a share from 0 to below 1, such as 0.1, not {self.held_out:g}"
@@ -88,6 +90,7 @@ class MakeOptions:
             raise UserError("--output is the source itself. Name a new folder, which may lie inside it.")
 
     def _require_question_without_box(self) -> None:
+        """For --no-red-box, raise UserError unless there is a --question that mentions no drawn box."""
         fix = 'Give a --question that says what to look for, such as "What is the total?", or keep the box.'
         if self.question is None:
             asking = (

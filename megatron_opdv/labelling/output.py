@@ -94,7 +94,11 @@ def _tally(tallies: Record, remarks: list[tuple[str, str]]) -> None:
 
 
 def _kept_rows(entry: Record, source_key: str, holdout: Holdout) -> list[Record]:
-    """Return a photo's rows as they are written. The others are added to its `left_out`."""
+    """Return the rows of one journal entry (a photo) that go into the training or the test file.
+
+    A training photo is dropped if a copy of it is held out, and a training row if the model answers it
+    without the crop. Each drop adds a remark to `entry["left_out"]`.
+    """
     if holdout.is_stray_copy(source_key, entry["split"]):
         entry["left_out"].append(Remark(STRAY_COPY, entry["rows"][0]["source"]))
         return []
@@ -149,6 +153,7 @@ def finished_counts(folder: Path, settings: Record) -> Record | None:
 
 
 def _require_unused(folder: Path) -> None:
+    """Raise UserError if the output folder is a file, or holds a file that this job would overwrite."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"--output: {folder} is a file. Name a new folder.")
     taken = [name for name in (TRAIN, TEST, LEFT_OUT, SHEET, IMAGES) if (folder / name).exists()]
@@ -157,17 +162,20 @@ def _require_unused(folder: Path) -> None:
 
 
 def _require_same_settings(folder: Path, earlier: Record, settings: Record) -> None:
+    """Raise UserError at the first of `settings` that differs from those of the folder's earlier job."""
     for name, value in settings.items():
         if earlier.get(name) == value:
             continue
         is_flag = name.startswith("--")  # the others are hashes, which would tell the user nothing
-        was = f"{name} {earlier.get(name)!r}, not {value!r}" if is_flag else f"other {name}"
+        difference = f"{name} {earlier.get(name)!r}, not {value!r}" if is_flag else f"other {name}"
         raise UserError(
-            f"--output: {folder} holds rows made with {was}. Name a new folder, or repeat that command."
+            f"--output: {folder} holds rows made with {difference}. "
+            "Name a new folder, or repeat that command."
         )
 
 
 def _require_intact(folder: Path) -> None:
+    """Raise UserError if a finished output folder has lost a file of rows, or an image that they name."""
     fix = "Name a new folder, or delete this one."
     for name in (TRAIN, TEST, IMAGES):
         if not (folder / name).exists():
@@ -181,9 +189,9 @@ def _require_intact(folder: Path) -> None:
 
 
 def _draw_sheet(folder: Path, row_count: int) -> None:
-    """Save a contact sheet of some training rows, in OPD-V's default views."""
+    """Save a contact sheet: some training rows' images, as OPD-V's student and teachers see them."""
     defaults = Settings.without_run()
-    views = views_at(1, partial(opd_v_views, defaults))
+    views = views_at(step=1, teacher_views=partial(opd_v_views, defaults))
     sheet = contact_sheet(open_rows(folder / TRAIN), range(row_count), views)
     sheet.save(folder / SHEET, compress_level=1)
 

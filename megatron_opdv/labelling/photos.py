@@ -47,6 +47,7 @@ class Photo:
     guessed: bool = False  # whether `path` is only the nearest match for that name
 
     def __post_init__(self) -> None:
+        """Raise UserError if the photo has too many boxes, or a label that is too long."""
         if len(self.annotations or ()) > MAX_BOXES:
             raise UserError(f"{self.path} has more than {MAX_BOXES:,} boxes; cut it into tiles")
         if any(len(annotation.label) > MAX_LABEL for annotation in self.annotations or ()):

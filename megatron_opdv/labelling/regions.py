@@ -70,7 +70,10 @@ def _sizes(boxes: np.ndarray) -> np.ndarray:
 
 
 def _patches(mask: np.ndarray) -> np.ndarray:
-    """Return the word-sized boxes around the edges that a boolean [height, width] mask marks."""
+    """Return [boxes, 4]: the word-sized boxes around the edges that a boolean [height, width] mask marks.
+
+    Lines of text are split into words. Boxes that are tiny, thin, large or at the border are dropped.
+    """
     boxes = _joined_blobs(mask)
     widths, heights = _sizes(boxes).T
     is_text_line = (widths > _MAX_ASPECT * heights) & (heights >= _MIN_SIDE)
@@ -97,7 +100,7 @@ def _joined_blobs(mask: np.ndarray) -> np.ndarray:
         return letters[:0]
 
     # Widen each blob by `reach` pixels to both sides, so that neighbours touch.
-    reach = max(1, round(np.median(heights) / 2.5))
+    reach = max(1, round(np.median(heights) / 2.5))  # 0.4 of a typical letter's height
     widened = np.pad(mask, ((0, 0), (reach, reach)))
     for _ in range(reach):
         widened[:, 1:] |= widened[:, :-1]
@@ -111,7 +114,7 @@ def _split_into_words(mask: np.ndarray, line: np.ndarray) -> np.ndarray:
     is_blank_column = ~mask[y1:y2, x1:x2].any(axis=0)
     gaps = true_runs(is_blank_column)
     widest = max((end - start for start, end in gaps), default=0)
-    min_space = max(0.6 * widest, _MIN_SPACE * (y2 - y1))
+    min_space = max(0.6 * widest, _MIN_SPACE * (y2 - y1))  # a narrower gap is between letters
     cuts = []
     for start, end in gaps:
         if end - start >= min_space:
@@ -134,6 +137,7 @@ def _scores(edges: np.ndarray, boxes: np.ndarray) -> np.ndarray:
     summed_area_table = np.pad(edges.cumsum(0, dtype=np.int64).cumsum(1), ((1, 0), (1, 0)))
 
     def sums_and_areas(corners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the sum of `edges` in each box of `corners` [boxes, 4], and the box's area."""
         x1, y1, x2, y2 = corners.clip(0, (width, height, width, height)).T
         up_to_bottom = summed_area_table[y2, x2] - summed_area_table[y2, x1]
         up_to_top = summed_area_table[y1, x2] - summed_area_table[y1, x1]

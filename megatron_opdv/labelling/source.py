@@ -44,6 +44,7 @@ class Source:
     """
 
     def __init__(self, path: Path, images: Path | None = None, ignore_labels: bool = False) -> None:
+        """Read the whole source into a temporary file, and raise UserError if it gives no usable photo."""
         if images and not images.is_dir():
             raise UserError(f"--images: {images} is not a folder")
         if not (path.is_dir() or path.is_file()):
@@ -61,8 +62,9 @@ class Source:
         self._images = images
         self._folders = Folders(path if path.is_dir() else path.parent, images)
         self._ambiguous_files: set[int] = set()  # hashes of the files that several names led to
-        self._spool = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as this object)
-        weakref.finalize(self, self._spool.close)
+        # The pickled entries, which may be too many for the memory.
+        self._entries_file = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as this object)
+        weakref.finalize(self, self._entries_file.close)
         try:
             entries = self._read_folder(ignore_labels) if path.is_dir() else self._read_file()
             self._store(entries)
@@ -72,9 +74,10 @@ class Source:
         self._require_pixels()
 
     def __iter__(self) -> Iterator[Entry]:
-        self._spool.seek(0)
+        """Yield the stored entries. A photo becomes a remark if several names led to its guessed file."""
+        self._entries_file.seek(0)
         for _ in range(self.count):
-            entry = pickle.load(self._spool)
+            entry = pickle.load(self._entries_file)
             if isinstance(entry, Photo) and entry.guessed and hash(entry.path) in self._ambiguous_files:
                 entry = Remark(_ONE_FILE, f"{entry.listed_as!r} and another both match {entry.path}")
             yield entry
@@ -100,7 +103,7 @@ class Source:
                 identity = (self.count, entry.path.name, file_bytes, entry.size, entry.annotations)
                 digest.update(repr(identity).encode())
                 split_digest.update(repr(entry.split).encode())
-            pickle.dump(entry, self._spool)
+            pickle.dump(entry, self._entries_file)
         self.fingerprint = f"{self.count}-{digest.hexdigest()[:16]}"
         self.split_fingerprint = split_digest.hexdigest()[:16]
 
@@ -114,7 +117,7 @@ class Source:
         raise UserError(f"{self.path} gives no image. Give {_ACCEPTED}")
 
     def _require_pixels(self) -> None:
-        """Refuse a format that has pixels if most of its boxes run from 0 to 1."""
+        """Raise UserError if the format's boxes should be in pixels, but most of them run from 0 to 1."""
         boxes = 0
         fractions = 0
         for entry in self:
@@ -129,6 +132,7 @@ class Source:
             )
 
     def _read_file(self) -> Iterator[Entry]:
+        """Read a source that is a single file, with the reader that its suffix and content call for."""
         suffix = self.path.suffix.lower()
         if suffix == ".json" and detect.json_format(self.path) == detect.LABELME:
             return read_labelme([self.path], self._folders)
@@ -141,6 +145,10 @@ class Source:
         raise UserError(f"{self.path} is not {_ACCEPTED}; give one of those")
 
     def _read_folder(self, ignore_labels: bool) -> Iterator[Entry]:
+        """Detect the annotation format of a source that is a folder, and return that format's entries.
+
+        With `ignore_labels`, or if it has no annotations, its images and PDFs are read as bare images.
+        """
         folders = self._folders
         files = list(folders.walk(self.path))
         if ignore_labels:
@@ -188,7 +196,10 @@ class Source:
                 yield entry
 
     def _with_unlabelled(self, entries: Iterator[Entry]) -> Iterator[Entry]:
-        """Add the images that no annotation names, so that they are counted."""
+        """Yield `entries`, and then a photo with no boxes for each image that none of them names.
+
+        Those images are later counted as left out.
+        """
         folders = self._folders
         named = set()
         for entry in entries:
@@ -197,10 +208,10 @@ class Source:
             yield entry
         for path in folders.walk(folders.images):
             if is_image(path) and hash(path) not in named:
-                yield Photo(path, ())
+                yield Photo(path, annotations=())
 
     def _note_damaged_splits(self, files: list[Path], coco_files: list[Path]) -> None:
-        """Add a note on each file such as val.json that breaks before it shows whether it is COCO."""
+        """Add a note on each JSON file that is named after a split, such as val.json, and does not parse."""
         for file in files:
             if file.suffix.lower() != ".json" or file in coco_files or not split_of_file(file.stem):
                 continue

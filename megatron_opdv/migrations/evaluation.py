@@ -16,7 +16,7 @@ from megatron_opdv.storage import EVALUATION, Record
 
 
 class EarlierResponses(NamedTuple):
-    """A folder to go on in."""
+    """An earlier release's folder of responses, in which `opdv eval` can resume."""
 
     folder: Path
     identity: Record  # what its settings.json should hold from now on
@@ -49,12 +49,16 @@ def find_earlier_responses(
 def _holds_responses_of(
     folder: Path, model_name: str, fingerprint: str, weight_files: Callable[[], Iterable[Path]]
 ) -> bool:
-    """Return whether the folder has responses, and they are this model's."""
+    """Return whether an evaluation folder has stored responses, and they come from this model's weights.
+
+    The "quick part" of a fingerprint, which is all that earlier releases stored, hashes only the config and
+    each tensor's first row.
+    """
     settings = folder / "settings.json"
     if not settings.exists() or not any(folder.glob("*.jsonl")):
         return False
     stored = EVALUATION.read(settings)
-    if stored["weights"] != quick_part(fingerprint):  # a later release has already gone on here
+    if stored["weights"] != quick_part(fingerprint):  # a later release has stored the whole one
         return stored["weights"] == fingerprint
     # The quick part cannot tell all models apart, so the weights must also be older than the responses.
     weights_modified = max(path.stat().st_mtime for path in weight_files())

@@ -6,12 +6,15 @@ tensor's first row.
 
 
 def quick_part(fingerprint: str) -> str:
-    """Return what an earlier release would have stored for the model with this fingerprint."""
+    """Return a fingerprint's first part, which hashes only the config and each tensor's first row.
+
+    Earlier releases stored only this part.
+    """
     return fingerprint.partition("-")[0]
 
 
 def upgrade_fingerprint[T](stored: T, current: str | None) -> T | str:
-    """Return `current` if `stored` is its quick part, and else `stored`, so that the two can be compared.
+    """Return `current` if `stored` is the same model's older, shorter fingerprint, and else `stored`.
 
     Args:
         stored: The fingerprint in a stored record, of any release.

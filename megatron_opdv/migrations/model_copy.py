@@ -24,9 +24,9 @@ def upgrade_index(index: Record) -> Record:
 
 
 def find_unreadable_file(folder: Path, index: Record) -> Path | None:
-    """Check a copy that has no checksums by reading it, and return the file that is damaged, if any.
+    """Return a file of a run's `model/` folder that cannot be parsed, or None if there is none.
 
-    A copy that has checksums is not read.
+    This checks the first release's folders, whose `index` has no checksums. Any other gives None at once.
     """
     if None not in index["files"].values():
         return None
@@ -44,6 +44,7 @@ def find_unreadable_file(folder: Path, index: Record) -> Path | None:
 
 
 def _has_working_processor(folder: Path) -> bool:
+    """Whether a model folder's processor loads, renders its chat template, and has a real vocabulary."""
     try:
         prompts = load_prompt_builder(folder)
         # The fingerprint renders the chat template. A tokenizer that has lost its vocabulary still loads.
@@ -53,7 +54,7 @@ def _has_working_processor(folder: Path) -> bool:
 
 
 def end_hard_links(weight_files: Iterable[Path]) -> None:
-    """Give each weight file of a copy its own bytes on the disk.
+    """Replace each hard-linked weight file of a run's `model/` folder with a real copy.
 
     Earlier releases linked to the source's weights, so that writing over those changed the run. This is the
     one migration that writes, so only a run that resumes calls it.
@@ -63,7 +64,7 @@ def end_hard_links(weight_files: Iterable[Path]) -> None:
 
 
 def explain_hard_link(path: Path) -> str | None:
-    """Return the message for a copy's file that has changed, if it is a hard link to the source's."""
+    """Return the error message for a changed file of a run's `model/`, or None if it is no hard link."""
     if not path.is_file() or path.stat().st_nlink == 1:
         return None
     return (
@@ -82,9 +83,10 @@ def copy_shows_other_weights(
     checksum: Callable[[Path], int],
     copy_is_intact: Callable[[], bool],
 ) -> bool:
-    """Return whether a run's copy proves that the source is not the model that the run began with.
+    """Return whether a run's `model/` folder (the copy) shows that --hf-model (the source) has changed.
 
-    This stands in for the whole fingerprint, where a checkpoint has stored only its quick part.
+    An earlier release's checkpoint stores only the quick part of the fingerprint, which covers each tensor's
+    first row. So the rest of the weights are compared with the copy that the run made when it began.
 
     Args:
         index: The copy's opdv_tensors.json.
@@ -94,9 +96,10 @@ def copy_shows_other_weights(
         checksum: Returns a file's checksum, as the index stores it.
         copy_is_intact: Returns whether the copy's files are as they were written.
     """
+    # A copy with a whole fingerprint, or with another quick part, needs no comparison of files.
     if index["fingerprint"] != quick_part(source_fingerprint):
         return index["fingerprint"] != source_fingerprint
-    # The checksums still hold after a write through a hard link has changed the copy.
+    # The index's checksums describe the original files, even if a write through a hard link changed the copy.
     checksums = index["files"]
     if all(path.name in checksums and checksum(path) == checksums[path.name] for path in source_files):
         return False

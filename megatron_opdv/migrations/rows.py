@@ -12,7 +12,7 @@ FIRST_RELEASE = Dialect(
 
 
 def dialect_of(identity: Record) -> Dialect:
-    """Return the dialect in which the run with this identity reads its rows."""
+    """Return the rules by which a run reads its rows: today's, or the first release's if it began then."""
     return STANDARD if identity["real_chats"] else FIRST_RELEASE
 
 

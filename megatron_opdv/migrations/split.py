@@ -43,7 +43,10 @@ def split_by_order(rows: RowSet, split: str | None) -> RowSplit:
 
 
 def _count_groups(sizes: np.ndarray, wanted_rows: float) -> int:
-    """Return how many of the first groups come nearest to `wanted_rows`: at least one, if any are wanted."""
+    """Return how many leading groups to take, so that their `sizes` sum most nearly to `wanted_rows`.
+
+    It is at least one, unless no rows are wanted.
+    """
     if not wanted_rows:
         return 0
     distances = np.abs(sizes.cumsum() - wanted_rows)
@@ -51,7 +54,10 @@ def _count_groups(sizes: np.ndarray, wanted_rows: float) -> int:
 
 
 def _group_rows(rows: RowSet) -> np.ndarray:
-    """Return each row's group. A row that cannot be read is a group of its own."""
+    """Return [rows]: a group number that rows share if they name the same image or the same `source`.
+
+    A row that cannot be read is a group of its own.
+    """
     found = map_rows(_name_keys, rows.read_as(box_format=None), threads=1, batch=256, quiet=True)
     keys_of_rows = (() if isinstance(keys, Fault) else keys for keys in found)
     return np.array(group_by_keys(keys_of_rows))

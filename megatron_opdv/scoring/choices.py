@@ -2,7 +2,7 @@
 
 An option counts only where it is a whole statement: after "the answer is", on the first or the last line,
 or at the end of the only sentence. One that is merely mentioned never counts, as it may be a step of the
-working. A wrong letter is a fault and an unread response is not: leave rarer forms to the judge.
+working. Reading the wrong letter is worse than reading none, so rarer forms are left to the LLM judge.
 """
 
 import re
@@ -104,6 +104,7 @@ def extract_choice(response: str, options: Mapping[str, str]) -> str | None:
 
 
 def _clean_option(option: object) -> str:
+    """Return an option's text normalised, and without markup or a final full stop."""
     text = normalize(str(option))
     return _MARKUP.sub("", text).strip(" .。")
 
@@ -121,7 +122,7 @@ def _whole_option(text: str, options: Mapping[str, str]) -> str | None:
     text = text.strip(" \n.。")
     patterns = {key: _letter_pattern(key, option) for key, option in options.items()}
     keys = {key for key, pattern in patterns.items() if re.fullmatch(pattern, text)}
-    # An exact text goes before a lower-case letter, as "(a)" may be another option's text.
+    # Try the options' exact texts before ignoring case, as "(a)" may be the text of option B.
     if not keys and len(text) > 1:
         keys = {key for key, option in options.items() if option == text}
     if not keys:
@@ -134,7 +135,9 @@ def _whole_option(text: str, options: Mapping[str, str]) -> str | None:
 
 
 def _opening_letter(text: str, options: Mapping[str, str], declared: bool = False) -> str | None:
-    """Return the key that opens `text` as a statement of its own, unless the rest takes it back.
+    """Return the option letter that `text` opens with, as in "B. The sky ...", or None.
+
+    The letter must be a statement of its own, and the rest of the text must not take it back.
 
     Args:
         declared: Whether words such as "the answer is" came before `text`.
@@ -144,7 +147,8 @@ def _opening_letter(text: str, options: Mapping[str, str], declared: bool = Fals
         if not match:
             continue
         rest = text[match.end() :]
-        # In "A. Lincoln is shown" it is no label. A label goes on with its option's text, which may be cut.
+        # In "A. Lincoln is shown", the A names no option. An option's letter is followed by that option's
+        # text, which may be cut short.
         rest_of_line = rest.partition("\n")[0].strip(" .。").casefold()
         is_label = option.casefold() in rest_of_line or option.casefold().startswith(rest_of_line)
         if (declared or is_label) and _upholds_choice(key, rest, options):
@@ -153,7 +157,10 @@ def _opening_letter(text: str, options: Mapping[str, str], declared: bool = Fals
 
 
 def _closing_letter(text: str, options: Mapping[str, str]) -> str | None:
-    """Return the key that is the last of several lines, unless that line is an item of a list."""
+    """Return the option letter that opens the last of several lines, or None.
+
+    It does not count if the line before denies or doubts it, or if earlier lines list the options.
+    """
     *earlier_lines, last_line = text.split("\n")
     if not earlier_lines or _denies_or_doubts(earlier_lines[-1].rstrip(":")):
         return None
@@ -191,7 +198,10 @@ def _denies_or_doubts(lead_in: str) -> bool:
 
 
 def _upholds_choice(key: str, rest: str, options: Mapping[str, str]) -> bool:
-    """Whether `rest`, the text after the choice of `key`, denies only other options and backs none."""
+    """Whether `rest`, the text after a response has chosen the option `key`, leaves that choice standing.
+
+    It must have no second thought, deny nothing but other options, and mention those only to deny them.
+    """
     if SECOND_THOUGHT.search(rest):
         return False
     for clause in _CLAUSE_BREAK.split(rest):

@@ -59,6 +59,7 @@ def grade_sentence(text: str, answer: str, problem: str) -> bool | None:
         number = _only_number(given, question)
         return None if number is None else number == expected[0]
 
+    # Words that propose no answer: fillers, and those that only repeat the question.
     neutral_words = _FILLERS | (set(question) - _HEDGES - _offered_alternatives(question))
     if _contains(given, expected):
         adds_nothing = set(given) - set(expected) <= neutral_words
@@ -74,6 +75,7 @@ def grade_sentence(text: str, answer: str, problem: str) -> bool | None:
 
 
 def _contains(tokens: list[str], phrase: list[str]) -> bool:
+    """Whether the tokens of `phrase` occur one after another in `tokens`."""
     starts = range(len(tokens) - len(phrase) + 1)
     return any(tokens[start : start + len(phrase)] == phrase for start in starts)
 
@@ -88,6 +90,7 @@ def _asserts(text: str, answer: str, question: list[str], neutral_words: set[str
         question: The question's tokens.
         neutral_words: The words that add nothing to the question.
     """
+    # With the answer replaced by "_", an "and" or a "not" within the answer does not count.
     blanked = re.sub(re.escape(normalize(answer)), "_", text, flags=re.IGNORECASE).strip()
     if _SECOND_CLAUSE.search(blanked) or NEGATION.search(blanked) or DOUBT.search(blanked):
         return False
@@ -136,6 +139,7 @@ def _only_number(given: list[str], question: list[str]) -> str | None:
 
     number = numbers.pop()
     index = given.index(number)
+    # A hedge such as "not" or "than" counts up to three tokens before the number, and one after it.
     before = given[max(0, index - 3) : index]
     after = given[index + 1 : index + 2]
     return number if _HEDGES.isdisjoint(before + after) else None

@@ -71,6 +71,7 @@ def with_answer_tags(response: str) -> str:
 
 
 def _after_thinking(text: str) -> str:
+    """Return the text after the last `</think>`, up to any `<think>` that is never closed."""
     after_last_thought = text.rpartition("</think>")[2]
     return after_last_thought.partition("<think>")[0]
 

@@ -47,7 +47,7 @@ _COUNT_BOXES_THAT_FIT = """
 
 def read_coco(path: Path, folders: Folders) -> Iterator[Entry]:
     """Yield the photos of one COCO file in the order of their names, and a remark on what is missing."""
-    with closing(sqlite3.connect("")) as database:
+    with closing(sqlite3.connect("")) as database:  # "" opens a temporary database on the disk
         _load(path, database)
         _refuse_corners(path, database)
         for (image_id,) in database.execute(_BOXES_OF_UNLISTED_IMAGES):
@@ -67,17 +67,19 @@ def read_coco(path: Path, folders: Folders) -> Iterator[Entry]:
                 size=stated_size(width, height, path),
                 split=split,
                 listed_as="/".join(listed_parts),
+                # True if the file that was found does not end in the whole path that is listed.
                 guessed=image.parts[-len(listed_parts) :] != listed_parts,
             )
 
 
 def _annotations_of(image_id: str, database: sqlite3.Connection) -> tuple[Annotation, ...]:
+    """Return an image's labelled boxes from the database, in the order of the COCO file."""
     rows = database.execute(_BOXES_OF_IMAGE, (image_id, MAX_BOXES + 1))  # one more, so that Photo refuses it
     return tuple(Annotation(tuple(box), label or "", bool(crowd)) for label, crowd, *box in rows)
 
 
 def _load(path: Path, database: sqlite3.Connection) -> None:
-    """Copy each of the file's three lists into the table of its name."""
+    """Copy a COCO file's `images`, `annotations` and `categories` into new tables of those names."""
     database.executescript(_CREATE_TABLES)
     counts = dict.fromkeys(LISTS, 0)
     for table, item in list_items(path):
@@ -102,7 +104,11 @@ def _load(path: Path, database: sqlite3.Connection) -> None:
 
 
 def _refuse_corners(path: Path, database: sqlite3.Connection) -> None:
-    """Refuse a file whose boxes all fit their images as two corners, while many overflow as COCO's."""
+    """Raise UserError if a COCO file's `bbox` seems to be [x1, y1, x2, y2], not [x, y, width, height].
+
+    That is so if every box fits its image when read as two corners, while at least three boxes, and a quarter
+    of all, overflow it when read as COCO defines.
+    """
     count, fit_as_corners, overflow = database.execute(_COUNT_BOXES_THAT_FIT).fetchone()
     if fit_as_corners == count and overflow >= max(3, count / 4):
         raise UserError(
@@ -133,7 +139,7 @@ def _image_folders(path: Path, folders: Folders) -> list[Path]:
 
 
 def is_annotations_folder(folder: Path) -> bool:
-    """Whether this is where the COCO data set, CVAT and others keep their files, apart from the images."""
+    """Whether a folder is named `annotations`, as the COCO data set and CVAT name that of their labels."""
     return folder.absolute().name.lower() in ("annotations", "annotation")
 
 

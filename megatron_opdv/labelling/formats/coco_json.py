@@ -69,6 +69,7 @@ def list_items(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _without_nulls(item: Any) -> dict[str, Any]:
+    """Return a JSON object without its null fields. Any other JSON value gives an empty one."""
     if not isinstance(item, dict):
         return {}
     return {name: value for name, value in item.items() if value is not None}

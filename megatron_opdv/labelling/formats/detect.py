@@ -30,7 +30,7 @@ _HEAD_BYTES = 2**20  # of a text file, in which an image's name is looked for
 
 
 def json_format(path: Path) -> str | None:
-    """Return COCO, LABELME, or None for any other JSON and for a file that breaks before it tells."""
+    """Tell a JSON file's format by its top-level keys: COCO, LABELME, or None if other or unreadable."""
     with suppress(UserError):
         for key in top_level_keys(path):
             if key == "shapes":
@@ -55,7 +55,8 @@ def find_annotations(files: list[Path], folders: Folders) -> dict[str, list[Path
     """Sort a folder's annotation files by format.
 
     Returns:
-        The files of each format that is present; of YOLO_FOLDER only one. The first format is to be read.
+        The files of each format that is present, with the preferred format first. Of YOLO_FOLDER's label
+        files only one is listed, as an example.
     """
     by_format: dict[str, list[Path]] = {name: [] for name in (VOC, YOLO, COCO, LABELME, YOLO_FOLDER)}
     other_json = []
@@ -83,10 +84,11 @@ def find_annotations(files: list[Path], folders: Folders) -> dict[str, list[Path
     with_boxes = [file for file in by_format[COCO] if not file.name.startswith(_OTHER_COCO_TASKS)]
     if with_boxes:
         by_format[COCO] = with_boxes
+    # Beside another format, XML files count only if one of them is Pascal VOC.
     has_other_formats = any(paths for name, paths in by_format.items() if name != VOC)
     if has_other_formats and not any(is_voc(file, folders) for file in by_format[VOC]):
         by_format[VOC] = []
-    if by_format[YOLO]:
+    if by_format[YOLO]:  # the label files belong to that data.yaml
         by_format[YOLO_FOLDER] = []
     return {name: paths for name, paths in by_format.items() if paths}
 
@@ -115,11 +117,13 @@ def refuse_unread_labels(files: list[Path], folders: Folders) -> None:
 
 
 def _is_in_mask_folder(image: Path, folders: Folders) -> bool:
+    """Whether an image lies below a folder with a name such as `masks`, `labels` or `gt`."""
     parents = folders.relative_parts(image)[:-1]
     return any(_MASK_FOLDER.fullmatch(name.lower()) for name in parents)
 
 
 def _is_yolo_settings(path: Path, folders: Folders) -> bool:
+    """Whether a YAML file is YOLO's data.yaml, by its name or else by its content."""
     if path.stem in ("data", "dataset"):  # if it is damaged, the reader says how
         return True
     with suppress(UserError):
@@ -147,7 +151,10 @@ def _sign_of_labels(file: Path, folders: Folders, image_names: set[str], image_s
 
 
 def _names_in_text(file: Path) -> set[str]:
-    """Return the words and the cells at the start of a text file, in lower case: all that may be a name."""
+    """Return whatever may be a file's name in the first MiB of a text file: its words and CSV cells.
+
+    They are in lower case.
+    """
     with file.open("rb") as stream:
         text = stream.read(_HEAD_BYTES).decode(errors="replace").lower()
     words = re.findall(r"[\w.-]+", text)

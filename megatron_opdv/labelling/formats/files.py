@@ -32,8 +32,8 @@ class Folders:
     def __init__(self, source: Path, images: Path | None) -> None:
         self.source = source
         self.images = images or source
-        self._allowed = (source.resolve(), self.images.resolve())
-        self._names_in = lru_cache(8)(_names_by_key)
+        self._allowed_folders = (source.resolve(), self.images.resolve())  # no file outside these is read
+        self._names_in = lru_cache(maxsize=8)(_names_by_key)  # the listings of the last few folders
 
     def require_inside(self, path: Path) -> Path:
         """Return the path, or raise a UserError if a link leads it out of both folders."""
@@ -47,7 +47,7 @@ class Folders:
     def walk(self, folder: Path) -> Iterator[Path]:
         """Yield the files below a folder in order, without hidden ones and earlier output folders."""
         for parent, subfolders, names in os.walk(self.require_inside(folder), onerror=_raise):
-            if RECORD in names:
+            if RECORD in names:  # an output folder of `opdv data make`
                 subfolders.clear()
                 continue
             subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "__MACOSX")))
@@ -115,13 +115,14 @@ class Folders:
             UserError: If the name leads to a file outside both folders.
         """
         written = PureWindowsPath(name.strip())
-        parts = written.parts[1:] if written.anchor else written.parts
+        parts = written.parts[1:] if written.anchor else written.parts  # without a drive or a root
         name_too_long = any(len(os.fsencode(part)) > _MAX_NAME_BYTES for part in parts)
         if "\0" in name or len(name) > _MAX_PATH_LENGTH or name_too_long:
             return None
         if match := self._find_by_last_parts(parts, bases):
             return match
 
+        # What is left is an absolute path, or one with "..": take it as it is written.
         literal = bases[0] / written.as_posix()
         if not os.path.exists(literal):  # noqa: PTH110 (Path's raises on a forbidden folder)
             return None
@@ -164,15 +165,18 @@ class Folders:
         return None
 
     def _is_inside(self, path: Path) -> bool:
+        """Whether a path, with its links followed, lies in the source's folder or in that of the images."""
         real = Path(os.path.realpath(path))
-        return any(real.is_relative_to(folder) for folder in self._allowed)
+        return any(real.is_relative_to(folder) for folder in self._allowed_folders)
 
 
 def _name_key(name: str) -> str:
+    """Return the form in which file names are compared: with one letter case, spacing and Unicode form."""
     return clean_name(name).casefold()
 
 
 def _names_by_key(folder: Path) -> dict[str, str]:
+    """Return the names of a folder's entries, each under its `_name_key`. A missing folder has none."""
     if not folder.is_dir():
         return {}
     names = sorted(os.listdir(folder))  # noqa: PTH208 (a Path for each would be slower)

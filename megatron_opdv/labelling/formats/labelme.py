@@ -48,6 +48,7 @@ def read_labelme(files: list[Path], folders: Folders) -> Iterator[Entry]:
             size=stated_size(content.get("imageWidth"), content.get("imageHeight"), path),
             split=split_of_folders(folders, path),
             listed_as=str(path),
+            # True unless the image lies beside this file, under the same name.
             guessed=image.with_suffix("") != path.with_suffix(""),
         )
 

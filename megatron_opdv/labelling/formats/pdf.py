@@ -40,6 +40,7 @@ def render_page(path: Path, number: int) -> Image.Image:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[pypdfium2.PdfDocument]:
+    """Open a PDF while holding PDFium's lock. An error in opening or reading it becomes a RowError."""
     try:
         with _LOCK, pypdfium2.PdfDocument(path) as document:
             yield document

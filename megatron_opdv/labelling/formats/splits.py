@@ -11,7 +11,7 @@ MAX_LIST_BYTES = 256 * 2**20  # of a file that lists a split's images
 
 
 def split_of_folders(folders: Folders, file: Path) -> str | None:
-    """Return the split of the innermost folder that has one, among those between the source and `file`."""
+    """Return the split that a folder above `file` is named after, such as "train"; the innermost wins."""
     for name in reversed(folders.relative_parts(file)[:-1]):
         if split := split_named_strictly(name):
             return split
@@ -29,7 +29,8 @@ def split_of_file(stem: str) -> str | None:
 def splits_by_member[T](listed: Mapping[str, set[T]]) -> dict[T, str]:
     """Turn each split's images into each image's split.
 
-    An image in two lists is held out, unless that list repeats all of `train`, as a placeholder does.
+    An image that both `train` and a held-out split list is held out. But a held-out list that contains all of
+    `train` is only a placeholder, so those images stay in `train`.
     """
     training = listed.get("train", set())
     splits = dict.fromkeys(training, "train")

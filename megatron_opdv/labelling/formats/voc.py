@@ -43,7 +43,7 @@ def read_voc(files: list[Path], folders: Folders) -> Iterator[Entry]:
             yield image_not_found(filename or path.stem, path)
             continue
 
-        # The lists in ImageSets/, beside Annotations/, go before the names of folders.
+        # The lists in ImageSets/, beside Annotations/, take precedence over the names of folders.
         split = split_of_folders(folders, path)
         for folder in path.parents:
             if folder.name.lower() == "annotations" and folder.parent.is_relative_to(folders.source):
@@ -55,6 +55,7 @@ def read_voc(files: list[Path], folders: Folders) -> Iterator[Entry]:
             size=size,
             split=split,
             listed_as=str(path),
+            # True unless the image lies beside this file, under the same name.
             guessed=image.with_suffix("") != path.with_suffix(""),
         )
 

@@ -83,7 +83,7 @@ def _class_names(path: Path, settings: dict[str, Any]) -> dict[str, str]:
 
 
 def _all_label_files(label_folders: set[Path]) -> Iterator[Path]:
-    """Yield the label files of these folders. With labels/train, those of labels/val are included."""
+    """Yield the .txt label files in these folders, and in their siblings below a folder named `labels`."""
     with_siblings = set(label_folders)
     for folder in label_folders:
         if folder.parent.name == "labels":
@@ -146,6 +146,10 @@ def _base_folders(path: Path, settings: dict[str, Any], folders: Folders) -> lis
 
 
 def _images_in_list(list_file: Path, bases: list[Path], folders: Folders) -> Iterator[Path | Remark]:
+    """Yield the image that each line of a file such as train.txt names, or a remark if it is missing.
+
+    A line's path may be relative to the file's own folder, or to one of `bases`.
+    """
     for where, name in folders.read_lines(list_file, MAX_LIST_BYTES):
         if name:
             image = folders.find(name, [list_file.parent, *bases], where)

@@ -60,7 +60,10 @@ def read_yolo_folder(files: list[Path], folders: Folders) -> Iterator[Entry]:
 
 
 def _label_files_by_unique_stem(label_files: list[Path], images: list[Path]) -> dict[str, Path]:
-    """Pair a label file and an image, in folders of any names, where no other has their stem."""
+    """Return, by stem, each label file whose stem belongs to exactly one label file and one image.
+
+    This pairs labels and images that lie in folders of any names.
+    """
     image_stems = Counter(image.stem for image in images)
     label_stems = Counter(file.stem for file in label_files)
     return {file.stem: file for file in label_files if label_stems[file.stem] == image_stems[file.stem] == 1}
@@ -81,7 +84,10 @@ def _nearest_names_file(label_file: Path, names_files: list[Path]) -> Path:
 
 
 def _read_names(folders: Folders, path: Path) -> dict[str, str]:
-    """Return each class's name, by its number as text."""
+    """Return each class's name by its number as text, from a file with one name a line.
+
+    Label Studio's notes.json, if it lies beside that file, is read in its place.
+    """
     notes = path.with_name("notes.json")
     if notes.exists():
         return _read_label_studio_notes(folders, notes)

@@ -39,6 +39,10 @@ def read_label_file(
 
 
 def _parse_line(line: str, class_names: Mapping[str, str], has_keypoints: bool, where: str) -> Annotation:
+    """Parse a line of a YOLO label file, such as "3 0.5 0.5 0.1 0.2", into a labelled box from 0 to 1.
+
+    With `has_keypoints`, all that follows the box is ignored. `where` names the line in an error.
+    """
     class_number, *values = (parse_number(word, "a value", where) for word in line.split())
     has_confidence = len(values) == 5 and 0 <= values[4] <= 1  # any other fifth value may be an angle
     if has_confidence or has_keypoints:
