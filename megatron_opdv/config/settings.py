@@ -74,8 +74,12 @@ class Settings(
 
     @staticmethod
     def without_run(**flags: Any) -> Settings:
-        """Return settings for building rows' views and prompts, where no run exists. This loads no torch."""
+        """Return settings for commands that build rows' views and prompts but do not train.
+
+        The required flags get placeholder values. This loads no torch.
+        """
         placeholders = {"hf_model": "none", "data_path": "none", "save": Path()}
+        # The defaults of these two depend on whether there is a GPU, and asking would import torch.
         machine = {"feature_cache_mb": 0, "transformer_impl": "local"}
         return Settings(**placeholders | machine | without_unset(flags))
 
@@ -85,7 +89,7 @@ class Settings(
         del values["given"]
         for name in ("data_path", "valid_data_path"):
             paths = values[name]
-            if len(paths) == 1:
+            if len(paths) == 1:  # a single path is stored as text, not as a list
                 values[name] = paths[0]
             elif not paths:
                 values[name] = None

@@ -27,7 +27,7 @@ class OrderedReduction:
     def reset(self) -> None:
         """Wait for every gradient again. Call it before each step's backward passes."""
         self._waiting = [set(group.params) for group in self._groups]
-        self._started_count = 0
+        self._started = 0  # how many groups, from the first, have started their reduction
 
     def _ready(self, index: int, parameter: Tensor, _force_all_reduce: bool = False) -> None:
         """Note that `parameter`, of bucket group `index`, has its gradient; start the reductions now due.
@@ -38,6 +38,6 @@ class OrderedReduction:
             return
         # `remove` raises on a parameter's second gradient, which could come too late to be reduced.
         self._waiting[index].remove(parameter)
-        while self._started_count < len(self._groups) and not self._waiting[self._started_count]:
-            self._groups[self._started_count].start_grad_sync()
-            self._started_count += 1
+        while self._started < len(self._groups) and not self._waiting[self._started]:
+            self._groups[self._started].start_grad_sync()
+            self._started += 1

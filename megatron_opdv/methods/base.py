@@ -46,13 +46,13 @@ class Scores:
 
     @property
     def margins(self) -> list[Tensor]:
-        """For each response, its tokens' log-probabilities on the first view less those on the second."""
+        """For each response, its tokens' log-probabilities on the teacher's first view less its second."""
         first_view, second_view = self.teacher_logprobs[:2]
         return [first - second for first, second in zip(first_view, second_view, strict=True)]
 
 
 class Head(Protocol):
-    """The student's output layer on a pack of weighted tokens. A method's `loss` calls one of these, once."""
+    """The student's LM head on one micro-batch's tokens. A method's `loss` calls one of these, once."""
 
     def distill(self, top_k: int, alpha: float) -> HeadOutput:
         """Compute the top-K Jensen-Shannon divergence between the student and the teacher's target.

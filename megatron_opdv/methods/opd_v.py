@@ -23,5 +23,5 @@ class OpdV(Method):
         return opd_v_views(self.settings, sample, step)
 
     def token_weights(self, scores: Scores) -> list[Tensor]:
-        """Weight each token by max(0, margin)."""
+        """Weight each token by max(0, its log-probability on the positive view less that on the negative)."""
         return [margin.clamp(min=0) for margin in scores.margins]

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 TOP_ONE_IN = 5  # one token in this many, rounded up, shares half of a response's weight
-# Without this floor, rounding differences between equal responses would be scaled up to whole z-scores.
+# Without this minimum, rounding differences between equal responses would be scaled up to whole z-scores.
 MIN_STD = 1e-3
 
 
@@ -32,7 +32,8 @@ class VaOpd(Method):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        if settings.positive_view == "original" and not (settings.teacher_max_pixels or settings.load):
+        teacher_may_differ = settings.teacher_max_pixels or settings.load
+        if settings.positive_view == "original" and not teacher_may_differ:
             log.warning(
                 "va-opd's teacher starts as the student and sees the same image, so the loss starts at zero. "
                 "Give it more to see with --positive-view zoom or --teacher-max-pixels."
@@ -44,7 +45,10 @@ class VaOpd(Method):
         return [view, pixelated(view)]
 
     def token_weights(self, scores: Scores) -> list[Tensor]:
-        """Weight responses by the softmax of their z-scored mean advantage, and tokens by their rank."""
+        """Weight responses by the softmax of their z-scored mean advantage, and tokens by their rank.
+
+        A token's advantage is the teacher's log-probability on the image less that on a pixelated copy.
+        """
         import torch
 
         advantages = scores.margins

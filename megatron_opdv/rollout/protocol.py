@@ -18,7 +18,7 @@ type Rollouts = list[list[Response]]  # for each request, in order, its response
 
 
 class StaleWeights(RunError):
-    """A server lacks the latest push, as after a restart. Push again, then repeat the call."""
+    """A server lacks the latest weights, as after a restart. Send them again, then repeat the call."""
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,7 @@ class ReplayEngine(Engine):
         self.steps = sorted(self._groups_by_step)
 
     def rows(self, step: int) -> list[int]:
-        """Return the row index of each slot of `step`. It is empty for a step with no rollouts."""
+        """Return the data row of each prompt of `step`, in order. It is empty for a step with no rollouts."""
         groups = self._groups_by_step.get(step, {})
         return [row for row, _ in groups]
 
@@ -87,7 +87,7 @@ class ReplayEngine(Engine):
     def _index(self, file: Path) -> None:
         """Check each line of a file, and note where it is."""
         for line in read_lines(file):
-            record = self._checked(line.record, f"{file}, line {line.number}")
+            record = self._validate_record(line.record, f"{file}, line {line.number}")
             groups = self._groups_by_step.setdefault(record["step"], {})
             key = (record["row"], record.get("group", 0))
             locations = groups.setdefault(key, [])
@@ -96,7 +96,7 @@ class ReplayEngine(Engine):
             self.most_rows = max(self.most_rows, len(groups))
             self.most_responses = max(self.most_responses, len(locations))
 
-    def _checked(self, record: Record | None, where: str) -> Record:
+    def _validate_record(self, record: Record | None, where: str) -> Record:
         """Return a line's record if it is valid. Otherwise raise a UserError that starts with `where`."""
         if record is None:
             raise UserError(
@@ -119,7 +119,10 @@ class ReplayEngine(Engine):
         return record
 
     def _require_same_data(self, mark: object, where: str | Path) -> None:
-        """Raise UserError if a saved data mark and the training data's are both known, and differ."""
+        """Raise UserError if `mark`, the fingerprint of the rollouts' data, is not that of --data-path.
+
+        Nothing is checked if either fingerprint is unknown.
+        """
         if self._data_mark and mark and mark != self._data_mark:
             raise UserError(
                 f"--replay-rollouts: {where} answers other rows than --data-path has. Give the file that "

@@ -80,7 +80,7 @@ class EmbeddedEngine(Engine):
         if on_gpu and obstacle:
             log.info("The sampler decodes without CUDA graphs, as %s.", obstacle)
         self.graphs = Graphs(enabled=on_gpu and not obstacle)
-        self._graphs_are_checked = False
+        self._graphs_are_checked = False  # whether a replayed graph has been compared with a plain pass
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> Rollouts:
@@ -115,9 +115,10 @@ class EmbeddedEngine(Engine):
         return Runner(self.model, self._sampler, graphs, prefilled, seeds, sampling)
 
     def _decode(self, requests: Sequence[Request], sampling: Sampling, scheduler: Scheduler) -> Rollouts:
-        """Decode the scheduler's present batch to its end, and return the responses to each of `requests`.
+        """Prefill and decode one batch of `requests` to its end, and return the responses to each.
 
-        Those to a request that the scheduler preempted are unfinished, and must be dropped.
+        The scheduler preempts requests if the KV cache outgrows its budget. Their responses are
+        unfinished, and the caller must drop them.
         """
         with closing(self._start(requests, sampling, self.graphs)) as runner:
             while runner.length < sampling.max_tokens:
@@ -138,7 +139,7 @@ class EmbeddedEngine(Engine):
         """Return whether to read back which responses have ended, before the next pass."""
         if runner.is_full:
             return True
-        if runner.length == 2:  # so that short answers are done before anything is captured
+        if runner.length == 2:  # so that short answers are done before a CUDA graph is captured
             return True
         passes = runner.length - 1
         return passes % self._check_interval == 0
@@ -160,7 +161,7 @@ class EmbeddedEngine(Engine):
         return Response(tuple(token_ids), tuple(logprobs), truncated=True)
 
     def _check_graphs(self, request: Request, sampling: Sampling) -> None:
-        """Decode a few tokens with and without a graph, and give graphs up if the two differ."""
+        """Decode a few tokens with and without a CUDA graph, and stop using graphs if the two differ."""
 
         def decode(graphs: Graphs) -> tuple[Tensor, Tensor]:
             short = replace(sampling, max_tokens=_GRAPH_CHECK_TOKENS)

@@ -59,6 +59,10 @@ class _GraphedPass:
         self._graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self) -> None:
+        """Run the decoding pass: eagerly the first time, and from then on by replaying its CUDA graph.
+
+        If the capture fails, or graphs have been turned off, it stays eager.
+        """
         if not self._is_warm:
             with _on_capture_stream():  # so that cuBLAS's workspace for that stream is no part of a graph
                 self._run_pass()
@@ -102,7 +106,10 @@ def _capture_stream() -> torch.cuda.Stream:
 
 @contextmanager
 def _on_capture_stream() -> Iterator[None]:
-    """Run the block on a side stream, in order with the work around it. CUDA cannot capture its default."""
+    """Run the block on a side stream, in order with the work around it.
+
+    CUDA cannot capture a graph on the default stream.
+    """
     stream = _capture_stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):

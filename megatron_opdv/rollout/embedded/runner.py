@@ -46,9 +46,10 @@ class Runner:
         self._graphs = graphs
         self._sampling = sampling
         self._cache = prefilled.cache
-        self._pass: Pass | None = None
+        self._pass: Pass | None = None  # runs one token's device work, maybe as a CUDA graph; `keep` sets it
         self.length = 1
         self.responses = list(range(len(seeds) * sampling.n))
+        # The cache row that each response reads: its prompt's, until `keep` gives each one of its own.
         self._cache_rows = [response // sampling.n for response in self.responses]
 
         # Tables of [max tokens, all responses]. The random numbers are fixed here, so that no response
@@ -76,9 +77,9 @@ class Runner:
         return [response for response, ended in zip(self.responses, flags, strict=True) if not ended]
 
     def keep(self, responses: list[int], capacity: int) -> None:
-        """Go on with these responses alone, in a cache of `capacity` tokens for each.
+        """Rebuild the batch with only these responses, and resize the cache to `capacity` tokens for each.
 
-        The buffers move, so any graph is dropped, and the next steps capture a new one.
+        The buffers move, so any CUDA graph is dropped, and the next steps capture a new one.
         """
         self._pass = None
         row_of = {response: row for row, response in enumerate(self.responses)}
@@ -103,9 +104,13 @@ class Runner:
         self.length += 1
 
     def run_pass(self) -> None:
-        """Do the device's work for one token. It changes nothing on the host, as a replay would not."""
+        """Run the model on each row's last token, and draw the next.
+
+        It must change no state on the host, because a CUDA graph's replay would skip that.
+        """
         self._cache.advance()
-        hidden = stages.forward(self._model, self._last_tokens, self._positions.expand(3, -1), self._cache)
+        positions = self._positions.expand(3, -1)  # a text token has one position on all three M-RoPE axes
+        hidden = stages.forward(self._model, self._last_tokens, positions, self._cache)
         self._positions += 1
         self._draw(hidden)
 
@@ -123,7 +128,11 @@ class Runner:
         self._pass = None
 
     def _draw(self, hidden: Tensor) -> None:
-        """Draw each row's next token from its hidden state, [rows, hidden], and write it to the tables."""
+        """Draw each row's next token from its hidden state, [rows, hidden], and record it and its logprob.
+
+        The random numbers, token ids and log-probabilities are tables of [max tokens, all responses].
+        `_table_indices` holds each row's current entry in the flattened tables.
+        """
         indices = self._table_indices
         uniforms = self._uniforms.view(-1).index_select(0, indices)
         tokens, logprobs = self._sampler.draw(hidden, uniforms, self._sampling)

@@ -48,10 +48,10 @@ class Scheduler:
         return self._batch
 
     def schedule(self, running: list[int], length: int) -> list[int]:
-        """Return which of the batch's `running` responses, of `length` tokens each, go on.
+        """Return which of the batch's `running` responses, of `length` tokens each, go on decoding.
 
-        All do, until they outgrow `capacity`. That then doubles, and the prompts that no longer fit are
-        preempted.
+        All do, until they outgrow `capacity`, the cache's tokens for each. That then doubles, and the
+        prompts that no longer fit in the memory budget are preempted: they go back to the queue.
         """
         if length <= self.capacity:
             return running
@@ -69,7 +69,7 @@ class Scheduler:
         return self._batch[response // self._sampling.n]
 
     def _count_that_fits(self, prompts_and_responses: Iterable[tuple[int, int]]) -> int:
-        """Return how many leading (prompt, number of responses) pairs fit at `capacity`; at least one."""
+        """Return how many leading (prompt, number of responses) pairs fit in the cache budget; at least 1."""
         count = 0
         total_bytes = 0.0
         for prompt, responses in prompts_and_responses:

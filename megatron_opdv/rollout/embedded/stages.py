@@ -90,10 +90,13 @@ def forward(
 
 
 def serve_other_replicas(model: VisionLanguageModel) -> None:
-    """Pass a dummy token through for as long as another replica needs this one's experts."""
+    """Run passes on a dummy token while another replica, which needs this one's experts, still decodes.
+
+    Before each pass, all replicas that share experts all-reduce 1 if they have work, and 0 if not.
+    """
     while model.all_reduce_max(0) == [1]:
         cache = PrefillContext()
-        cache.start_pass([1], model.device)
+        cache.start_pass([1], model.device)  # one sequence of one token
         zero = upload([0], model.device)
         _through_stages(model, zero, zero.expand(3, -1), cache, visual_rows=None, visual=None)
 

@@ -28,7 +28,7 @@ class TokenSampler:
         self._end_ids = upload(end_ids, model.device)
 
     def draw(self, hidden: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-        """Draw by inverting the cumulative distribution.
+        """Sample one token for each response, by inverting its cumulative distribution at `uniforms`.
 
         Args:
             hidden: The final hidden states, [responses, hidden].
@@ -48,7 +48,7 @@ class TokenSampler:
             if dims.tensor.size() > 1:  # a GPU's running sums may round differently on each rank
                 dist.broadcast(drawn, group=dims.tensor, group_src=0)
         else:
-            drawn = uniforms.new_empty(len(uniforms), 2)
+            drawn = uniforms.new_empty(len(uniforms), 2)  # receives each token and its log-probability
         if dims.pipeline.size() > 1:
             dist.broadcast(drawn, group=dims.pipeline, group_src=dims.pipeline.size() - 1)
         return drawn[:, 0].long(), drawn[:, 1].float()
@@ -80,7 +80,7 @@ class TokenSampler:
         if sampling.temperature == 0:
             tokens = scores.argmax(-1, keepdim=True)
         else:
-            # The probabilities take the name, so that the tensor before them is freed.
+            # Reusing the name `scores` for the probabilities frees the tensor that it held.
             scores = scores.div_(sampling.temperature).softmax(-1)
             if sampling.top_p < 1:
                 _keep_nucleus_(scores, sampling.top_p)
@@ -108,5 +108,5 @@ def _invert_cumulative(probabilities: Tensor, uniforms: Tensor) -> Tensor:
     cumulative = probabilities.cumsum(-1, dtype=torch.float64)
     thresholds = uniforms[:, None] * cumulative[:, -1:]
     tokens = torch.searchsorted(cumulative, thresholds, right=True)
-    # Weights that are not finite must show as such a gradient, not as an index out of range.
+    # NaN logits would give an index out of range. Clamp it, so that training reports the NaN gradient.
     return tokens.clamp_(max=cumulative.shape[1] - 1)

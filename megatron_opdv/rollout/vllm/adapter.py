@@ -19,9 +19,11 @@ class AdapterTransport(DiskTransport):
         self._lora = lora
 
     def _write(self, weights: Weights, folder: Path) -> None:
+        """Write the LoRA weights to `folder` in PEFT's format."""
         self._lora.write_peft(folder, dict(weights), base_model="")
 
     async def _load(self, server: Server, folder: Path) -> None:
+        """Have the server unload its present LoRA adapter, if any, and load the one in `folder`."""
         # Not `load_inplace`: vLLM keeps that with the adapter, and reads the folder again for every batch.
         with suppress(Refused):  # it has no adapter yet
             await server.send("/v1/unload_lora_adapter", {"lora_name": ADAPTER})

@@ -41,9 +41,9 @@ def free_address(across_nodes: bool) -> tuple[str, int]:
         with socket.socket(type=socket.SOCK_DGRAM) as route:
             route.connect(first_node)  # sends nothing
             host, _ = route.getsockname()
-    with socket.socket() as probe:
-        probe.bind((host, 0))
-        return probe.getsockname()
+    with socket.socket() as listener:
+        listener.bind((host, 0))
+        return listener.getsockname()
 
 
 class ColocatedServer:

@@ -149,6 +149,7 @@ def read_reply(
 
 
 def _parse_choice(choice: dict[str, Any]) -> _Choice:
+    """Read the token ids, log-probabilities and finish reason from one of the `choices` of a reply."""
     token_ids = tuple(int(token) for token in choice["token_ids"])
     logprobs = tuple(float(entry["logprob"]) for entry in choice["logprobs"]["content"])
     return _Choice(token_ids, logprobs, choice["finish_reason"])
@@ -204,6 +205,7 @@ def _explain_mismatch(ours: list[int], theirs: list[int], model: HfModel, prompt
 
 
 def _common_prefix_length(first: list[int], second: list[int]) -> int:
+    """Return how many leading items the two lists have in common."""
     shorter = min(len(first), len(second))
     for index in range(shorter):
         if first[index] != second[index]:

@@ -23,7 +23,7 @@ class DiskTransport:
         self._root = root
 
     def push(self, weights: Weights, stamp: str) -> None:
-        """Give every server the weights, and mark it with `stamp`. The files are deleted afterwards.
+        """Give every server the weights, and `stamp` as their version. The files are deleted afterwards.
 
         Raises:
             RunError: The files cannot be written, or a server cannot load them.
@@ -45,7 +45,7 @@ class DiskTransport:
         """Do nothing, as nothing is held between pushes."""
 
     async def _update(self, server: Server, folder: Path, stamp: str) -> None:
-        """Pause one server, have it load `folder`, and resume it with the new stamp."""
+        """Pause one server, have it load the weights in `folder`, and resume it with `stamp` as version."""
         await begin_push(server)
         try:
             await self._load(server, folder)

@@ -42,6 +42,9 @@ log = logging.getLogger(__name__)
 class VllmEngine(Engine):
     """Draws responses from vLLM servers. Many engines may share them, of which one pushes weights.
 
+    To push is to send the student's new weights to the servers. Each push leaves a stamp on them: a unique
+    string in vLLM's weight version, which shows later whose weights a server holds.
+
     Args:
         model: The model that the servers must hold.
         prompts: What built the prompts. The servers must make the same token ids of them.
@@ -67,10 +70,10 @@ class VllmEngine(Engine):
         self._prompts = prompts
         self._servers = Servers(options)
         self._push_dir = (options.push_dir or push_dir or Path()).resolve()
-        self._pushing = push_dir is not None and options.push != "off"
+        self._pushes_weights = push_dir is not None and options.push != "off"
         self._uses_nccl = options.push == "nccl"
         self._transport: push.WeightTransport | None = None  # that of the last push, if it succeeded
-        self._stamp: str | None = None  # of our latest push
+        self._stamp: str | None = None  # the weight version that our latest push set
 
     def check(self, prompt: Prompt, max_length: int | None = None) -> None:
         """Check every server's settings, and have each answer `prompt` with one token.
@@ -86,7 +89,7 @@ class VllmEngine(Engine):
         body = request_body(request, sampling, self._model, self._prompts)
 
         async def check_server(server: Server) -> ServerInfo:
-            info = await preflight.inspect(server, self._model, self._pushing)
+            info = await preflight.inspect(server, self._model, self._pushes_weights)
             self._require_suitable(server.url, info, max_length)
             if info.stamp != push.LOADING:  # after a push that broke off, only another push resumes it
                 reply = await server.call(CHAT_PATH, body)
@@ -100,7 +103,8 @@ class VllmEngine(Engine):
             raise UserError(f"--rollout-url: {error}") from None
 
         # Another run may have trained the tensors that this one freezes.
-        self.needs_frozen = not all(info.stamp.endswith((push.UNTOUCHED, push.ADAPTER)) for info in infos)
+        all_hold_base_model = all(info.stamp.endswith((push.UNTOUCHED, push.ADAPTER)) for info in infos)
+        self.needs_frozen = not all_hold_base_model
         self.lora_rank = min(info.lora_rank for info in infos)
         if self._options.push == "auto":
             self._uses_nccl = torch.cuda.is_available() and all(info.has_nccl for info in infos)
@@ -136,7 +140,7 @@ class VllmEngine(Engine):
             weights: They are read once; or not at all, under --weight-push off.
             version: The number of updates that they have had.
         """
-        if not self._pushing:
+        if not self._pushes_weights:
             return
         if self._model.tied:
             weights = push.with_tied_head(weights)
@@ -150,7 +154,7 @@ class VllmEngine(Engine):
 
     def update_adapters(self, adapters: Weights, lora: Lora, version: int) -> None:
         """Like `update_weights`, but push only adapters. The servers must hold the unchanged base model."""
-        if not self._pushing:
+        if not self._pushes_weights:
             return
         stamp = f"{push.new_stamp(version)}-{push.ADAPTER}"
         AdapterTransport(self._servers, self._push_dir, lora).push(adapters, stamp)
@@ -182,9 +186,10 @@ class VllmEngine(Engine):
                 f"--weight-push nccl: {url} has no NCCL transfer engine. Start it with "
                 "`opdv serve` on a GPU, or use --weight-push disk."
             )
-        if self._pushing:
+        if self._pushes_weights:
             return  # whatever weights it holds will be replaced
-        if info.stamp != push.UNTOUCHED and self._options.push != "off":
+        holds_other_weights = info.stamp != push.UNTOUCHED
+        if holds_other_weights and self._options.push != "off":
             raise UserError(
                 f"{url} holds weights that a training run pushed, not {self._model.name}'s. "
                 "Start it again, or say `--weight-push off` to use it as it is."
@@ -206,20 +211,22 @@ class VllmEngine(Engine):
     ) -> list[Response]:
         """Post `body` to one server, which must have our weights both before and after it answers."""
         stamp = await self._require_current_weights(server)
-        if stamp.endswith(push.ADAPTER):
+        if stamp.endswith(push.ADAPTER):  # the weights were sent as a LoRA adapter, so ask for it by name
             body = body | {"model": push.ADAPTER}
         reply = await server.call(CHAT_PATH, body)
         await self._require_current_weights(server)
         return read_reply(reply, server.url, request, sampling, self._model, self._prompts)
 
     async def _require_current_weights(self, server: Server) -> str:
-        """Return the server's stamp; or an empty string, without asking, if no weights are pushed.
+        """Check that the server holds the weights that were last sent, and return its weight version.
+
+        If this engine sends no weights, the server is not asked, and the result is an empty string.
 
         Raises:
-            StaleWeights: It has no stamp.
-            RunError: It has another stamp than that of this engine's latest push.
+            StaleWeights: It holds no trainer's weights, as after a restart.
+            RunError: It holds weights that another run sent.
         """
-        if not self._pushing:
+        if not self._pushes_weights:
             return ""
         stamp = await push.read_stamp(server)
         if not stamp.startswith(push.STAMP_PREFIX):
@@ -231,7 +238,10 @@ class VllmEngine(Engine):
         return stamp
 
     def _connect(self) -> push.WeightTransport:
-        """Return the transport for the next push: the last one if it still works, or else a new one."""
+        """Return the way to send the next weights, NCCL or disk: the last if it still works, or a new one.
+
+        Under --weight-push auto, a failure to form the NCCL group falls back to the disk.
+        """
         if self._uses_nccl and self._transport:
             stamps = self._servers.on_each(push.read_stamp)
             if set(stamps) != {self._stamp}:

@@ -121,7 +121,7 @@ class NcclTransport:
         worker_counts = servers.on_each(_leave_earlier_group)
         self._communicator = Communicator(device)
 
-        world_size = 1 + sum(worker_counts)
+        world_size = 1 + sum(worker_counts)  # the trainer, and every server's workers
         bodies = []
         rank_offset = 1  # the rank of a server's first worker
         for worker_count in worker_counts:
@@ -138,7 +138,7 @@ class NcclTransport:
         self._run_collective(join, "/init_weight_transfer_engine", bodies, timeout)
 
     def push(self, weights: Weights, stamp: str) -> None:
-        """Give every server the weights, a bucket at a time, and mark it with `stamp`.
+        """Give every server the weights, a bucket at a time, and `stamp` as their version.
 
         Nothing here is retried: a server that restarts has left the group.
         """
@@ -222,7 +222,7 @@ def _in_thread(work: Callable[[], None]) -> Future[None]:
 
 
 async def _leave_earlier_group(server: Server) -> int:
-    """Shut down the transfer engine that an earlier push left on a server. Return its number of workers."""
+    """Shut down the transfer engine that an earlier update left on a server. Return its number of workers."""
     # Finish an update only if a push broke off. Otherwise the call fails, and a tensor-parallel
     # server then leaves its workers' replies unread, so every later call gets a stale reply.
     if await read_stamp(server) == LOADING:
@@ -237,10 +237,12 @@ async def _leave_earlier_group(server: Server) -> int:
 
 
 async def _start_update(server: Server) -> None:
+    """Pause the server, and have it get ready to receive weights over NCCL."""
     await begin_push(server)
     await server.call("/start_weight_update", {})
 
 
 async def _finish_update(server: Server, stamp: str) -> None:
+    """Have the server finish loading the weights, and resume it with `stamp` as their version."""
     await server.call("/finish_weight_update", {})
     await finish_push(server, stamp)

@@ -33,7 +33,7 @@ async def inspect(server: Server, model: HfModel, pushing: bool) -> ServerInfo:
     """Ask a server about itself.
 
     Args:
-        pushing: Whether it will be pushed weights, for which it must meet more conditions.
+        pushing: Whether the trainer will send it new weights, for which it must meet more conditions.
 
     Raises:
         UserError: It holds another model than `model`, or cannot serve a run that pushes.
@@ -93,7 +93,7 @@ async def _model_card(server: Server, model: HfModel) -> JsonObject:
 def _serves(cards: list[JsonObject], model: HfModel) -> bool:
     """Return whether a server's model cards are those of `model`.
 
-    The files decide where we can see the server's folder, and the name where we cannot.
+    If the server's model folder is visible from here, the files are compared. Otherwise the names are.
     """
     root = Path(str(cards[0].get("root")))
     if root.is_absolute() and (root / "config.json").is_file():

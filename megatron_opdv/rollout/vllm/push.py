@@ -35,7 +35,7 @@ class WeightTransport(Protocol):
 
 
 def new_stamp(version: int) -> str:
-    """Return a stamp for the weights after `version` updates. A random part tells it from another run's."""
+    """Return a weight version (a stamp) for `version` updates. A random part tells it from another run's."""
     return f"{STAMP_PREFIX}{version}-{secrets.token_hex(4)}"
 
 
@@ -46,14 +46,14 @@ async def read_stamp(server: Server) -> str:
 
 
 async def begin_push(server: Server) -> None:
-    """Take the server's stamp off, and pause it."""
+    """Before new weights are sent: set the server's weight version to LOADING, and pause it."""
     await server.call("/update_weight_version", {"new_version": LOADING})
     # This ends any request that we gave up on, and lets the reload borrow the KV cache's memory.
     await server.call("/pause?mode=abort", {})
 
 
 async def finish_push(server: Server, stamp: str) -> None:
-    """Reset the caches that the old weights filled, resume the server, and give it `stamp`."""
+    """After new weights are sent: reset the server's caches, resume it, and set its version to `stamp`."""
     reset = await server.call("/reset_prefix_cache?reset_running_requests=true", {})
     if not reset.get("success"):
         raise TransientError(f"{server.url} could not reset its prefix cache")
@@ -64,7 +64,7 @@ async def finish_push(server: Server, stamp: str) -> None:
 
 
 def with_tied_head(weights: Weights) -> Iterator[tuple[str, Tensor]]:
-    """Yield the weights of a tied model, with the embedding once more under the output layer's name.
+    """Yield the weights of a tied model, with the embedding once more under the LM head's name.
 
     vLLM reloads a tied head as a layer of its own, and may keep a packed copy of it.
     """

@@ -75,7 +75,7 @@ class Server:
         """GET the path, or POST the body to it as JSON, once. Return the reply's content.
 
         Raises:
-            TransientError: No whole reply came, or it has a status that may pass.
+            TransientError: No whole reply came, or its status (5xx, 408 or 429) is worth a retry.
             Refused: It has any other status of failure.
         """
         endpoint = self._endpoint(path)

@@ -96,7 +96,7 @@ class _Retries:
     def __init__(self, options: ServerOptions) -> None:
         self.errors = 0
         self._options = options
-        self._unreachable_since: float | None = None
+        self._unreachable_since: float | None = None  # the time of the first failed connection in a row
         self._next_pause = FIRST_PAUSE
 
     def pause_after(self, error: TransientError, now: float, has_alternative: bool) -> float:

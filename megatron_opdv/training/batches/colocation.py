@@ -53,7 +53,7 @@ def start_servers(
             address = free_address(across_nodes=ranks_on_node < world.size)
             max_length = longest_prompt + settings.max_response_length
             launch = server_launch(
-                find_vllm(None), source, address, max_length, settings.lora_rank, gpu_flags
+                find_vllm(named=None), source, address, max_length, settings.lora_rank, gpu_flags
             )
             launch.command.extend(shlex.split(settings.vllm_flags))
 

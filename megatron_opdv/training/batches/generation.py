@@ -79,14 +79,18 @@ class Generation:
         self._next: _NextStep | None = None
 
     def generate(self, step: int) -> Batch:
-        """Return this replica's batch for `step`. With --overlap-rollouts, also submit the next step's."""
+        """Load this replica's prompts for `step`, get their responses, and return them as a batch.
+
+        With --overlap-rollouts, the responses were drawn during the last step, and those of the next
+        step are submitted now.
+        """
         prepared = self._next
         self._next = None
         with self._meter("data"):
             groups = prepared.groups if prepared else self._loader.take(step)
 
         rollouts = prepared.rollouts if prepared else None
-        is_stale = rollouts is not None
+        is_stale = rollouts is not None  # they were drawn before the last update of the weights
         with self._meter("rollout"):
             if rollouts is None:
                 rollouts = self._draw(step, groups)
@@ -166,7 +170,7 @@ class Generation:
                 log.warning("%s: the next step draws again", error)
 
     def _requests(self, step: int, groups: list[Group]) -> list[Request]:
-        """Return a request for each group. Its seed depends only on --seed, the step and the group's slot."""
+        """Return a request for each group. Its seed depends only on --seed, the step and its index in it."""
         requests = []
         for group in groups:
             generator = random.Random(f"rollout/{self._settings.seed}/{step}/{group.slot}")

@@ -59,7 +59,7 @@ class Loader:
         self.faults = dict(data.schedule.checked.faults)
 
     def take(self, step: int) -> list[Group]:
-        """Return this replica's groups for `step`, without bad rows, and start to load the next step's.
+        """Return this replica's prompts (as groups) for `step`, without bad rows; start loading the next.
 
         Every rank calls it.
 
@@ -108,7 +108,7 @@ class Loader:
         self.pool.shutdown(cancel_futures=True)
 
     def _select_gpu(self) -> None:
-        """Make this rank's GPU a new thread's device. It would else pin memory through GPU 0, at its cost."""
+        """Make this rank's GPU a new thread's device. Pinning memory would else use up some of GPU 0's."""
         if self._world.device.type == "cuda":
             torch.cuda.set_device(self._world.device)
 
@@ -131,7 +131,7 @@ class Loader:
         self._loading[step] = futures
 
     def _wait_for(self, step: int) -> tuple[list[Group], dict[int, str]]:
-        """Return the groups that this rank could load for `step`, and the faults of the others by row."""
+        """Wait for the rows of `step`. Return the groups that loaded, and each bad row's error by index."""
         row_of_slot = dict(self._data.schedule.rows(step))
         groups = []
         faults = {}
@@ -170,7 +170,7 @@ class Loader:
             view = bare_view.with_context(sample.row.context)
             reusable = list(prompts)
             if builder is self._data.prompts:
-                reusable.append(student_prompt)
+                reusable.append(student_prompt)  # the same builder makes the same prompt of the same view
             prompt = _reused_prompt(view, reusable)
             if prompt is None:
                 is_positive_view = not prompts
