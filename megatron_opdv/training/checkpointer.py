@@ -61,6 +61,7 @@ class Checkpointer:
         self._manifest = manifest
         self._spared_steps = spared_steps
         self._saved_shards = [shard for shard in optimizer.shards if not shard.is_copy]
+        # A background save needs a process group of its own.
         self._writers = world.for_another_thread() if settings.async_save else world
         self._host_copy = self._allocate_host_copy() if settings.async_save else None
         self._background_save: Future[None] | None = None
@@ -92,7 +93,7 @@ class Checkpointer:
         if not self._background_save:
             return
         (ranks_done,) = self._world.all_reduce([self._background_save.done()])
-        if ranks_done:
+        if ranks_done:  # all ranks wait once any has finished, so that they raise an error together
             self.wait()
 
     def wait(self) -> None:
@@ -112,6 +113,7 @@ class Checkpointer:
         self._teacher.loaded(state)
 
     def _write(self, state: StateDict, manifest: Record, retention: Retention) -> None:
+        """Write this rank's part of `state` as a checkpoint, and delete those that `retention` drops."""
         blocks = self._blocks(state, self._saved_shards)
         store.save(self._settings.save, blocks, manifest, self._writers, retention)
         log.info("Saved step %d.", manifest["step"])
@@ -119,7 +121,8 @@ class Checkpointer:
     def _allocate_host_copy(self) -> StateDict:
         """Flat tensors in host memory for all that this rank saves.
 
-        Zeros take their pages now: a host that is too small fails at once, and no save waits for pages.
+        Filling them with zeros commits the memory now, so a host with too little fails at the start, and
+        no save waits for page faults.
         """
         host_copy = {}
         for kind, tensors in self._state_to_save().items():
@@ -127,6 +130,7 @@ class Checkpointer:
         return host_copy
 
     def _state_dict(self) -> StateDict:
+        """Return this rank's shards of the student's master weights, Adam's moments and the teacher."""
         return self._optimizer.state_dict() | self._teacher.state_dict()
 
     def _state_to_save(self) -> StateDict:

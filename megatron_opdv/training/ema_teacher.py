@@ -78,7 +78,10 @@ class EmaTeacher:
         return {"teacher": self._average}
 
     def loaded(self, kinds: Collection[str]) -> None:
-        """Take up the loaded average. If the checkpoint's `kinds` have none, start from the student."""
+        """Set the teacher's weights after a checkpoint is loaded, whose kinds of tensor are `kinds`.
+
+        If it had no teacher, the moving average starts as a copy of the student.
+        """
         if "teacher" not in kinds:
             torch._foreach_copy_(self._average, self._student_masters())
         self._write_weights()
@@ -96,12 +99,13 @@ class EmaTeacher:
             self._swap_in(student_weights)
 
     def _swap_in(self, weights: list[Tensor]) -> None:
+        """Point each trained parameter of the student's modules at its tensor in `weights`. No copy."""
         for shard, weight in zip(self._shards, weights, strict=True):
             shard.parameter.data = weight
 
     def _write_weights(self) -> None:
-        """Set the weights from the average: this rank's shards, then the others' by one gather a buffer."""
-        self._updates = self._optimizer.updates
+        """Cast this rank's float32 average into the teacher's weights, and all-gather the other ranks'."""
+        self._updates = self._optimizer.updates  # the student's updates that the average includes
         write_shards(self._shards, self._average, self._weights)
         for group, buckets in self._buffers:
             with dist._coalescing_manager(group, async_ops=True) as all_gather:
@@ -118,7 +122,11 @@ class EmaTeacher:
             self._all_gathers.pop().wait()
 
     def _allocate(self) -> tuple[list[Tensor], list[_Buffer]]:
-        """A tensor for each trained parameter. With a sharded optimizer they lie in buffers like DDP's."""
+        """Allocate the teacher's copy of each trained parameter, and return those and their buffers.
+
+        With a sharded optimizer the copies are views of flat buffers, laid out like DDP's so that they
+        can be all-gathered by bucket. Otherwise there are no buffers.
+        """
         if not self._optimizer.sharded:
             return [torch.empty_like(shard.parameter) for shard in self._shards], []
         weight_of = {}

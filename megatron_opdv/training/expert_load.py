@@ -8,9 +8,9 @@ from megatron_opdv.training.batches.packing import Pack
 
 
 def weigh_balance_loss(packs: list[Pack], coefficient: float, world: World) -> None:
-    """Give each pack's load-balancing loss its share of `coefficient`: by its tokens, as in Megatron.
+    """Set each micro-batch's coefficient of the MoE load-balancing loss, in proportion to its tokens.
 
-    Every rank calls this.
+    Over all replicas they add up to `coefficient`, as in Megatron. Every rank calls this.
     """
     if not coefficient:
         return

@@ -21,11 +21,12 @@ class FlopCounter:
 
     def __init__(self) -> None:
         self._flops = 0.0
-        self._per_trained_token = 0.0
+        self._per_trained_token = 0.0  # the FLOPs of the student's LM head for one token
 
     def add_packs(self, model: VisionLanguageModel, packs: Sequence[Pack], trains: bool) -> None:
         """Count a pass of the language model over `packs`: forward, and backward too if it `trains`."""
-        if trains:  # its head runs only on the tokens with a weight, whose number `total` is given
+        if trains:
+            # The student's LM head runs only on tokens with a non-zero loss weight. `total` gets their count.
             self._per_trained_token = model.flops.passes * model.flops.head(1)
         if not model.post_process:  # the last stage counts the layers of all
             return

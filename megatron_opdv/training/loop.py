@@ -136,7 +136,9 @@ class Trainer:
 
         metrics = self.recording.record(batch, targets, stats)
         metrics["bad_rows"] = len(self.loader.faults)
-        if stats.drifted:  # only now, as the recorded rollouts may show why
+        # The sampler's log-probabilities differ too much from the student's. The run stops only after the
+        # rollouts are recorded, as they may show why.
+        if stats.drifted:
             self.outcome.refuse_drift(step, stats.gap)
         self.outcome.count_step(step, stats.updated, empty=not batch.responses)
         if not self.outcome.failed:
@@ -198,6 +200,7 @@ class Trainer:
             self.save(step)
 
     def _check_kernels(self) -> None:
+        """Check the kernels that the student and any frozen teacher will use, before weights load."""
         families = [self.plan.family]
         if self.plan.teacher:
             families.append(self.plan.teacher.family)
@@ -205,6 +208,7 @@ class Trainer:
             check_kernels(families, self.settings.layout, self.world.device)
 
     def _open_recording(self, stack: ExitStack) -> Recording:
+        """Open the run folder's records of rollouts and metrics, which `stack` closes."""
         return Recording(
             self.settings,
             self.world,
@@ -215,6 +219,7 @@ class Trainer:
         )
 
     def _load_student(self) -> Student:
+        """Build this rank's part of the student and its optimizer, with the Hugging Face model's weights."""
         return Student(
             self.settings,
             self.plan.method,
@@ -227,6 +232,7 @@ class Trainer:
         )
 
     def _load_teacher(self, cache: FeatureCache | None) -> Teacher:
+        """Build the teacher: the model of --teacher-hf-model, the student's moving average, or none."""
         plan = self.plan
         if plan.teacher:
             vision = Vision(cache, self.meter, owner=plan.identity["teacher_hf_model"].encode())
@@ -236,6 +242,7 @@ class Trainer:
         return NoTeacher(self.world.dims.last_stage)
 
     def _open_checkpointer(self, stack: ExitStack) -> Checkpointer:
+        """Build the checkpointer. Closing `stack` waits for any save that runs in the background."""
         checkpointer = Checkpointer(
             self.settings,
             self.world,
@@ -248,6 +255,7 @@ class Trainer:
         return checkpointer
 
     def _make_generation(self, engine: TrainingEngine | None, teacher_engine: Engine | None) -> Generation:
+        """Build the source of each step's batch: prompts from the loader, and responses from `engine`."""
         glances = None
         if teacher_engine and self.plan.method.teacher_glances:
             prompts = self.plan.data.prompts
@@ -266,6 +274,7 @@ class Trainer:
         )
 
     def _make_checks(self, engine: TrainingEngine | None) -> Checks:
+        """Build what scores the student during the run. It needs `engine` to draw the answers."""
         plan = self.plan
         answerer = Answerer(self.settings, plan.data, self.loader, engine, self.world) if engine else None
         return Checks(
@@ -285,7 +294,7 @@ class Trainer:
         if self.plan.resumes and not self.settings.load and self.checks.lacks_step_zero():
             if engine:
                 engine.sync_weights(self.student)
-            self._score_start(0)
+            self._score_start(step=0)
         if self.plan.start:
             self.checkpointer.load(self.plan.start)
         if engine:

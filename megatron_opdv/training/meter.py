@@ -64,6 +64,7 @@ class Meter:
         return seconds
 
     def _mark(self) -> None:
+        """Record that the innermost open phase, if any, starts now: as a CUDA event, or a clock time."""
         moment: Any = time.perf_counter()
         if self._on_gpu:
             moment = torch.cuda.Event(enable_timing=True)
@@ -73,5 +74,5 @@ class Meter:
 
     def _seconds_between(self, start: _Mark, end: _Mark) -> float:
         if self._on_gpu:
-            return start.moment.elapsed_time(end.moment) / 1000
+            return start.moment.elapsed_time(end.moment) / 1000  # from milliseconds
         return end.moment - start.moment

@@ -37,7 +37,9 @@ def run_packs(
     finish: Callable[[Pack, Tensor], Tensor | None],
     before: Callable[[Any, Pack], None] | None = None,
 ) -> None:
-    """Run each pack forward. With gradients enabled, run it backward too, and reduce them at the end.
+    """Run packs (packed micro-batches) through Megatron's pipeline schedule.
+
+    With gradients enabled they also run backward, and the gradients are reduced at the end.
 
     Every rank of a replica calls this with the same packs.
 
@@ -54,6 +56,7 @@ def run_packs(
     def forward_step(
         queue: Iterator[tuple[Pack, Pack | None]], model: nn.Module
     ) -> tuple[Tensor, Callable[[Tensor], Any]]:
+        """Megatron's `forward_step_func`: run the next pack on this stage, and return its loss function."""
         pack, next_pack = next(queue)
         if before:
             before(unwrapped, pack)
@@ -62,6 +65,7 @@ def run_packs(
         return output, partial(loss_step, pack)
 
     def loss_step(pack: Pack, hidden: Tensor) -> tuple[Tensor, int, None]:
+        """Megatron's loss function, on the last stage: return the loss, a token count and no metrics."""
         loss = finish(pack, pack.predicting(hidden))
         # A token count of 0 tells Megatron to leave the gradients unscaled.
         return hidden if loss is None else loss, 0, None

@@ -45,14 +45,14 @@ class FirstGlances:
         self._texts = world.from_first_rank(partial(_read_glances, settings.save))
 
     def compare(self, step: int, groups: list[Group]) -> None:
-        """Set `agrees_with_glance` in each of this replica's groups, which must have their responses."""
+        """Note in each group's `agrees_with_glance` which responses give the teacher's own greedy answer."""
         self._glance_at_new_rows(step, groups)
         for group in groups:
             glance = self._texts[_key_of(group)]
             group.agrees_with_glance = [same_answer(text, glance, group.row.problem) for text in group.texts]
 
     def _glance_at_new_rows(self, step: int, groups: list[Group]) -> None:
-        """Answer the groups that have no glance yet, share the answers among replicas, and store them."""
+        """Have the teacher greedily answer the rows that it has not answered yet; share and store those."""
         requests = {}
         for group in groups:
             if _key_of(group) not in self._texts:
@@ -79,7 +79,7 @@ def _key_of(group: Group) -> _Key:
 
 
 def _read_glances(run: Path) -> dict[_Key, str]:
-    """Return the text of each glance that the run folder holds."""
+    """Return the teacher's greedy answers (its glances) that the run folder holds."""
     texts = {}
     for path in sorted(run.glob(f"{GLANCES}/step_*.jsonl")):
         for record in read_records(path):

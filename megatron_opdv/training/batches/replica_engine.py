@@ -58,7 +58,10 @@ class ReplicaEngine(EmbeddedEngine, TrainingEngine):
             return self._generate_across_context_ranks(requests, sampling)
 
     def _generate_across_context_ranks(self, requests: Sequence[Request], sampling: Sampling) -> Rollouts:
-        """Each context rank has all the weights, so the ranks take the requests in turn and swap results."""
+        """Divide the requests among the context ranks, decode them, and all-gather the responses.
+
+        Each context rank has all the weights, so it can decode alone.
+        """
         ranks = self._context.size
         if self.model.pre_process:
             self._encode_ahead(requests)

@@ -68,12 +68,12 @@ class CheckedRows:
 
     def _check_on_all_ranks(self, indices: list[int]) -> list[CheckedRow | Fault]:
         """Let the ranks take the rows in turn, and return the results of all of them."""
-        check_rows = partial(map_rows, self.row_check, self.rows, THREADS, 32)
+        check_rows = partial(map_rows, self.row_check, self.rows, THREADS, batch=32)
         world = self._world
         if world is None:
-            return list(check_rows(indices, quiet=False))
+            return list(check_rows(only=indices, quiet=False))
         with world.failing_together():
-            results = list(check_rows(indices[world.rank :: world.size], quiet=world.rank > 0))
+            results = list(check_rows(only=indices[world.rank :: world.size], quiet=world.rank > 0))
         return list(chain.from_iterable(world.all_gather(results)))
 
     def _describe_faults(self) -> str:
@@ -174,7 +174,11 @@ class Schedule:
         self.keep_order(sorted(checked.faults))
 
     def keep_order(self, left_out: list[int]) -> None:
-        """Make the order without these rows, whichever have turned bad or good since they were listed."""
+        """Leave exactly these rows out of the order of training rows, and check the rows now reached.
+
+        A resume passes the checkpoint's list, so that its order is the same even if rows have turned bad
+        or good since.
+        """
         self.left_out = left_out
         if self._replay:
             return
@@ -185,7 +189,7 @@ class Schedule:
         self._check_as_far_as_needed(set(left_out))
 
     def rows(self, step: int) -> list[tuple[int, int]]:
-        """Return the slot and the row index of each prompt of `step`. A bad row leaves its slot empty."""
+        """Return (index in the batch, row index) for each prompt of `step`. A bad row's index is skipped."""
         if self._replay:
             rows = self._replay.rows(step)
         else:
@@ -213,7 +217,8 @@ class Schedule:
         checked = self.checked
         total = max(_ALWAYS_CHECKED, self._train_iters * self._batch_size)
         for part, stream in zip(self._parts, self._streams, strict=True):
-            order = stream.shuffled(0)
+            order = stream.shuffled(epoch=0)
+            # The part's share of the rows, and a few more, as `draws_between` keeps shares only roughly.
             needed_count = math.ceil(part.weight * (total + len(self._parts))) + 1
             while True:
                 usable = (row for row in map(int, order) if row not in left_out)

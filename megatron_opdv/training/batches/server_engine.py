@@ -92,7 +92,7 @@ class ServerEngine(TrainingEngine):
         return self._world.broadcast_in_replica(rollouts)
 
     def sync_weights(self, student: Student) -> None:
-        """Push the student's weights, unless it has had no update since the last push."""
+        """Send the student's weights to the servers, unless it has had no update since they were sent."""
         if self._pushed_version == student.optimizer.updates:
             return
         self._student = student
@@ -122,10 +122,14 @@ class ServerEngine(TrainingEngine):
         self._is_asleep = False
 
     def _push(self) -> None:
-        """Gather what trains from all ranks, and send it as full weights, merged weights or adapters."""
+        """Gather the student's trained weights from all ranks, and send them to the vLLM servers.
+
+        Without LoRA they go as they are. With it, the adapters go alone if the servers take adapters, and
+        are otherwise merged into the base weights.
+        """
         model = self._student.gathered()
         lora = self._trainable.lora
-        # True where another run has changed the servers' model.
+        # If another run has changed the servers' model, the frozen weights must be sent too.
         needs_frozen = self._ask_rank_zero(lambda client: client.needs_frozen)
         update_weights = partial(VllmEngine.update_weights, version=self._pushed_version)
 
@@ -187,11 +191,11 @@ def _check_with_longest_prompt(client: VllmEngine, data: TrainingData, max_respo
 
 
 def _can_take_adapters(client: VllmEngine, trainable: Trainable) -> bool:
-    """Return whether the run's adapters can be pushed alone. Warn if they must be merged instead."""
+    """Return whether the run's adapters can be sent to vLLM alone. Warn if they must be merged instead."""
     lora = trainable.lora
     if not lora:
         return False
-    decoder_modules = linear_modules(trainable.family.rules(1).values(), "decoder")
+    decoder_modules = linear_modules(trainable.family.rules(ranks=1).values(), "decoder")
     if not set(lora.modules) <= set(decoder_modules):
         cause = "vLLM would ignore the adapters outside the language model"
     elif client.lora_rank < lora.rank:

@@ -62,7 +62,12 @@ class DeviceAdam:
         self._megatron.zero_grad()
 
     def _masters(self, ddp: Any) -> dict[Tensor, tuple[int, Tensor]]:
-        """For each parameter, the start and the float32 values of this rank's shard."""
+        """Find each parameter's float32 master weights in Megatron's optimizers.
+
+        Returns:
+            By parameter: the index at which this rank's shard starts in the flattened parameter, and
+            the shard.
+        """
         masters = {}
         if not ddp.ddp_config.use_distributed_optimizer:
             for parameter in ddp.parameters():
@@ -81,6 +86,7 @@ class DeviceAdam:
 
 
 def _optimizer_config(settings: Settings) -> OptimizerConfig:
+    """Return Megatron's optimizer config for the run's precision, sharding and AdamW flags."""
     layout = settings.layout
     return OptimizerConfig(
         bf16=layout.bf16,

@@ -47,7 +47,7 @@ class Optimizer:
         self._settings = settings
         model.config.finalize_model_grads_func = finalize_model_grads
         self.ddp = _wrap_in_ddp(model, layout)
-        self._reductions = []
+        self._reductions = []  # these start the buckets' gradient reductions, in one order on all replicas
         if layout.overlap_grad_reduce:
             self._reductions.append(OrderedReduction(self.ddp.bucket_groups))
             self._reductions.append(OrderedReduction(self.ddp.expert_parallel_bucket_groups))
@@ -59,10 +59,10 @@ class Optimizer:
         self.shards = self._adam.shards
         copies = max(buffer.data_parallel_group.size() for buffer in buffers_of(self.ddp))
         self.sharded = layout.use_distributed_optimizer and copies > 1
-        if layout.bf16:  # the source may be more exact than the parameters
+        if layout.bf16:  # the files may be float32, so read the master weights from them and not from bf16
             for shard in self.shards:
                 read_initial_values(model, source, shard.rule, shard.master.detach().view(-1), shard.start)
-        self.set_updates(0)
+        self.set_updates(updates=0)
 
     @property
     def lr(self) -> float:
@@ -71,7 +71,7 @@ class Optimizer:
 
     def state_dict(self) -> StateDict:
         """Return the float32 tensors that a checkpoint holds: the master weights and Adam's moments."""
-        self.wait()  # in float32 they lie in the buffers that are being gathered
+        self.wait()  # without bf16, the master weights are the parameters, which an all-gather may be writing
         state = {"student": [shard.master for shard in self.shards]}
         for name in MOMENTS:
             state[name] = self._adam.moments(name)
@@ -110,6 +110,7 @@ class Optimizer:
     def step(self) -> float:
         """Clip the gradient and apply it, unless it is not finite. Return its norm, the same on all ranks."""
         shards = [shard for shard in self.shards if shard.master.numel()]
+        # The norm is over all ranks, so a shard that another rank also holds must count only once.
         counted = [shard.gradient for shard in shards if not shard.is_copy]
         norm = float(get_grad_norm_fp32(counted, grad_stats_parallel_group=dist.group.WORLD))
         if not math.isfinite(norm):
@@ -160,6 +161,7 @@ def _bucket_size(layout: Layout, dims: ParallelDims) -> int | None:
 
 
 def _lr_schedule(settings: Settings) -> OptimizerParamScheduler:
+    """Return Megatron's learning-rate scheduler for the run, counted in steps and with no optimizer."""
     return OptimizerParamScheduler(
         SimpleNamespace(param_groups=[]),  # it is only asked for the rate
         init_lr=settings.lr_warmup_init,

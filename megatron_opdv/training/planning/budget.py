@@ -49,19 +49,19 @@ def budget_memory(workload: Workload, data: TrainingData, world: World) -> Memor
         _check_gpu(workload, data, stage, free)
         _check_host(workload, stage)
 
-    after_state = free - footprint.state(footprint.estimate(workload, stage))
+    free_after_state = free - footprint.state(footprint.estimate(workload, stage))
     recompute = None
     if settings.layout.recompute_as_needed:
-        recompute = RecomputeAsNeeded(Activations(workload.student, workload, stage), after_state)
+        recompute = RecomputeAsNeeded(Activations(workload.student, workload, stage), free_after_state)
     if settings.colocate_rollouts:
-        sampler_bytes = after_state
+        sampler_bytes = free_after_state
     elif free == math.inf:
         sampler_bytes = DEFAULT_BUDGET
     else:
-        sampler_bytes = after_state - footprint.sampler_needs(workload, stage).working
+        sampler_bytes = free_after_state - footprint.sampler_needs(workload, stage).working
     teacher_bytes: float = DEFAULT_BUDGET
     if free != math.inf:
-        teacher_bytes = after_state - footprint.teacher_sampler_needs(workload, stage).working
+        teacher_bytes = free_after_state - footprint.teacher_sampler_needs(workload, stage).working
     # All stages must batch alike.
     return MemoryBudget(recompute, min(world.all_gather(sampler_bytes)), min(world.all_gather(teacher_bytes)))
 
@@ -104,7 +104,11 @@ def _free_memory(settings: Settings, device: torch.device) -> float:
 
 
 def _check_gpu(workload: Workload, data: TrainingData, stage: int, free: float) -> None:
-    """Refuse a run whose weights and state alone do not fit; warn where only its fullest pack may not."""
+    """Check a pipeline stage's estimated memory against the `free` bytes of its GPU.
+
+    If weights and optimizer state alone do not fit, raise UserError. If only the largest micro-batch may
+    not fit, warn; a dry run raises then too.
+    """
     sizes = footprint.estimate(workload, stage, free_memory=0)
     peak = footprint.peak(sizes)
     if peak <= free:
@@ -116,7 +120,8 @@ def _check_gpu(workload: Workload, data: TrainingData, stage: int, free: float) 
         f"{advise(workload, data, free)}"
     )
     free_without_margins = (free + RESERVED) / USABLE
-    if workload.settings.dry_run or state > free_without_margins:
+    cannot_fit = state > free_without_margins
+    if workload.settings.dry_run or cannot_fit:
         raise UserError(message)
     log.warning("%s", message)
 

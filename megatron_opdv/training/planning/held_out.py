@@ -111,14 +111,16 @@ def separate(
     start: Checkpoint | None,
     world: World | None,
 ) -> Separation:
-    """List as faults the held-out rows that share an image with a training row, of this run or an earlier.
+    """Keep held-out rows from being scored if this run or an earlier one trains on the same image.
+
+    Such rows are moved to `held_out.faults`. Images are compared by their keys, which are hashes.
 
     Raises:
         UserError: If a new run has no held-out row left.
     """
     stored = _record_split(settings, split, schedule, start, world, has_held_out=held_out is not None)
     if not held_out:
-        return Separation(stored, None)
+        return Separation(stored, scored=None)
 
     reader = split.keys
     if held_out.rows is not reader.rows:
@@ -129,7 +131,7 @@ def separate(
     resumes = start is not None and start.belongs_to(settings.save)
     _leave_unscored(held_out, seen, settings, resumes)
     if not held_out.lengths:
-        return Separation(stored, None)
+        return Separation(stored, scored=None)
 
     modified = _last_modified(held_out.rows) if settings.valid_data_path else 0
     fingerprint = _fingerprint(held_out, held_out_keys)
@@ -145,10 +147,13 @@ def _record_split(
     world: World | None,
     has_held_out: bool,
 ) -> StoredSplit:
-    """The split, with the keys of every image that this run or the one of `start` trains on."""
+    """Return the split as the run folder stores it, with a key (a hash) for each image trained on.
+
+    That covers this run's images, and those of the run that wrote the checkpoint `start`.
+    """
     rows = split.keys.rows
     trained: set[str] = set()
-    rows_with_keys: set[int] = set()
+    rows_with_keys: set[int] = set()  # those whose keys the earlier run has put in `trained`
     with failing_together(world):
         earlier = StoredSplit.read(start.path.parent) if start else None
         if start and earlier:
@@ -159,6 +164,7 @@ def _record_split(
             trained = _keys_of_loaded_run(settings, start, rows)
 
     reachable = _reachable_rows(settings, schedule, has_held_out)
+    # Training rows whose keys are already read count too, as that costs nothing.
     reachable |= split.keys.known.keys() & set(split.sides.training.tolist())
     for keys in split.keys.read(reachable - rows_with_keys).values():
         trained.update(keys)
@@ -219,7 +225,10 @@ def _reachable_rows(settings: Settings, schedule: Schedule, has_held_out: bool) 
 
 
 def _leave_unscored(held_out: CheckedRows, seen: list[int], settings: Settings, resumes: bool) -> None:
-    """Turn the held-out rows at the indices `seen`, whose images are trained on, into faults."""
+    """Mark the held-out rows at the indices `seen` as bad, as their images are trained on, and warn.
+
+    Raises UserError if that would leave a new run with no held-out row.
+    """
     if not seen:
         return
     trainers = f"--data-path, or --load {settings.load}," if settings.load else "--data-path"

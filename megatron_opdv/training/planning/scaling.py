@@ -38,7 +38,10 @@ def fit_images(workload: Workload, data: TrainingData, world: World | None) -> S
 
 
 def _scale_for_gpu(workload: Workload, data: TrainingData, free_memory: list[float]) -> None:
-    """Lower the target length of `data`'s prompts to the longest that fits. If none does, change nothing."""
+    """If the run does not fit the GPUs, scale images down to the longest prompts with which it does.
+
+    If no length fits, nothing changes. `free_memory` has the free bytes of each pipeline stage.
+    """
     if fits(workload, free_memory):
         return
     if workload.settings.layout.recompute_granularity == "full":
@@ -50,11 +53,11 @@ def _scale_for_gpu(workload: Workload, data: TrainingData, free_memory: list[flo
     def is_too_long(length: int) -> bool:
         return not fits(workload.with_longest_prompt(length), free_memory)
 
-    fitting = bisect_left(lengths, True, key=is_too_long)
-    if not fitting:
+    fitting_count = bisect_left(lengths, True, key=is_too_long)  # the index of the first that is too long
+    if not fitting_count:
         return
     before = data.prompts.target_length
-    data.scale_to(lengths[fitting - 1])
+    data.scale_to(lengths[fitting_count - 1])
     scaled = replace(
         workload, longest_prompt=data.longest_prompt, longest_training_prompt=data.longest_training_prompt
     )
