@@ -59,7 +59,7 @@ class Contenders:
         self.teacher_weight = self.weight.detach().clone()
         self.loss_inputs = (self.hidden, self.weight, self.teacher_hidden, self.teacher_weight)
         self.token_weights = 1.0 - torch.arange(tokens, device=device) % 2
-        # of the tokens with a non-zero loss weight
+        # The indices of the tokens with a non-zero loss weight
         self.weighted_indices = self.token_weights.nonzero()[:, 0]
         self.token_ids = torch.zeros(tokens, dtype=torch.long, device=device)
         self.teacher_lse, _ = score_tokens(self.teacher_hidden, self.teacher_weight, self.token_ids)

@@ -113,6 +113,7 @@ def _verified_model_copy(checkpoint: Checkpoint) -> Path:
 
 
 def _training_limits(checkpoint: Checkpoint) -> ImageLimits:
+    """Return the limits on an image's pixels that the checkpoint was trained with."""
     limits = checkpoint.image_limits or image_limits_of_run(checkpoint.path, checkpoint.step)
     return ImageLimits(**limits)
 
@@ -120,7 +121,11 @@ def _training_limits(checkpoint: Checkpoint) -> ImageLimits:
 def _write_adapter(
     folder: Path, checkpoint: Checkpoint, kind: str, dtype: torch.dtype, processor_kwargs: Record
 ) -> None:
-    """Turn `folder`, which holds the model's configs and processor, into a PEFT folder with a README."""
+    """Turn `folder`, which holds the model's configs and processor, into a PEFT folder with a README.
+
+    `kind` is "student" or "teacher". `processor_kwargs` are the image settings that the README passes to
+    vLLM.
+    """
     assert checkpoint.lora
     (folder / "config.json").unlink()  # with it, transformers would look here for the whole model
     settings = read_run_config(checkpoint.path.parent).get("settings", {})

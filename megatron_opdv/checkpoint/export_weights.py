@@ -65,7 +65,9 @@ def read_adapters(checkpoint: Checkpoint, kind: str) -> dict[str, Tensor]:
 
 
 class _WeightReader:
-    """Puts the source's tensors together from a checkpoint and its run's copy of the source.
+    """Reads the tensors of an export, with the names and shapes that the source model's files have.
+
+    Trained tensors come from the checkpoint, and the others from the run's `model/` folder.
 
     Attributes:
         entries: By tensor name, its `file`, `shape` and `dtype` in the source. A tied tensor also has
@@ -74,11 +76,15 @@ class _WeightReader:
     """
 
     def __init__(self, checkpoint: Checkpoint, kind: str, dtype: torch.dtype | None) -> None:
+        """Read the lists of tensors of the checkpoint and of its run's `model/` folder, and any adapters.
+
+        `kind` is "student" or "teacher". `dtype` is that of the results; None keeps the source's.
+        """
         self._checkpoint = checkpoint
         self._kind = kind
         self._dtype = dtype
-        self._copy = checkpoint.path.parent / model_copy.FOLDER
-        self.entries = model_copy.read_index(self._copy)["tensors"]
+        self._copy_folder = checkpoint.path.parent / model_copy.FOLDER
+        self.entries = model_copy.read_index(self._copy_folder)["tensors"]
         self._stored_shapes = _stored_shapes(checkpoint)
         self._lora = Lora(**checkpoint.lora) if checkpoint.lora else None
         self._adapters = read_adapters(checkpoint, kind) if self._lora else {}
@@ -114,11 +120,12 @@ class _WeightReader:
         return self.entries[name].get("parameter", name)
 
     def _dtype_of(self, name: str) -> torch.dtype:
+        """Return the dtype in which to export a tensor: the one that was asked for, or else the source's."""
         return self._dtype or _DTYPES[self.entries[name]["dtype"]]
 
     def _read_frozen(self, file_name: str, names: list[str]) -> dict[str, Tensor]:
         """Read tensors from the run's copy of the source, and merge any adapters into them."""
-        path = self._copy / (file_name if self._lora else model_copy.UNTRAINED)
+        path = self._copy_folder / (file_name if self._lora else model_copy.UNTRAINED)
         tensors = {}
         with safe_open(path, "pt") as file:
             for name in names:
@@ -145,7 +152,11 @@ class _WeightReader:
         return tensors
 
     def _read_experts(self, names: list[str]) -> dict[str, Tensor]:
-        """Cut tensors out of the checkpoint's stacks of experts, in the form that the source had."""
+        """Read MoE experts' weights, with the names and layout that the source model's files have.
+
+        The checkpoint stacks all of a layer's experts in one tensor. The source may hold that transposed, or
+        as a tensor for each expert, so each of `names` is cut out of its stack.
+        """
         pieces_by_stack: dict[str, list[StoredTensor]] = defaultdict(list)
         for name in names:
             entry = self.entries[name]

@@ -44,7 +44,7 @@ class Checkpoint:
     kinds: list[str]  # the sets of tensors that it holds: student, teacher, exp_avg and exp_avg_sq
     identity: Record  # what a run that resumes from it must share; see run/identity.py
     files: dict[str, int]  # each file's CRC-32, by name
-    left_out: list[int] | None = None  # the bad rows that the run's order was made without
+    left_out: list[int] | None = None  # the bad rows that were dropped before the rows were shuffled
     image_limits: Record | None = None  # the fields of the `ImageLimits` that it was trained with
     lora: Record | None = None  # if the tensors are adapters: their rank, alpha and modules
 
@@ -89,6 +89,7 @@ class Checkpoint:
             list(pool.map(self._verify_file, names))
 
     def _verify_file(self, name: str) -> None:
+        """Raise UserError if the checkpoint's file `name` is missing, or does not match its checksum."""
         file = self.path / name
         if not file.is_file() or checksum(file) != self.files[name]:
             raise _damaged(self.path, name)
@@ -168,7 +169,7 @@ def commit(run: Path, manifest: Record, retention: Retention) -> None:
     partial.rename(path_of(run, step))
     if retention.best is not None:
         point_at_best(run, retention.best)
-    if step or not (run / TRACKER).exists():  # a run that is under way may add its step 0
+    if step or not (run / TRACKER).exists():  # A step 0 that is saved late must not move the tracker back.
         write_whole(run / TRACKER, str(step))
     flush(run)
     _prune(run, step, retention)

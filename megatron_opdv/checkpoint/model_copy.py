@@ -24,7 +24,7 @@ _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h
 
 
 def read_index(folder: Path) -> Record:
-    """Return the index of the copy in `folder`.
+    """Return the index of a run's `model/` folder, which is its copy of the source model.
 
     It holds the source's `fingerprint`; the file, shape and type of each of the source's `tensors`; and the
     checksum of each of the copy's `files`.
@@ -33,7 +33,7 @@ def read_index(folder: Path) -> Record:
 
 
 def write_copy(run: Path, source: HfModel, trainable: Trainable, fingerprint: str) -> None:
-    """Make the run's copy of the source model, or repair it.
+    """Make or repair the run's `model/` folder: its own copy of the source model's configs and weights.
 
     The source may be the copy itself, and the only one left. So files are replaced one at a time, and
     the folder is never emptied.
@@ -51,7 +51,7 @@ def write_copy(run: Path, source: HfModel, trainable: Trainable, fingerprint: st
         old_index = read_index(folder)
         has_all_weights = UNTRAINED not in old_index["files"]
         if upgrade_fingerprint(old_index.get("fingerprint"), fingerprint) != fingerprint:
-            other_models_files = old_index["files"]  # from a start that took no step
+            other_models_files = old_index["files"]  # An earlier launch with another model left these.
         elif has_all_weights == needs_all_weights and _is_intact(folder):
             migrations.end_hard_links(_weight_files(folder, old_index))
             return
@@ -91,7 +91,7 @@ def bytes_to_copy(run: Path, source: HfModel, trainable: Trainable) -> int:
 
 
 def differs_from_copy(run: Path, source: HfModel, fingerprint: str) -> bool:
-    """Return whether a run's copy proves that `source` is not the model that the run began with."""
+    """Return whether a run's `model/` folder shows that `source` is not the model that it began with."""
     folder = run / FOLDER
     if not (folder / INDEX).exists():
         return False
@@ -107,7 +107,7 @@ def differs_from_copy(run: Path, source: HfModel, fingerprint: str) -> bool:
 
 
 def verify(folder: Path) -> None:
-    """Raise UserError, with the file's name, unless the copy in `folder` is as it was written."""
+    """Raise UserError, with the file's name, unless a run's `model/` folder is as it was written."""
     index = read_index(folder)
     if unreadable := migrations.find_unreadable_file(folder, index):
         raise _damaged(unreadable)
@@ -141,6 +141,7 @@ def _lowest_version(tensors: Record) -> int:
 
 
 def _is_intact(folder: Path) -> bool:
+    """Whether every file of a run's `model/` folder is as it was written."""
     try:
         verify(folder)
     except UserError:
@@ -149,6 +150,7 @@ def _is_intact(folder: Path) -> bool:
 
 
 def _damaged(path: Path) -> UserError:
+    """Return the error for a missing or changed file of a run's `model/` folder."""
     message = f"{path} is missing or damaged. Restore it from a copy of the run, or from the source model."
     return UserError(migrations.explain_hard_link(path) or message)
 

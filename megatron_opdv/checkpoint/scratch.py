@@ -44,7 +44,7 @@ def _remove_abandoned(parent: Path) -> None:
 
 
 def _is_filled_scratch_folder(folder: Path) -> bool:
-    """Return whether the folder's name and contents show that it is ours, and not a user's."""
+    """Return whether a folder is a non-empty scratch folder of ours, by its name and contents."""
     if not _NAME.fullmatch(folder.name):
         return False
     names = [path.name for path in folder.iterdir()]

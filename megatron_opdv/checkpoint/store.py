@@ -20,6 +20,8 @@ from megatron_opdv.storage import Record
 def save(run: Path, blocks: Blocks, manifest: Record, world: World, retention: folders.Retention) -> None:
     """Write a checkpoint, and make it the run's latest. Every rank calls this.
 
+    A block is the rectangle of a weight matrix that one rank holds, with its offset in the whole.
+
     Args:
         run: The run folder.
         blocks: The blocks that this rank writes. Together, the ranks give each element exactly once.
@@ -39,8 +41,8 @@ def save(run: Path, blocks: Blocks, manifest: Record, world: World, retention: f
         with world.failing_together():
             try:
                 written = write_rank_files(partial, blocks, world.rank)
-            except (OSError, RuntimeError) as error:  # torch.save turns the first into the second
-                raise _not_written(run, error.__context__ or error) from None
+            except (OSError, RuntimeError) as error:  # torch.save turns an OSError into a RuntimeError
+                raise _not_written(run, error.__context__ or error) from None  # the original OSError, if any
         written_by_rank = world.gather(written)
         with world.failing_together():
             if world.rank == 0:
@@ -52,7 +54,10 @@ def save(run: Path, blocks: Blocks, manifest: Record, world: World, retention: f
 
 
 def load(path: Path, blocks: Blocks) -> None:
-    """Fill this rank's blocks, in place, from the checkpoint folder `path`. Every rank calls this."""
+    """Fill this rank's blocks, in place, from the checkpoint folder `path`. Every rank calls this.
+
+    A block is the rectangle of a weight matrix that this rank holds, with its offset in the whole.
+    """
     sharded_state_dict = {}
     for index, (kind, block) in enumerate(blocks):
         sharded_state_dict[str(index)] = ShardedTensor(
@@ -69,6 +74,7 @@ def load(path: Path, blocks: Blocks) -> None:
 
 
 def _not_written(run: Path, cause: BaseException) -> RunError:
+    """Return the error for a checkpoint that could not be written, with the disk's free space."""
     free_gib = shutil.disk_usage(run).free / 2**30
     return RunError(
         f"the checkpoint could not be written in {run}, most likely because the disk or its quota is full "

@@ -51,6 +51,7 @@ class _ChecksumFile(io.BufferedWriter):
     checksum = 0
 
     def write(self, data: Any, /) -> int:
+        """Write `data`, and add it to the running checksum."""
         self.checksum = zlib.crc32(data, self.checksum)
         return super().write(data)
 
@@ -63,6 +64,7 @@ class _ChecksumFileSystem(FileSystem):
 
     @contextmanager
     def create_stream(self, path: Any, mode: str) -> Any:
+        """Open a file for PyTorch's writer, and record its checksum once it is closed."""
         with _ChecksumFile(io.FileIO(path, mode)) as file:
             yield file
         self.checksums[Path(path).name] = file.checksum
@@ -84,14 +86,16 @@ def tensor_key(kind: str, block: Block) -> str:
 
 
 def write_rank_files(folder: Path, blocks: Blocks, rank: int) -> Written:
-    """Write this rank's blocks into files of about FILE_BYTES each. No other rank is involved.
+    """Write this rank's blocks (its shards of the matrices) into files of about FILE_BYTES each.
 
-    `blocks` is consumed one file at a time, so a generator needs memory for only one file's tensors.
+    No other rank is involved. `blocks` is consumed one file at a time, so a generator needs memory for only
+    one file's tensors.
     """
     # With copying ahead, the writer would use the GPU from this thread, which may be a background one.
     writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
     file_system = _ChecksumFileSystem()
     writer.fs = file_system
+    # An empty plan gives the writer's own record of a file prefix, which each file below replaces.
     (empty_plan,) = writer.prepare_global_plan([dcp.SavePlan([])])
 
     items: list[WriteItem] = []
@@ -161,6 +165,6 @@ def _empty_common_state() -> _Entry:
     """Return the entry for state that is not a tensor. We have none, but Megatron's loader wants it."""
     content = io.BytesIO()
     torch.save([{}], content)
-    name = ShardedObject("common_state", None, (1,), (0,)).unique_key
+    name = ShardedObject("common_state", data=None, global_shape=(1,), global_offset=(0,)).unique_key
     item = WriteItem(MetadataIndex(name), WriteItemType.BYTE_IO)
     return _Entry(item, content)

@@ -31,7 +31,7 @@ def plain_jsd(student_logits: Tensor, teacher_logits: Tensor, top_ids: Tensor, a
 def _bucket_logprobs(logits: Tensor, top_ids: Tensor) -> Tensor:
     """The log-probabilities of `top_ids`, and last that of all other ids together: [tokens, k + 1]."""
     top = logits.log_softmax(1).gather(1, top_ids)
-    log_top_mass = top.logsumexp(1, keepdim=True).clamp_max(-1e-7)
+    log_top_mass = top.logsumexp(1, keepdim=True).clamp_max(-1e-7)  # so that the tail is never empty
     tail = torch.log(-torch.expm1(log_top_mass))
     return torch.cat([top, tail], 1)
 

@@ -21,7 +21,10 @@ class Kernels(Ops):
         self._library = ctypes.CDLL(str(library))
 
     def scan(self, logits: Tensor, vocab_start: int, token_ids: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """Run `Ops.scan` as one kernel, unless the shard is empty or too wide, or k is too large."""
+        """Return each row's log-sum-exp, entropy and top k, as `Ops.scan` does, from one kernel.
+
+        PyTorch does it instead if the shard is empty or too wide, or k is too large.
+        """
         rows, width = logits.shape
         if not self._library.opdv_can_scan(width, k):
             return super().scan(logits, vocab_start, token_ids, k)
@@ -31,7 +34,7 @@ class Kernels(Ops):
         return summary, keys
 
     def merge(self, summaries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Run `Ops.merge` as one kernel."""
+        """Join the vocabulary shards' statistics and top k, as `Ops.merge` does, in one kernel."""
         shards, rows, k = keys.shape
         statistics = summaries.new_empty(rows, 3)
         top_ids = keys.new_empty(rows, k)
@@ -40,7 +43,10 @@ class Kernels(Ops):
         return statistics, top_ids, buckets
 
     def dot(self, hidden: Tensor, weight: Tensor, vocab_start: int, ids: Tensor) -> Tensor:
-        """Run `Ops.dot` as one kernel, if the weight is contiguous and of the hidden states' type."""
+        """Compute only the logits at `ids` [rows, k], as `Ops.dot` does, in one kernel.
+
+        PyTorch does it instead unless the LM head's `weight` is contiguous and has the dtype of `hidden`.
+        """
         if weight.dtype not in _TYPE_CODES or hidden.dtype != weight.dtype or not weight.is_contiguous():
             return super().dot(hidden, weight, vocab_start, ids)
         rows, k = ids.shape
@@ -53,7 +59,7 @@ class Kernels(Ops):
     def divergence(
         self, student: Tensor, teacher: Tensor, teacher_lse: Tensor | None, weights: Tensor, alpha: float
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Run `Ops.divergence` as one kernel."""
+        """Compute each row's weighted JSD and its gradient, as `Ops.divergence` does, in one kernel."""
         rows = len(student)
         k = student.shape[1] - 1
         losses = student.new_empty(rows)
@@ -66,7 +72,11 @@ class Kernels(Ops):
     def write_gradient(
         self, logits: Tensor, vocab_start: int, lse: Tensor, terms: LossTerms, dtype: torch.dtype
     ) -> Tensor:
-        """Run `Ops.write_gradient` as one kernel. The result is a view of the start of each row of logits."""
+        """Overwrite `logits` [rows, width] with their gradient, as `Ops.write_gradient` does, in one kernel.
+
+        The kernel writes values of `dtype` at the start of each float32 row. The result is a view of those,
+        so a 16-bit gradient needs no buffer of its own.
+        """
         logits = logits.contiguous()
         rows, width = logits.shape
         self._launch(
@@ -85,7 +95,11 @@ class Kernels(Ops):
         return logits.view(dtype)[:, :width]
 
     def _launch(self, name: str, rows: int, *arguments: Tensor | float | None) -> None:
-        """Queue the kernel `name` on the current stream, with one block for each of `rows`."""
+        """Queue the kernel `name` on the current stream, with one block for each of `rows`.
+
+        `arguments` are the kernel's own, in the order of its function in csrc/library.cu. That function
+        returns an error message, or a null pointer.
+        """
         # A copy made here may be freed while the kernel is queued: torch reuses it only on this stream.
         contiguous = [value.contiguous() if isinstance(value, Tensor) else value for value in arguments]
         c_arguments = [_to_c(value) for value in contiguous]

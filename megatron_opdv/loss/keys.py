@@ -15,18 +15,22 @@ _TILE = 32  # consecutive logits that `top_keys` ranks by their maximum
 
 
 def pack_keys(logits: Tensor, ids: Tensor) -> Tensor:
-    """Join float32 logits and their int64 token ids into keys of the same shape."""
+    """Join float32 logits and their int64 token ids into keys of the same shape.
+
+    A key is an int64 with the logit in its high half and the id's complement in its low half. So keys sort by
+    logit, and among equal logits the lower id ranks higher.
+    """
     bits = (logits + 0.0).view(torch.int32)  # adding 0.0 turns -0.0 into 0.0
     return _reorder_bits(bits).long() << 32 | (_LOW_BITS - ids)
 
 
 def ids_of(keys: Tensor) -> Tensor:
-    """Return the token id that each key holds."""
+    """Return the token id that each int64 key from `pack_keys` holds in its low half."""
     return _LOW_BITS - (keys & _LOW_BITS)
 
 
 def logits_of(keys: Tensor) -> Tensor:
-    """Return the float32 logit that each key holds, or ABSENT_LOGIT for NO_KEY."""
+    """Return the float32 logit in the high half of each key from `pack_keys`, or ABSENT_LOGIT for NO_KEY."""
     bits = (keys >> 32).int()
     logits = _reorder_bits(bits).view(torch.float32)
     return logits.masked_fill(keys == NO_KEY, ABSENT_LOGIT)
@@ -35,8 +39,9 @@ def logits_of(keys: Tensor) -> Tensor:
 def top_keys(logits: Tensor, k: int) -> Tensor:
     """Return the keys of the k largest of each row of `logits` [rows, width], as [rows, k], best first.
 
-    The keys' ids count from 0. Only the k tiles with the largest maxima, and the logits after the last whole
-    tile, can hold the top k. So only those are ranked.
+    A key holds a logit and its column (see `pack_keys`). A tile is 32 consecutive logits. Only the k tiles
+    with the largest maxima, and the logits after the last whole tile, can hold the top k. So only those are
+    ranked, which is faster than ranking the whole row.
     """
     rows, width = logits.shape
     tiles = width // _TILE

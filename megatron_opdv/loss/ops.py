@@ -34,7 +34,7 @@ class Ops:
     """The five operations in PyTorch. They run on any device, and are the reference for the CUDA kernels."""
 
     def scan(self, logits: Tensor, vocab_start: int, token_ids: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """Reduce each row of a shard to what `merge` needs.
+        """Reduce each token's logits, over this rank's shard of the vocabulary, to statistics and a top k.
 
         Args:
             logits: [rows, width].
@@ -49,7 +49,7 @@ class Ops:
         """
         rows, width = logits.shape
         summary = logits.new_zeros(rows, 4)
-        summary[:, ::3] = ABSENT_LOGIT  # the two log-sum-exps, for a shard of width 0
+        summary[:, ::3] = ABSENT_LOGIT  # columns 0 and 3, the log-sum-exps, for a shard of width 0
         keys = token_ids.new_full((rows, k), NO_KEY)
         if not rows or not width:
             return summary, keys
@@ -57,6 +57,7 @@ class Ops:
         columns, is_local = _local_columns(token_ids[:, None], vocab_start, width)
         summary[:, 2:3] = logits.gather(1, columns).where(is_local, 0)
 
+        # Rows go in blocks, so that the two temporaries stay small and are allocated once.
         block_rows = min(rows, _rows_per_block(logits, width))
         scratch = logits.new_empty(2, block_rows, width)
         for start in range(0, rows, block_rows):
@@ -78,7 +79,7 @@ class Ops:
         return summary, keys
 
     def merge(self, summaries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Join the results of `scan` on all shards into results for the whole vocabulary.
+        """Join the results of `scan` on all tensor-parallel shards into results for the whole vocabulary.
 
         Args:
             summaries: [shards, rows, 4].
@@ -91,7 +92,7 @@ class Ops:
         k = keys.shape[2]
         shard_lse, shard_entropy, token_logit, shard_tail = summaries.unbind(2)
         lse = shard_lse.logsumexp(0)
-        log_share = shard_lse.log_softmax(0)
+        log_share = shard_lse.log_softmax(0)  # the log of each shard's share of the probability
         entropy = (log_share.exp() * (shard_entropy - log_share)).sum(0)
         logprob = token_logit.sum(0) - lse
         statistics = torch.stack([lse, entropy, logprob], 1)
@@ -99,6 +100,7 @@ class Ops:
         candidates = keys.transpose(0, 1).flatten(1)
         ranked = candidates.sort(descending=True).values
         ranked_logits = logits_of(ranked)
+        # The tail is every id outside the top k: the candidates that lost, and each shard's own tail.
         tail = torch.cat([ranked_logits[:, k:], shard_tail.T], 1).logsumexp(1, keepdim=True)
         buckets = torch.cat([ranked_logits[:, :k], tail], 1)
         return statistics, ids_of(ranked[:, :k]), buckets
@@ -121,6 +123,7 @@ class Ops:
 
         weight_rows, is_local = _local_columns(ids, vocab_start, len(weight))
         k = ids.shape[1]
+        # Rows go in blocks, as the gathered vectors take k * hidden size elements for each row.
         block_rows = _rows_per_block(hidden, k * hidden.shape[1])
         for start in range(0, len(hidden), block_rows):
             block = slice(start, start + block_rows)
@@ -132,13 +135,15 @@ class Ops:
     def divergence(
         self, student: Tensor, teacher: Tensor, teacher_lse: Tensor | None, weights: Tensor, alpha: float
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Compute the weighted Jensen-Shannon divergence between two sets of buckets, and its gradient.
+        """Compute each token's weighted Jensen-Shannon divergence from the teacher, and its gradient.
+
+        Both distributions are over k + 1 buckets: the student's top k ids, and a "tail" of all other ids.
 
         Args:
             student: The logits of the student's buckets, [rows, k + 1].
             teacher: The same for the teacher. With `teacher_lse` they come without the tail, as [rows, k].
             teacher_lse: The teacher's log-sum-exp over the whole vocabulary, [rows], or None.
-            weights: [rows].
+            weights: Each token's weight in the loss, [rows].
             alpha: The teacher's share of the mixture. 0 means KL(teacher || student), and 1 the reverse.
 
         Returns:
@@ -153,7 +158,7 @@ class Ops:
         log_q[:, -1].clamp_min_(MIN_LOG_TAIL)
         p = log_p.exp()
 
-        terms, slopes = _bucket_terms(p, log_q.exp(), log_q - log_p, alpha)
+        terms, slopes = _bucket_terms(p, log_q.exp(), log_q - log_p, alpha)  # slopes: d loss / d log p
         losses = weights * terms.clamp_min(0).sum(1)
 
         # Back through the softmax. A clamped tail passes no gradient on.
@@ -168,6 +173,9 @@ class Ops:
     ) -> Tensor:
         """Expand the gradient in `terms` to one value a logit. This overwrites `logits`.
 
+        The logits at `terms.ids` get `terms.top_gradients`. Every other logit gets its probability times
+        `terms.tail_scale`. The work is in place, so that the gradient needs no buffer of its own.
+
         Args:
             logits: [rows, width].
             vocab_start: The token id of the first column.
@@ -179,7 +187,8 @@ class Ops:
             The gradient, [rows, width].
         """
         rows, width = logits.shape
-        pop_logits(logits, vocab_start, terms.ids)
+        pop_logits(logits, vocab_start, terms.ids)  # so that their probabilities come out as 0 below
+        # A CPU takes rows in blocks that stay in its cache over the three passes.
         block_rows = rows if logits.is_cuda else _rows_per_block(logits, width)
         for start in range(0, rows, block_rows):
             block = slice(start, start + block_rows)
@@ -201,6 +210,7 @@ def pop_logits(logits: Tensor, vocab_start: int, ids: Tensor) -> Tensor:
         return logits.new_zeros(ids.shape)
     columns, is_local = _local_columns(ids, vocab_start, width)
     popped = logits.gather(1, columns).where(is_local, 0)
+    # Add, and do not assign: another shard's id is clamped to a valid column, which must stay as it is.
     logits.scatter_add_(1, columns, is_local.float() * ABSENT_LOGIT)
     return popped
 

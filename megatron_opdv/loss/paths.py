@@ -15,6 +15,8 @@ from megatron_opdv.loss.products import operand_dtype
 
 
 class _Choice(NamedTuple):
+    """The implementation of the loss's operations for one device: CUDA kernels or PyTorch."""
+
     ops: Ops
     description: str  # what was chosen and why, for the log
 
@@ -25,7 +27,10 @@ def ops_for(device: torch.device) -> Ops:
 
 
 def describe_path(device: torch.device | str) -> str:
-    """Say which path the loss takes on `device`, and why. The first call may build and check the kernels."""
+    """Say whether the loss runs as CUDA kernels or in PyTorch on `device`, and why.
+
+    The first call may build and check the kernels.
+    """
     device = torch.empty(0, device=device).device  # with its index, as the loss will see it
     description = _choose(device).description
     if device.type == "cuda" and operand_dtype(device, torch.bfloat16) != torch.bfloat16:
@@ -77,10 +82,12 @@ def check_kernels(kernels: Ops, device: torch.device) -> None:
 
     teacher = buckets + randn(4, k + 1)
     weights = randn(4).abs()
+    # The arguments end with the teacher's log-sum-exp, the token weights and alpha. First the reverse KL from
+    # whole buckets, and then the JSD from the teacher's top k with its log-sum-exp.
     compare("divergence", buckets, teacher, None, weights, 1.0)
     losses, tail_scale, top_gradients = compare("divergence", buckets, teacher[:, :k], lse + 4, weights, 0.5)
 
-    terms = LossTerms(losses, tail_scale * 64, top_ids, top_gradients * 64)
+    terms = LossTerms(losses, tail_scale * 64, top_ids, top_gradients * 64)  # scaled as for float16
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         hidden = randn(4, 44).to(dtype)
         weight = randn(width, 44).to(dtype)
@@ -95,6 +102,7 @@ def _compare_with_pytorch(
     """Run the operation `name` both ways, and return PyTorch's results. Raise RuntimeError if they differ."""
 
     def run(ops: Ops) -> list[Tensor]:
+        """Run the operation on copies of the arguments, as some operations overwrite theirs."""
         copies = [value.clone() if isinstance(value, Tensor) else value for value in arguments]
         result = getattr(ops, name)(*copies)
         return [result] if isinstance(result, Tensor) else list(result)

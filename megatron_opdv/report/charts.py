@@ -66,11 +66,12 @@ class _Axes:
 
     def x_ticks(self) -> list[float]:
         """Return the round, whole steps that get a label."""
+        # Over fewer than four steps, the ticks would fall between whole steps.
         candidates = round_ticks(self.first_step, max(self.last_step, self.first_step + 4))
         return [step for step in candidates if step % 1 == 0 and self.first_step <= step <= self.last_step]
 
     def steps_of(self, bucket: int) -> tuple[int, int]:
-        """Return the first and the last step of a bucket."""
+        """Return the first and the last step of a bucket: a range of steps that is drawn as one point."""
         first = max(self.first_step, (bucket - 1) * self.bucket_size + 1)
         last = min(self.last_step, bucket * self.bucket_size)
         return first, last
@@ -90,11 +91,12 @@ def format_percent(fraction: float) -> str:
 
 def round_ticks(low: float, high: float) -> list[float]:
     """Return three to seven evenly spaced round numbers that enclose the range."""
-    if high - low < 1e-30:
+    if high - low < 1e-30:  # a range of no width
         high = low + 1
     extent = high - low
     power_of_ten = 10.0 ** math.floor(math.log10(extent / 5))
     spacings = [multiple * power_of_ten for multiple in (1, 2, 5, 10)]
+    # The smallest round spacing that covers the range in five intervals. 5.001 and 1e-9 absorb rounding.
     spacing = next(spacing for spacing in spacings if spacing * 5.001 >= extent)
     first = math.floor(low / spacing + 1e-9)
     last = math.ceil(high / spacing - 1e-9)
@@ -131,6 +133,7 @@ def line_chart(runs: Sequence[Series], format_value: Formatter) -> Chart:
 
 
 def _fit_axes(runs: Sequence[Series]) -> _Axes:
+    """Choose axes that hold every run's (step, value) pairs, and how many steps are drawn as one point."""
     steps = [step for series in runs for step, _ in series]
     values = [value for series in runs for _, value in series]
     last_step = max(1, *steps)
@@ -169,7 +172,10 @@ def _points_and_band(buckets: Sequence[Series], axes: _Axes) -> tuple[list[Point
 
 
 def _tooltips(readings: dict[int, list[tuple[int, str]]], axes: _Axes) -> list[Tooltip]:
-    """Divide the plot's width among the buckets that have readings, halfway between neighbours."""
+    """Return a hover strip for each drawn point. The strips meet halfway between neighbouring points.
+
+    `readings` has, for each bucket of steps, the index and the formatted value of each run.
+    """
     buckets = sorted(readings)
     centres = [axes.x(sum(axes.steps_of(bucket)) / 2) for bucket in buckets]
     midpoints = [(left + right) / 2 for left, right in pairwise(centres)]

@@ -25,7 +25,11 @@ def write_diagnosis(diagnosis: Record, rows: RowSource, output: Path) -> None:
 
 
 def _sections(diagnosis: Record, rows: RowSource) -> list[Section]:
-    """Return the rows to look at: those of each fault, and unanswered ones whose two responses differ."""
+    """Return the page's sections of rows that the user should look at, each with a few cards.
+
+    There is one for each fault of a crop, such as being blank. A last one has the rows with no reference
+    answer whose responses on the image and on the crop disagree.
+    """
     verdict = diagnosis["verdict"]
     crop_view = diagnosis["settings"]["positive_view"]
     records = {record["row"]: record for record in verdict["answers"]}
@@ -45,6 +49,7 @@ def _sections(diagnosis: Record, rows: RowSource) -> list[Section]:
 
 
 def _card(row: Row, record: Record, crop_view: str) -> Card:
+    """Return a row's card, with the model's responses on the full image and on the crop from `record`."""
     replies = [
         Reply("Full image", record["full"], _VERDICTS[record["full_correct"]]),
         Reply("Crop", record["crop"], _VERDICTS[record["crop_correct"]]),

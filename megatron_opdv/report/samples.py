@@ -29,7 +29,7 @@ class Token:
     """One token of a response."""
 
     text: str
-    margin: float | None  # None where the method has no margins
+    margin: float | None  # positive minus negative teacher's log-probability; None if the method has none
 
     @property
     def css_classes(self) -> str:
@@ -93,12 +93,14 @@ def _numbered_folders(parent: Path, prefix: str = "") -> dict[int, Path]:
 
 
 def _read_step(folder: Path) -> list[ShownRow]:
+    """Read the first few sampled rows in one step's folder, without those that are unreadable."""
     row_folders = _numbered_folders(folder)
     rows = [_read_row(row_folders[index]) for index in sorted(row_folders)[:MAX_ROWS]]
     return [row for row in rows if row]
 
 
 def _read_row(folder: Path) -> ShownRow | None:
+    """Read a sampled row's folder: its question, responses and thumbnails. None if it is unreadable."""
     path = folder / "sample.json"
     sample = parse_object(_read_or_empty(path, MAX_SAMPLE_BYTES))
     if sample is None:
@@ -116,6 +118,7 @@ def _read_row(folder: Path) -> ShownRow | None:
 
 
 def _read_views(folder: Path) -> list[tuple[str, str]]:
+    """Return the caption and base64 JPEG of the image that the student and each teacher saw, if stored."""
     views = []
     for name, caption in VIEW_CAPTIONS.items():
         data = _read_or_empty(folder / f"{name}.jpg", MAX_IMAGE_BYTES)
@@ -145,6 +148,7 @@ def _distinct_responses(records: list[Any]) -> list[ShownResponse]:
 
 
 def _tokens(response: Record) -> list[Token]:
+    """Pair a stored response's token texts with their margins. A margin is None if they do not line up."""
     texts = _list_or_empty(response.get("tokens"))
     margins = _list_or_empty(response.get("margins"))
     if len(margins) != len(texts):
@@ -163,6 +167,7 @@ def _read_or_empty(path: Path, max_bytes: int) -> bytes:
 
 
 def _is_whole_jpeg(data: bytes) -> bool:
+    """Whether `data` has both a JPEG's start marker and its end marker."""
     return data.startswith(b"\xff\xd8") and data.endswith(b"\xff\xd9")
 
 
@@ -171,5 +176,6 @@ def _list_or_empty(value: Any) -> list[Any]:
 
 
 def _truncated(value: Any) -> str:
+    """Return a value as text, cut to MAX_CHARACTERS."""
     text = str(value)
     return text if len(text) <= MAX_CHARACTERS else text[:MAX_CHARACTERS] + "…"

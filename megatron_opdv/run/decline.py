@@ -27,7 +27,11 @@ _MEANINGS = {
 
 
 class Change(NamedTuple):
-    """How many rows met one criterion at a run's first check, and how that had changed at a later one."""
+    """How many rows passed one criterion in a run's first answers, and how that had changed at a later step.
+
+    A run answers the same rows at step 0 and later: its held-out rows, and a few training rows (the probe).
+    Each such round is a "check".
+    """
 
     kind: str  # HELD_OUT or PROBE
     criterion: str  # the key of a check's record that says whether its row passed
@@ -50,6 +54,7 @@ class Change(NamedTuple):
         return outcomes_as_bad / 2**changed
 
     def __str__(self) -> str:
+        """Describe the change for the user: how many rows pass now, against how many at the start."""
         meaning = _MEANINGS[self.kind, self.criterion]
         return (
             f"at step {self.step}, {self.after} of {self.rows} {meaning}, against {self.before} at the start"
@@ -57,12 +62,15 @@ class Change(NamedTuple):
 
 
 def check_path(run: Path, kind: str, step: int) -> Path:
-    """Return the file of a run's HELD_OUT or PROBE check after `step`, whether or not it exists."""
+    """Return the file of a run's answers after `step`, whether or not it exists.
+
+    `kind` is HELD_OUT for the held-out rows, or PROBE for the few training rows that are answered too.
+    """
     return run / kind / f"step_{step:06d}.jsonl"
 
 
 def checked_steps(run: Path, kind: str) -> list[int]:
-    """Return the steps at which the run has a HELD_OUT or a PROBE check, ascending."""
+    """Return the steps after which a run stored answers of this `kind` (HELD_OUT or PROBE), ascending."""
     steps = []
     for path in run.glob(f"{kind}/step_[0-9]*.jsonl"):
         digits = path.stem.removeprefix("step_")
@@ -73,6 +81,9 @@ def checked_steps(run: Path, kind: str) -> list[int]:
 
 def find_decline(run: Path, step: int, to_stop: bool = False) -> Change | None:
     """Return the evidence that the model of `step` is clearly worse than at the start, or None.
+
+    A "check" is the run's stored answers at one step, to its held-out rows or to a few training rows (the
+    probe). The evidence is the newest comparison in which clearly fewer rows pass.
 
     Args:
         run: The run folder.
@@ -99,7 +110,8 @@ def find_decline(run: Path, step: int, to_stop: bool = False) -> Change | None:
 def find_lasting_decline(run: Path, step: int) -> Change | None:
     """Return the evidence to stop a run at `step`, or None.
 
-    It takes a decline at two checks in a row, because a model may dip in its first steps and recover.
+    The model must be clearly worse than at the start in two evaluations in a row, because it may dip in its
+    first steps and recover.
     """
     latest = find_decline(run, step, to_stop=True)
     if latest and find_decline(run, latest.step - 1, to_stop=True):
@@ -123,7 +135,7 @@ def refuse_worse_model(load: Path) -> None:
 
 
 def advice(run: Path, step: int) -> str:
-    """Return what to tell the user about a decline at `step`, with the last good checkpoint if any."""
+    """Return what to tell the user whose model has got worse by `step`, and name the last good checkpoint."""
     train_again = "Train again in a new --save with a lower --lr, and check the crops with `opdv diagnose`."
     checked = {*checked_steps(run, HELD_OUT), *checked_steps(run, PROBE)}
     for saved in reversed(folders.saved_steps(run)):
@@ -133,6 +145,7 @@ def advice(run: Path, step: int) -> str:
 
 
 def _held_out_declined(change: Change, to_stop: bool) -> bool:
+    """Whether a fall in held-out accuracy is significant. `to_stop` asks for a smaller p-value."""
     if to_stop:
         return change.p_value <= _SIGNIFICANT_TO_STOP
     # With very few rows no change could be significant, so the loss of half of them counts too.
@@ -141,6 +154,11 @@ def _held_out_declined(change: Change, to_stop: bool) -> bool:
 
 
 def _probe_declined(change: Change, held_out: Change | None) -> bool:
+    """Whether the answers to the probe (a few training rows) have clearly got worse.
+
+    The fall must be significant, and take a third of the rows that passed at first. It does not count if
+    `held_out`, the change on the held-out rows, is a rise and is at least as recent.
+    """
     if held_out and held_out.step >= change.step and held_out.after > held_out.before:
         return False  # true answers to unseen rows outweigh the probe
     lost_a_third = 3 * change.after <= 2 * change.before
@@ -148,7 +166,11 @@ def _probe_declined(change: Change, held_out: Change | None) -> bool:
 
 
 def _latest_change(run: Path, kind: str, criterion: str, step: int) -> Change | None:
-    """Compare the first check of this kind with the last up to `step`. None without two such checks."""
+    """Compare the run's first stored answers of this `kind` with its last ones up to `step`.
+
+    `criterion` is the key of each record that says whether its row passed. The result is None if there are no
+    two such steps, or they share no row.
+    """
     steps = [checked for checked in checked_steps(run, kind) if checked <= step]
     if len(steps) < 2:
         return None
@@ -169,7 +191,7 @@ def _latest_change(run: Path, kind: str, criterion: str, step: int) -> Change | 
 
 
 def _passed_by_row(path: Path, criterion: str) -> dict[int, bool]:
-    """Return whether each row of a check met the criterion. Rows that it does not apply to are left out."""
+    """Return, by row, the boolean `criterion` of each record in a file of answers that has one."""
     passed = {}
     for record in read_records(path):
         if isinstance(record.get(criterion), bool):

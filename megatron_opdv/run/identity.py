@@ -30,6 +30,8 @@ FOR_WEIGHTS = ("hf_model", "vision_encoder", "lora_rank", "lora_alpha", "lora_ta
 def identity(settings: Settings, model: str | None, data: str, template: str, dialect: Dialect) -> Record:
     """Return a run's identity, as its config.json and its checkpoints store it.
 
+    The identity is all that a resume must leave unchanged: some flags, and hashes of the model and the data.
+
     Args:
         settings: Gives the flags that are declared `fixed`.
         model: The fingerprint of --hf-model. A dry run reads no weights, so it gives None.
@@ -52,7 +54,7 @@ def identity(settings: Settings, model: str | None, data: str, template: str, di
 
 
 def changes(stored: Record, current: Record, run: Path, names: Collection[str] = FOR_RESUME) -> list[str]:
-    """Return a phrase for the user about each way in which two identities differ.
+    """Return a phrase for the user about each difference between two runs' fixed flags and content hashes.
 
     Args:
         stored: The identity that a run folder has stored. An imported model's has only `hf_model`.
@@ -74,6 +76,7 @@ def changes(stored: Record, current: Record, run: Path, names: Collection[str] =
 
 
 def _is_same(name: str, stored: Any, current: Any) -> bool:
+    """Whether the stored and the current value of the key `name` in a run's identity count as equal."""
     if name in _FINGERPRINT_CHANGES and current is None:  # a dry run does not know it
         return True
     if name in ("hf_model", "teacher_hf_model"):

@@ -7,7 +7,7 @@ SCALED_TO = "images_scaled_to"  # the key in a run's identity; null if the run s
 
 
 def target_length(settings: Settings, data: str) -> tuple[int | None, bool]:
-    """Return the prompt length that images are scaled to fit, and whether a checkpoint has settled it.
+    """Return the prompt length, in tokens, that images are scaled to fit, and whether a checkpoint set it.
 
     A run that goes on from a checkpoint, on the rows whose fingerprint is `data`, keeps the length that it
     began with, on any GPU. The length is None if it began without scaling.

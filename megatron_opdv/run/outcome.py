@@ -28,8 +28,8 @@ class Decision:
         step: The step that has just ended.
         save: Whether to save a checkpoint now.
         stop: Whether no step follows, as this was the last or the run ends early. See `Outcome.end`.
-        requested_by: What asks the run to stop: a signal's name, the stop file or a flag.
-        decline: The fall in accuracy that makes the run give up.
+        requested_by: What asks the run to stop (a signal's name, the stop file or a flag), or None.
+        decline: The fall in accuracy that makes the run give up, or None.
     """
 
     step: int
@@ -40,12 +40,13 @@ class Decision:
 
 
 class Outcome:
-    """Collects what befalls a run, and decides what follows from it.
+    """Collects a run's signals, errors and skipped steps, and decides when it saves, stops or fails.
 
     Every rank makes every call, and gets the same answers.
     """
 
     def __init__(self, settings: Settings, world: World) -> None:
+        """Start the clock for --exit-duration-in-mins, with no signal, error or skipped step so far."""
         self._settings = settings
         self._world = world
         self._started_at = time.monotonic()
@@ -53,7 +54,7 @@ class Outcome:
         self._signalled_at = self._started_at
         self._failure: OpdvError | None = None  # raised once the step is saved
         self._skipped_in_a_row = 0
-        self._has_unsaved_step = False
+        self._has_unsaved_step = False  # whether the last finished step has no checkpoint
 
     @property
     def failed(self) -> bool:
@@ -119,14 +120,15 @@ class Outcome:
             self._failure = _too_many_skipped(step, empty).for_all_ranks()
 
     def saves_previous_step(self, error: OpdvError, weights_changed: bool) -> bool:
-        """Whether to save the step before the one that has just raised `error`.
+        """Whether to save a checkpoint of the last finished step, when the next one has raised `error`.
 
-        That takes every rank, and weights that are still those of that step.
+        Saving is collective, so every rank must have raised the error. The failed step must also not have
+        changed the weights yet.
         """
         return self._has_unsaved_step and error.on_all_ranks and not weights_changed
 
     def after(self, step: int, decline: Change | None = None, is_best: bool = False) -> Decision:
-        """Decide what follows a step.
+        """Decide whether to save and whether to stop after `step`. Every rank must call this.
 
         Args:
             decline: A fall in accuracy that has lasted long enough to stop the run, if there is one.
@@ -144,7 +146,11 @@ class Outcome:
         return Decision(step, save, stop, requested_by, decline)
 
     def end(self, decision: Decision) -> None:
-        """Raise the error that ends the run, or log why it stops early. Call it once the step is on disk."""
+        """Raise the error that ends the run, or log why it stops early. Call it once the step is on disk.
+
+        `decision.decline` is a clear fall in accuracy. An error that was held back during the step is raised
+        here.
+        """
         step = decision.step
         is_last = step == self._settings.train_iters
         if decision.decline:
@@ -165,7 +171,7 @@ class Outcome:
         log.warning("after the last step: %s", self._failure)
 
     def require_an_update(self, updates: int) -> None:
-        """Raise a RunError if a run that has all its steps applied none of them."""
+        """Raise RunError if a finished run skipped every step. `updates` counts its optimizer updates."""
         if not updates:
             raise RunError(
                 f"no step of the run in {self._settings.save} was applied: each had only bad rows, or a "
@@ -174,6 +180,7 @@ class Outcome:
             ).for_all_ranks()
 
     def _note_signal(self, number: int, _frame: object) -> None:
+        """Remember a signal, so that the run stops after this step. A second Ctrl-C raises at once."""
         now = time.monotonic()
         is_second_ctrl_c = number == signal.SIGINT and self._signal == "SIGINT"
         if is_second_ctrl_c and now > self._signalled_at + _SAME_CTRL_C_SECONDS:

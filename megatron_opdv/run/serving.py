@@ -32,7 +32,7 @@ def prepare_server(
         show: Is called with each line of progress or warning.
         vllm: The vllm program or its environment; see `find_vllm`.
         max_length: The most tokens of prompt and response.
-        lora_rank: The highest rank of the adapters that will be pushed, if any will.
+        lora_rank: The highest rank of the LoRA adapters that the trainer will send it, if any.
         vllm_flags: Further flags of `vllm serve`, which override ours.
         dry_run: Export nothing and download no weights.
 
@@ -59,7 +59,10 @@ def prepare_server(
 
 
 def _model_to_serve(name: str, dry_run: bool, show: Callable[[str], None]) -> HfModel:
-    """Return the named model. A run is served as its export, which is made once for each checkpoint."""
+    """Return the model `name`. For a run folder, that is the Hugging Face export of its last checkpoint.
+
+    The export is made once for each checkpoint, and not in a dry run. `show` gets a line of progress.
+    """
     run = Path(name)
     checkpoint = latest(run) if run.is_dir() else None
     if checkpoint is None:

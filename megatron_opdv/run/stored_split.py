@@ -57,7 +57,7 @@ def stored_row_split(run: Path, identity: Record, rows: RowSet, split: str | Non
         run: Its folder.
         identity: Its identity, from a checkpoint or from its config.
         rows: Those of --data-path.
-        split: The value of --split.
+        split: The value of --split, such as "95,5": the shares of the training and the held-out rows.
     """
     if identity.get("data_path") != rows.fingerprint or not same_shares(identity["split"], split):
         return None
@@ -77,7 +77,7 @@ def same_shares(one: str | None, other: str | None) -> bool:
 
 
 def trained_keys(run: Path, identity: Record, rows: RowSet) -> set[str] | None:
-    """Return the keys of the images that a stored run may have trained on, or None if they are unknown.
+    """Return the hashes of the images that a stored run may have trained on, or None if they are unknown.
 
     A run with no split.json needs its data as it was: either `rows`, or the files that its config names.
 

@@ -79,6 +79,11 @@ def finite_number(value: Any) -> float | None:
 
 
 def _empty_trust_region(recent: Steps) -> str | None:
+    """Return a warning if too few recent response tokens have a non-zero loss weight, and else None.
+
+    Those tokens are the trust region. A token's margin, the positive teacher's log-probability minus the
+    negative teacher's, must be above 0 for it to be in it.
+    """
     # Other methods log a trust fraction too, but only those with margins have a trust region.
     if _mean(recent, "margin_mean") is None:
         return None
@@ -93,6 +98,7 @@ def _empty_trust_region(recent: Steps) -> str | None:
 
 
 def _entropy_collapse(metrics: Steps) -> str | None:
+    """Return a warning if the student's entropy has fallen to a small share of its start, and else None."""
     if len(metrics) < 2 * WINDOW:
         return None
     first = _mean(metrics[:WINDOW], "entropy")
@@ -106,6 +112,7 @@ def _entropy_collapse(metrics: Steps) -> str | None:
 
 
 def _truncated_responses(recent: Steps) -> str | None:
+    """Return a warning if many recent responses were cut at the length limit, and else None."""
     truncated = _mean(recent, "truncated_fraction", at_least=_MIN_STEPS)
     if truncated is None or truncated <= _MAX_TRUNCATED_FRACTION:
         return None
@@ -116,6 +123,7 @@ def _truncated_responses(recent: Steps) -> str | None:
 
 
 def _sampler_drift(recent: Steps) -> str | None:
+    """Return a warning if the sampler's log-probabilities are far from the trainer's, and else None."""
     gap = _mean(recent, "rollout_logprob_gap")
     if gap is None or gap <= _MAX_LOGPROB_GAP:
         return None
@@ -127,6 +135,7 @@ def _sampler_drift(recent: Steps) -> str | None:
 
 
 def _skipped_steps(recent: Steps) -> str | None:
+    """Return a warning if two or more recent steps had a gradient that was not finite, and else None."""
     skipped = 0
     for step in recent:
         # A step whose rows were all bad is skipped too, but not for its gradient. It has no responses.

@@ -70,7 +70,7 @@ def random_responses(lengths: list[int], seed: int) -> list[list[int]]:
     The ids are those of the random models' byte tokens and padding token, so never an image placeholder.
     """
     generator = np.random.default_rng(seed)
-    return [generator.integers(0, 257, length).tolist() for length in lengths]
+    return [generator.integers(0, 257, length).tolist() for length in lengths]  # 256 bytes and the padding
 
 
 def _random_image(size: ImageSize, generator: np.random.Generator) -> Image.Image:

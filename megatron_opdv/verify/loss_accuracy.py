@@ -23,13 +23,13 @@ class Case:
     """One set of random inputs, and the loss to compute on them."""
 
     vocab: int = 1000
-    padding: int = 0  # rows of the weight beyond the vocabulary; more are added until the ranks divide them
+    padding: int = 0  # the LM head's rows beyond the vocabulary; more are added until ranks divide them
     tokens: int = 8
     size: int = 16  # the student's hidden size
     wider: int = 0  # the teacher's hidden size minus the student's
     top_k: int = 100
     alpha: float = 0.5  # the teacher's share in the JSD's mixture
-    rows: str = "plain"  # one of ROWS
+    rows: str = "plain"  # the shape of the logits' distribution: one of ROWS
     dtype: torch.dtype = torch.float32
     loss: str = "jsd"  # or "scored": with the teacher's log-sum-exp and rollout ratios; "sft"; "ppo"
     main_grad: bool = False  # whether the loss adds the weight's gradient to `weight.main_grad`
@@ -63,6 +63,7 @@ def standard_cases() -> list[Case]:
 
 
 def _real_vocabulary_cases() -> list[Case]:
+    """Return a case for each real vocabulary size and each kind of logits, with the dtypes taken in turn."""
     cases = []
     for vocab_index, vocab in enumerate(_REAL_VOCABULARIES):
         for rows_index, rows in enumerate(ROWS):
@@ -81,6 +82,7 @@ def _real_vocabulary_cases() -> list[Case]:
 
 
 def _edge_cases() -> list[Case]:
+    """Return cases at the limits: odd sizes, no tokens, wider teachers, and extreme K and alpha."""
     cases = []
     for dtype in DTYPES:
         for alpha in (0, 0.2, 1):
@@ -97,7 +99,7 @@ def _edge_cases() -> list[Case]:
         Case(wider=9, dtype=torch.bfloat16),
         Case(wider=304, dtype=torch.float16),
     ]
-    for top_k in (1, 1024, 1025):
+    for top_k in (1, 1024, 1025):  # the CUDA kernel takes K up to 1024
         for rows in ("plain", "tied"):
             cases.append(Case(vocab=9000, top_k=top_k, rows=rows))
     cases += [
@@ -108,6 +110,7 @@ def _edge_cases() -> list[Case]:
         Case(rows="peaked", alpha=0),
         Case(rows="peaked", alpha=1),
         Case(loss="sft"),
+        # The widest shard that the CUDA kernel takes, and one that falls back to PyTorch.
         Case(vocab=2**19, tokens=2, size=4),
         Case(vocab=2**19 + 1, tokens=2, size=4),
     ]
@@ -209,7 +212,7 @@ class _Shard:
     def vocabulary(self, whole: Tensor, fill: float) -> Tensor:
         """Pad a [vocabulary, hidden size] tensor with rows of `fill`, and copy this rank's rows."""
         padding = self._case.padding
-        padding += -(self._case.vocab + padding) % self._world_size
+        padding += -(self._case.vocab + padding) % self._world_size  # up to a multiple of the ranks
         padded = torch.cat([whole, whole.new_full((padding, whole.shape[1]), fill)])
         return padded.chunk(self._world_size)[self._rank].clone()
 
@@ -236,6 +239,7 @@ def _float64_results(case: Case, inputs: LossInputs) -> tuple[dict[str, Tensor],
     all_logprobs = logits.log_softmax(1)
     logprobs = all_logprobs.gather(1, ids)[:, 0]
     entropy = -(all_logprobs.exp() * all_logprobs).sum(1)
+    # The older policy differs by a fixed amount from -1 to 1 nats at each token.
     drift = torch.arange(1, case.tokens + 1, device=ids.device).sin()
     old_logprobs = (logprobs.detach() + drift).float()
     ratio = (logprobs - old_logprobs).exp()
@@ -250,7 +254,7 @@ def _float64_results(case: Case, inputs: LossInputs) -> tuple[dict[str, Tensor],
         ranked_ids = logits.detach().argsort(dim=1, descending=True, stable=True)
         losses = token_weights * plain_jsd(logits, teacher_logits, ranked_ids[:, : case.top_k], case.alpha)
     if case.loss == "scored":
-        losses = losses * ratio.detach().clamp_max(2)
+        losses = losses * ratio.detach().clamp_max(2)  # the capped importance weight
         results["teacher lse"] = teacher_logits.logsumexp(1)
         results["teacher logprobs"] = teacher_logits.log_softmax(1).gather(1, ids)[:, 0]
 

@@ -47,7 +47,7 @@ def awkward_case(folder: Path, model: Path) -> Case:
         ("No picture here: what is two and two?", [], []),
         ("<image>Which one?", [(16, 90)], [(48, 17)]),
     ]
-    repeated, one_token = random_responses([6, 1], seed=1)
+    repeated, one_token = random_responses([6, 1], seed=1)  # ids 256 and 258, below, are special tokens
     first_step = {
         0: random_responses([70, 2, 9], seed=0),
         1: [repeated, one_token, repeated, [22, 258]],
