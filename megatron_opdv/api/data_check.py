@@ -13,6 +13,7 @@ from megatron_opdv.config.settings import Settings
 from megatron_opdv.data.check import Fault, scale_to_fit
 from megatron_opdv.data.collection.row_set import RowSet, open_set
 from megatron_opdv.data.prompts import PromptBuilder
+from megatron_opdv.data.sharpness import describe_views, require_sharper_teacher
 from megatron_opdv.data.sheet import contact_sheet
 from megatron_opdv.data.survey import Survey, survey, views_at
 from megatron_opdv.data.views import student_view
@@ -69,6 +70,7 @@ def check_data(
             f"{bad_rows:,} of {len(rows):,} rows in {rows.name} are bad; "
             "correct them, or train with --on-bad-row skip"
         )
+    require_sharper_teacher(row_check, result.checked)
     print(f"{rows.name}: {len(rows):,} good, 0 bad")
 
 
@@ -93,6 +95,8 @@ def _print_summary(rows: RowSet, result: Survey, box_format: str) -> None:
     first_file = rows.files[0].path
     if len(rows.files) > 1 or str(first_file) != str(Path(rows.name)):
         print(f"{len(rows.files):,} file(s), the first {first_file}")
+    if any(row.positive_view == "sharp" for row in result.checked):
+        print(describe_views(result.checked))
     if result.lengths:
         _print_length_table(result.lengths)
     for note, (count, first_row) in result.notes.items():

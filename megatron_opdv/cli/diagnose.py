@@ -36,7 +36,7 @@ def parse(argv: Sequence[str]) -> DiagnoseOptions:
     parser.add_argument(
         "--rollouts-per-prompt", type=int, metavar="N", help=f"default: {defaults.rollouts_per_prompt}"
     )
-    parser.add_argument("--positive-view", help="as in training (default: zoom, or the run's)")
+    parser.add_argument("--positive-view", help="as in training (default: auto, or the run's)")
     parser.add_argument("--negative-view", help="as in training (default: mask, or the run's)")
     parser.add_argument(
         "--layers", type=int, nargs="+", metavar="N", help="from 0 (default: all with softmax attention)"

@@ -101,7 +101,10 @@ class MethodSettings:
         "original", "degrade needs no box: it worsens the image", choices=("original", "degrade"), fixed=True
     )
     positive_view: str = flag(
-        "zoom", "zoom, framed, repeat or original (va-opd, degrade: original)", fixed=True
+        "auto",
+        "zoom, framed, sharp, repeat or original; auto is zoom on a row with a box, and else sharp "
+        "(va-opd, degrade: original)",
+        fixed=True,
     )
     negative_view: str = flag("mask", "mask, blur, prune or none", fixed=True)
     distill_top_k: int = flag(100, "tokens compared one by one; the rest form one tail", fixed=True)

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tqdm import tqdm
@@ -13,7 +13,7 @@ from megatron_opdv.data.boxes import Size, usable_size
 from megatron_opdv.data.images import image_size
 from megatron_opdv.data.prompts import PromptBuilder, PromptShape
 from megatron_opdv.data.types import Row, RowSource, View
-from megatron_opdv.data.views import CROP_VIEWS, NO_ANSWER, NO_ZOOM, positive_sizes
+from megatron_opdv.data.views import CROP_VIEWS, NO_ANSWER, NO_ZOOM, positive_sizes, view_for_row
 from megatron_opdv.errors import RowError, UserError, as_row_error
 
 THREADS = 16  # more than the cores, because they mostly wait for the file system
@@ -28,6 +28,7 @@ class CheckedRow(NamedTuple):
         length: The tokens of the student's prompt; 0 if lengths are not checked.
         shape: The shape of the student's prompt; None if lengths are not checked.
         teacher_shape: The shape of the positive view's prompt, where the row's fields determine it.
+        positive_view: The name of the row's positive view; None if it has no image, or the method takes none.
     """
 
     row_index: int
@@ -35,6 +36,7 @@ class CheckedRow(NamedTuple):
     length: int
     shape: PromptShape | None = None
     teacher_shape: PromptShape | None = None
+    positive_view: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,11 +72,12 @@ class RowCheck:
         sizes = [image_size(source, row.where) for source in row.images]
         for source in row.negative_images:
             image_size(source, row.where)  # raises if the file is missing or is no image
-        teacher_sizes = self._teacher_sizes(row, sizes)
+        view_name = self._view_name(row)
+        teacher_sizes = positive_sizes(view_name, row, sizes)
         if self.needs_answer and row.answer is None:
             raise RowError(f"{row.where}: {NO_ANSWER}")
         if not self.prompts:
-            return CheckedRow(row.index, sizes, length=0)
+            return CheckedRow(row.index, sizes, length=0, positive_view=view_name)
 
         teacher_shape = None
         with as_row_error(row.where):
@@ -85,12 +88,13 @@ class RowCheck:
                 # The teacher's view may have more images, and so more marks.
                 extra_images = len(teacher_sizes) - len(sizes)
                 teacher_view = row.view().with_marks(1 + extra_images, first_only=True)
+                teacher_view = replace(teacher_view, sharp=view_name == "sharp")
                 teacher_prompts = self.teacher_prompts or self.prompts
                 teacher_shape = teacher_prompts.shape(teacher_view, teacher_sizes)
                 self.require_length(teacher_prompts.scaled_length(teacher_shape), teacher=True)
             if self.trains_on_answer:
                 self.prompts.check_answer(row.answer or "")
-        return CheckedRow(row.index, sizes, length, shape, teacher_shape)
+        return CheckedRow(row.index, sizes, length, shape, teacher_shape, view_name)
 
     def scales_images(self, checked: CheckedRow) -> bool:
         """Return whether an image of this row is scaled down to fit, for the student or for the teacher."""
@@ -133,13 +137,13 @@ class RowCheck:
             f"raise that, or {fix}"
         )
 
-    def _teacher_sizes(self, row: Row, sizes: list[Size]) -> list[Size]:
-        """Return the image sizes of the positive view; empty if it has no image or cannot be predicted."""
-        if not row.images:
-            return []
-        if self.positive_view in CROP_VIEWS and not row.teacher_images and row.bbox is None:
+    def _view_name(self, row: Row) -> str | None:
+        """Return the name of the row's positive view, if any. Raises RowError if the row cannot take it."""
+        if not row.images or not self.positive_view:
+            return None
+        if self.positive_view in CROP_VIEWS and not row.has_crop:
             raise RowError(f"{row.where}: {NO_ZOOM}")
-        return positive_sizes(self.positive_view, row, sizes)
+        return view_for_row(self.positive_view, row)
 
 
 def scale_to_fit(
@@ -147,13 +151,18 @@ def scale_to_fit(
 ) -> None:
     """Have both builders scale images down to prompts of `target_length`, unless the user gave a pixel limit.
 
-    --max-pixels turns scaling off for both, and --teacher-max-pixels for the teachers.
+    --max-pixels turns scaling off for both, and --teacher-max-pixels for the teachers. This also sets the
+    resolution of sharp views, which are scaled to fit unless --teacher-max-pixels is given.
     """
-    if settings.max_pixels is not None:
-        return
-    prompts.scale_to(target_length)
+    if settings.max_pixels is None:
+        prompts.scale_to(target_length)
+        if settings.teacher_max_pixels is None:
+            teacher_prompts.scale_to(target_length)
+
+    sharp_length = None
     if settings.teacher_max_pixels is None:
-        teacher_prompts.scale_to(target_length)
+        sharp_length = prompts.target_length or settings.max_prompt_length
+    teacher_prompts.sharpen(prompts, settings.teacher_max_pixels, sharp_length)
 
 
 def check_rows(rows: RowSource, *, needs_zoom: bool, needs_answer: bool) -> list[Fault]:

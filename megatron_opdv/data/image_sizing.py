@@ -2,6 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -65,6 +67,30 @@ class ImageSizing(ABC):
         if not max_pixels:
             return self.kwargs
         return self.kwargs_for(replace(self.limits, max_pixels=max_pixels))
+
+    @property
+    def seen_pixels(self) -> int:
+        """The most pixels of an image that reach the model. That is `max_pixels`, for most processors."""
+        return self.max_pixels
+
+    def sharp_limits(self, max_pixels: int) -> ImageLimits:
+        """Return the limits under which a sharp view keeps up to `max_pixels`, where this processor can."""
+        limits = replace(self.limits, max_pixels=max_pixels)
+        with suppress(UserError):  # a processor of one size takes no limit
+            self.kwargs_for(limits)
+            return limits
+        return self.limits
+
+    def lowest_limit_that_holds(self, sizes: Sequence[Size], floor: int) -> int | None:
+        """Return the lowest round limit from `floor` up that loses no pixel of these images.
+
+        It stops a processor from enlarging small files. None means to keep the run's own limit.
+        """
+        for limit in reversed(self.limits_to_suggest()):
+            kwargs = self.kwargs_with(limit)
+            if limit >= floor and all(self.kept_share(size, kwargs) == 1 for size in sizes):
+                return limit
+        return None
 
     def limits_to_try(self, target_length: int) -> list[int]:
         """Return pixel limits below `max_pixels`, descending, to fit prompts into `target_length` tokens."""
@@ -152,6 +178,15 @@ class AreaSizing(ImageSizing):
         """Return the share of each side that is left once an image is shrunk to the largest area."""
         max_pixels = self._size_setting(kwargs)["longest_edge"]
         return min(1.0, math.sqrt(max_pixels / math.prod(size)))
+
+    def sharp_limits(self, max_pixels: int) -> ImageLimits:
+        """Keep the run's lower limit, so that a small image is enlarged no further than for the student."""
+        min_pixels = min(max_pixels, self._size_setting(self.kwargs)["shortest_edge"])
+        return replace(self.limits, max_pixels=max_pixels, min_pixels=min_pixels)
+
+    def lowest_limit_that_holds(self, sizes: Sequence[Size], floor: int) -> int | None:
+        """Return None, as an upper limit makes this processor enlarge nothing."""
+        return None
 
     def limits_to_try(self, target_length: int) -> list[int]:
         """Return pixel limits that shrink in steps, from just under `target_length` tokens an image."""
@@ -242,11 +277,16 @@ class TileSizing(ImageSizing):
 
     def kept_share(self, size: Size, kwargs: ProcessorKwargs) -> float:
         """Return the share of each side that is left: of the longest side, or of one tile if unsplit."""
-        longest_side = self._size_setting(kwargs)["longest_edge"]
-        if not kwargs.get("do_image_splitting", self.image_processor.do_image_splitting):
-            tile = kwargs.get("max_image_size", self.image_processor.max_image_size)
-            longest_side = min(longest_side, tile["longest_edge"])
-        return min(1.0, longest_side / max(size))
+        return min(1.0, self._seen_side(kwargs) / max(size))
+
+    @property
+    def seen_pixels(self) -> int:
+        """The area of a square with the longest side that reaches the model."""
+        return self._seen_side(self.kwargs) ** 2
+
+    def sharp_limits(self, max_pixels: int) -> ImageLimits:
+        """Allow tiles even under --no-image-splitting: a sharper image needs several."""
+        return replace(self.limits, max_pixels=max_pixels, splitting=True)
 
     def limits_to_try(self, target_length: int) -> list[int]:
         """Return every limit of whole tiles below the run's own, whatever the target length."""
@@ -277,6 +317,14 @@ class TileSizing(ImageSizing):
             raise UserError(
                 f"vLLM cannot shrink this model's tiles: --max-pixels must be {self._tile_side**2} or more"
             )
+
+    def _seen_side(self, kwargs: ProcessorKwargs) -> int:
+        """Return the longest side of an image that reaches the model. Without splitting, that is a tile's."""
+        longest_side = self._size_setting(kwargs)["longest_edge"]
+        if kwargs.get("do_image_splitting", self.image_processor.do_image_splitting):
+            return longest_side
+        tile = kwargs.get("max_image_size", self.image_processor.max_image_size)
+        return min(longest_side, tile["longest_edge"])
 
     @property
     def _shrinks_tiles(self) -> bool:

@@ -1,5 +1,8 @@
 """Turns a view into token ids and pixels with the model's own chat template and processor."""
 
+from __future__ import annotations
+
+import copy
 import hashlib
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,12 +22,15 @@ from megatron_opdv.errors import UserError
 
 type Message = dict[str, Any]  # one turn, as a chat template takes it
 
+SHARP_SCALE = 2  # by default a sharp view has this many times each side of what the student sees
+
 
 class PromptShape(NamedTuple):
     """All that decides a prompt's length."""
 
     text_tokens: int  # without the images' marks
     image_sizes: tuple[Size, ...]  # each image's width and height
+    sharp: bool = False  # as in the view
 
 
 class PromptBuilder:
@@ -59,11 +65,8 @@ class PromptBuilder:
         if not self.processor.chat_template:
             raise UserError(f"--hf-model: {folder} has no chat template. Use an instruction-tuned model.")
 
-        self.sizing = sizing_class(self.processor, limits or ImageLimits())
-        self.processor_kwargs = self.sizing.kwargs  # for images that are not scaled to fit
-        self.target_length: int | None = None  # of a prompt; None if images are never scaled to fit
-        self._pixel_limits: list[int] = []  # those that scaling tries, descending
-        self._image_lengths: dict[tuple[Size, int | None], int] = {}  # by image size and pixel limit
+        self._unlimited_processor = copy.copy(self.processor)  # a sizing may change its processor's settings
+        self._use_sizing(sizing_class(self.processor, limits or ImageLimits()))
 
         self._chat = chat or ChatOptions()
         self.template_kwargs: dict[str, bool] = {}
@@ -73,6 +76,17 @@ class PromptBuilder:
             raise UserError("--enable-thinking has no effect: this model's chat template has no such switch.")
         if any(mark in self._chat.system_prompt for mark in (IMAGE_MARK, *self._placeholders)):
             raise UserError("--system-prompt cannot hold an image's mark. Put that in the rows' questions.")
+
+    def _use_sizing(self, sizing: ImageSizing) -> None:
+        """Resize images as `sizing` does, with no scaling to fit."""
+        self.sizing = sizing
+        self.processor = sizing.processor
+        self.processor_kwargs = sizing.kwargs  # for images that are not scaled to fit
+        self.target_length: int | None = None  # of a prompt; None if images are never scaled to fit
+        self._pixel_limits: list[int] = []  # those that scaling tries, descending
+        self._image_lengths: dict[tuple[Size, int | None], int] = {}  # by image size and pixel limit
+        self._sharp: PromptBuilder | None = None  # builds the sharp views
+        self._student_pixels: int | None = None  # set only in that builder, whose limit never goes below it
 
     @cached_property
     def fingerprint(self) -> str:
@@ -105,7 +119,7 @@ class PromptBuilder:
             if view.images:
                 images = [list(view.images)]
                 kwargs = self.processor_kwargs_for(view)
-            inputs = self.processor(
+            inputs = self._builder_for(view.sharp).processor(
                 text=[text], images=images, return_tensors="pt", add_special_tokens=False, **kwargs
             )
         pixels = {name: inputs[name] for name in self.sizing.pixel_names if name in inputs}
@@ -113,14 +127,19 @@ class PromptBuilder:
 
     def processor_kwargs_for(self, view: View) -> ProcessorKwargs:
         """Return the processor's arguments for this view's images, with any scaling to fit."""
-        if not self._pixel_limits:
+        if not self._pixel_limits and not view.sharp:
             return self.processor_kwargs
-        return self.sizing.kwargs_with(self.pixel_limit(self.shape(view)))
+        return self._kwargs_for_shape(self.shape(view))
 
     def kept_share(self, size: Size, view: View | None = None) -> float:
         """Return about what share of each side of an image is left once it is resized as part of `view`."""
         kwargs = self.processor_kwargs_for(view) if view else self.processor_kwargs
         return self.sizing.kept_share(size, kwargs)
+
+    def kept_shares(self, shape: PromptShape) -> list[float]:
+        """Return `kept_share` for each image of such a prompt."""
+        kwargs = self._kwargs_for_shape(shape)
+        return [self.sizing.kept_share(size, kwargs) for size in shape.image_sizes]
 
     # Their lengths, counted without processing any image.
 
@@ -137,16 +156,59 @@ class PromptBuilder:
         if sizes is None:
             sizes = [image.size for image in view.images]
         tokens_with_marks = len(self.encode(self._render(view)))
-        return PromptShape(tokens_with_marks - len(sizes), tuple(sizes))
+        return PromptShape(tokens_with_marks - len(sizes), tuple(sizes), view.sharp)
 
     def scaled_length(self, shape: PromptShape) -> int:
         """Return the number of tokens of such a prompt as `build` makes it, with any scaling to fit."""
-        return self.length_with(shape, self.pixel_limit(shape))
+        builder = self._builder_for(shape.sharp)
+        return builder.length_with(shape, builder._applied_limit(shape))
 
     def length_with(self, shape: PromptShape, max_pixels: int | None) -> int:
         """Return the tokens of such a prompt under `max_pixels`; with None, under the builder's limits."""
         image_tokens = sum(self._image_length(size, max_pixels) for size in shape.image_sizes)
         return shape.text_tokens + image_tokens
+
+    # Sharp views.
+
+    def sharpen(
+        self, student: PromptBuilder, max_pixels: int | None = None, target_length: int | None = None
+    ) -> None:
+        """Set the resolution of sharp views. A small file gets no more than it takes to hold its pixels.
+
+        Args:
+            student: The student's builder, which may be this one.
+            max_pixels: The most pixels of an image. By default, twice each side of what the student sees.
+            target_length: Sharp prompts with more tokens are scaled down to fit.
+        """
+        student_pixels = student.sizing.seen_pixels
+        sizing_class = type(self.sizing)
+        limits = self.sizing.sharp_limits(max_pixels or SHARP_SCALE**2 * student_pixels)
+        sharp = copy.copy(self)
+        sharp._use_sizing(sizing_class(copy.copy(self._unlimited_processor), limits))
+        sharp._student_pixels = student_pixels
+        sharp.scale_to(target_length)
+        self._sharp = sharp
+
+    def _builder_for(self, sharp: bool) -> PromptBuilder:
+        """Return the builder whose limits apply to a view: this one, unless the view is `sharp`."""
+        if not sharp:
+            return self
+        if self._sharp is None:
+            self.sharpen(self)
+        assert self._sharp
+        return self._sharp
+
+    def _kwargs_for_shape(self, shape: PromptShape) -> ProcessorKwargs:
+        """Return the processor's arguments for the images of such a prompt."""
+        builder = self._builder_for(shape.sharp)
+        return builder.sizing.kwargs_with(builder._applied_limit(shape))
+
+    def _applied_limit(self, shape: PromptShape) -> int | None:
+        """Return the pixel limit that replaces this builder's own for such a prompt, if one does."""
+        limits = [self.pixel_limit(shape)]
+        if self._student_pixels:
+            limits.append(self.sizing.lowest_limit_that_holds(shape.image_sizes, self._student_pixels))
+        return min(filter(None, limits), default=None)
 
     # Scaling to fit.
 
@@ -158,6 +220,8 @@ class PromptBuilder:
         """
         self.target_length = target_length
         self._pixel_limits = self.sizing.limits_to_try(target_length) if target_length else []
+        if target_length and self._sharp and self._sharp.target_length:
+            self._sharp.scale_to(target_length)
 
     def pixel_limit(self, shape: PromptShape) -> int | None:
         """Return the limit to which this prompt's images are scaled down, or None if they are not.

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from megatron_opdv.data.boxes import BOX_FORMATS
 from megatron_opdv.data.dialect import STANDARD, Dialect
-from megatron_opdv.data.records.columns import Columns, plain_name
+from megatron_opdv.data.records.columns import BOX_LIKE_NAME, IMAGE_LIKE_NAME, Columns, plain_name
 from megatron_opdv.data.records.fields import ReadOptions, make_row
 from megatron_opdv.data.sources import Columnar, Records, Selection
 from megatron_opdv.data.sources.hub import hub_answers, is_hub_name
@@ -62,7 +62,10 @@ class Rows:
             record = self._records.read(index)
         except ValueError as error:
             raise RowError(f"{where}: {error}") from None
-        return make_row(record, index, where, self._options)
+        row = make_row(record, index, where, self._options)
+        if row.images and not row.has_crop and self._box_hint:
+            return replace(row, box_hint=self._box_hint)
+        return row
 
     def __iter__(self) -> Iterator[Row]:
         return (self[index] for index in range(len(self)))
@@ -93,6 +96,16 @@ class Rows:
                 if not values.get(name):
                     values[name] = value
         return values
+
+    @cached_property
+    def _box_hint(self) -> str | None:
+        """Advice to pass --column, if an ignored column of the first rows plainly holds boxes."""
+        values = dict(self.sample_values)
+        if isinstance(self._records, Columnar):  # its records leave out the values of ignored columns
+            for name in self.ignored_fields():
+                if BOX_LIKE_NAME.search(name) and not IMAGE_LIKE_NAME.search(name):
+                    values[name] = next(filter(None, self._column_values(name)), None)
+        return self._columns.box_hint(values)
 
     def ignored_fields(self) -> list[str]:
         """Return the names of the columns that are not read, which helps a user to spot a misspelt one."""

@@ -62,12 +62,14 @@ class Survey:
 
     Attributes:
         good: The indices of the good rows.
+        checked: What the row check measured of each of them.
         notes: For each note, the number of rows that it applies to and the location of the first.
         lengths: For each of ROLES, the prompt tokens of every row; empty if no model was given.
         boxes_seem_per_mille: Whether the boxes were read as pixels but seem to be in 0-1000 units.
     """
 
     good: "array[int]" = field(default_factory=lambda: array("Q"))
+    checked: list[CheckedRow] = field(default_factory=list)
     notes: dict[str, tuple[int, str]] = field(default_factory=dict)
     lengths: dict[str, "array[int]"] = field(default_factory=dict)
     boxes_seem_per_mille: bool = False
@@ -130,6 +132,7 @@ def survey(
             continue
         row, checked = outcome
         result.good.append(row.index)
+        result.checked.append(checked)
         for note in _notes(row, checked.sizes, special_tokens):
             result.add_note(note, row)
         if check.scales_images(checked):

@@ -46,6 +46,7 @@ class Row:
         category: A label by which evaluation groups its results.
         source: The file name of the photo or page that the row's image was made from.
         source_key: A key that is equal in all rows made from one photo, or from copies of it.
+        box_hint: In a row with no box, advice to pass --column, if an ignored column seems to hold boxes.
     """
 
     index: int
@@ -62,6 +63,12 @@ class Row:
     category: str | None = None
     source: str | None = None
     source_key: str | None = None
+    box_hint: str | None = None
+
+    @property
+    def has_crop(self) -> bool:
+        """Whether the row says where to zoom in, by a box or by `teacher_images`."""
+        return bool(self.teacher_images) or self.bbox is not None
 
     @property
     def boxes(self) -> tuple[Box, ...]:
@@ -98,6 +105,7 @@ class View:
     Attributes:
         text: The user's last message.
         images: Upright RGB images, in the order of their marks.
+        sharp: Whether the images keep more pixels than the student's; see `PromptBuilder.sharpen`.
         drop_fraction: The share of the visual tokens that is left out after encoding.
         drop_seed: The seed that chooses which visual tokens are left out.
         context: The chat before `text`, which may hold some of the marks. A teacher's view that has
@@ -109,6 +117,7 @@ class View:
     drop_fraction: float = 0.0
     drop_seed: int = 0
     context: tuple[Turn, ...] = ()
+    sharp: bool = False
 
     @property
     def turns(self) -> tuple[Turn, ...]:

@@ -28,7 +28,10 @@ CROP_VIEWS = ("zoom", "framed")  # the positive views that need a box or `teache
 BLUR_SIGMA = 15
 PRUNE_FRACTION = 0.3
 HINT = "\n\nA reference answer is given here:\n{}\n\nStudy it, then answer the question in your own way.\n"
-NO_ZOOM = "there is nothing to zoom in on; give `bbox` or `teacher_images`, or name its column with --column"
+NO_ZOOM = (
+    "there is nothing to zoom in on; give `bbox` or `teacher_images`, name its column with --column, "
+    "or pass --positive-view sharp"
+)
 NO_ANSWER = "this method needs an answer; give `answer`, or use a method that needs none, such as opd-v"
 
 
@@ -124,18 +127,33 @@ def positive_view(name: str, sample: Sample) -> View:
     return _make_usable(view)
 
 
+def view_for_row(name: str, row: Row) -> str:
+    """Return the positive view that a row takes under --positive-view `name`: `auto` is `zoom` or `sharp`.
+
+    Raises:
+        RowError: If the row would take `sharp` only because its boxes are in a column that is not read.
+    """
+    if name != "auto":
+        return name
+    if row.has_crop:
+        return "zoom"
+    if row.box_hint:
+        raise RowError(f"{row.where}: {row.box_hint}; or to train without boxes, pass --positive-view sharp")
+    return "sharp"
+
+
 def positive_sizes(name: str | None, row: Row, sizes: list[Size]) -> list[Size]:
     """Predict the image sizes of a built-in positive view, with no pixel decoded.
 
     Args:
-        name: The value of --positive-view.
+        name: The row's positive view, from `view_for_row`.
         row: The row.
         sizes: The width and height of each of the row's images.
 
     Returns:
         The width and height of each image of the view; empty for a view that is not built in.
     """
-    if name == "original":
+    if name in ("original", "sharp"):
         view_sizes = sizes
     elif name == "repeat":
         view_sizes = sizes + sizes
@@ -167,6 +185,8 @@ def negative_view(name: str, sample: Sample, positive: View, seed: int, step: in
     else:
         rng = random.Random(f"{seed}/{step}/{row.index}")
         view = build(positive, rng).with_context(positive.context)
+    if view.images:  # both teachers see one resolution, or the margin would measure that difference too
+        view = replace(view, sharp=positive.sharp)
     return _make_usable(view)
 
 
@@ -190,6 +210,18 @@ def hint_view(sample: Sample) -> View:
 def pixelated(view: View) -> View:
     """Return the view with each image pixelated. The number of visual tokens stays the same."""
     return _map_images(view, pixelate)
+
+
+@register_positive_view("auto")
+def _auto(sample: Sample) -> View:
+    """Show `zoom` if the row has a box or `teacher_images`, and else `sharp`."""
+    return POSITIVE_VIEWS[view_for_row("auto", sample.row)](sample)
+
+
+@register_positive_view("sharp")
+def _sharp(sample: Sample) -> View:
+    """Show the row's own images, at a higher resolution than the student's."""
+    return replace(sample.row.view(sample.images), sharp=True)
 
 
 @register_positive_view("zoom")

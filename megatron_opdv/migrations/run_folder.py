@@ -11,6 +11,7 @@ from megatron_opdv.storage import RUN_FOLDER, Record, read_records
 
 # The keys that a run's identity has gained, with what held for the runs that lack them.
 _ADDED_IDENTITY_KEYS = {
+    "positive_view": "zoom",  # the default before `auto`
     "teacher_hf_model": "",
     "real_chats": False,  # see migrations/rows.py
     "split_by_content": False,  # see migrations/split.py

@@ -115,6 +115,26 @@ def row_dialect(settings: Settings, data: str) -> Dialect:
     return dialect_of(stored) if stored else STANDARD
 
 
+def with_stored_view(settings: Settings, data: str) -> Settings:
+    """Return the settings with `zoom` in place of the default `auto`, if they continue a run that took that.
+
+    `zoom` was once the default, under which a row with no box is bad. Such a run must go on skipping those.
+
+    Args:
+        settings: The settings of the command at hand.
+        data: The fingerprint of its --data-path.
+    """
+    if settings.positive_view != "auto" or "positive_view" in settings.given:
+        return settings
+    stored = continued_identity(settings, data)
+    metrics = settings.save / "metrics.jsonl"
+    if stored is None and metrics.exists() and metrics.stat().st_size:
+        stored = read_run_config(settings.save).get("identity")
+    if stored and stored.get("positive_view") == "zoom":
+        return replace(settings, positive_view="zoom")
+    return settings
+
+
 def spared_steps(settings: Settings) -> list[int]:
     """Return the steps of the checkpoints that an earlier start meant to keep, and this one must not delete.
 

@@ -115,7 +115,9 @@ class Vision:
         # A pass over several prompts is faster, but one from the cache must not depend on its neighbours,
         # and context ranks cannot tell their shards of it apart by prompt.
         by_prompt = self._cache is not None or (keep and model.dims.context.size > 1)
-        if by_prompt or any(prompt in self._kept for prompt in prompts):
+        # A sharp view's tiles may be larger than a crop's, and tiles of two sizes cannot share a pass.
+        tile_shapes = {prompt.pixels["pixel_values"].shape[2:] for prompt in prompts}
+        if by_prompt or len(tile_shapes) > 1 or any(prompt in self._kept for prompt in prompts):
             return [self._output_for(model, uploaded, prompt, keep) for prompt in prompts]
 
         encoded = self._encode(model, uploaded, prompts)

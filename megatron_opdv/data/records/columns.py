@@ -60,7 +60,12 @@ KNOWN_NAMES = BOX_NAMES.union(
 
 _IMAGE_FOLDER_COLUMN = re.compile(r"(?:(?P<field>.+)_)?file_names?")
 _IMAGE_EXTENSION = re.compile(r"(?i)\.(jpe?g|png|webp|gif|bmp|tiff?|avif|hei[cf])\b")
-_IMAGE_LIKE_NAME = re.compile(r"(?i)im(a?ge?)|pic|photo|file|path")
+IMAGE_LIKE_NAME = re.compile(r"(?i)im(a?ge?)|pic|photo|file|path")
+BOX_LIKE_NAME = re.compile(r"(?i)box|bbx|(?<![a-z])(rect|region|coord|bound|crop|roi)")
+_CROP_LIKE_NAME = re.compile(r"(?i)crop|zoom|teacher")
+_NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
+_BRACKETED_NUMBERS = re.compile(r"[\[(][\[\]()\d\s.,;-]+")
+_SIDE_COLUMNS = {"left", "top", "right", "bottom"}
 
 type Fields = dict[str, Any]  # a record's filled columns, under their names in KNOWN_NAMES
 
@@ -143,11 +148,35 @@ class Columns:
         argument = shlex.quote(f"images={column}")
         return f"if the column {column!r} holds it, pass --column {argument}"
 
+    def box_hint(self, record: Mapping[str, Any]) -> str | None:
+        """Return advice on how to have them read, if ignored columns plainly hold boxes or crops."""
+        ignored = [name for name in record if name and not self.meaning(name)]
+        for name in ignored:
+            field = _field_for_zooming(name, str(record[name])[:500])
+            if field:
+                flag = "--column " + shlex.quote(f"{field}={name}")
+                return f"the column {name!r} is ignored, but seems to say where to zoom; pass {flag}"
+        if _SIDE_COLUMNS.issubset(map(plain_name, ignored)):
+            return "the columns left, top, right and bottom are ignored; name them x1, y1, x2 and y2"
+        return None
+
     def _likely_image_column(self, record: Mapping[str, Any]) -> str | None:
         """Return an ignored column whose value looks like an image's path, or else one whose name does."""
         ignored = [name for name in record if name and not self.meaning(name)]
-        named_like_images = [name for name in ignored if _IMAGE_LIKE_NAME.search(name)]
+        named_like_images = [name for name in ignored if IMAGE_LIKE_NAME.search(name)]
         for name in named_like_images + ignored:
             if _IMAGE_EXTENSION.search(str(record[name])[:500]):
                 return name
         return named_like_images[0] if named_like_images else None
+
+
+def _field_for_zooming(name: str, text: str) -> str | None:
+    """Return "bbox" or "teacher_images" if a column of this name, with this value as text, plainly is one."""
+    if _IMAGE_EXTENSION.search(text):
+        return "teacher_images" if _CROP_LIKE_NAME.search(name) else None
+    numbers = _NUMBER.findall(text)
+    if BOX_LIKE_NAME.search(name) and len(numbers) >= 4:
+        return "bbox"
+    if _BRACKETED_NUMBERS.fullmatch(text) and len(numbers) == 4:
+        return "bbox"
+    return None

@@ -8,18 +8,15 @@ import copy
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AutoModelForImageTextToText
-from transformers.utils import logging
+from transformers import AttentionInterface
 
 from megatron_opdv.data.types import Prompt
 from megatron_opdv.errors import UserError
-from megatron_opdv.models.hub import HfModel
-from megatron_opdv.rollout.protocol import Response
+from megatron_opdv.rollout import hf_decoding
 
 CHUNK_TOKENS = 64  # response tokens whose attention weights, or logits, exist at once
 _IMPLEMENTATION = "opdv_attention_ratio"  # the name under which transformers knows our attention
@@ -60,39 +57,13 @@ def softmax_layers(config: Any, chosen: Collection[int] | None = None) -> list[i
     return sorted(set(chosen))
 
 
-def load_model(folder: Path, device: str, dtype: torch.dtype) -> Any:
-    """Load transformers' own model from a Hugging Face folder, for inference."""
-    logging.disable_progress_bar()
-    model = AutoModelForImageTextToText.from_pretrained(
-        folder, dtype=dtype, use_safetensors=True, trust_remote_code=False
-    )
-    return model.to(device).eval()
+class Prefill(hf_decoding.Prefill):
+    """A prefilled prompt that also scores responses, and measures their attention."""
 
-
-def model_inputs(model: Any, prompt: Prompt) -> dict[str, Tensor]:
-    """Return a prompt as the keyword arguments of transformers' forward pass, with a batch size of 1."""
-    inputs = {"input_ids": prompt.token_ids[None], **prompt.pixels}
-    if hasattr(model.model, "rope_deltas"):
-        # The model keeps the last prompt's M-RoPE offset, and would apply it to a prompt with no image.
-        model.model.rope_deltas = None
-        inputs["mm_token_type_ids"] = (inputs["input_ids"] == model.config.image_token_id).long()
-    return {name: value.to(model.device) for name, value in inputs.items()}
-
-
-class Prefill:
-    """A prompt's KV cache in transformers' model, from which responses are scored and decoded.
-
-    Use it before the model prefills another prompt, as the model keeps only the last one's position offset.
-    """
-
-    @torch.no_grad()
     def __init__(self, model: Any, prompt: Prompt) -> None:
-        inputs = model_inputs(model, prompt)
-        output = model.model(**inputs, use_cache=True)
-        self._model = model
-        self._last_hidden = output.last_hidden_state[0, -1:].clone()  # [1, hidden size]
-        self._cache = output.cache
-        self._is_visual = inputs["input_ids"][0] == model.config.image_token_id  # [prompt tokens]
+        super().__init__(model, prompt)
+        is_visual = prompt.token_ids == model.config.image_token_id
+        self._is_visual = is_visual.to(model.device)  # [prompt tokens]
 
     @torch.no_grad()
     def score(self, responses: Sequence[Sequence[int]], layers: Collection[int]) -> list[ResponseScore]:
@@ -108,22 +79,6 @@ class Prefill:
                 scores[response] = self._score_one(response, layers)
         return [scores[tuple(response)] for response in responses]
 
-    @torch.no_grad()
-    def answer(self, hf_model: HfModel, max_tokens: int) -> Response:
-        """Decode the greedy response. An engine would have to encode the images again to give it."""
-        cache = copy.deepcopy(self._cache)
-        hidden = self._last_hidden
-        ids = []
-        while True:
-            logits = self._model.lm_head(hidden)
-            logits[:, list(hf_model.banned_ids)] = -torch.inf
-            token = logits.argmax(-1)
-            ids.append(int(token))
-            ended = ids[-1] in hf_model.end_ids
-            if ended or len(ids) == max_tokens:
-                return Response(tuple(ids), truncated=not ended)
-            hidden = self._extend(cache, token)
-
     def _score_one(self, response: Sequence[int], layers: Collection[int]) -> ResponseScore:
         ids = torch.tensor(response, device=self._model.device)
         cache = copy.deepcopy(self._cache)  # a recurrent layer's state cannot be wound back
@@ -138,11 +93,6 @@ class Prefill:
             all_logprobs = self._model.lm_head(states).float().log_softmax(-1)
             logprobs.append(all_logprobs.gather(1, tokens[:, None])[:, 0])
         return ResponseScore(torch.cat(logprobs).cpu(), meter.ratio())
-
-    def _extend(self, cache: Any, ids: Tensor) -> Tensor:
-        """Append the tokens `ids` to `cache`, and return their hidden states [tokens, hidden size]."""
-        output = self._model.model(input_ids=ids[None], cache=cache, use_cache=True)
-        return output.last_hidden_state[0]
 
 
 class _AttentionMeter:

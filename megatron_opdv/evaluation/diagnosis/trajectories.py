@@ -10,8 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
+from megatron_opdv.config.settings import Settings
 from megatron_opdv.data import views
+from megatron_opdv.data.check import THREADS, Fault, RowCheck, map_rows
 from megatron_opdv.data.prompts import PromptBuilder
+from megatron_opdv.data.sharpness import require_sharper_teacher
 from megatron_opdv.data.split_names import TRAINING
 from megatron_opdv.data.types import Prompt, Row, RowSource
 from megatron_opdv.errors import RowError, RunError, UserError
@@ -46,13 +49,15 @@ def diagnose_model(options: DiagnoseOptions) -> tuple[Record, RowSource]:
             rows.refuse_without_images(always=True)
     make_output(options.output)
     from megatron_opdv.evaluation.diagnosis import attention  # loads torch, so only after the quick checks
+    from megatron_opdv.rollout import hf_decoding
 
     with loading.open_model(options.hf_model, options.output, options.weights) as model:
         layers = attention.softmax_layers(model.config, options.layers)
         diagnoser = _Diagnoser(model, rows, layers, options)
+        diagnoser.require_sharper_teacher(indices)
         # The engine is closed before transformers' model loads, so the weights are never held twice.
         responses_by_row = diagnoser.sample_responses(indices)
-        scorer = attention.load_model(model.folder, *loading.device_and_dtype())
+        scorer = hf_decoding.load_model(model.folder, *loading.device_and_dtype())
         trajectories = []
         answers = []
         for index, responses in tqdm(responses_by_row.items(), desc="scoring", unit="row", disable=None):
@@ -80,6 +85,22 @@ class _Diagnoser:
         self._options = options
         self._max_prompt_length = loading.max_prompt_length(model, options.max_response_length)
         self._student_builder, self._teacher_builder = _prompt_builders(model, options)
+        teacher_max_pixels = options.setting("teacher_max_pixels")
+        sharp_length = None
+        if not teacher_max_pixels:
+            sharp_length = min(self._max_prompt_length, Settings.max_prompt_length)
+        self._teacher_builder.sharpen(self._student_builder, teacher_max_pixels, sharp_length)
+
+    def require_sharper_teacher(self, indices: Sequence[int]) -> None:
+        """Raise UserError, as training does, if all these rows take a `sharp` view that adds nothing."""
+        check = RowCheck(
+            self._options.setting("positive_view"),
+            prompts=self._student_builder,
+            teacher_prompts=self._teacher_builder,
+            max_prompt_length=self._max_prompt_length,
+        )
+        results = map_rows(check, self._rows, THREADS, only=indices)
+        require_sharper_teacher(check, [result for result in results if not isinstance(result, Fault)])
 
     def sample_responses(self, indices: Sequence[int]) -> dict[int, list[TokenIds]]:
         """Sample responses to the rows at `indices` with the embedded engine. Skipped rows get no entry."""

@@ -112,7 +112,10 @@ def _teacher_view(data: TrainingData, method: Method, sample: Sample) -> View | 
     if not views:
         return None
     view = views[0].with_context(sample.row.context)
-    is_too_long = data.prompts.length(view) > data.longest_prompt
+    longest = data.longest_prompt
+    if not method.settings.servers:  # the embedded sampler is planned for sharp prompts too
+        longest = max(longest, data.longest_sharp_prompt)
+    is_too_long = data.prompts.length(view) > longest
     if is_too_long or view == original_view(sample):
         return None
     return view

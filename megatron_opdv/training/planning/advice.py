@@ -126,7 +126,7 @@ def _teacher_prompts_fit(settings: Settings, data: TrainingData, max_pixels: int
     if settings.teacher_max_pixels:
         return True
     for row in data.schedule.checked.good.values():
-        if not row.teacher_shape:
+        if not row.teacher_shape or row.teacher_shape.sharp:  # a sharp view is scaled to fit all the same
             continue
         if data.teacher_prompts.length_with(row.teacher_shape, max_pixels) > settings.max_prompt_length:
             return False

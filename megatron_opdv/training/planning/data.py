@@ -20,7 +20,7 @@ from megatron_opdv.migrations.run_folder import read_run_config
 from megatron_opdv.models.hub import HfModel, load_prompt_builder
 from megatron_opdv.rollout.replay import ReplayEngine
 from megatron_opdv.run.image_scaling import target_length
-from megatron_opdv.run.start import row_dialect
+from megatron_opdv.run.start import row_dialect, with_stored_view
 from megatron_opdv.training.batches.schedule import CheckedRows, Schedule
 from megatron_opdv.training.planning.held_out import Split, choose_split
 
@@ -61,6 +61,13 @@ class TrainingData:
     def longest_training_prompt(self) -> int:
         """The tokens of the longest prompt of the training rows."""
         return max(self.schedule.checked.lengths.values())
+
+    @property
+    def longest_sharp_prompt(self) -> int:
+        """The tokens of the teacher's longest prompt in the rows whose view is `sharp`; 0 without any."""
+        shapes = {row.teacher_shape for row in self.schedule.checked.good.values()}
+        lengths = [self.teacher_prompts.scaled_length(shape) for shape in shapes if shape and shape.sharp]
+        return max(lengths, default=0)
 
     def shapes(self) -> set[PromptShape]:
         """Return the distinct shapes of the student's prompts, in the rows that have been checked."""
@@ -114,6 +121,7 @@ def open_data(
     dialect = row_dialect(settings, rows.fingerprint)
     if dialect != STANDARD:
         rows = open_set(settings.data_path, *reading, dialect=dialect)
+    settings = with_stored_view(settings, rows.fingerprint)
 
     prompts = load_prompt_builder(source.folder, settings.image_limits, settings.chat)
     if settings.teacher_max_pixels and not teacher_prompts:

@@ -156,7 +156,7 @@ def _state_sizes(workload: Workload, stage: int) -> Sizes:
 
 
 def _activation_bytes(workload: Workload, stage: int) -> float:
-    """The larger of the student's and a frozen teacher's activations, for the fullest pack."""
+    """The larger of the student's and the teacher's activations, for the fullest pack."""
     settings = workload.settings
     context_ranks = settings.layout.context_parallel_size
     pack_tokens = fullest_pack(workload)
@@ -167,9 +167,14 @@ def _activation_bytes(workload: Workload, stage: int) -> float:
     student = workload.student
     patches = _patches(student.family, visual_tokens) / context_ranks
     student_bytes = Activations(student, workload, stage).least_bytes(tokens, patches)
-    teacher = workload.frozen_teacher
-    if not teacher:
+    if not workload.frozen_teacher and not workload.longest_sharp_prompt:
         return student_bytes
+
+    teacher = workload.frozen_teacher or student
+    longest = max(workload.longest_training_prompt, workload.longest_sharp_prompt)
+    teacher_pack_tokens = fullest_pack(replace(workload, longest_training_prompt=longest))
+    tokens = teacher_pack_tokens / context_ranks
+    visual_tokens = max(longest, min(teacher_pack_tokens, settings.max_tokens_per_pack))
     patches = _patches(teacher.family, visual_tokens) / context_ranks
     return max(student_bytes, Activations(teacher, workload, stage).forward_only_bytes(tokens, patches))
 
@@ -190,7 +195,7 @@ def _embedded_sampler_needs(
 ) -> SamplerNeeds:
     """It uses the model's own weights, and context ranks each draw for a share of the prompts."""
     settings = workload.settings
-    longest = workload.longest_prompt
+    longest = max(workload.longest_prompt, workload.longest_sharp_prompt)  # it also answers teachers' views
     prompts = math.ceil(workload.prompts_per_replica / settings.layout.context_parallel_size)
     cache = CacheSize.of(model.family, model.layout)
     group = cache.group(longest, responses, settings.max_response_length)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from megatron_opdv.checkpoint.folders import Checkpoint
 from megatron_opdv.config.settings import Settings
+from megatron_opdv.data.sharpness import require_sharper_teacher
 from megatron_opdv.distributed.world import World, failing_together
 from megatron_opdv.errors import UserError
 from megatron_opdv.gpu import has_gpu, require_bf16
@@ -88,6 +89,7 @@ class Plan:
             needs_sampler=self.needs_sampler,
             longest_prompt=self.data.longest_prompt,
             longest_training_prompt=self.data.longest_training_prompt,
+            longest_sharp_prompt=self.data.longest_sharp_prompt,
         )
 
 
@@ -150,6 +152,9 @@ def _plan(settings: Settings, models: _Models, world: World | None, stack: ExitS
         separation=separation,
     )
     settings = fit_images(plan.workload, data, world)
+    if not models.teacher:  # another model has something to teach even on the student's own view
+        checked = data.schedule.checked
+        require_sharper_teacher(checked.row_check, checked.good.values())
     return replace(plan, settings=settings, identity=run_identity | {SCALED_TO: data.prompts.target_length})
 
 

@@ -1,6 +1,7 @@
 """The text that describes a planned run to its user."""
 
 from megatron_opdv.config.settings import Settings
+from megatron_opdv.data.sharpness import describe_views
 from megatron_opdv.models.trainable import count_elements
 from megatron_opdv.training.planning import footprint
 from megatron_opdv.training.planning.footprint import GIB
@@ -79,6 +80,11 @@ def _data_lines(plan: Plan) -> list[str]:
         f"{rows.name}: {len(rows):,} rows{in_files}, {len(checked.faults)} skipped as bad, "
         f"longest prompt {plan.data.longest_training_prompt:,} tokens"
     ]
+    views = describe_views(checked.good.values())
+    if views and plan.data.longest_sharp_prompt:
+        views += f", in prompts of up to {plan.data.longest_sharp_prompt:,} tokens"
+    if views:
+        lines.append(views)
     left_out = len(rows) - plan.data.schedule.size
     if left_out:
         cause = "The data's own split" if rows.held_out_by_source() else f"--split {settings.split}"

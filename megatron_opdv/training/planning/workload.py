@@ -13,6 +13,9 @@ from megatron_opdv.models.fit import teacher_layout
 from megatron_opdv.models.trainable import Trainable
 from megatron_opdv.training.planning.teacher import TeacherModel
 
+# A sharp prompt has at most this many times the student's tokens: four tiles and an overview, for one tile.
+_MOST_SHARP_RATIO = 5
+
 
 @dataclass(frozen=True)
 class ModelShape:
@@ -44,6 +47,7 @@ class Workload:
         needs_sampler: Whether responses are drawn, for training or for the held-out rows.
         longest_prompt: In tokens, of the training rows and the held-out ones.
         longest_training_prompt: In tokens, of the training rows alone.
+        longest_sharp_prompt: In tokens, of the teacher's sharp views; 0 if there are none.
     """
 
     settings: Settings
@@ -54,6 +58,7 @@ class Workload:
     needs_sampler: bool
     longest_prompt: int
     longest_training_prompt: int
+    longest_sharp_prompt: int = 0
 
     @property
     def student(self) -> ModelShape:
@@ -96,9 +101,13 @@ class Workload:
         return replace(self, settings=replace(self.settings, **changes))
 
     def with_longest_prompt(self, length: int) -> Self:
-        """Return a copy in which no prompt is longer than `length` tokens."""
+        """Return a copy in which no prompt of the student's is longer than `length` tokens."""
+        longest_sharp_prompt = self.longest_sharp_prompt
+        if not self.settings.teacher_max_pixels:
+            longest_sharp_prompt = min(longest_sharp_prompt, _MOST_SHARP_RATIO * length)
         return replace(
             self,
+            longest_sharp_prompt=longest_sharp_prompt,
             longest_prompt=min(length, self.longest_prompt),
             longest_training_prompt=min(length, self.longest_training_prompt),
         )

@@ -16,10 +16,11 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from megatron_opdv.cli import main
 from megatron_opdv.data.types import View
 from megatron_opdv.evaluation import loading
-from megatron_opdv.evaluation.diagnosis import attention, figures
+from megatron_opdv.evaluation.diagnosis import figures
 from megatron_opdv.evaluation.diagnosis.attention import CHUNK_TOKENS, Prefill, softmax_layers
 from megatron_opdv.evaluation.diagnosis.figures import Trajectory, format_diagnosis
 from megatron_opdv.models.hub import find_model, load_prompt_builder
+from megatron_opdv.rollout import hf_decoding
 from tests.evaluation.diagnosis.test_verdict import answers
 
 
@@ -229,7 +230,7 @@ def test_the_command_reports_what_eager_attention_gives_for_the_three_views(
 def test_the_verdict_has_transformers_greedy_responses_and_encodes_no_image_for_them(
     run, tiny_model, family, tmp_path, monkeypatch, capsys
 ):
-    folder, encoded, load_model = tiny_model(family), [], attention.load_model
+    folder, encoded, load_model = tiny_model(family), [], hf_decoding.load_model
 
     def counting(*args):
         model = load_model(*args)
@@ -237,7 +238,7 @@ def test_the_verdict_has_transformers_greedy_responses_and_encodes_no_image_for_
         encoder.register_forward_hook(lambda *_: encoded.append(1))
         return model
 
-    monkeypatch.setattr(attention, "load_model", counting)
+    monkeypatch.setattr(hf_decoding, "load_model", counting)
     (row,) = run(folder)["verdict"]["answers"]
     assert len(encoded) == 3 and capsys.readouterr().out.startswith("Verdict: ")
     model, builder, hub = load(folder), load_prompt_builder(folder), find_model(folder)
@@ -273,7 +274,7 @@ def test_all_rows_are_drawn_and_the_engine_closed_before_the_weights_load_again(
         tiny_model("qwen3_vl"),
         [],
         loading.embedded_engine,
-        attention.load_model,
+        hf_decoding.load_model,
     )
     alone = run(folder)["trajectories"]
 
@@ -287,7 +288,7 @@ def test_all_rows_are_drawn_and_the_engine_closed_before_the_weights_load_again(
         )
 
     monkeypatch.setattr(loading, "embedded_engine", engine)
-    monkeypatch.setattr(attention, "load_model", lambda *args: events.append("loaded") or load_model(*args))
+    monkeypatch.setattr(hf_decoding, "load_model", lambda *args: events.append("loaded") or load_model(*args))
     row = (tmp_path / "d.jsonl").read_text()
     (tmp_path / "many.jsonl").write_text("\n".join([row, row.replace("crop.png", "absent.png"), *[row] * 16]))
     found = run(folder, "--data-path", str(tmp_path / "many.jsonl"), "--on-bad-row", "skip")["trajectories"]
@@ -314,7 +315,8 @@ def test_equal_views_are_no_signal_and_flags_take_effect(run, tiny_model):
         (["--negative-view", "prune"], {}, "cannot drop visual tokens"),
         (["--negative-view", "fog"], {}, "--negative-view fog is unknown"),
         (["--teacher-max-pixels", "1"], {}, "--teacher-max-pixels must be"),
-        ([], {"teacher_images": []}, "line 1: there is nothing to zoom in on"),
+        (["--positive-view", "zoom"], {"teacher_images": []}, "line 1: there is nothing to zoom in on"),
+        ([], {"teacher_images": []}, "has nothing to teach"),
         (["--on-bad-row", "skip"], {"images": ["absent.png"]}, "every row was skipped"),
     ],
 )
