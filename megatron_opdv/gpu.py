@@ -88,4 +88,5 @@ def _why_unusable(driver: str) -> str:
 
 
 def _major(version: str) -> int:
+    """Return the first number of a version, such as 580 of "580.65.06"."""
     return int(version.partition(".")[0])

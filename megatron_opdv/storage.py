@@ -123,6 +123,7 @@ def json_line(record: Record) -> str:
 
 
 def _null_if_not_finite(value: Any) -> Any:
+    """Return a value with each NaN or infinity replaced by None, in nested lists and tuples too."""
     if isinstance(value, list | tuple):
         return [_null_if_not_finite(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):

@@ -83,6 +83,7 @@ def stream_predictions(
     usage = _usage_of(name)
     problem = _problem(options, usage)
     _warn_of_other_marks(usage, box, pictures[0])
+    # Training's limit on the length applies only to training's own question.
     usual_length = usage.max_response_length if problem == usage.prompt else Usage.max_response_length
     greedy = Sampling(n=1, max_tokens=options.max_response_length or usual_length, temperature=0)
     chat = ChatOptions(
@@ -121,7 +122,10 @@ def _usage_of(name: str) -> Usage:
 
 
 def _problem(options: PredictOptions, usage: Usage) -> str:
-    """Return the text to ask, with one image mark. Training's own question keeps its mark where it was."""
+    """Return the question to ask: --prompt, or else that of training, with one `<image>` placeholder.
+
+    If --prompt repeats training's question, the placeholder goes where training had it.
+    """
     if options.prompt is None:
         if usage.prompt and usage.prompt_is_shared:
             return usage.prompt
@@ -149,6 +153,7 @@ def _warn_of_other_marks(usage: Usage, box: Box | None, first: Picture) -> None:
 
 
 def _view(picture: Picture, problem: str, box: Box | None) -> View:
+    """Load a picture, draw the red `box` on it if there is one, and pair it with the question `problem`."""
     image = picture.load()
     if box:
         image = with_red_box(image, box, picture.where)

@@ -88,6 +88,7 @@ def console_logging(rank: int = 0) -> Iterator[None]:
 
 
 def _dry_run(settings: Settings, rank: int) -> None:
+    """Plan the run without training: print its plan, memory and forecast, and check that it would fit."""
     from megatron_opdv.training.planning import budget, forecast, plan, summary
 
     planned = plan.plan_dry_run(settings)
@@ -98,7 +99,7 @@ def _dry_run(settings: Settings, rank: int) -> None:
 
 
 def _write_report(folder: Path) -> None:
-    """Write what is made of a run's records once it stops: how it asks its model, and its report."""
+    """Write report.html into a run folder that has at least one step. A failure is only a warning."""
     from megatron_opdv.inference.usage import store_usage
     from megatron_opdv.report import write_report
 
@@ -111,6 +112,7 @@ def _write_report(folder: Path) -> None:
 
 
 def _read_result(folder: Path) -> TrainResult:
+    """Wait for all ranks, and then read the run's metrics and whether it finished from its folder."""
     import torch.distributed as dist
 
     from megatron_opdv.run.reader import read_runs

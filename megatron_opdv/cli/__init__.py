@@ -47,10 +47,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except MemoryError:
         return show_once(RunError(_OUT_OF_MEMORY))
     except KeyboardInterrupt:
-        return 130
+        return 130  # a shell's status for Ctrl-C: 128 + SIGINT
 
 
 def _parser() -> argparse.ArgumentParser:
+    """Return the parser of the first argument alone, whose --help lists the sub-commands."""
     lines = [f"  {name:10}{command.help}" for name, command in COMMANDS.items()]
     parser = argparse.ArgumentParser(
         prog="opdv",

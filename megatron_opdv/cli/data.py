@@ -31,6 +31,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
+    """Return the parser of `opdv data`. Each sub-command sets `run` to the function that carries it out."""
     parser = argparse.ArgumentParser(prog="opdv data", description="Make, fetch or check a data set.")
     commands = parser.add_subparsers(required=True, dest="command")
 
@@ -54,6 +55,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_check_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of `opdv data check`: its own, and the trainer's that affect rows and prompts."""
     parser.add_argument(
         "paths",
         nargs="+",
@@ -82,6 +84,7 @@ def _add_check_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _demo(args: argparse.Namespace) -> None:
+    """Run `opdv data demo`: write the quickstart's rows and images."""
     from megatron_opdv.data.sets.demo import write_demo
 
     write_demo(args.folder, seed=args.seed)
@@ -89,6 +92,7 @@ def _demo(args: argparse.Namespace) -> None:
 
 
 def _fetch(args: argparse.Namespace) -> None:
+    """Run `opdv data fetch`: download and unpack the paper's training set."""
     from megatron_opdv.data.sets.fetch import DATASET, fetch
 
     rows = fetch(args.folder, args.source or DATASET, keep_archives=args.keep_archives)
@@ -96,6 +100,7 @@ def _fetch(args: argparse.Namespace) -> None:
 
 
 def _check(args: argparse.Namespace) -> None:
+    """Run `opdv data check`, with those of the trainer's flags that the user gave."""
     from megatron_opdv.api.data_check import check_data
 
     trainer_flags = flags_of(Settings)

@@ -60,6 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _make(args: argparse.Namespace) -> None:
+    """Run `opdv data make` with the parsed flags, and print what it made."""
     from megatron_opdv.labelling.make import make_rows
     from megatron_opdv.labelling.options import MakeOptions
 
@@ -88,6 +89,7 @@ def _print_note(note: str) -> None:
 
 
 def _print_summary(made: MadeRows, folder: Path) -> None:
+    """Print what was left out, the notes, and how many rows each file in `folder` has."""
     from megatron_opdv.labelling.output import LEFT_OUT, SHEET, TEST, TRAIN
 
     if made.was_finished:

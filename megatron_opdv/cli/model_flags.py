@@ -23,6 +23,6 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def given_fields(options_class: type[ModelOptions], args: argparse.Namespace) -> dict[str, Any]:
-    """Return those of the flags that the user gave that are fields of `options_class`, by name."""
+    """Return, by name, each flag that the user gave and that is a field of `options_class`."""
     names = {field.name for field in fields(options_class)}
     return {name: value for name, value in given_in(args).items() if name in names}

@@ -10,6 +10,7 @@ from megatron_opdv.run.serving import prepare_server
 
 
 def main(argv: Sequence[str]) -> None:
+    """Replace this process with the vLLM server that `argv` describes. With --dry-run, print its command."""
     args, vllm_flags = _parser().parse_known_args(argv)
     launch = prepare_server(
         args.hf_model,
@@ -28,6 +29,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
+    """Return the parser of the flags that `opdv serve` reads itself. The others go to `vllm serve`."""
     parser = argparse.ArgumentParser(
         prog="opdv serve",
         description="Start a vLLM rollout server. Flags not listed here go to `vllm serve`.",

@@ -24,7 +24,7 @@ _MAX_PROMPT_THREADS = 8
 
 
 def build_prompt(builder: PromptBuilder, view: View, where: str, longest: int) -> Prompt:
-    """Turn a view into token ids and pixels.
+    """Turn a view (a question with the images that the model sees) into token ids and pixels.
 
     Args:
         builder: The model's prompt builder.
@@ -111,6 +111,7 @@ class Answerer:
             yield [pool.submit(self._prepare, row) for row in batch]
 
     def _prepare(self, row: Row) -> Request:
+        """Decode a row's images, and build the request that asks its question about them."""
         prompt = build_prompt(self.builder, original_view(Sample(row)), row.where, self.max_prompt_length)
         if not self.keep_pixels:
             prompt = replace(prompt, pixels={})

@@ -51,6 +51,7 @@ class Score:
         return paired(before, after)
 
     def __str__(self) -> str:
+        """Describe the share of rows that pass before and after, and the change with its interval."""
         change = self.change
         return (
             f"{self.title}: {self.before:.0%} before, {self.after:.0%} after, on {len(self.pairs)} rows: "
@@ -73,12 +74,12 @@ class BeforeAfter:
 
     @property
     def scores(self) -> list[Score]:
-        """Those of the two that there are."""
+        """The accuracy and the agreement, without either that is None."""
         return [score for score in (self.accuracy, self.agreement) if score]
 
     @property
     def gained_by_format(self) -> int | None:
-        """How many rows became right by the form of the response alone; None without answers."""
+        """How many rows became right that were wrong only in format before; None if rows have no answers."""
         if not self.accuracy:
             return None
         fixed = [old for old, new in self.accuracy.pairs if new["correct"] and not old["correct"]]
@@ -99,6 +100,7 @@ def compare_run(run: Path, step: int | None = None) -> BeforeAfter:
 
 
 def _score(criterion: str, pairs: list[tuple[Record, Record]]) -> Score | None:
+    """Return the `criterion` score of the (before, after) records that both have it; None if none do."""
     scored = [(old, new) for old, new in pairs if criterion in old and criterion in new]
     return Score(criterion, scored) if scored else None
 

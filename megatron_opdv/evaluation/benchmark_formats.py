@@ -54,6 +54,7 @@ def _text(record: Record, column: str) -> str:
 
 
 def _parse_vstar(record: Record, style: str) -> Item:
+    """Turn a record of V* Bench into a question. Its text lists the options; `style` has no effect."""
     instruction = "Answer with the option's letter from the given choices directly."
     prompt = _text(record, "text")
     if not prompt.endswith(instruction):
@@ -67,6 +68,7 @@ def _parse_vstar(record: Record, style: str) -> Item:
 
 
 def _parse_zoombench(record: Record, style: str) -> Item:
+    """Turn a record of ZoomBench into an open or a multiple-choice question. `style` has no effect."""
     # The paper's code reads the first pair of columns, and the authors' converter the second.
     if "prompt" in record and "query" not in record:
         prompt = _text(record, "prompt")
@@ -80,6 +82,10 @@ def _parse_zoombench(record: Record, style: str) -> Item:
 
 
 def _parse_hrbench(record: Record, style: str) -> Item:
+    """Turn a record of HR-Bench into a question, worded as by the OPD-V "paper" or by its "authors".
+
+    The benchmark asks each question in several records, with its options in different orders.
+    """
     question = _text(record, "question")
     options = {letter: _text(record, letter) for letter in "ABCD" if _text(record, letter)}
     if style == "paper":
@@ -100,6 +106,7 @@ def _parse_hrbench(record: Record, style: str) -> Item:
 
 
 def _parse_mme(template: str, record: Record, style: str) -> Item:
+    """Turn a record of MME-RealWorld into a question. `template` is its English or Chinese wording."""
     lines = [str(option).strip() for option in record["multi-choice options"] or ()]
     choices = "\n".join(line for line in lines if line)
     category = _text(record, "category")  # such as "Perception/Monitoring"
@@ -113,6 +120,7 @@ def _parse_mme(template: str, record: Record, style: str) -> Item:
 
 
 def _parse_mmstar(record: Record, style: str) -> Item:
+    """Turn a record of MMStar into a question. Its text lists the options, on one line or on several."""
     question = _text(record, "question").replace(" Please answer yes or no.", "")
     inline = _MMSTAR_OPTIONS.search(question)
     if inline:

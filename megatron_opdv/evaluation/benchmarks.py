@@ -159,6 +159,7 @@ def _shard_count(path: Path) -> int:
 
 
 def _not_this_benchmark(path: Path, name: str, reason: str) -> UserError:
+    """Return the error for a file that does not hold the benchmark `name`, for this `reason`."""
     return UserError(
         f"--benchmark {name}: cannot use {path}: {reason}. "
         f"Give the parquet files of {BENCHMARKS[name].repository}."
@@ -216,7 +217,9 @@ def _read_images(path: Path, column: str, wanted: set[int]) -> Iterator[tuple[in
                 start = offsets.stop
                 if wanted.isdisjoint(offsets):
                     continue
-                batches = file.iter_batches(1, row_groups=[group], columns=[column], use_threads=False)
+                batches = file.iter_batches(
+                    batch_size=1, row_groups=[group], columns=[column], use_threads=False
+                )
                 for offset, batch in zip(offsets, batches, strict=True):
                     if offset in wanted:
                         cell = batch[0][0].as_py()

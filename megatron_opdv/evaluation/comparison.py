@@ -91,7 +91,11 @@ def _evaluate(
 
 
 def _grade(question_set: QuestionSet, journal: Journal, judge: Judge | None) -> Graded:
-    """Grade a journal's responses by the rule and the judge, store the verdicts in it, and close it."""
+    """Grade the stored responses to a question set, write the verdicts into their journal, and close it.
+
+    The scoring rule goes first. The LLM `judge`, if there is one, gets the responses that the rule cannot
+    read, and the open answers that it calls wrong.
+    """
     answered = [question for question in question_set.questions if question.row in journal.records]
     responses = {}
     verdicts = {}
@@ -117,7 +121,7 @@ def _grade(question_set: QuestionSet, journal: Journal, judge: Judge | None) -> 
 
 
 def _unread_responses(sets: Sequence[QuestionSet], graded_sets: Sequence[Graded]) -> list[Record]:
-    """Return the entries of one model's unread.json."""
+    """Return the entries of one model's unread.json: the responses that give no single clear answer."""
     entries = []
     for question_set, graded in zip(sets, graded_sets, strict=True):
         for record in graded.unread(question_set.questions):

@@ -53,13 +53,16 @@ def held_out_rows(rows: RowSet, split: str, models: Sequence[str], runs: Sequenc
 
 
 def _held_out_indices(rows: RowSet, split: str, checkpoints: Iterable[Checkpoint]) -> list[int]:
-    """Return the rows that `split` holds out. The first run that stored this split of them decides."""
+    """Return the indices of the rows that --split holds out.
+
+    If one of the checkpoints' runs has split these same rows by these shares, the first such split is used.
+    """
     for checkpoint in checkpoints:
-        sides = stored_row_split(checkpoint.path.parent, checkpoint.identity, rows, split)
-        if sides:
-            return sides.held_out.tolist()
-    sides = divide_rows(rows, split, lambda: row_keys(rows, range(len(rows))))
-    return sides.held_out.tolist()
+        row_split = stored_row_split(checkpoint.path.parent, checkpoint.identity, rows, split)
+        if row_split:
+            return row_split.held_out.tolist()
+    row_split = divide_rows(rows, split, lambda: row_keys(rows, range(len(rows))))
+    return row_split.held_out.tolist()
 
 
 def _refuse_export_of_other_split(name: str, split: str) -> None:

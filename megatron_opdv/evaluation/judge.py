@@ -34,6 +34,7 @@ class _RequestError(RunError):
     """A request to the judge failed. `transient` says whether a retry may succeed."""
 
     def __init__(self, problem: str, transient: bool = True) -> None:
+        """Build the user's message from `problem`, a phrase that follows "--judge-url"."""
         super().__init__(
             f"--judge-url {problem}. Check the address (such as http://host:8000/v1), --judge-model and "
             f"{KEY_VARIABLE}; the same command goes on from here."

@@ -47,7 +47,7 @@ def image_limits_for(name: str, given: ImageLimits) -> ImageLimits:
 
 
 def chat_options_for(name: str, given: ChatOptions) -> ChatOptions:
-    """Return the `given` options, with each that is not set as the run `name` was trained."""
+    """Return the `given` chat options. Each one that is not set is taken from the run `name`."""
     overrides = {key: value for key, value in vars(given).items() if value}
     return ChatOptions.of(run_settings(name) | overrides)
 

@@ -28,8 +28,8 @@ READING_FLAGS = ("box_format", "box_padding", "on_bad_row")
 class ModelOptions:
     """The options that both commands have: how rows are read, and how a model is asked.
 
-    From `box_format` on they are the trainer's flags. One that is not set is as the run was trained, if a
-    run is named, so read them through the methods.
+    The fields from `box_format` on are the trainer's flags. If one is not set and --hf-model names a run, the
+    run's own value applies. So read them through the methods, which look that up.
     """
 
     weights: str | None = None  # of a run, one of WEIGHTS; by default the student's
@@ -45,6 +45,7 @@ class ModelOptions:
     enable_thinking: bool = False
 
     def __post_init__(self) -> None:
+        """Raise UserError if an option that both commands have is wrong, or has no effect."""
         runs = self.runs  # refuses a run with no checkpoint now, before a benchmark is downloaded
         if self.weights:
             _require_choice("weights", self.weights, WEIGHTS)
@@ -66,6 +67,7 @@ class ModelOptions:
 
     @cached_property
     def _first_run_settings(self) -> Mapping[str, Any]:
+        """The training flags of the first run among the models, or none if no model is a run."""
         # All models answer the same rows, so those are read as the first run read its own.
         return loading.run_settings(self.runs[0]) if self.runs else {}
 
@@ -86,7 +88,8 @@ class ModelOptions:
     def prompt_options(self, name: str) -> tuple[ImageLimits, ChatOptions]:
         """Return the image limits and chat options with which the model `name` is asked.
 
-        What is not given comes from the model's run. A model that is compared with a run is asked as that is.
+        Options that the user did not give come from the model's run. A model that is no run takes those of
+        the first run that it is compared with, so that both get the same prompts.
         """
         if self.runs and name not in self.runs:
             name = self.runs[0]
@@ -127,6 +130,7 @@ class EvalOptions(ModelOptions):
     load_in_4bit: bool = False  # hold each model's blocks in 4 bits, and leave a run's adapters unmerged
 
     def __post_init__(self) -> None:
+        """Raise UserError if an option of `opdv eval` is wrong, or does not fit the others."""
         if bool(self.judge_url) != bool(self.judge_model):
             raise UserError("--judge-url and --judge-model go together")
         super().__post_init__()

@@ -34,6 +34,7 @@ def _encode(content: Record, indent: int | None = None) -> bytes:
 
 
 def _replace_file(path: Path, data: bytes) -> None:
+    """Replace a file with the UTF-8 `data` atomically, and raise RunError if that fails."""
     try:
         write_whole(path, data.decode())
     except OSError as error:
@@ -51,6 +52,10 @@ class Journal:
     """
 
     def __init__(self, path: Path, file: BinaryIO, fields: dict[str, type]) -> None:
+        """Read the stored records of `path`, which is open as `file`, and cut off an incomplete last line.
+
+        `fields` has the keys that every record needs, with their types. A line without them is a UserError.
+        """
         self.path = path
         self.records: dict[int, Record] = {}
         self._file = file

@@ -116,8 +116,8 @@ def from_rows(
         title=f"{path.name}, held out" if held_out else path.name,
         suite="files",
         questions=questions,
-        # File sizes notice images that are replaced under the same names. The contexts keep responses from
-        # being reused if they were given with a row's earlier turns in another form.
+        # The file sizes change the hash when an image is replaced under the same name. The contexts, which
+        # are the rows' earlier chat turns, change it when those turns are read in another way.
         fingerprint=digest([rows.fingerprint, image_file_sizes, *context_digests]),
         read=lambda wanted: (rows[question.row] for question in wanted),
         bad_rows=len(indices) - len(questions),

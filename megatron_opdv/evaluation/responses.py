@@ -100,7 +100,7 @@ class Responder:
             self._engine = None
 
     def _identity(self) -> Record:
-        """Return all that decides a response, as settings.json stores it."""
+        """Return every setting and hash that a response depends on, as settings.json stores them."""
         processor = self._builder.processor
         chat = {key: value for key, value in asdict(self._chat).items() if value}
         identity = {
@@ -119,6 +119,7 @@ class Responder:
         return identity
 
     def _folder_of(self, identity: Record) -> Path:
+        """Return the folder for responses under these settings: the model's name, and a hash of them."""
         model_name = file_name(Path(self._name).resolve().name)
         return self._options.output / f"{model_name}-{digest([identity])[:8]}"
 
@@ -135,6 +136,7 @@ class Responder:
         return self._engine
 
     def _start_engine(self, prompt: Prompt) -> Engine:
+        """Connect to the vLLM servers and check them with `prompt`, or else load the embedded engine."""
         options = self._options
         if options.servers:
             return self._connect(options.servers, prompt)
@@ -143,14 +145,17 @@ class Responder:
         return loading.embedded_engine(self._model)
 
     def _connect(self, servers: ServerOptions, prompt: Prompt) -> Engine:
-        """Check the vLLM servers, push the weights if a run is named, and return their client."""
+        """Check the vLLM servers with `prompt`, and return their client.
+
+        If any --hf-model is a run folder, this model's weights are uploaded ("pushed") to the servers first.
+        """
         from megatron_opdv.rollout.vllm.engine import VllmEngine
 
         # Check the servers' length limit now, not hours later at the first large image.
         prompt_length = longest_prompt_in(self._sets, self._builder, self._answerer.max_prompt_length)
         sequence_length = prompt_length + self._options.max_response_length
 
-        # A run's servers were started on its base model. Once a run is named, every model is pushed.
+        # The servers hold a run's base model, or the last upload. So with a run, every model is uploaded.
         push = bool(self._options.runs) and servers.push != "off"
         if push:
             base_name = loading.run_settings(self._name).get("hf_model", self._model.name)
@@ -159,7 +164,7 @@ class Responder:
             engine = VllmEngine(servers, self._model, self._builder)
         engine.check(prompt, sequence_length)
         if push:
-            engine.update_weights(_read_tensors(self._model), 0)
+            engine.update_weights(_read_tensors(self._model), version=0)
         return engine
 
 

@@ -57,6 +57,7 @@ class _Bootstrap:
     """
 
     def __init__(self, rows: Sequence[int]) -> None:
+        """Draw the resamples, from a fixed seed. `rows` has the data row of each response."""
         _, self._row_of_response = np.unique(rows, return_inverse=True)
         num_rows = self._row_of_response.max() + 1
         draws = np.random.default_rng(0).multinomial(num_rows, np.full(num_rows, 1 / num_rows), RESAMPLES)
@@ -114,6 +115,9 @@ def _estimate(means: np.ndarray) -> Record | None:
 def diagnose(trajectories: Sequence[Trajectory], answers: Sequence[Answers], bins: int = 5) -> Record:
     """Compute the figures, findings and verdict that diagnosis.json holds.
 
+    A response's margin is the positive teacher's mean log-probability minus the negative teacher's. Its
+    attention ratio is its attention on image tokens over that on all other tokens.
+
     Args:
         trajectories: Every sampled response of every row.
         answers: Each row's greedy responses.
@@ -121,6 +125,7 @@ def diagnose(trajectories: Sequence[Trajectory], answers: Sequence[Answers], bin
     """
 
     def column(field: str) -> np.ndarray:
+        """Return one field of every trajectory, as an array [responses]."""
         return np.array([getattr(trajectory, field) for trajectory in trajectories])
 
     rows = [trajectory.row for trajectory in trajectories]
@@ -172,7 +177,7 @@ def _equal_bins(values: np.ndarray, bins: int) -> list[np.ndarray]:
 
 
 def _has_signal(figures: Record) -> bool:
-    """Return whether the two teachers differ enough for OPD-V to give tokens any weight."""
+    """Return whether the two teachers differ enough that OPD-V gives some tokens a non-zero loss weight."""
     enough_tokens = figures["trust_fraction"]["value"] >= _MIN_TRUST_FRACTION
     return enough_tokens and figures["weight"]["value"] >= _MIN_WEIGHT
 
@@ -222,7 +227,7 @@ def _finding_on_ratios(ratios: Mapping[str, Record]) -> str:
 
 
 def margin_span(interval: Mapping[str, Any], style: str) -> str:
-    """Return the label of one of a diagnosis's `intervals`, such as "+0.10 to +0.25", in a number format."""
+    """Return the label of one bin of margins, such as "+0.10 to +0.25". `style` is a format like "+.2f"."""
     ends = format_ends(interval["from"], interval["to"], style)
     if ends is None:
         return format(interval["from"], style)

@@ -57,6 +57,8 @@ class Answers:
 
 
 class _Decision(NamedTuple):
+    """Whether zooming helps, with the two sentences that tell the user."""
+
     helps: bool | None  # whether zooming helps; None if that is not known
     headline: str
     reason: str  # with what to do next
@@ -64,7 +66,7 @@ class _Decision(NamedTuple):
 
 def is_blank(image: Image) -> bool:
     """Return whether an RGB image is one colour, but for a scanner's grain and a few specks."""
-    small = image.reduce((max(1, image.width // 512), max(1, image.height // 512)))
+    small = image.reduce((max(1, image.width // 512), max(1, image.height // 512)))  # averages out the grain
     pixels = np.asarray(small, np.int16).reshape(-1, 3)
     distances = np.abs(pixels - np.median(pixels, axis=0)).max(axis=1)
     stands_out = distances > BLANK_LEVELS
@@ -81,7 +83,7 @@ def give_verdict(rows: Sequence[Answers], has_signal: bool = True) -> Record:
     figures = _figures(rows)
     helps, headline, reason = _decide(figures, rows)
     anything_to_learn = helps if has_signal else False
-    if helps is not False and not has_signal:
+    if helps is not False and not has_signal:  # `helps` may be None, for not known
         reason = "The two teachers score the responses alike, so no token has weight; see --negative-view."
     summary = _describe_figures(figures, rows)
     summary.append(f"{_ANYTHING_TO_LEARN[anything_to_learn]} {reason}")
