@@ -39,6 +39,8 @@ def import_model(name: str, folder: Path) -> None:
 
     parts = {}
     for rule in family.rules(1).values():
+        if rule.role == "constant":  # the copy of the model has it
+            continue
         for part in rule.parts:
             parts[part.name] = part  # tied weights name one part twice
     blocks = (("student", _read_whole(source, part)) for part in parts.values())

@@ -89,7 +89,7 @@ def run_head(
             entropy[chunk] = scan.entropy
             if not takes_gradients:
                 continue
-            gradient = shard.ops.write_gradient(logits, shard.vocab_start, scan.lse, terms, dtype)
+            gradient = _product_gradient(shard, logits, scan, terms, dtype)
             if state_grad is not None:
                 add_hidden_gradient(state_grad[chunk], gradient, shard.weight, 1 / loss_scale)
             if weight_grad is not None:
@@ -104,6 +104,15 @@ def run_head(
     if token_ids is None:
         logprobs = logprobs[:0]
     return HeadOutput(loss, rows, logprobs, entropy)
+
+
+def _product_gradient(
+    shard: VocabShard, logits: Tensor, scan: Scan, terms: LossTerms, dtype: torch.dtype
+) -> Tensor:
+    """The gradient of a chunk's logits before any cap, [rows, width] in `dtype`. It overwrites `logits`."""
+    slopes = shard.cap_slopes(logits)
+    gradient = shard.ops.write_gradient(logits, shard.vocab_start, scan.lse, terms, dtype)
+    return gradient if slopes is None else gradient.mul_(slopes)
 
 
 def _float16_loss_scale(weights: Tensor) -> float:

@@ -14,6 +14,7 @@ from torch.distributed import ProcessGroup
 from megatron_opdv.loss.head import HeadOutput, run_head
 from megatron_opdv.loss.ops import LossTerms, pop_logits
 from megatron_opdv.loss.paths import ops_for
+from megatron_opdv.loss.products import cap_logits_
 from megatron_opdv.loss.shard import Scan, VocabShard
 
 MAX_ROLLOUT_RATIO = 2.0  # caps the importance weight of a token that another policy sampled
@@ -75,6 +76,7 @@ def score_tokens(
     vocab_size: int | None = None,
     group: ProcessGroup | None = None,
     sequence_parallel: bool = False,
+    logit_cap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Compute the log-probabilities of `token_ids`, with no gradient.
 
@@ -85,11 +87,12 @@ def score_tokens(
         vocab_size: The true size of the vocabulary, where V is padded.
         group: The tensor-parallel group, where the weight is sharded.
         sequence_parallel: Whether `hidden` is only this rank's equal part of the tokens.
+        logit_cap: If set, each logit becomes cap * tanh(logit / cap).
 
     Returns:
         The log-sum-exp of each token's logits, and the token's log-probability. Both are float32 [T].
     """
-    shard = VocabShard(weight, vocab_size, group, ops_for(weight.device))
+    shard = VocabShard(weight, vocab_size, group, ops_for(weight.device), logit_cap)
     tokens = token_ids.numel()
     _check_per_token(tokens, weight.device, token_ids=token_ids)
     token_ids = shard.checked_ids(token_ids)
@@ -115,6 +118,8 @@ def distill(
     *,
     token_ids: Tensor | None = None,
     teacher_lse: Tensor | None = None,
+    teacher_logit_cap: float | None = None,
+    teacher_coefficients: Tensor | None = None,
     rollout_logprobs: Tensor | None = None,
     top_k: int = 100,
     alpha: float = 0.5,
@@ -122,6 +127,7 @@ def distill(
     group: ProcessGroup | None = None,
     accumulate_main_grad: bool = False,
     sequence_parallel: bool = False,
+    logit_cap: float | None = None,
 ) -> HeadOutput:
     """Compute the divergence of `topk_jsd`, which describes the shared arguments, with a trainer's options.
 
@@ -129,12 +135,16 @@ def distill(
         token_ids: [T]. If given, their log-probabilities under the student are returned.
         teacher_lse: The teacher's log-sum-exp from `score_tokens`, [T]. With it, the teacher costs K dot
             products a token, and not a whole row of logits.
+        teacher_logit_cap: The teacher's `logit_cap`.
+        teacher_coefficients: [T, views]. With them `teacher_hidden` is [T, views, H'], and the teacher's
+            logits are the sum of each view's capped logits times its coefficient.
         rollout_logprobs: The sampling policy's log-probabilities of `token_ids`, [T]. With them, each weight
             is multiplied by the student's probability over that policy's, detached and capped.
         accumulate_main_grad: Whether to add the weight's gradient to its `main_grad` during this call. The
             loss must then reach `backward` unscaled.
         sequence_parallel: Whether `student_hidden` is only this rank's equal part of the tokens.
             `teacher_hidden` may then be split or whole.
+        logit_cap: If set, each of the student's logits becomes cap * tanh(logit / cap).
 
     Returns:
         The loss, with the student's log-probabilities and entropy at the tokens whose weight is not zero.
@@ -145,11 +155,13 @@ def distill(
         raise ValueError(f"alpha must be from 0 to 1, not {alpha}")
     if rollout_logprobs is not None and token_ids is None:
         raise ValueError("rollout_logprobs needs token_ids")
+    if teacher_coefficients is not None and teacher_lse is not None:
+        raise ValueError("teacher_lse cannot be used with teacher_coefficients")
 
     device = student_weight.device
     ops = ops_for(device)
-    student = VocabShard(student_weight, vocab_size, group, ops)
-    teacher = VocabShard(teacher_weight, vocab_size, group, ops)
+    student = VocabShard(student_weight, vocab_size, group, ops, logit_cap)
+    teacher = VocabShard(teacher_weight, vocab_size, group, ops, teacher_logit_cap)
     same_rows = student.vocab_size == teacher.vocab_size and student.vocab_start == teacher.vocab_start
     if not same_rows or teacher_weight.device != device:
         raise ValueError(
@@ -167,7 +179,8 @@ def distill(
         rollout_logprobs=rollout_logprobs,
     )
     teacher_is_split = sequence_parallel and len(teacher_hidden) != tokens
-    teacher_states = teacher.gather_hidden("the teacher's hidden", teacher_hidden, tokens, teacher_is_split)
+    views = (teacher_hidden,) if teacher_coefficients is None else teacher_hidden.unbind(1)
+    states = [teacher.gather_hidden("the teacher's hidden", view, tokens, teacher_is_split) for view in views]
 
     def objective(rows: Tensor, ids: Tensor, weights: Tensor, scan: Scan) -> LossTerms:
         if rollout_logprobs is not None:
@@ -176,11 +189,12 @@ def distill(
 
         if teacher_lse is None:
             lse = None
-            buckets = _teacher_buckets(teacher, teacher_states[rows], ids, scan.top_ids)
+            logits = _teacher_logits(teacher, states, teacher_coefficients, rows)
+            buckets = _teacher_buckets(teacher, logits, ids, scan.top_ids)
         else:
             lse = teacher_lse[rows].float()
-            local_logits = ops.dot(teacher_states[rows], teacher.weight, teacher.vocab_start, scan.top_ids)
-            buckets = teacher.all_reduce_sum(local_logits)
+            local_logits = ops.dot(states[0][rows], teacher.weight, teacher.vocab_start, scan.top_ids)
+            buckets = cap_logits_(teacher.all_reduce_sum(local_logits), teacher_logit_cap)
         losses, tail_scale, top_gradients = ops.divergence(scan.buckets, buckets, lse, weights, alpha)
         return LossTerms(losses, tail_scale, scan.top_ids, top_gradients)
 
@@ -209,10 +223,11 @@ def policy_loss(
     group: ProcessGroup | None = None,
     accumulate_main_grad: bool = False,
     sequence_parallel: bool = False,
+    logit_cap: float | None = None,
 ) -> HeadOutput:
     """Compute the weighted cross-entropy of `token_ids` or, with `clip`, PPO's clipped surrogate.
 
-    The last four arguments are those of `distill`.
+    The last five arguments are those of `distill`.
 
     Args:
         hidden: [T, H].
@@ -229,7 +244,7 @@ def policy_loss(
         raise ValueError("old_logprobs has no effect without clip")
     if clip is not None and min(clip) < 0:
         raise ValueError(f"clip holds two distances from 1, such as (0.2, 0.28), not {clip}")
-    shard = VocabShard(weight, vocab_size, group, ops_for(weight.device))
+    shard = VocabShard(weight, vocab_size, group, ops_for(weight.device), logit_cap)
     _check_per_token(
         token_weights.numel(),
         weight.device,
@@ -267,9 +282,21 @@ def policy_loss(
     )
 
 
-def _teacher_buckets(teacher: VocabShard, states: Tensor, token_ids: Tensor, top_ids: Tensor) -> Tensor:
+def _teacher_logits(
+    teacher: VocabShard, states: list[Tensor], coefficients: Tensor | None, rows: Tensor
+) -> Tensor:
+    """The teacher's logits [rows, width] of the tokens at `rows`, from each view's `states` [T, H']."""
+    logits = teacher.logits(states[0][rows])
+    if coefficients is None:
+        return logits
+    mixed = logits * coefficients[rows, 0, None]
+    for view in range(1, len(states)):
+        mixed.addcmul_(teacher.logits(states[view][rows]), coefficients[rows, view, None])
+    return mixed
+
+
+def _teacher_buckets(teacher: VocabShard, logits: Tensor, token_ids: Tensor, top_ids: Tensor) -> Tensor:
     """The teacher's logits at `top_ids` [rows, k], then the log-sum-exp of all its others: [rows, k + 1]."""
-    logits = teacher.logits(states)
     top_logits = teacher.all_reduce_sum(pop_logits(logits, teacher.vocab_start, top_ids))
     tail = teacher.scan(logits, token_ids).lse  # the top logits have just been removed
     return torch.cat([top_logits, tail[:, None]], 1)

@@ -39,6 +39,13 @@ def write_logits(out: Tensor, hidden: Tensor, weight: Tensor) -> Tensor:
     return out
 
 
+def cap_logits_(logits: Tensor, cap: float | None) -> Tensor:
+    """Turn `logits` into cap * tanh(logits / cap) in place, unless `cap` is None, and return them."""
+    if cap is None:
+        return logits
+    return logits.div_(cap).tanh_().mul_(cap)
+
+
 def add_hidden_gradient(out: Tensor, gradient: Tensor, weight: Tensor, factor: float) -> None:
     """Add `factor * gradient @ weight`, the hidden states' gradient, to `out`.
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_opdv.loss.ops import Ops
-from megatron_opdv.loss.products import write_logits
+from megatron_opdv.loss.products import cap_logits_, write_logits
 
 # The most logits in a chunk, by the device's type: enough rows for the products to run at full speed.
 CHUNK_LOGITS = {"cuda": 2**28, "cpu": 2**25}
@@ -32,6 +32,7 @@ class VocabShard:
         vocab_size: The size of the whole vocabulary without padding, or None if it has none.
         group: The tensor-parallel group, or None if the weight is whole.
         ops: The operations on logits, in PyTorch or as CUDA kernels.
+        logit_cap: If set, each logit is cap * tanh(the product / cap).
 
     Attributes:
         weight: The given rows, detached and without padding. There may be none.
@@ -39,11 +40,19 @@ class VocabShard:
     """
 
     def __init__(
-        self, weight: Tensor, vocab_size: int | None, group: dist.ProcessGroup | None, ops: Ops
+        self,
+        weight: Tensor,
+        vocab_size: int | None,
+        group: dist.ProcessGroup | None,
+        ops: Ops,
+        logit_cap: float | None = None,
     ) -> None:
         if weight.ndim != 2 or not weight.is_floating_point():
             found = f"{weight.dtype} {list(weight.shape)}"
             raise ValueError(f"the weight must be floating-point [V, H], not {found}")
+        if logit_cap is not None and not 0 < logit_cap < math.inf:
+            raise ValueError(f"a cap on logits must be a number above 0, not {logit_cap}")
+        self.logit_cap = logit_cap
         self.group = group
         self.ops = ops
         self.rank = 0 if group is None else group.rank()
@@ -72,6 +81,8 @@ class VocabShard:
         if not rows:
             return []
         max_logits = CHUNK_LOGITS.get(self.weight.device.type, 2**25)
+        if self.logit_cap:
+            max_logits //= 2  # each has its slope beside it
         max_rows = max(1, max_logits // self.padded_rows)
         chunk_count = math.ceil(rows / max_rows)
         chunk_rows = math.ceil(rows / chunk_count)
@@ -85,7 +96,13 @@ class VocabShard:
         rows = len(hidden)
         if len(self._buffer) < rows:
             self._buffer = self._buffer.new_empty(rows, len(self.weight))
-        return write_logits(self._buffer[:rows], hidden, self.weight)
+        return cap_logits_(write_logits(self._buffer[:rows], hidden, self.weight), self.logit_cap)
+
+    def cap_slopes(self, logits: Tensor) -> Tensor | None:
+        """Return the derivative of each of the capped `logits` by its product, or None if there is no cap."""
+        if self.logit_cap is None:
+            return None
+        return logits.square().div_(-(self.logit_cap**2)).add_(1)
 
     def scan(self, logits: Tensor, token_ids: Tensor, k: int = 0) -> Scan:
         """Reduce every rank's `logits` [rows, width] to one `Scan`. All ranks of the group must call it.

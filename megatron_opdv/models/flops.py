@@ -89,7 +89,8 @@ class Flops:
 
     def decoder(self, segments: Segments, backward: bool = False) -> float:
         """Return the language layers' FLOPs for a pack. `backward` adds the backward pass."""
-        weight_flops = 2 * self._weights["decoder"] * segments.all.total
+        weights = self._weights["decoder"] + self._weights["layer_inputs"]
+        weight_flops = 2 * weights * segments.all.total
         attention_flops = sum(count * kind.flops(segments) for kind, count in self._layer_counts.items())
         return self._total(weight_flops, attention_flops, backward)
 
@@ -106,10 +107,10 @@ class Flops:
 
 
 def _count_active_weights(family: Family) -> Counter[str]:
-    """Count the weights by which one token is multiplied, in "encoder", "projector" and "decoder"."""
+    """Count the weights by which one token is multiplied, by the first word of their rules' names."""
     counts: Counter[str] = Counter()
     for name, rule in family.rules(1).items():
-        is_vector = len(rule.parts[0].shape) == 1
+        is_vector = len(rule.parts[0].shape) <= 1
         if is_vector or rule.role == "lookup":
             continue
         size = math.prod(rule.local_matrix(1))

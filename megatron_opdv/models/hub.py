@@ -59,10 +59,12 @@ class HfModel:
         tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
         generation_path = self.folder / "generation_config.json"
         generation_config = _read_json(generation_path) if generation_path.exists() else {}
+        family = family_class(self.config.model_type)
         declared = [
+            tokenizer.get_vocab().get(family.turn_end_token) if family.turn_end_token else None,
             tokenizer.eos_token_id,
             generation_config.get("eos_token_id"),
-            family_class(self.config.model_type).config_end_ids(self.config),
+            family.config_end_ids(self.config),
         ]
         ids: list[int | None] = []
         for id_or_ids in declared:

@@ -39,6 +39,8 @@ class Trainable:
         """Return whether the parameter with this rule trains."""
         if self.lora:
             return is_adapter(rule)
+        if rule.role == "constant":
+            return False
         return self.encoder or not rule.name.startswith("encoder.")
 
     def rules(self, ranks: int) -> dict[str, Rule]:

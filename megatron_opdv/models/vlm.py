@@ -47,6 +47,7 @@ class VisionLanguageModel(MegatronModule):
     Attributes:
         rules: The weight map of the whole model and its adapters, by parameter name.
         stage_layers: The indices, in the whole model, of this stage's layers.
+        input_width: That of the previous stage's output: the hidden states, then what the layers carry.
     """
 
     model_type = ModelType.encoder_or_decoder
@@ -65,9 +66,11 @@ class VisionLanguageModel(MegatronModule):
         self.family = family
         self.dims = dims
         self.lora = lora
+        self.logit_cap = family.decoder_settings.logit_cap
         self.flops = Flops(family, frozen=lora is not None)
         self.rules = with_adapters(family.rules(dims.tensor.size()), lora)
         self.stage_layers = layout.stages(self.config.num_layers)[dims.pipeline.rank()]
+        self.input_width = self.config.hidden_size + family.carried_width(self.stage_layers[0], layout)
 
         # Megatron reads these three.
         self.pre_process = dims.first_stage
@@ -81,6 +84,7 @@ class VisionLanguageModel(MegatronModule):
             self.encoder = family.build_encoder(layout)
             self.projector = family.build_projector(layout)
             self.embedding = self._build_vocabulary_table()
+            self.layer_inputs = family.build_layer_inputs(self.config, LayerClasses.of(layout))
         self.rotary = TextRotary(kind.rope for kind in family.layers)
         self.decoder = self._build_decoder(layout)
         if self.post_process and not self._head_is_embedding:
@@ -104,8 +108,9 @@ class VisionLanguageModel(MegatronModule):
 
     @property
     def vocabulary(self) -> dict[str, Any]:
-        """The loss's arguments about the head: its rows without padding, and the ranks that shard it."""
-        return {"vocab_size": self.family.text.vocab_size, "group": self.dims.tensor}
+        """The loss's arguments about the head: its rows without padding, the ranks that shard it, its cap."""
+        vocab_size = self.family.text.vocab_size
+        return {"vocab_size": vocab_size, "group": self.dims.tensor, "logit_cap": self.logit_cap}
 
     @property
     def head_weight(self) -> Tensor:
@@ -166,13 +171,16 @@ class VisionLanguageModel(MegatronModule):
             On the last stage the final hidden states, [tokens, hidden]; else the next stage's input.
         """
         hidden = None
-        deepstack = None
         if self.pre_process:
-            hidden, deepstack = self._embed(token_ids, visual_rows, visual)
+            hidden, carried = self._embed(token_ids, visual_rows, visual)
+            if self.layer_inputs is not None:
+                carried = self.layer_inputs(token_ids, hidden)
+        else:
+            carried = self._split_off_carried()
         hidden = self.decoder(
             hidden,
             None,
-            context=deepstack,
+            context=carried,
             rotary_pos_emb=self.rotary(positions),
             packed_seq_params=context,
         )
@@ -228,7 +236,9 @@ class VisionLanguageModel(MegatronModule):
             first_stage=self.pre_process,
             final_norm=self.post_process,
             moe_layers=moe_layers,
+            layer_specs=[self.family.layer_spec(layer, layout, classes) for layer in self.stage_layers],
         )
+        decoder.layers[-1].ends_stage = not self.post_process
         if self.family.decoder_settings.post_norms:
             for layer_module in decoder.layers:
                 layer_module.add_post_norms(classes.norm)
@@ -251,6 +261,15 @@ class VisionLanguageModel(MegatronModule):
             layer = self.stage_layers[int(match["index"])]
             name = f"decoder.layers.{layer}.{match['rest']}"
         return self.rules[local_name(name)]
+
+    def _split_off_carried(self) -> Tensor | None:
+        """Leave the decoder only the hidden states of the previous stage's output, and return any rest."""
+        hidden_size = self.config.hidden_size
+        if self.input_width == hidden_size:
+            return None
+        hidden, carried = self.decoder.input_tensor.split([hidden_size, self.input_width - hidden_size], -1)
+        self.decoder.set_input_tensor(hidden.clone(memory_format=torch.contiguous_format))
+        return carried
 
     def _embed(
         self, token_ids: Tensor, visual_rows: Tensor, visual: Tensor | None

@@ -14,7 +14,8 @@ from torch import Tensor
 
 type Shape = tuple[int, ...]
 # "linear" is a linear layer's weight, which a converter may change; "lookup", a table that is only indexed.
-type Role = Literal["linear", "lookup", "other"]
+# A "constant" is a buffer in transformers' model: it is loaded, and never trained.
+type Role = Literal["linear", "lookup", "constant", "other"]
 
 
 class Run(NamedTuple):
@@ -33,11 +34,12 @@ class Part:
     start: int = 0
     length: int | None = None
     stride: int | None = None  # where set, `length` rows come again at this interval, to the tensor's end
+    adaptable: bool = True  # False for a linear layer's part that must take no adapter
 
     @property
     def matrix(self) -> tuple[int, int]:
         """The tensor's rows and columns as a matrix."""
-        return self.shape[0], math.prod(self.shape[1:])
+        return math.prod(self.shape[:1]), math.prod(self.shape[1:])
 
     def runs(self, dim: int, group: int, groups: int) -> list[Run]:
         """Cut this part into `groups` equal pieces, and return the runs of piece number `group`.

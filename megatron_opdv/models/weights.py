@@ -88,6 +88,8 @@ def read_initial_values(
             rows, columns = block.region
             if len(part.shape) == 2:
                 values = open_slice(part.name)[rows, columns]
+            elif not part.shape:  # a single number
+                values = open_slice(part.name)[...]
             else:
                 whole_rows = read_rows(part, rows, source.expert_form, open_slice)
                 values = _as_matrix(whole_rows)[:, columns]

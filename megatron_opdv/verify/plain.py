@@ -168,6 +168,7 @@ class PlainTrainer:
         text = processor.apply_chat_template(
             [{"role": "user", "content": content}], add_generation_prompt=True, **thinking
         )
+        options["add_special_tokens"] = False  # the template has written them
         inputs = processor(text=[text], images=[images] if images else None, return_tensors="pt", **options)
         device = self.student.device
         return {name: value.to(device) for name, value in inputs.items() if name != "attention_mask"}
@@ -182,11 +183,24 @@ class PlainTrainer:
         response = prompt["input_ids"].new_tensor([ids[:-1]])  # the last token predicts nothing
         inputs = dict(prompt)
         inputs["input_ids"] = torch.cat([prompt["input_ids"], response], dim=1)
-        if "mm_token_type_ids" in prompt:
-            text_types = torch.zeros_like(response)
-            inputs["mm_token_type_ids"] = torch.cat([prompt["mm_token_type_ids"], text_types], dim=1)
-        output = model(**inputs, use_cache=False, logits_to_keep=len(ids))
+        for name in prompt.keys() & {"mm_token_type_ids", "token_type_ids"}:
+            inputs[name] = torch.cat([prompt[name], torch.zeros_like(response)], dim=1)
+        output = model(**with_served_masks(model, inputs), use_cache=False, logits_to_keep=len(ids))
         return output.logits[0].float()
+
+
+def with_served_masks(model: Any, inputs: Inputs) -> dict[str, Any]:
+    """Return the inputs, with the attention masks for a model whose forward pass would make others.
+
+    In the unified Gemma 4, that pass lets an image attend both ways in every layer. The model's own
+    `create_masks_for_generate` does so only in the sliding layers, as vLLM and the other Gemma 4s do.
+    """
+    if model.config.model_type != "gemma4_unified":
+        return inputs
+    embeddings = model.get_input_embeddings()(inputs["input_ids"])
+    token_types = inputs["mm_token_type_ids"]
+    masks = model.create_masks_for_generate(model.config, embeddings, None, None, None, token_types)
+    return inputs | {"attention_mask": masks}
 
 
 def _load_student(
@@ -194,9 +208,14 @@ def _load_student(
 ) -> Any:
     """Load the model, with `requires_grad` set on just the weights that train."""
     model = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype).to(device)
-    for name, weight in model.get_encoder("image").named_parameters():
-        is_projector = "merger" in name  # Qwen's lies within its encoder
+    is_unified = model.config.model_type == "gemma4_unified"
+    encoder = model.model.embed_vision if is_unified else model.get_encoder("image")
+    for name, weight in encoder.named_parameters():
+        is_projector = "merger" in name or "multimodal_embedder" in name  # some lie within their encoder
         weight.requires_grad_(train_encoder or is_projector)
+    for name, weight in model.named_parameters():
+        if "audio" in name:
+            weight.requires_grad_(False)
     if adapter:
         from peft import PeftModel
 

@@ -1,5 +1,6 @@
 """Gives our prompts to transformers' own model, which is the sampler's oracle and its speed baseline."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from transformers.utils import logging
 
 from megatron_opdv.data.types import Prompt
 from megatron_opdv.models.hub import HfModel
+from megatron_opdv.verify.plain import with_served_masks
 
 
 def load_plain_model(source: HfModel, device: torch.device | str = "cpu", bf16: bool = False) -> Any:
@@ -25,5 +27,7 @@ def model_inputs(model: Any, prompt: Prompt) -> dict[str, Tensor]:
     if hasattr(model.model, "rope_deltas"):
         # The model keeps the last prompt's M-RoPE offset, and would apply it to a prompt with no image.
         model.model.rope_deltas = None
-        inputs["mm_token_type_ids"] = (inputs["input_ids"] == model.config.image_token_id).long()
-    return {name: value.to(model.device) for name, value in inputs.items()}
+    is_visual = inputs["input_ids"] == model.config.image_token_id
+    for name in inspect.signature(model.forward).parameters.keys() & {"mm_token_type_ids", "token_type_ids"}:
+        inputs[name] = is_visual.long()
+    return with_served_masks(model, {name: value.to(model.device) for name, value in inputs.items()})

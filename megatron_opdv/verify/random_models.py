@@ -58,7 +58,7 @@ def write_random_model(
 
 @torch.no_grad()
 def _randomise(model: nn.Module) -> None:
-    """Draw every parameter. Default norms and biases are constants, which would hide a misplaced tensor."""
+    """Draw every stored tensor. Default norms and biases are constants, which would hide a misplaced one."""
     for name, weight in model.named_parameters():
         if name.endswith(("A_log", "dt_bias")):
             weight.uniform_(-4.0, -1.5)  # a slow decay, so that a response still feels the image
@@ -67,3 +67,11 @@ def _randomise(model: nn.Module) -> None:
         else:
             fan_in = weight.shape[2] if ".experts." in name else weight[0].numel()
             weight.normal_(std=fan_in**-0.5)
+
+    stored = model.state_dict()
+    for name, buffer in model.named_buffers():
+        if name not in stored:
+            continue
+        if name.endswith(("_min", "_max")):  # the infinite bounds to which a linear layer clips
+            buffer.clamp_(-2.5, 2.5)
+        buffer.add_(torch.randn_like(buffer), alpha=0.1)

@@ -26,7 +26,10 @@ from megatron_opdv.models.layers.kind import LayerKind
 from megatron_opdv.models.weight_map import Part, Rule, gated_mlp_rules, norm_rules
 
 if TYPE_CHECKING:
+    from megatron.core.transformer import ModuleSpec, TransformerConfig
+
     from megatron_opdv.models.encoders.base import Encoder
+    from megatron_opdv.models.layers.classes import LayerClasses
 
 HEAD = "output_layer.weight"
 EMBEDDING = "embedding.weight"
@@ -41,6 +44,7 @@ class DecoderSettings:
     zero_centred_norms: bool = False  # a norm scales by 1 + its weight
     post_norms: bool = False  # the outputs of attention and of the MLP are normalised too
     embedding_scale: float = 1.0  # multiplies the embeddings of text tokens
+    logit_cap: float | None = None  # if set, each logit becomes cap * tanh(logit / cap)
 
     def megatron_options(self) -> dict[str, Any]:
         """Return these settings as fields of Megatron's TransformerConfig."""
@@ -71,6 +75,7 @@ class Family(ABC):
     image_sizing: ClassVar[type[ImageSizing]]
     bench_shape: ClassVar[BenchShape]
     encoder_is_sharded: ClassVar[bool] = True  # False for a ReplicatedEncoder
+    turn_end_token: ClassVar[str | None] = None  # the chat template's, if that is not the tokenizer's own
     # The config's names for the ids of placeholder tokens, which a sampler must never draw.
     placeholder_settings: ClassVar[tuple[str, ...]] = (
         "image_token_id",
@@ -165,6 +170,44 @@ class Family(ABC):
         """Return the time, row and column of each of a prompt's tokens, [3, length], for RoPE."""
         return torch.arange(len(prompt.token_ids)).expand(3, -1)
 
+    def layer_spec(self, layer: int, layout: Layout, classes: LayerClasses) -> ModuleSpec:
+        """Return the class of the whole layer with this index, a `Layer`, and its further arguments."""
+        from megatron.core.transformer import ModuleSpec
+
+        from megatron_opdv.models.layers.block import Layer
+
+        return ModuleSpec(Layer)
+
+    def carried_width(self, layer: int, layout: Layout) -> int:
+        """Return the width of what the layer with this index gets beside its input, DeepStack aside.
+
+        That tensor is [this rank's tokens, 1, width]. It passes from layer to layer, and between stages.
+        """
+        return 0
+
+    def build_layer_inputs(self, config: TransformerConfig, classes: LayerClasses) -> nn.Module | None:
+        """Build the module that makes the first layer's carried tensor from token ids and embeddings."""
+        return None
+
+    def layer_input_activation_elements(self) -> float:
+        """Return the activation elements that a layer saves per token to take in an input of its own."""
+        return 0
+
+    def encoder_layer_activation_elements(self, layout: Layout) -> float:
+        """Return the activation elements that one encoder layer saves per patch, on one rank."""
+        ranks = layout.tensor_model_parallel_size if self.encoder_is_sharded else 1
+        sharded = 4 * self.vision.hidden_size + 2 * self.vision.intermediate_size
+        return 4 * self.vision.hidden_size + sharded / ranks
+
+    def projector_activation_elements(self) -> float:
+        """Return the activation elements that a trained projector saves per visual token and level."""
+        return 4 * self.patches_per_token * self.vision.hidden_size
+
+    @classmethod
+    def vllm_name(cls, name: str) -> str:
+        """Return the name under which vLLM loads a tensor, given its name in transformers' model."""
+        return name
+
     # What follows from those.
 
     @classmethod
@@ -242,7 +285,7 @@ class Family(ABC):
         rules.append(self._vocabulary_rule(EMBEDDING, hf_embedding, ranks))
         rules.append(self._vocabulary_rule(HEAD, hf_head, ranks))
         for layer in range(len(self.layers)):
-            rules += self._layer_rules(layer)
+            rules += self.layer_rules(layer)
         return {rule.name: rule for rule in rules}
 
     def _vocabulary_rule(self, name: str, hf_name: str, ranks: int) -> Rule:
@@ -251,7 +294,7 @@ class Family(ABC):
         part = Part(hf_name, shape, length=self.padded_vocab_size(ranks))
         return Rule(name, (part,), dim=0)
 
-    def _layer_rules(self, layer: int) -> list[Rule]:
+    def layer_rules(self, layer: int) -> list[Rule]:
         """Return the weight map of the language model's layer with this index."""
         name = f"decoder.layers.{layer}"
         hf_name = f"{self.hf_text_prefix}.layers.{layer}"

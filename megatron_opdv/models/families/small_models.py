@@ -16,6 +16,7 @@ class Size:
     heads: int = 4
     kv_heads: int = 2
     head_dim: int = 16
+    window: int = 11  # of a sliding layer: shorter than an image, and than the tests' long responses
     recurrent_key_heads: int = 2  # there are twice as many value heads
     recurrent_head_dim: int = 32  # at 8, transformers in float32 strays 3e-4 from itself in float64
 
@@ -33,6 +34,7 @@ class Size:
     vision_heads: int = 2
     deepstack: tuple[int, ...] = (0, 1)  # the encoder layers whose outputs DeepStack takes
     patch: int = 4  # a patch's side, in pixels
+    pooling: int = 2  # the side, in patches, of a visual token, in a family that averages them
     tile: int = 32  # a tile's side in pixels, in a family whose encoder takes squares of one size
     max_pixels: int = 64 * 64
 

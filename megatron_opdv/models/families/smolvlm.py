@@ -15,11 +15,11 @@ from megatron_opdv.data.image_sizing import TileSizing
 from megatron_opdv.models.families import small_models
 from megatron_opdv.models.families.base import DecoderSettings, Family, require_setting
 from megatron_opdv.models.families.small_models import BENCH_SIZE, BenchShape, Size
-from megatron_opdv.models.families.vision_rules import HfVisionLayer, vision_layer_rules
+from megatron_opdv.models.families.vision_rules import siglip_rules
 from megatron_opdv.models.layers.kind import LayerKind
 from megatron_opdv.models.layers.rotary import Rope
 from megatron_opdv.models.precision import params_dtype
-from megatron_opdv.models.weight_map import Part, Rule, norm_rules, replicated_rule
+from megatron_opdv.models.weight_map import Rule, replicated_rule
 
 if TYPE_CHECKING:
     from megatron_opdv.models.encoders.base import Encoder
@@ -113,43 +113,12 @@ class SmolVlm(Family):
 
     def vision_rules(self) -> list[Rule]:
         """Return the weight map of the encoder's embeddings, layers and last norm, and of the projector."""
-        vision = self.vision
-        hidden = vision.hidden_size
-        hf_patches = f"{_HF_ENCODER}.embeddings.patch_embedding"
-        hf_positions = f"{_HF_ENCODER}.embeddings.position_embedding.weight"
-        kernel_shape = (hidden, vision.num_channels, vision.patch_size, vision.patch_size)
-        num_positions = (vision.image_size // vision.patch_size) ** 2
-        rules = [
-            replicated_rule("encoder.patch_embedding.weight", f"{hf_patches}.weight", kernel_shape),
-            replicated_rule("encoder.patch_embedding.bias", f"{hf_patches}.bias", (hidden,)),
-            replicated_rule(
-                "encoder.position_embedding.weight", hf_positions, (num_positions, hidden), "lookup"
-            ),
-        ]
-        for layer in range(vision.num_hidden_layers):
-            rules += vision_layer_rules(vision, layer, self._hf_vision_layer(layer))
-        rules += norm_rules(
-            "encoder.block.final_layernorm", f"{_HF_ENCODER}.post_layernorm", hidden, bias=True
-        )
-
-        projector_shape = (self.text.hidden_size, hidden * self.patches_per_token)
+        rules = siglip_rules(self.vision, _HF_ENCODER)
+        projector_shape = (self.text.hidden_size, self.vision.hidden_size * self.patches_per_token)
         rules.append(
             replicated_rule("projector.weight", f"{_HF_PROJECTOR}.weight", projector_shape, "linear")
         )
         return rules
-
-    def _hf_vision_layer(self, layer: int) -> HfVisionLayer:
-        """Return where an encoder layer's modules lie in the files."""
-        hf_name = f"{_HF_ENCODER}.encoder.layers.{layer}"
-        shape = (self.vision.hidden_size, self.vision.hidden_size)
-        return HfVisionLayer(
-            input_norm=f"{hf_name}.layer_norm1",
-            qkv=[Part(f"{hf_name}.self_attn.{module}", shape) for module in ("q_proj", "k_proj", "v_proj")],
-            attention_output=f"{hf_name}.self_attn.out_proj",
-            pre_mlp_norm=f"{hf_name}.layer_norm2",
-            fc1=f"{hf_name}.mlp.fc1",
-            fc2=f"{hf_name}.mlp.fc2",
-        )
 
     @classmethod
     def small_model(cls, size: Size) -> tuple[Any, Any]:

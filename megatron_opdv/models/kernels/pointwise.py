@@ -48,6 +48,18 @@ def zero_centred_rms_norm(x: Tensor, *, weight: Tensor, eps: float) -> Tensor:
 
 
 @fused()
+def unweighted_rms_norm(x: Tensor, *, eps: float) -> Tensor:
+    """Return RMSNorm of `x` [..., width], with no scale."""
+    return over_rms(x, eps).to(x.dtype)
+
+
+def over_rms(x: Tensor, eps: float) -> Tensor:
+    """Return `x` [..., width] divided by its root mean square, in float32."""
+    x = x.float()
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+
+
+@fused()
 def gated_rms_norm(x: Tensor, gate: Tensor, *, weight: Tensor, eps: float) -> Tensor:
     """Return RMSNorm of each head of `x` [tokens, heads, size] times SiLU of `gate`.
 

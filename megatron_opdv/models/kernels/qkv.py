@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from megatron_opdv.models.kernels.fusion import fused
+from megatron_opdv.models.kernels.pointwise import over_rms
 
 
 def split_qkv(qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -74,6 +75,43 @@ def split_norm_and_rotate(
     if not gated:
         return results
     return (*results, _contiguous_copy(gates).flatten(1, 2))
+
+
+@fused(switch="rope")
+def split_and_norm_all(
+    qkv: Tensor,
+    rotation: Tensor,
+    *,
+    query_weight: Tensor,
+    key_weight: Tensor,
+    eps: float,
+    values_from_keys: bool,
+) -> tuple[Tensor, ...]:
+    """Like `split_norm_and_rotate`, but the values get an RMSNorm too, and the scores are not to be scaled.
+
+    With `values_from_keys`, `qkv` holds no value: that is the key before its norm and RoPE.
+    """
+    query_heads = qkv.shape[2] - (1 if values_from_keys else 2)
+    queries = qkv[:, :, :query_heads].flatten(1, 2)
+    keys = qkv[:, :, query_heads]
+    values = qkv[:, :, -1]
+    return (
+        _unscaled_queries(queries, rotation, query_weight, eps),
+        _rotate(over_rms(keys, eps) * key_weight, rotation).to(qkv.dtype),
+        over_rms(values, eps).to(qkv.dtype),
+    )
+
+
+@fused(switch="rope")
+def norm_and_rotate_unscaled(queries: Tensor, rotation: Tensor, *, weight: Tensor, eps: float) -> Tensor:
+    """Do to `queries`, [tokens, heads, size], what `split_and_norm_all` does to its own."""
+    return _unscaled_queries(queries, rotation, weight, eps)
+
+
+def _unscaled_queries(queries: Tensor, rotation: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Apply RMSNorm and RoPE, and undo the kernels' scale of 1 / sqrt(size) before anything is rounded."""
+    scale = weight.float() * queries.shape[2] ** 0.5
+    return _rotate(over_rms(queries, eps) * scale, rotation).to(queries.dtype)
 
 
 def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Builds Megatron's TransformerBlock, for a language model or for an encoder."""
 
 from collections.abc import Callable, Container
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,22 +23,38 @@ type OutputAndBias = tuple[Tensor, Tensor | None]
 
 
 class Layer(TransformerLayer):
-    """Megatron's transformer layer, which also adds DeepStack's features to its output."""
+    """Megatron's transformer layer, which also hands the next layer a second tensor.
+
+    Attributes:
+        ends_stage: Whether its output goes to another pipeline stage, which takes only one tensor.
+    """
+
+    ends_stage = False
 
     def forward(
         self, hidden_states: Tensor, /, *, context: Tensor | None = None, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
-        """Return the layer's output, and the DeepStack levels that are left for later layers.
+        """Return what `transform` returns. At the end of a stage, the two are joined along their width."""
+        hidden_states, carried = self.transform(hidden_states, context, **kwargs)
+        if self.ends_stage and carried is not None:
+            return torch.cat([hidden_states, carried], dim=-1), None
+        return hidden_states, carried
+
+    def transform(
+        self, hidden: Tensor, carried: Tensor | None, **kwargs: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the layer's output, and what is carried on to later layers.
 
         Args:
-            hidden_states: [tokens, 1, hidden].
-            context: DeepStack's features, [levels, tokens, 1, hidden]. Each layer takes the first level.
+            hidden: [tokens, 1, hidden].
+            carried: DeepStack's features, [levels, tokens, 1, hidden]. Each layer takes the first level.
+            kwargs: The further arguments of Megatron's layer.
         """
-        hidden_states, _ = super().forward(hidden_states, **kwargs)
-        if context is None:
-            return hidden_states, None
-        later_levels = context[1:] if len(context) > 1 else None
-        return hidden_states + context[0], later_levels
+        hidden, _ = super().forward(hidden, **kwargs)
+        if carried is None:
+            return hidden, None
+        later_levels = carried[1:] if len(carried) > 1 else None
+        return hidden + carried[0], later_levels
 
     def add_post_norms(self, norm_class: type) -> None:
         """From now on, normalise the outputs of attention and of the MLP before they join the residual."""
@@ -80,6 +97,7 @@ def build_block(
     first_stage: bool = True,
     final_norm: bool = True,
     moe_layers: Container[int] = (),
+    layer_specs: list[ModuleSpec] | None = None,
 ) -> TransformerBlock:
     """Build this rank's transformer layers, with parameters that have no values yet.
 
@@ -90,6 +108,7 @@ def build_block(
         first_stage: If False, the block takes its input from the pipeline stage before it.
         final_norm: Whether a norm follows the last layer.
         moe_layers: The indices, in `attention_specs`, of the layers that have experts in place of an MLP.
+        layer_specs: The class of each whole layer, with its further arguments. By default all are `Layer`.
     """
     layers = []
     for index, attention_spec in enumerate(attention_specs):
@@ -107,7 +126,8 @@ def build_block(
             mlp=mlp,
             mlp_bda=_get_residual_add,
         )
-        layers.append(ModuleSpec(Layer, submodules=submodules))
+        layer_spec = layer_specs[index] if layer_specs else ModuleSpec(Layer)
+        layers.append(replace(layer_spec, submodules=submodules))
     spec = TransformerBlockSubmodules(layers, classes.norm)
     return TransformerBlock(config, spec, pre_process=first_stage, post_process=final_norm)
 

@@ -91,9 +91,11 @@ class SlidingCache(KeyValueCache):
         self._window = pattern.window
 
     def keep_prompts(self, lengths: list[int], kept: list[int]) -> None:
+        """Keep these prompts, given their whole lengths."""
         super().keep_prompts([min(length, self._window) for length in lengths], kept)
 
     def keep_rows(self, rows: Tensor, length: int, capacity: int) -> None:
+        """Keep these rows. None has wrapped round while its capacity can still grow."""
         super().keep_rows(rows, min(length, self._window), min(capacity, self._window))
 
     def _store_prompts(self, k: Tensor, v: Tensor, segments: Segments) -> None:

@@ -65,7 +65,7 @@ def linear_modules(rules: Iterable[Rule], *components: str) -> Iterator[str]:
     """
     for rule in rules:
         if rule.role == "linear" and rule.name.startswith(components):
-            yield from _fused_modules(rule)
+            yield from dict.fromkeys(module_of(part) for part in rule.parts if part.adaptable)
 
 
 def choose_lora(settings: Settings, rules: dict[str, Rule]) -> Lora | None:

@@ -118,7 +118,7 @@ def _through_stages(
         token_ids = functional.pad(token_ids, (0, padding))
         positions = functional.pad(positions, (0, padding))
     if not model.pre_process:
-        shape = (len(token_ids) // sequence_shards, 1, model.config.hidden_size)
+        shape = (len(token_ids) // sequence_shards, 1, model.input_width)
         received = torch.empty(shape, dtype=model.config.params_dtype, device=model.device)
         dist.recv(received, group=pipeline, group_src=pipeline.rank() - 1)
         model.set_input_tensor([received])

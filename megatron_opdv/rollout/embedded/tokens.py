@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_opdv.loss.products import write_logits
+from megatron_opdv.loss.products import cap_logits_, write_logits
 from megatron_opdv.models.vlm import VisionLanguageModel
 from megatron_opdv.rollout.embedded.stages import upload
 from megatron_opdv.rollout.protocol import Sampling
@@ -62,7 +62,7 @@ class TokenSampler:
         weight = self._model.head_weight
         group = self._model.dims.tensor
         logits = hidden.new_empty(len(hidden), len(weight), dtype=torch.float32)
-        logits = write_logits(logits, hidden, weight)
+        logits = cap_logits_(write_logits(logits, hidden, weight), self._model.logit_cap)
         if group.size() > 1:
             shards = [torch.empty_like(logits) for _ in range(group.size())]
             dist.all_gather(shards, logits, group=group)

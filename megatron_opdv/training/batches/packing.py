@@ -169,7 +169,8 @@ def make_pack(
     prompt_lengths = [len(prompt.token_ids) for prompt in prompts]
     input_lengths = [list(map(len, sequences)) for sequences in inputs]
     input_lengths[-1][-1] += padding  # it continues the last response, where no other token can see it
-    segments = Segments(prompt_lengths, input_lengths, device, context)
+    is_visual = torch.cat([prompt.is_visual for prompt in prompts])
+    segments = Segments(prompt_lengths, input_lengths, device, context, is_visual)
 
     def upload(tensor: Tensor) -> Tensor:
         return tensor.to(device, non_blocking=True)
@@ -184,7 +185,6 @@ def make_pack(
     if family.experts:
         segments.real = upload(context.shard(is_real))
 
-    is_visual = torch.cat([prompt.is_visual for prompt in prompts])
     visual_rows, visual_indices = _in_shard(is_visual.nonzero()[:, 0], segments)
     feature_is_kept = torch.cat([prompt.feature_is_kept for prompt in prompts])
     visual_kept = None
