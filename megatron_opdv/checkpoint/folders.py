@@ -169,7 +169,7 @@ def commit(run: Path, manifest: Record, retention: Retention) -> None:
     partial.rename(path_of(run, step))
     if retention.best is not None:
         point_at_best(run, retention.best)
-    if step or not (run / TRACKER).exists():  # A step 0 that is saved late must not move the tracker back.
+    if step or not (run / TRACKER).exists():  # a step 0 saved late must not move the tracker back
         write_whole(run / TRACKER, str(step))
     flush(run)
     _prune(run, step, retention)

@@ -51,7 +51,7 @@ def write_copy(run: Path, source: HfModel, trainable: Trainable, fingerprint: st
         old_index = read_index(folder)
         has_all_weights = UNTRAINED not in old_index["files"]
         if upgrade_fingerprint(old_index.get("fingerprint"), fingerprint) != fingerprint:
-            other_models_files = old_index["files"]  # An earlier launch with another model left these.
+            other_models_files = old_index["files"]  # left by an earlier launch with another model
         elif has_all_weights == needs_all_weights and _is_intact(folder):
             migrations.end_hard_links(_weight_files(folder, old_index))
             return

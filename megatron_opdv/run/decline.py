@@ -145,7 +145,7 @@ def advice(run: Path, step: int) -> str:
 
 
 def _held_out_declined(change: Change, to_stop: bool) -> bool:
-    """Whether a fall in held-out accuracy is significant. `to_stop` asks for a smaller p-value."""
+    """Whether held-out accuracy has clearly fallen. `to_stop` asks for the evidence that ends a run."""
     if to_stop:
         return change.p_value <= _SIGNIFICANT_TO_STOP
     # With very few rows no change could be significant, so the loss of half of them counts too.
