@@ -52,7 +52,7 @@ class ImageSizing(ABC):
 
     @abstractmethod
     def image_tokens(self, size: Size, kwargs: ProcessorKwargs) -> int:
-        """Return the tokens that replace the mark of an image of this width and height.
+        """Return how many prompt tokens an image of this width and height takes.
 
         Raises:
             ValueError: If the processor refuses such an image.
@@ -261,7 +261,7 @@ class TileSizing(ImageSizing):
             tile_side = tokens_per_side * self._token_side
             kwargs["max_image_size"] = {"longest_edge": tile_side}
             self.processor.image_seq_len = tokens_per_side**2
-        kwargs["size"] = {"longest_edge": longest_side // tile_side * tile_side}
+        kwargs["size"] = {"longest_edge": longest_side // tile_side * tile_side}  # down to whole tiles
         return kwargs
 
     @property
@@ -270,13 +270,13 @@ class TileSizing(ImageSizing):
         return self._size_setting(self.kwargs)["longest_edge"] ** 2
 
     def image_tokens(self, size: Size, kwargs: ProcessorKwargs) -> int:
-        """Return the tokens of an image of this width and height: its tiles', and the marks between them."""
+        """Return the tokens of an image of this width and height: its tiles' and their separators'."""
         _tiles, rows, columns = self._count_patches(size, kwargs)
-        text = self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
+        text = self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)  # for image 0
         return len(self.processor.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def kept_share(self, size: Size, kwargs: ProcessorKwargs) -> float:
-        """Return the share of each side that is left: of the longest side, or of one tile if unsplit."""
+        """Return the share of each side that is left after resizing. An unsplit image shrinks to a tile."""
         return min(1.0, self._seen_side(kwargs) / max(size))
 
     @property

@@ -92,7 +92,7 @@ class PromptBuilder:
     def fingerprint(self) -> str:
         """A hash of the chat template and of how the tokenizer encodes a sample question."""
         question = _message(Turn("user", f"{IMAGE_MARK}\nIs this 12.50 €, or 七?"))
-        switches_off = dict.fromkeys(self.template_kwargs, False)  # the chat's flags are compared by name
+        switches_off = dict.fromkeys(self.template_kwargs, False)  # a resume compares those flags itself
         text = self._apply_template([question], add_generation_prompt=True, **switches_off)
         hashed = (self.processor.chat_template, self.encode(text))
         return hashlib.sha256(repr(hashed).encode()).hexdigest()
@@ -238,6 +238,7 @@ class PromptBuilder:
         def fits(limit: int) -> bool:
             return self.length_with(shape, limit) <= target_length
 
+        # The limits descend, so `fits` is False and then True: search for the first True.
         first_fit = bisect_left(self._pixel_limits, True, key=fits)
         limit = self._pixel_limits[min(first_fit, len(self._pixel_limits) - 1)]
         if self.length_with(shape, limit) >= unscaled_length:
@@ -246,6 +247,8 @@ class PromptBuilder:
 
     def limit_for_export(self, shapes: Iterable[PromptShape]) -> int | None:
         """Return the lowest --max-pixels that leaves every image of these prompts as large as `build` does.
+
+        The exported model's processor gets this limit, so that it sees images as they were in training.
 
         It is None if no image is scaled down, or if some keep the processor's own limit.
         """
@@ -283,7 +286,8 @@ class PromptBuilder:
     def answer_ids(self, view: View, answer: str, end_ids: Sequence[int]) -> list[int]:
         """Return the token ids of an answer to `view`, as the chat template writes the assistant's turn.
 
-        They stop before the first of `end_ids` that the template writes, and end with `end_ids[0]`.
+        `end_ids` are the model's end-of-sequence tokens. The result is cut at the first of them that the
+        template writes, and ends with `end_ids[0]`.
         """
         self.check_answer(answer)
         turn = {"role": "assistant", "content": [{"type": "text", "text": answer}]}
@@ -344,7 +348,7 @@ class PromptBuilder:
 
 
 def _message(turn: Turn) -> Message:
-    """Return a turn as a chat message, with an image item wherever its text has a mark."""
+    """Return a turn as a chat message, with an image item wherever its text has <image>."""
     content: list[dict[str, str]] = []
     for index, piece in enumerate(turn.text.split(IMAGE_MARK)):
         if index > 0:

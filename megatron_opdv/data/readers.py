@@ -123,7 +123,10 @@ class Rows:
             raise UserError(f"{self.path}: no row has an image; {fix}")
 
     def fingerprint(self, blocks: int = HASH_BLOCKS) -> str:
-        """Return a hash of the file's content. Of a file above `blocks` MiB, only that much is read."""
+        """Return a hash of the file's content, and of which rows are selected if not all are.
+
+        Of a file above `blocks` MiB, only that much is read.
+        """
         if isinstance(self._records, Selection):
             whole_file = Rows(self.path, self._records.whole, self._options)
             description = f"{whole_file.fingerprint(blocks)} {list(self._records.indices)}"
@@ -261,9 +264,9 @@ def _open_file(path: Path, columns: Columns) -> Records:
         return WorkbookRecords(path, columns)
     if magic.startswith(b"ARROW1"):
         return _hf_datasets().open_arrow(path, is_stream=False)
-    if magic.startswith(b"\xff\xff\xff\xff"):
+    if magic.startswith(b"\xff\xff\xff\xff"):  # how each message of an Arrow stream starts
         return _hf_datasets().open_arrow(path, is_stream=True)
-    if magic.startswith((b"ustar\0", b"ustar  \0"), _TAR_MAGIC_OFFSET):
+    if magic.startswith((b"ustar\0", b"ustar  \0"), _TAR_MAGIC_OFFSET):  # a tar archive
         return _hf_datasets().open_webdataset(path, columns)
     for pattern, description in _REFUSED_FILES.items():
         if re.match(pattern, magic, re.DOTALL):

@@ -111,6 +111,7 @@ def survey(
         special_tokens = set(check.prompts.tokenizer.all_special_tokens) - {IMAGE_MARK}
 
     def inspect(row: Row) -> tuple[Row, CheckedRow]:
+        """Build a row's views, record their prompt lengths in `result`, and check the row."""
         views = build(row)
         if dump is not None:
             _dump_views(views, dump / str(row.index))
@@ -137,7 +138,7 @@ def survey(
             result.add_note(note, row)
         if check.scales_images(checked):
             result.add_note(_SCALED, row)
-        if row.bbox and not row.teacher_images:
+        if row.bbox and not row.teacher_images:  # gather evidence of boxes in 0-1000 units
             largest_coordinate = max(largest_coordinate, *row.bbox)
             if max(checked.sizes[0]) >= _LARGE_SIDE:
                 large_images += 1

@@ -91,7 +91,7 @@ def _hash_tensor(tensor: _TensorBytes) -> str:
 
 
 def _fingerprint(model: HfModel, hashes: Mapping[str, str]) -> str:
-    """Return `QUICK-WHOLE`, given the hash of each of the model's tensors."""
+    """Return the model's fingerprint, given each tensor's hash: a quick hash, a dash, and a hash of all."""
     serialised = json.dumps(hashes, sort_keys=True)
     whole = hashlib.sha256(serialised.encode()).hexdigest()[:32]
     return f"{_quick_hash(model)}-{whole}"

@@ -104,7 +104,7 @@ def _check_experts(layout: Layout, family: Family, teacher: Family | None) -> No
     all_experts = [model.experts for model in (family, teacher) if model and model.experts]
     if ranks > 1 and not all_experts:
         raise UserError("--expert-model-parallel-size has no effect, as the model has no experts; remove it.")
-    unit = _ROW_ALIGNMENT // element_bytes(layout)
+    unit = _ROW_ALIGNMENT // element_bytes(layout)  # the grouped GEMM needs widths that are multiples of it
     for experts in all_experts:
         if experts.count % ranks:
             raise UserError(
@@ -144,7 +144,8 @@ def _find_model_problem(layout: Layout, family: Family, role: str) -> str | None
 
     num_layers = family.text.num_hidden_layers
     stages = layout.stages(num_layers)
-    if not all(stages) or stages[-1].stop != num_layers:
+    has_empty_stage = not all(stages)
+    if has_empty_stage or stages[-1].stop != num_layers:
         return (
             f"the {role}'s {num_layers} layers cannot fill the stages that --pipeline-model-parallel-size "
             f"{layout.pipeline_model_parallel_size} and the --decoder-*-pipeline-num-layers flags ask for"

@@ -76,6 +76,7 @@ class Flops:
     def encoder(self, images: Iterable[int], backward: bool = False) -> float:
         """Return the encoder's FLOPs, given each image's patches. `backward` adds the backward pass."""
         vision = self._family.vision
+        # Attention makes two products for each pair of patches: the score, and the weighted value.
         flops_per_pair = 4 * vision.hidden_size * vision.num_hidden_layers
         total = 0.0
         for patches in images:
@@ -103,17 +104,17 @@ class Flops:
         """Add up a forward pass's products with weights and among activations, and any backward pass."""
         if not backward:
             return weight_flops + attention_flops
-        return self.passes * weight_flops + 3 * attention_flops
+        return self.passes * weight_flops + 3 * attention_flops  # attention's backward is always twice
 
 
 def _count_active_weights(family: Family) -> Counter[str]:
     """Count the weights by which one token is multiplied, by the first word of their rules' names."""
     counts: Counter[str] = Counter()
-    for name, rule in family.rules(1).items():
+    for name, rule in family.rules(ranks=1).items():
         is_vector = len(rule.parts[0].shape) <= 1
         if is_vector or rule.role == "lookup":
             continue
-        size = math.prod(rule.local_matrix(1))
+        size = math.prod(rule.local_matrix(ranks=1))
         if family.experts and rule.is_expert:
             size = size // family.experts.count * family.experts.chosen
         component, _, _ = name.partition(".")

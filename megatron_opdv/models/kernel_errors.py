@@ -88,7 +88,7 @@ def decoding(shape: AttentionShape, dtype: torch.dtype, device: torch.device) ->
     rows = sum(response_counts)
     capacity = 160
     used_length = 70
-    reach = 50  # into the prompts, for a sliding layer
+    reach = 50  # the keys of each prompt that a sliding layer's window still covers
     q, keys, values = _attention_inputs(shape, dtype)
 
     def attend(device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -143,7 +143,7 @@ def grouped_product(dtype: torch.dtype, device: torch.device) -> float:
 
     The experts get odd counts of tokens, and some get none: the first, the last and one between.
     """
-    token_counts = [0, 1, 0, 129, TOKENS - 137, 7, 0]
+    token_counts = [0, 1, 0, 129, TOKENS - 137, 7, 0]  # they add up to TOKENS
     in_features = 64
     out_features = 96
     x, weight_rows = random_inputs(dtype, (in_features,), (in_features,))

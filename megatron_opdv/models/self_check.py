@@ -115,7 +115,7 @@ def choose_attention(shapes: Sequence[AttentionShape], dtype: torch.dtype, devic
 
 
 def choose_decoding(shapes: Sequence[AttentionShape], dtype: torch.dtype, device: torch.device) -> None:
-    """Set `chosen.flash_decoding`: whether FlashAttention 2 is right over the responses' caches."""
+    """Check FlashAttention 2 on a decoding KV cache, and set `chosen.flash_decoding` if it is right."""
     # The measures run whichever kernel `chosen` names at the time.
     measures = [partial(kernel_errors.decoding, shape, dtype, device) for shape in shapes]
     chosen.flash_decoding = dtype != torch.float32
@@ -187,7 +187,7 @@ def _attention_kernel(name: str, cudnn_min_work: int) -> AttentionKernel:
 
 
 def _first_fault(measures: Sequence[Measure], dtype: torch.dtype) -> str | None:
-    """Run `measures` until one raises or is too large, and say what happened. None if all pass."""
+    """Run kernel checks, each of which returns an error, and describe the first that fails; else None."""
     for measure in measures:
         fault = find_fault(measure, dtype)
         if fault:

@@ -1,4 +1,4 @@
-"""Which parameters train, and so are optimized, averaged by the teacher, saved and pushed."""
+"""Which parameters train, and so are optimized, averaged by the teacher, saved and sent to vLLM."""
 
 import math
 from collections.abc import Iterable
@@ -27,7 +27,7 @@ class Trainable:
         Raises:
             UserError: If the adapters that they ask for do not fit the model.
         """
-        rules = family.rules(1)
+        rules = family.rules(ranks=1)
         lora = choose_lora(settings, rules)
         if lora is None:
             return Trainable(family, encoder=settings.vision_encoder == "trained")
@@ -49,7 +49,7 @@ class Trainable:
 
     def tensors(self) -> dict[str, Shape]:
         """Return the shapes of the trained tensors, by their Hugging Face names."""
-        return tensor_shapes(rule for rule in self.rules(1).values() if rule in self)
+        return tensor_shapes(rule for rule in self.rules(ranks=1).values() if rule in self)
 
 
 @lru_cache(maxsize=16)

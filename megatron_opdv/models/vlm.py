@@ -122,7 +122,10 @@ class VisionLanguageModel(MegatronModule):
     @property
     def shares_experts(self) -> bool:
         """Whether other replicas hold some of its experts, so that all must make the same passes."""
-        return self.family.experts is not None and self.dims.tensor.size() % self.dims.expert.size() > 0
+        if self.family.experts is None:
+            return False
+        expert_group_fits_in_tensor_group = self.dims.tensor.size() % self.dims.expert.size() == 0
+        return not expert_group_fits_in_tensor_group
 
     def all_reduce_max(self, *counts: int) -> list[int]:
         """Return the maximum of each count over all replicas if they share experts, and else the counts."""
@@ -250,12 +253,15 @@ class VisionLanguageModel(MegatronModule):
         if not (self.share_embeddings_and_output_weights and holds_a_copy):
             return
         attributes = vars(self.shared_embedding_or_output_weight())
-        attributes["zero_out_wgrad"] = self._head_is_embedding
-        attributes["shared_embedding"] = not self._head_is_embedding
-        attributes["shared"] = not self.pre_process
+        attributes["zero_out_wgrad"] = self._head_is_embedding  # one parameter gets both gradients
+        attributes["shared_embedding"] = not self._head_is_embedding  # two stages each hold a copy
+        attributes["shared"] = not self.pre_process  # the last stage's copy is left out of the norm
 
     def _rule_of(self, name: str) -> Rule:
-        """Return the rule of a parameter. Its name here counts layers from the start of this stage."""
+        """Return a parameter's entry in the weight map, given its name on this stage.
+
+        That name counts layers from the start of the stage, and the map's from the start of the model.
+        """
         match = _DECODER_LAYER.fullmatch(name)
         if match:
             layer = self.stage_layers[int(match["index"])]

@@ -18,6 +18,7 @@ def accumulate_weight_gradients(model: nn.Module) -> None:
     Every trained weight must have that buffer, which Megatron's DDP gives it.
     """
     if not hasattr(layers, "fused_weight_gradient_mlp_cuda"):
+        # Apex is not installed, so give Megatron our function under the name of Apex's extension.
         layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=_add_weight_gradient)
     for module in model.modules():
         if isinstance(module, layers.ColumnParallelLinear | layers.RowParallelLinear):

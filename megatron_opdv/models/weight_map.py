@@ -1,7 +1,7 @@
 """The reversible map between a family's Megatron parameters and its Hugging Face tensors.
 
-Every tensor counts as a matrix, [first dimension, all others]. Loading, checkpoints, export and the push to
-a rollout engine all go through `Rule.blocks`.
+Every tensor counts as a matrix, [first dimension, all others]. Loading, checkpoints, export and the weights
+sent to vLLM all go through `Rule.blocks`.
 """
 
 import math
@@ -42,7 +42,7 @@ class Part:
         return math.prod(self.shape[:1]), math.prod(self.shape[1:])
 
     def runs(self, dim: int, group: int, groups: int) -> list[Run]:
-        """Cut this part into `groups` equal pieces, and return the runs of piece number `group`.
+        """Cut this part into `groups` equal pieces, and return the row or column ranges of piece `group`.
 
         Args:
             dim: 0 to cut its rows, or 1 to cut its columns.
@@ -96,7 +96,7 @@ class Rule:
     def local_matrix(self, ranks: int) -> tuple[int, int]:
         """Return the rows and columns of one rank's shard, where there are `ranks` of them."""
         rows, columns = self.parts[0].matrix
-        length = sum(run.length for _, run in self._runs(0, ranks))
+        length = sum(run.length for _, run in self._runs(rank=0, ranks=ranks))
         if self.dim == 1:
             return rows, length
         return length, columns
@@ -117,7 +117,11 @@ class Rule:
     def _blocks_in(
         self, rectangle: Tensor, corner: tuple[int, int], rank: int, ranks: int
     ) -> Iterator[Block]:
-        """Yield the blocks in a `rectangle` of a rank's shard, whose first row and column are `corner`."""
+        """Split a rectangle of a rank's shard into the parts of Hugging Face tensors that it holds.
+
+        `corner` is the rectangle's first row and column in the shard. Along its sharded dimension, the shard
+        is a series of runs: consecutive rows, or columns, of one Hugging Face tensor each.
+        """
         dim = self.dim or 0
         rectangle_start = corner[dim]
         rectangle_end = rectangle_start + rectangle.shape[dim]
@@ -135,7 +139,7 @@ class Rule:
             run_start += run.length
 
     def _runs(self, rank: int, ranks: int) -> Iterator[tuple[Part, Run]]:
-        """Yield the runs that make up a rank's shard, in their order there, each after its part."""
+        """Yield the pieces of a rank's shard in order: each a Hugging Face tensor's rows or columns."""
         if self.dim is None:
             rank = 0
             ranks = 1

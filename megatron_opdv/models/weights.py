@@ -35,7 +35,7 @@ def local_blocks(rule: Rule, flat: Tensor, dims: ParallelDims, start: int = 0) -
 
 def check_tensors(family: Family, source: HfModel) -> None:
     """Raise a UserError if a model's files do not hold the tensors that its config describes."""
-    rules = family.rules(1)
+    rules = family.rules(ranks=1)
     for rule in rules.values():
         for part in rule.parts:
             _check_shape(part, source)
@@ -143,6 +143,7 @@ def gather_tensors(
             shard_group, replica_group = process_groups(rule, dims)
             num_shards = 1 if rule.dim is None else shard_group.size()
 
+            # One copy of the owning stage gathers its shards. A later stage sends them to the first rank.
             if stage == dims.pipeline.rank() and replica_group.rank() == 0:
                 shards = _all_gather_shards(parameters[name], num_shards, shard_group)
                 if stage > 0 and leads_stage:
@@ -187,14 +188,14 @@ def _all_gather_shards(parameter: Tensor, num_shards: int, group: ProcessGroup) 
 
 def _assemble(rule: Rule, shards: Tensor) -> dict[str, Tensor]:
     """From a parameter's flattened shards, [ranks, elements], to the Hugging Face tensors that it holds."""
-    if rule.is_expert:  # the largest tensors, and in order already
+    if rule.is_expert:  # the shards are whole experts in order, so these large tensors need no copy
         part = rule.parts[0]
         return {part.name: shards.view(part.shape)}
     tensors: dict[str, Tensor] = {}
     for rank, shard in enumerate(shards):
         for block in rule.blocks(shard, rank, len(shards)):
             part = block.part
-            if block.data.shape == part.matrix:
+            if block.data.shape == part.matrix:  # the block is the whole tensor
                 tensors[part.name] = block.data.reshape(part.shape)
                 continue
             if part.name not in tensors:

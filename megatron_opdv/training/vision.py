@@ -68,13 +68,15 @@ class Vision:
         self._cache = cache
         self._meter = meter
         self._owner = owner
-        self._kept: WeakKeyDictionary[Prompt, Tensor] = WeakKeyDictionary()  # on the host, for one step
-        self._uploads: dict[Prompt, Upload] = {}
+        self._kept: WeakKeyDictionary[Prompt, Tensor] = WeakKeyDictionary()  # encoder outputs, on the host
+        self._uploads: dict[Prompt, Upload] = {}  # the copies to the GPU that `upload_ahead` started
 
     def features(
         self, model: VisionLanguageModel, prompts: Sequence[Prompt], keep: bool = False
     ) -> Tensor | None:
-        """Return [levels, visual tokens of all the prompts, hidden], or None if they have no image.
+        """Encode and project the prompts' images: [levels, all their visual tokens, hidden], or None.
+
+        Levels after the first are DeepStack's. The result is None if no prompt has an image.
 
         Args:
             keep: Hold the encoder's output for as long as each prompt lives. Only for a frozen encoder.
@@ -112,8 +114,8 @@ class Vision:
         uploaded = {prompt: upload.result() for prompt, upload in self._uploads.items()}
         self._uploads.clear()
 
-        # A pass over several prompts is faster, but one from the cache must not depend on its neighbours,
-        # and context ranks cannot tell their shards of it apart by prompt.
+        # One pass over several prompts is faster. But a cached output must not depend on which prompts
+        # shared its pass, and a context rank's shard of a shared pass cannot be split by prompt to be kept.
         by_prompt = self._cache is not None or (keep and model.dims.context.size > 1)
         # A sharp view's tiles may be larger than a crop's, and tiles of two sizes cannot share a pass.
         tile_shapes = {prompt.pixels["pixel_values"].shape[2:] for prompt in prompts}

@@ -52,18 +52,18 @@ class Qwen3VlEncoder(MegatronEncoder):
         rows_and_columns = self._local_patches(pixels, "position_ids", context)
         angles = (rows_and_columns[..., None] * self.rope_frequencies).flatten(1)
 
-        lengths = []
+        lengths = []  # the patches of each image; attention stays within an image
         for prompt in pixels:
             lengths += prompt["image_grid_thw"].prod(-1).tolist()
         padding = len(hidden) * context.size - sum(lengths)
         if padding:
-            lengths.append(padding)  # it attends to itself
+            lengths.append(padding)  # the context ranks' padding is one more segment
 
         output = self.block(
             hidden[:, None],
-            None,
+            attention_mask=None,
             rotary_pos_emb=cos_and_sin(angles),
-            packed_seq_params=Segments(lengths, [], hidden.device, context),
+            packed_seq_params=Segments(lengths, responses=[], device=hidden.device, context=context),
             extract_layer_indices=self._deepstack_layers,
         )
         if self._deepstack_layers:
@@ -89,7 +89,7 @@ class Qwen3VlEncoder(MegatronEncoder):
         device = self.patch_embedding.weight.device
         parts = [prompt[name].to(device, non_blocking=True) for prompt in pixels]
         joined = torch.cat(parts) if len(parts) > 1 else parts[0]
-        return context.shard(joined, self._patches_per_token)
+        return context.shard(joined, unit=self._patches_per_token)
 
 
 class Merger(nn.Module):

@@ -44,9 +44,12 @@ class SmolVlmEncoder(MegatronEncoder):
         position_ids = pixels[0]["position_ids"].to(tiles.device, non_blocking=True)  # tiles have one size
         hidden = self.patch_embedding(self._cut_into_patches(tiles, side))
         hidden = hidden + self.position_embedding(position_ids)
-        segments = Segments([side**2] * num_tiles, [], tiles.device)
-        hidden = self.block(hidden.view(num_tiles * side**2, 1, -1), None, packed_seq_params=segments)
+        segments = Segments([side**2] * num_tiles, responses=[], device=tiles.device)
+        hidden = self.block(
+            hidden.view(num_tiles * side**2, 1, -1), attention_mask=None, packed_seq_params=segments
+        )
 
+        # The pixel shuffle: each square of patches becomes one token, with their channels side by side.
         merged_side = side // self._shuffle
         squares = hidden.view(num_tiles, merged_side, self._shuffle, merged_side, -1).transpose(2, 3)
         return squares.reshape(1, num_tiles * merged_side**2, -1)

@@ -60,7 +60,8 @@ class Experts(nn.Module):
             probabilities: The router's probability of each token's expert, [tokens].
         """
         if len(x) == 0:
-            # No kernel may meet an empty matrix, but the backward pass must still come by.
+            # The kernels refuse an empty matrix, but the weights must stay in the autograd graph. So run
+            # one dummy token through expert 0, and return none of its output.
             dummy_token = functional.pad(x, (0, 0, 0, 1))
             dummy_counts = functional.one_hot(torch.tensor(0), len(tokens_per_expert))
             output, _ = self(dummy_token, dummy_counts, functional.pad(probabilities, (0, 1)))
@@ -90,6 +91,7 @@ class Router(router.Router):
         segments = packed_seq_params
         if not torch.is_grad_enabled() or not isinstance(segments, Segments) or segments.real is None:
             return probabilities, routing_map
+        # `real` is False for padding. Under sequence parallelism this rank has only its chunk of the tokens.
         local_tokens = segments.real.chunk(self.tp_group.size())[self.tp_group.rank()]
         is_real = local_tokens[:, None]
         counts = (routing_map & is_real).sum(0)

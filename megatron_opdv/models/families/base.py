@@ -84,7 +84,7 @@ class Family(ABC):
         "vision_end_token_id",
     )
 
-    # Names of parameters in transformers' model. Checkpoints, adapters and pushes use these too.
+    # Names of parameters in transformers' model. Checkpoints, adapters and vLLM's updates use these too.
     hf_text_prefix: ClassVar[str]  # of the language model's tensors
     hf_head: ClassVar[str] = "lm_head.weight"
     hf_layer_norms: ClassVar[dict[str, str]] = {  # within a layer, by our name
@@ -289,7 +289,7 @@ class Family(ABC):
         return {rule.name: rule for rule in rules}
 
     def _vocabulary_rule(self, name: str, hf_name: str, ranks: int) -> Rule:
-        """Return the rule of the embedding or the head, which has padding rows that Hugging Face's lacks."""
+        """Return the weight-map rule of the embedding or LM head, with padding rows that the files lack."""
         shape = (self.text.vocab_size, self.text.hidden_size)
         part = Part(hf_name, shape, length=self.padded_vocab_size(ranks))
         return Rule(name, (part,), dim=0)

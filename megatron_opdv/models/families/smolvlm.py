@@ -105,6 +105,7 @@ class SmolVlm(Family):
         """Return each patch's position id in a tile. A small tile skips some, as in transformers."""
         full_side = self.vision.image_size // self.vision.patch_size
         side = pixels["pixel_values"].shape[-1] // self.vision.patch_size
+        # Each patch gets the cell of the full-size grid in which its top left corner lies.
         cell_edges = torch.arange(1 / full_side, 1.0, 1 / full_side)
         fractions = torch.arange(side) * (1.0 / torch.tensor(side))
         cells = torch.bucketize(fractions, cell_edges, right=True)
@@ -116,7 +117,7 @@ class SmolVlm(Family):
         rules = siglip_rules(self.vision, _HF_ENCODER)
         projector_shape = (self.text.hidden_size, self.vision.hidden_size * self.patches_per_token)
         rules.append(
-            replicated_rule("projector.weight", f"{_HF_PROJECTOR}.weight", projector_shape, "linear")
+            replicated_rule("projector.weight", f"{_HF_PROJECTOR}.weight", projector_shape, role="linear")
         )
         return rules
 
@@ -125,7 +126,7 @@ class SmolVlm(Family):
         """Return the Hugging Face config and processor of a small SmolVLM."""
         end_token = "<end_of_utterance>"
         special_tokens = ["<fake_token_around_image>", "<image>", "<global-img>"]
-        for row in range(1, 7):
+        for row in range(1, 7):  # the processor marks each tile of a grid of up to 6 x 6
             special_tokens += [f"<row_{row}_col_{column}>" for column in range(1, 7)]
         tokenizer = small_models.byte_tokenizer(end_token, special_tokens)
 

@@ -37,7 +37,10 @@ def segment_attention(
 
 
 def kernel_for(q: Tensor, preferred: AttentionKernel | None) -> AttentionKernel:
-    """Return the kernel for these queries. Where there is a choice, it is `preferred` or the chosen one."""
+    """Return the attention kernel for these queries: `preferred`, or else the one chosen at start-up.
+
+    Tensors that FlashAttention cannot take, such as float32 or CPU ones, always get PyTorch's own.
+    """
     if not flash_attention.can_use_flash(q):
         return flash_attention
     head_size = q.shape[2]
@@ -54,14 +57,19 @@ class _Attention(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, segments: Segments, causal: bool, kernel: AttentionKernel
     ) -> Tensor:
-        """Attend, and merge each response's two results by their log-sum-exps."""
+        """Attend within each segment, and from each response to its prompt. Return the output, like `q`.
+
+        A response's two results are merged by their log-sum-exps.
+        """
         prompts = segments.prompts
         responses = segments.responses
-        n = prompts.total
+        n = prompts.total  # the prompts' tokens come first, and the responses' after them
         out, lse = kernel.attend(q[:n], k[:n], v[:n], prompts, prompts, causal)
-        if segments.parents:
+        if segments.parents:  # there are responses
             own_out, own_lse = kernel.attend(q[n:], k[n:], v[n:], responses, responses, causal)
-            shared_out, shared_lse = kernel.attend(q[n:], k[:n], v[:n], segments.groups, prompts, False)
+            shared_out, shared_lse = kernel.attend(
+                q[n:], k[:n], v[:n], segments.groups, prompts, causal=False
+            )
             response_out, response_lse = merge(own_out, own_lse, shared_out, shared_lse)
             out = torch.cat([out, response_out])
             lse = torch.cat([lse, response_lse])
@@ -98,7 +106,7 @@ class _Attention(torch.autograd.Function):
             )
 
         dq, dk, dv = gradients(prompt_rows, prompt_rows, prompts, prompts, ctx.causal)
-        if segments.parents:
+        if segments.parents:  # there are responses
             own_dq, own_dk, own_dv = gradients(response_rows, response_rows, responses, responses, ctx.causal)
             shared_dq, shared_dk, shared_dv = gradients(
                 response_rows, prompt_rows, segments.groups, prompts, causal=False

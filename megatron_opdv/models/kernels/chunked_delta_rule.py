@@ -71,10 +71,12 @@ def chunked_delta_rule(
     by_step = [tensor.split(layout.chunks_per_step) for tensor in chunks]
     for tensors in zip(*by_step, strict=True):
         step = _Chunks(*tensors)
-        running = len(step.q)
+        running = len(step.q)  # the spans that have a chunk at this step; they are the first rows of `state`
         if running < len(state):
             state, ended = state.split([running, len(state) - running])
             ended_states.append(ended)
+        # Each token writes what the state fails to recall of its value. The chunk's outputs read the old
+        # state and those corrections, and then the state decays and takes the corrections in.
         correction = step.write @ (step.v - step.decay_from_start * (step.k @ state))
         outputs.append(step.decay_from_start * (step.q @ state) + step.read @ correction)
         chunk_decay = step.decay_from_start[..., -1:, :]
@@ -90,6 +92,7 @@ def _layout(lengths: tuple[int, ...], device: torch.device) -> _Layout:
     """Lay out the chunks of spans of these lengths. It is cached, as every layer asks for the same."""
     chunk_counts = [math.ceil(length / CHUNK) for length in lengths]
     chunks_by_span = torch.arange(sum(chunk_counts)).split(chunk_counts)
+    # `pack_sequence` gives the order that we want: every span's first chunk, then every second, and so on.
     packed = pack_sequence(list(chunks_by_span), enforce_sorted=False)
     assert packed.sorted_indices is not None and packed.unsorted_indices is not None
 
@@ -125,7 +128,11 @@ def _out_of_chunks(tensor: Tensor, layout: _Layout) -> Tensor:
 
 
 def _solve_within_chunks(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> _Chunks:
-    """Compute all that does not depend on the state, for every chunk at once. Inputs are in chunks."""
+    """Compute the terms of the gated delta rule that do not depend on the state, for all chunks at once.
+
+    The inputs are [chunks, key heads, heads a key head, CHUNK, size]. `g` is the log of each token's
+    decay, and `beta` its write strength.
+    """
     q = unit_length(q) * k.shape[-1] ** -0.5
     k = unit_length(k)
     log_decay = g.cumsum(-2)  # since the chunk's start
@@ -134,6 +141,8 @@ def _solve_within_chunks(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tenso
     causal_mask = identity.cumsum(0)
     # At [i, j], the decay from token j to token i.
     decay = (log_decay - log_decay.mT).clamp(_MIN_LOG_DECAY, 0).exp() * causal_mask
+    # A token's correction depends on those of the earlier tokens, through the overlap of their keys.
+    # Inverting that lower-triangular system gives all of a chunk's corrections in one product.
     system = k @ k.mT * beta * decay
     write = torch.linalg.solve_triangular(system, identity * beta, upper=False, unitriangular=True)
     read = q @ k.mT * decay

@@ -73,7 +73,10 @@ class Compiled:
         self._forms: dict[Hashable, TensorFunction] = {}  # what runs, by the arguments' signature
 
     def __call__(self, *rows: Tensor, **constants: Any) -> tuple[Tensor, ...]:
-        """Apply the function. Autograd does not follow the results."""
+        """Apply the function to `rows`, tensors of [tokens, ...], compiled if possible. No autograd.
+
+        It is compiled and checked once for each combination of shapes, dtypes and constants.
+        """
         if self._switch in state.switched_off or not compiles_on(rows[0].device):
             with torch.no_grad():
                 return self.plain(*rows, **constants)
@@ -98,7 +101,10 @@ class Compiled:
         return self(*rows, **constants)  # in its plain form, now that `state.failed` is set
 
     def _checked_form(self, rows: tuple[Tensor, ...], constants: dict[str, Any]) -> TensorFunction:
-        """Compile for arguments like these. Return the result if it is right, and else the plain form."""
+        """Compile the function for arguments like these, and compare it with the eager one on random input.
+
+        Return the compiled function if the two agree, and else the eager one.
+        """
         log.info("Compiling %s for tensors like %s.", self.name, list(rows[0].shape))
         with showing_progress(f"Compiling {self.name}"):
             compiled = compile_for_any_length(self._traced)
@@ -134,7 +140,10 @@ def _detached(value: Any) -> Any:
 
 
 def _signature(rows: tuple[Tensor, ...], constants: dict[str, Any]) -> Hashable:
-    """A key that holds all that a compiled form depends on."""
+    """Return the cache key of a compiled function: its arguments' device, shapes, dtypes and constants.
+
+    The number of tokens is left out, as that dimension is dynamic.
+    """
     row_layouts = [(tensor.shape[1:], tensor.stride(0), tensor.dtype) for tensor in rows]
     settings = []
     for value in constants.values():

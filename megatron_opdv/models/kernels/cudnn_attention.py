@@ -38,7 +38,7 @@ def is_available(device: torch.device) -> bool:
     """Return whether cuDNN's attention beats FlashAttention 2 here: on Hopper or Blackwell, from 9.18 on."""
     version = torch.backends.cudnn.version() or 0
     major, _ = torch.cuda.get_device_capability(device)
-    return major in (9, 10) and version >= 91800
+    return major in (9, 10) and version >= 91800  # cuDNN 9.18.0
 
 
 class _Piece(NamedTuple):
@@ -97,7 +97,11 @@ class CudnnAttention:
         return _concatenate(results)
 
     def _pieces(self, q: Tensor, queries: Spans, keys: Spans, causal: bool) -> Iterator[_Piece]:
-        """Divide the row, in order: each long span is a piece, and so is each run of short spans."""
+        """Divide the packed sequence into kernel calls, in order.
+
+        Each long span is a piece for cuDNN, with its lengths rounded to a size whose plan cuDNN can reuse.
+        Each run of short spans is one piece for FlashAttention 2.
+        """
         _, heads, head_size = q.shape
         sizes_per_doubling = SELF_ATTENTION_SIZES if queries is keys else CROSS_ATTENTION_SIZES
 
@@ -124,7 +128,11 @@ class CudnnAttention:
 
 
 def _forward(piece: _Piece, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
-    """The output and the log-sum-exp of one piece. The tensors hold only its rows."""
+    """Attend within one piece of the packed sequence. Return the output and its log-sum-exp.
+
+    The tensors hold only the piece's tokens. cuDNN takes the first `piece.cudnn_keys` keys, and
+    FlashAttention 2 any that are left; the two results are merged.
+    """
     cudnn_keys = piece.cudnn_keys
     if not cudnn_keys:
         return flash_attention.attend(q, k, v, piece.queries, piece.keys, causal)
@@ -154,7 +162,11 @@ def _forward(piece: _Piece, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tu
 def _backward(
     piece: _Piece, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool
 ) -> tuple[Tensor, ...]:
-    """The gradients of one piece's q, k and v. The tensors hold only its rows."""
+    """Return the gradients of q, k and v for one piece of the packed sequence.
+
+    The tensors hold only the piece's tokens. As in `_forward`, cuDNN takes the first `piece.cudnn_keys`
+    keys, and FlashAttention 2 any that are left.
+    """
     cudnn_queries = piece.cudnn_queries
     cudnn_keys = piece.cudnn_keys
     if not cudnn_keys:
@@ -192,18 +204,18 @@ def _backward(
 
 
 def _size_step(length: int, sizes_per_doubling: int) -> int:
-    """The distance between two sizes of the ladder, near `length`."""
+    """Return the distance, near `length`, between the few sequence lengths that cuDNN is given."""
     power_of_two_below = 1 << (length.bit_length() - 1)
     return max(MIN_SIZE_STEP, power_of_two_below // sizes_per_doubling)
 
 
 def _round_up(length: int, sizes_per_doubling: int) -> int:
-    """The smallest size of the ladder that is at least `length`."""
+    """Round `length` up to one of the few lengths that cuDNN is given, so that it reuses its plans."""
     return length + -length % _size_step(length, sizes_per_doubling)
 
 
 def _round_down(length: int, sizes_per_doubling: int) -> int:
-    """The largest size of the ladder that is at most `length`."""
+    """Round `length` down to one of the few lengths that cuDNN is given, so that it reuses its plans."""
     return length - length % _size_step(length, sizes_per_doubling)
 
 

@@ -73,7 +73,8 @@ def decode_attention(
     """
     rows, _, head_size = q.shape
     key_heads = prompts.keys.shape[1]
-    # [rows, group size, key heads, head size]
+    # The query heads that share a key head become as many query tokens, so that each key is read once:
+    # [rows, group size, key heads, head size].
     folded = q.reshape(rows, key_heads, -1, head_size).transpose(1, 2).contiguous()
 
     response_out, response_lse = _attend_to_responses(folded, responses, lengths, spans)
@@ -104,7 +105,8 @@ def _attend_to_prompts(
         return flash_attention.attend(
             queries, prompts.keys, prompts.values, spans.queries_by_prompt, spans.prompt_keys, causal=False
         )
-    # The kernels want at least one key. Where it is out of reach, the log-sum-exp gives it no share.
+    # With a sliding window, only the first `reach` cached keys of each prompt count. The kernels need at
+    # least one, so if none counts, a log-sum-exp of -inf removes the result when it is merged.
     lengths = torch.minimum(spans.prompt_keys.offsets.diff(), reach.clamp(min=1))
     if _uses_flash(queries):
         out, lse = _attend_with_flash(queries, prompts, lengths, spans.queries_by_prompt, spans.prompt_keys)

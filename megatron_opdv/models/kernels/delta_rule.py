@@ -73,7 +73,11 @@ def delta_step(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: 
 
 
 def plain_step(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
-    """Compute `delta_step` in PyTorch, which passes over the state three times."""
+    """Advance the gated delta rule's `state` by one token, in place, in PyTorch. Return the output.
+
+    The state S becomes exp(g)·S, then S + β·k(v − Sᵀk)ᵀ, and the output is Sᵀq/√(key size). This passes
+    over the state three times.
+    """
     values_per_key = v.shape[1] // k.shape[1]
     q_and_k = unit_length(torch.stack([q, k], dim=2).float())
     q_and_k = q_and_k.repeat_interleave(values_per_key, dim=1)

@@ -51,7 +51,7 @@ def attend_backward(
 ) -> tuple[Tensor, ...]:
     """Return the gradients of q, k and v. `out` and `lse` may cover more keys; these then get their share."""
     if can_use_flash(q):
-        seed = torch.zeros(2, dtype=torch.uint64, device=q.device)
+        seed = torch.zeros(2, dtype=torch.uint64, device=q.device)  # required, though there is no dropout
         unused = q.new_empty(0)
         spans = span_arguments(queries, keys)
         return aten._flash_attention_backward(

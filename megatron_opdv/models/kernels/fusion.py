@@ -83,7 +83,9 @@ class _FusedStep(torch.autograd.Function):
         ctx.call = call
         rows, keywords = _arguments(call, tensors)
         kept = list(tensors)
-        if function.linear:  # no gradient depends on these values, so zeros with no memory stand in
+        if function.linear:
+            # A linear function's gradients do not depend on these inputs. Save an expanded zero in place of
+            # each, which has its shape and takes no memory.
             for index, tensor in enumerate(rows):
                 if tensor.requires_grad:
                     kept[index] = tensor.new_zeros(()).expand_as(tensor)

@@ -37,8 +37,12 @@ class _PatternAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, calls: Calls, kernel: AttentionKernel) -> Tensor:
-        """Attend within each chunk, and merge each further call's results into its queries' rows."""
-        out, lse = kernel.attend(q, k, v, calls.chunks, calls.chunks, True)
+        """Compute sliding-window or two-way image attention as several kernel calls with no mask.
+
+        The first call is causal within each window-sized chunk. Each further call adds keys for some of
+        the queries, and is merged into their rows by its log-sum-exp.
+        """
+        out, lse = kernel.attend(q, k, v, calls.chunks, calls.chunks, causal=True)
         lse = lse.contiguous()
         for query_rows, key_rows, queries, keys, causal in calls.others:
             call_q = q.index_select(0, query_rows)
@@ -59,7 +63,7 @@ class _PatternAttention(torch.autograd.Function):
         q, k, v, out, lse = ctx.saved_tensors
         grad = grad.contiguous()
         chunks = ctx.calls.chunks
-        dq, dk, dv = ctx.kernel.attend_backward(grad, q, k, v, out, lse, chunks, chunks, True)
+        dq, dk, dv = ctx.kernel.attend_backward(grad, q, k, v, out, lse, chunks, chunks, causal=True)
         # A prompt's key may get a share from each response, and 16 bits would round every sum.
         dk = dk.float()
         dv = dv.float()

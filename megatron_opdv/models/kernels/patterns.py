@@ -34,6 +34,7 @@ class Pattern:
         return pairs
 
     def _pairs_in_sequence(self, length: int) -> float:
+        """Count the query-key pairs of one causal sequence: a triangle, then a full window a token."""
         widest = min(length, self.window or length)
         return widest * (widest + 1) / 2 + (length - widest) * widest
 
@@ -103,9 +104,9 @@ class _Planner:
         self._window = pattern.window or segments.all.total + 1
         self._chunk_lengths: list[int] = []
         self._shared = _Blocks(causal=False)  # the end of a prompt, as far as all its responses see it
-        self._rectangles = _Blocks(causal=False)
-        self._window_edges = _Blocks(causal=True)
-        self._images = _Blocks(causal=True)
+        self._rectangles = _Blocks(causal=False)  # earlier keys that all of a block's queries see
+        self._window_edges = _Blocks(causal=True)  # keys that leave the window one by one, reversed
+        self._images = _Blocks(causal=True)  # the later tokens of an image, reversed
 
         ends = accumulate(segments.all.lengths, initial=0)
         rows = [range(start, stop) for start, stop in pairwise(ends)]
@@ -121,6 +122,7 @@ class _Planner:
 
         if pattern.images_both_ways:
             for image in segments.images:
+                # Each token also sees the later tokens of its image. In reverse order, that is causal.
                 self._images.add([image[:-1][::-1]], image[1:][::-1])
 
     def calls(self, device: torch.device) -> Calls:
@@ -137,7 +139,11 @@ class _Planner:
             self._add_earlier_keys(chunk, segment[:start], reach=self._window - 1)
 
     def _add_group(self, prompt: range, responses: list[range]) -> None:
-        """Let the first tokens of each response see into their prompt."""
+        """Add the blocks by which each response's first tokens see their prompt, through the window.
+
+        The ranges are token indices. The last keys of the prompt, which all those tokens see, form one block
+        for all the responses.
+        """
         reach = self._window - 1
         openings = [response[:reach] for response in responses]
         shared_keys = min(len(prompt), self._window - max(map(len, openings)))
@@ -146,7 +152,11 @@ class _Planner:
             self._add_earlier_keys(opening, prompt[:-shared_keys], reach - shared_keys)
 
     def _add_earlier_keys(self, queries: range, keys: range, reach: int) -> None:
-        """Let the first query see the last `reach` of `keys`, and each later query one fewer."""
+        """Add the blocks by which `queries` see the `keys` before them, through a sliding window.
+
+        Both are ranges of token indices. The first query sees the last `reach` keys, and each later query
+        one fewer. That shape is cut into rectangles and a triangle, which is causal once it is reversed.
+        """
         if not reach or not keys:
             return
         queries = queries[:reach]

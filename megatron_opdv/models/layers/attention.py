@@ -157,7 +157,8 @@ class Attention(SelfAttention):
 
         recomputes = self.checkpoint_core_attention and self.training
         attend = self._checkpointed_attention_forward if recomputes else self.core_attention
-        out = attend(q[:, None], k[:, None], v[:, None], None, packed_seq_params=packed_seq_params)
+        no_mask = None
+        out = attend(q[:, None], k[:, None], v[:, None], no_mask, packed_seq_params=packed_seq_params)
         if gates:
             out = sigmoid_gate(out, gates[0].view_as(out))
         return self.linear_proj(out)
@@ -221,7 +222,10 @@ class CoreAttention(nn.Module):
         return cache_class(self._pattern)
 
     def _attend_in_pack(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
-        """Attend within a pack. Context ranks trade their tokens for heads before it, and back after it."""
+        """Attend within a packed training sequence. q, k, v and the result are [local tokens, heads, size].
+
+        Context ranks exchange their token shards for head shards before it, and back after it.
+        """
         context_ranks = segments.context
         num_heads = q.shape[1]
         q = context_ranks.to_heads(q, num_heads)

@@ -63,8 +63,8 @@ class PrefillContext:
     def start_pass(
         self, prompt_lengths: Sequence[int], device: torch.device, is_visual: Tensor | None = None
     ) -> None:
-        """Set the next pass's prompts, as `Segments` takes them. Its results are stored after the earlier."""
-        self.segments = Segments(prompt_lengths, [], device, is_visual=is_visual)
+        """Begin a prefill pass over prompts of these lengths. The caches append it to the earlier passes."""
+        self.segments = Segments(prompt_lengths, responses=[], device=device, is_visual=is_visual)
 
     def cache_of[Cache: LayerCache](self, layer: Hashable, new_cache: Callable[[], Cache]) -> Cache:
         """Return the cache of a layer, which its module or any other key names. `new_cache` starts it."""

@@ -132,6 +132,7 @@ class DeltaNetModule(nn.Module):
         conv_channels = kind.conv_channels // ranks
         self._head_dims = [kind.key_head_dim, kind.key_head_dim, kind.value_head_dim]
         self._qkv_widths = [key_width, key_width, value_width]
+        # The input projection's outputs on this rank: QKV, the output gate, the write strength and the decay.
         self._input_widths = [conv_channels, value_width, heads, heads]
         self._eps = config.layernorm_epsilon
 
@@ -161,6 +162,7 @@ class DeltaNetModule(nn.Module):
     ) -> tuple[Tensor, None]:
         """From `hidden`, [tokens, 1, hidden], to an output of that shape and its bias, which is None."""
         projected, _bias = self.in_proj(hidden)
+        # As in Hugging Face, `b` gives the write strength, and `a` the decay.
         qkv, output_gate, b, a = projected.squeeze(1).split(self._input_widths, dim=-1)
         log_decay, beta = delta_rule_gates(a, b, a_log=self.A_log, dt_bias=self.dt_bias)
 
@@ -252,7 +254,10 @@ class RecurrentCache(LayerCache):
         self._prefilled_histories.append(torch.stack(histories))
 
         q, k, v = split_heads(forked_convolution(unpadded, conv_weight, segments))
-        out, states = delta_rule(prompts, None, q, k, v, log_decay[:num_tokens], beta[:num_tokens])
+        no_initial_state = None
+        out, states = delta_rule(
+            prompts, no_initial_state, q, k, v, log_decay[:num_tokens], beta[:num_tokens]
+        )
         self._prefilled_states.append(states)
         return pad_tokens(out, len(qkv))
 

@@ -29,7 +29,7 @@ class KeyValueCache(LayerCache):
         num_tokens = segments.prompts.total
         k = k[:num_tokens]
         v = v[:num_tokens]
-        if segments is not self._stored_pass:
+        if segments is not self._stored_pass:  # of the layers that share this cache, only the first stores
             self._stored_pass = segments
             self._store_prompts(k, v, segments)
         out = pattern_attention(q[:num_tokens], k, v, segments, self._pattern)
@@ -43,7 +43,8 @@ class KeyValueCache(LayerCache):
         index, lengths, reach = self._extent(context)
         responses.keys.index_copy_(1, index, k[:num_rows, None])
         responses.values.index_copy_(1, index, v[:num_rows, None])
-        spans = context.spans(q.shape[1] // k.shape[1], self._pattern.window)
+        queries_per_key = q.shape[1] // k.shape[1]
+        spans = context.spans(queries_per_key, self._pattern.window)
         out = decode_attention(q[:num_rows], prompts, responses, lengths, spans, reach)
         return pad_tokens(out, len(q))
 
@@ -70,11 +71,17 @@ class KeyValueCache(LayerCache):
             self._responses[name][:, :length] = used
 
     def _store_prompts(self, k: Tensor, v: Tensor, segments: Segments) -> None:
+        """Keep one prefill pass's keys and values, [tokens, key heads, size], until all are joined."""
         self._prefilled["keys"].append(k)
         self._prefilled["values"].append(v)
 
     def _extent(self, context: DecodeContext) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Return where the new token goes in a response, and `decode_attention`'s `lengths` and `reach`."""
+        """Return which part of the cache this decoding pass uses.
+
+        Returns:
+            The index at which each response stores its new token, [1]; the keys that each response then
+            holds, [rows]; and how many of each prompt's keys count, [1], or None for all.
+        """
         return context.newest_index, context.lengths, None
 
 
@@ -99,12 +106,14 @@ class SlidingCache(KeyValueCache):
         super().keep_rows(rows, min(length, self._window), min(capacity, self._window))
 
     def _store_prompts(self, k: Tensor, v: Tensor, segments: Segments) -> None:
+        """Keep only the last window of each prompt's keys and values, with the last token first."""
         by_prompt = torch.arange(len(k)).split(segments.prompts.lengths)
         last_first = torch.cat([rows.flip(0)[: self._window] for rows in by_prompt])
         last_first = last_first.to(k.device, non_blocking=True)
         super()._store_prompts(k.index_select(0, last_first), v.index_select(0, last_first), segments)
 
     def _extent(self, context: DecodeContext) -> tuple[Tensor, Tensor, Tensor | None]:
+        """As in the base class, for a ring buffer. The prompt gets what the response leaves of the window."""
         index = context.newest_index % self._window
         lengths = context.lengths.clamp(max=self._window)
         return index, lengths, self._window - lengths[:1]

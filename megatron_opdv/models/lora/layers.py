@@ -90,7 +90,8 @@ class Adapter(nn.Module):
 
         Their shapes on this rank are [modules * rank, inputs] and [outputs, modules * rank].
         """
-        if self._margins == [_Margins(0, 0)]:
+        one_module_fills_layer = self._margins == [_Margins(before=0, after=0)]
+        if one_module_fills_layer:
             return self.a[0], self.b[0]
         padded = []
         for b, margins in zip(self.b, self._margins, strict=True):
@@ -100,7 +101,7 @@ class Adapter(nn.Module):
 
     def forward(self, x: Tensor, out: Tensor) -> Tensor:
         """Add the adapter's output for `x` into `out`, the frozen layer's output, and return that."""
-        a, b = self.held or self.fused()
+        a, b = self.held or self.fused()  # `held` is `fused()`, cached while the weights do not change
         low_rank = self._communicate(functional.linear(x, a))
         return _AddProduct.apply(out, low_rank.flatten(0, -2), b, self._scale)
 
@@ -111,7 +112,9 @@ class Adapter(nn.Module):
             # With sequence parallelism, each rank sees only its own tokens.
             vars(parameter)["sequence_parallel"] = self._sequence_parallel
         else:
-            tensor_parallel.set_tensor_model_parallel_attributes(parameter, True, rule.dim, stride=1)
+            tensor_parallel.set_tensor_model_parallel_attributes(
+                parameter, is_parallel=True, dim=rule.dim, stride=1
+            )
         return parameter
 
     def _communicate(self, low_rank: Tensor) -> Tensor:
@@ -137,7 +140,8 @@ class _AddProduct(torch.autograd.Function):
         """Take `out` as [..., outputs], `low_rank` as [tokens, rank] and `b` as [outputs, rank]."""
         ctx.save_for_backward(low_rank, b)
         ctx.scale = scale
-        # Autograd refuses to see a view changed that came from another Function, as Megatron's outputs do.
+        # Autograd forbids changing in place a view that a custom Function returned, and Megatron's outputs
+        # are such views. `.data` is the same memory without that check.
         total = out.data
         rows = total.view(-1, total.shape[-1])
         torch.addmm(rows, low_rank, b.T, alpha=scale, out=rows)
@@ -183,9 +187,16 @@ def holding_adapters(model: nn.Module) -> Iterator[None]:
 
 
 def _row_layout(rule: Rule, lora: Lora, ranks: int) -> tuple[int, list[_Margins]]:
-    """Return how many groups of a fused weight's rows one rank has, and each adapted module's margins."""
+    """Find where each adapted module's rows lie in a fused weight, such as Megatron's QKV.
+
+    Such a weight repeats a group of rows, for example q, k and v for each key head.
+
+    Returns:
+        The number of groups on one rank; and for each adapted module, how many rows of a group come
+        before its own and after them.
+    """
     if rule.dim != 0:
-        return 1, [_Margins(0, 0)]
+        return 1, [_Margins(before=0, after=0)]  # only a column-parallel layer fuses modules
     groups = rule.groups or ranks
     rows_per_group: dict[str, int] = {}  # by module, in their order within a group
     for part in rule.parts:

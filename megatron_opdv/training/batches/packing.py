@@ -126,16 +126,17 @@ def make_packs(jobs: list[Job], model: VisionLanguageModel, settings: Settings) 
 
 
 def fill_bins(jobs: list[Job], settings: Settings) -> list[list[Job]]:
-    """Group the jobs by first fit, the longest first, within --max-tokens-per-pack and --micro-batch-size.
+    """Divide the jobs into micro-batches (bins) by first fit, the longest first.
 
-    A job that is longer than the limit gets a bin of its own.
+    A bin keeps to --max-tokens-per-pack and --micro-batch-size. A longer job gets a bin of its own.
     """
     sizes = {job: job.size for job in jobs}
     bins: list[list[Job]] = []
     free_tokens: list[int] = []  # of each bin
     for job in sorted(jobs, key=lambda job: -sizes[job]):
         for index, bin_jobs in enumerate(bins):
-            if sizes[job] <= free_tokens[index] and len(bin_jobs) != settings.micro_batch_size:
+            has_most_prompts = len(bin_jobs) == settings.micro_batch_size  # never, if that is None
+            if sizes[job] <= free_tokens[index] and not has_most_prompts:
                 bin_jobs.append(job)
                 free_tokens[index] -= sizes[job]
                 break
@@ -152,7 +153,10 @@ def make_pack(
     device: torch.device,
     context: ContextParallel = NO_CONTEXT_PARALLEL,
 ) -> Pack:
-    """Lay the jobs out as one sequence, and upload this rank's shard of it.
+    """Lay the jobs out as one packed sequence (a micro-batch), and upload this rank's shard of it.
+
+    The sequence has all prompts, then each prompt's distinct responses, then padding. A "row" is one
+    token's index in it.
 
     Args:
         jobs: With none, the pack holds a dummy prompt and response, and no labels.
@@ -178,6 +182,7 @@ def make_pack(
     predicting_rows, labels = _predictions(jobs, prompt_lengths, inputs)
     rows, label_indices = _in_shard(predicting_rows, segments)
 
+    # Real tokens are those of prompts and responses, and not padding or dummies. Routers count only them.
     is_real = torch.zeros(len(token_ids), dtype=torch.bool)
     if jobs:
         is_real[: sum(prompt_lengths)] = True
@@ -186,6 +191,7 @@ def make_pack(
         segments.real = upload(context.shard(is_real))
 
     visual_rows, visual_indices = _in_shard(is_visual.nonzero()[:, 0], segments)
+    # A rank takes only some of the images' features if it has a shard, or if a view drops visual tokens.
     feature_is_kept = torch.cat([prompt.feature_is_kept for prompt in prompts])
     visual_kept = None
     if context.size > 1 or not feature_is_kept.all():
@@ -274,9 +280,10 @@ def _concatenate(
 def _predictions(
     jobs: list[Job], prompt_lengths: list[int], inputs: list[list[TokenIds]]
 ) -> tuple[Tensor, Tensor]:
-    """Return the row of the whole pack that predicts each response token, and those tokens, both [labels].
+    """Return the index in the packed sequence that predicts each response token, and those tokens.
 
-    A response's first token is predicted by its prompt's last row, and each other by the token before it.
+    Both are [labels]. A response's first token is predicted by its prompt's last token, and each other by
+    the token before it. `inputs` has each job's distinct responses, which follow all the prompts.
     """
     rows: list[int] = []
     labels: list[int] = []
@@ -297,7 +304,7 @@ def _predictions(
 
 
 def _in_shard(rows: Tensor, segments: Segments) -> tuple[Tensor, Tensor]:
-    """Select those of a whole pack's `rows` that lie in this context rank's shard.
+    """Select those of `rows`, token indices in the packed sequence, that lie in this context rank's shard.
 
     Returns:
         The selected rows, counted from the shard's start, and their indices in `rows`.

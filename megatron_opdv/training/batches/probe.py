@@ -1,4 +1,4 @@
-"""A few training rows that the student answers again and again, to show whether it is getting worse.
+"""The probe: a few training rows that the student answers at intervals, to show whether it is getting worse.
 
 A row with an answer is marked `correct`. One without is marked twice. It `agrees` if the student says what
 the starting model said with the teacher's view. It is `sound` if the response ends, and is not one that the
@@ -30,9 +30,9 @@ type Answer = Callable[[Sequence[int], ViewOf], dict[int, Response]]
 
 
 def is_due(settings: Settings, step: int) -> bool:
-    """Return whether the probe runs after this step.
+    """Return whether the probe, a few training rows that show if the student gets worse, runs after `step`.
 
-    A short run is probed ten times. A long one is probed at an interval that adds a twentieth to its prompts.
+    A short run is probed ten times. A long one is probed once for every 20 * PROBE_ROWS training prompts.
     """
     short_run_interval = math.ceil(settings.train_iters / 10)
     long_run_interval = math.ceil(20 * PROBE_ROWS / settings.global_batch_size)
@@ -41,7 +41,7 @@ def is_due(settings: Settings, step: int) -> bool:
 
 
 def probe_rows(data: TrainingData, train_iters: int) -> list[int]:
-    """Return the indices of the first rows that the run trains on, ascending.
+    """Choose the rows that are answered at intervals (the probe): the run's first. Return their indices.
 
     There are none if the run replays rollouts, or is too small to probe.
     """
@@ -57,9 +57,10 @@ def probe_rows(data: TrainingData, train_iters: int) -> list[int]:
 
 
 def first_probe(data: TrainingData, method: Method, answer: Answer, indices: Sequence[int]) -> list[Record]:
-    """Probe the starting model on the rows at `indices`, and return a record for each.
+    """Have the starting model answer the training rows at `indices`, and return a scored record for each.
 
-    A row with no answer first gets a `reference`: what this model says when it sees the teacher's view.
+    A row with no answer first gets a `reference` to compare later responses with: what this model says
+    when it is shown the teacher's input, such as the zoomed crop.
     """
     rows = data.schedule.checked.rows
     unanswered = [index for index in indices if not rows[index].answers]
@@ -72,7 +73,10 @@ def first_probe(data: TrainingData, method: Method, answer: Answer, indices: Seq
 
 
 def probe(data: TrainingData, answer: Answer, references: dict[int, str | None]) -> list[Record]:
-    """Let the student answer the probe's rows, and return a record with the marks of each.
+    """Have the student answer a few training rows (the probe), and return a scored record for each.
+
+    A row with an answer is scored as `correct`. Any other is scored as `sound` (the response ends, and is
+    not given to too many images) and as `agrees` (it matches the row's reference).
 
     Args:
         references: For each row index of the probe, the teacher's answer, or None if there is none.
@@ -84,6 +88,7 @@ def probe(data: TrainingData, answer: Answer, references: dict[int, str | None])
 
     text_counts = Counter(normalize(text) for text in texts.values())
     reference_counts = Counter(normalize(text) for text in references.values() if text)
+    # A response is suspect if it is given over twice as often as the commonest reference.
     max_repeats = 2 * max(reference_counts.values(), default=1) + 1
     references_vary = len(reference_counts) > 1  # one answer to every image is nothing to agree with
 
@@ -108,7 +113,7 @@ def _teacher_view(data: TrainingData, method: Method, sample: Sample) -> View | 
 
     It is None if that is the student's own view, or longer than the prompts that memory was planned for.
     """
-    views = method.teacher_views(sample, 1)
+    views = method.teacher_views(sample, 1)  # as at step 1
     if not views:
         return None
     view = views[0].with_context(sample.row.context)

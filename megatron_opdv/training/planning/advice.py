@@ -26,7 +26,7 @@ class _Choice(NamedTuple):
 
 
 _NO_CHANGE = _Choice({}, 0.0)
-_BF16 = _Choice({"bf16": True}, -1)
+_BF16 = _Choice({"bf16": True}, slowdown=-1)  # it is faster too, so it comes first
 _SAVINGS = [
     _Choice({"use_distributed_optimizer": True}, 0.01),
     _Choice({"recompute_as_needed": True}, 0.1),
@@ -64,9 +64,12 @@ def advise(workload: Workload, data: TrainingData, free: float) -> str:
 
 
 def _flags_that_fit(workload: Workload, data: TrainingData, free: float, adapters: Flags) -> str | None:
-    """The flags to add, as text that starts with those of `adapters`; None if nothing fits.
+    """Search for flags with which the run fits `free` bytes a GPU. Return them as text, or None.
 
-    Layouts and smaller packs leave the result as it is, so they are tried first. Smaller images come next,
+    `adapters` holds LoRA flags to assume, with which the text then starts; it may be empty.
+
+    Layouts and smaller micro-batches do not change what is learnt,
+    so they are tried first. Smaller images come next,
     and shorter responses last.
     """
     workload = workload.with_settings(world_size=world_size(workload.settings), **adapters)
@@ -74,13 +77,14 @@ def _flags_that_fit(workload: Workload, data: TrainingData, free: float, adapter
         workload = replace(workload, trainable=Trainable.of(workload.settings, workload.student.family))
 
     def works(candidate: Workload, longest_prompt: int, sizes: Flags) -> bool:
+        """Return whether the candidate fits, with prompts of at most this length and these size flags."""
         candidate = candidate.with_longest_prompt(longest_prompt).with_settings(**sizes)
         stages = candidate.settings.layout.pipeline_model_parallel_size
         return fits(candidate, [free] * stages)
 
     layouts = []
     for flags, candidate in _layouts(workload):
-        if works(candidate, workload.longest_prompt, {}):
+        if works(candidate, workload.longest_prompt, sizes={}):
             return _as_text(adapters | flags)
         layouts.append((flags, candidate))
 
@@ -90,7 +94,11 @@ def _flags_that_fit(workload: Workload, data: TrainingData, free: float, adapter
     responses = _lower_values(workload.settings, "max_response_length", lengths)
     # Most layouts fail even with the smallest sizes. Dropping those now keeps the search quick.
     smallest = packs[-1] | responses[-1]
-    layouts = [(flags, candidate) for flags, candidate in layouts if works(candidate, 1, smallest)]
+    layouts = [
+        (flags, candidate)
+        for flags, candidate in layouts
+        if works(candidate, longest_prompt=1, sizes=smallest)
+    ]
     if not layouts:
         return None
 
@@ -103,7 +111,7 @@ def _flags_that_fit(workload: Workload, data: TrainingData, free: float, adapter
 
 
 def _lower_values(settings: Settings, name: str, values: Sequence[int]) -> list[Flags]:
-    """No change to the setting `name`, then each of `values` that is below the run's own."""
+    """Return the flags to try for the setting `name`: none at first, then each lower one of `values`."""
     current = getattr(settings, name)
     lower = [{name: value} for value in values if value < current]
     return [{}, *lower]
@@ -158,7 +166,8 @@ def _slowdown(choices: Sequence[_Choice]) -> float:
 def _choices(workload: Workload, given: Flags) -> list[list[_Choice]]:
     """For each way to save memory, its alternatives: no change, then those that leave `given` flags alone."""
     ways = []
-    if workload.settings.dry_run or prefers_bf16() or not has_gpu():
+    may_suggest_bf16 = workload.settings.dry_run or prefers_bf16() or not has_gpu()
+    if may_suggest_bf16:
         ways.append([_BF16])
     for saving in _SAVINGS:
         ways.append([saving])
@@ -179,14 +188,14 @@ def _parallel_choices(workload: Workload) -> list[list[_Choice]]:
     for size in (2, 4, 8):
         if ranks % (size * workload.settings.layout.replica_size) == 0:
             tensor.append(
-                _Choice({"tensor_model_parallel_size": size, "sequence_parallel": True}, 0.1 * size)
+                _Choice({"tensor_model_parallel_size": size, "sequence_parallel": True}, slowdown=0.1 * size)
             )
-            context.append(_Choice({"context_parallel_size": size}, 0.15 * size))
+            context.append(_Choice({"context_parallel_size": size}, slowdown=0.15 * size))
     expert = []
     experts = workload.student.family.experts
     for size in range(2, ranks + 1):
         if experts and experts.count % size == 0:
-            expert.append(_Choice({"expert_model_parallel_size": size}, 0.01 * size))
+            expert.append(_Choice({"expert_model_parallel_size": size}, slowdown=0.01 * size))
     return [tensor, expert, context]
 
 

@@ -36,7 +36,7 @@ class TrainingData:
         held_out: The checked rows that the run is scored on, if there are any.
         replay: With --replay-rollouts, the saved responses.
         dialect: How the rows are read.
-        scaling_is_settled: Whether a checkpoint has decided how far images are scaled.
+        scaling_is_settled: Whether the run resumes, and must scale images as its checkpoint's run did.
     """
 
     prompts: PromptBuilder
@@ -187,6 +187,7 @@ def _with_warm_up(settings: Settings) -> Settings:
 
 
 def _refuse_own_rollouts(replayed: Path, run: Path) -> None:
+    """Raise UserError if the rollouts to replay are those that the run in the folder `run` will write."""
     replayed = replayed.resolve()
     if replayed == run.resolve() or replayed.is_relative_to((run / "rollouts").resolve()):
         raise UserError(
@@ -195,7 +196,10 @@ def _refuse_own_rollouts(replayed: Path, run: Path) -> None:
 
 
 def _follow_replay(settings: Settings, replay: ReplayEngine) -> Settings:
-    """The settings with the saved rollouts' number of steps. A size flag is a limit that they must keep."""
+    """Return the settings with as many steps as the saved rollouts have, unless --train-iters is given.
+
+    Raises UserError if the rollouts exceed a batch size, response count or length that the user gave.
+    """
     needed = {
         "global_batch_size": replay.most_rows,
         "rollouts_per_prompt": replay.most_responses,

@@ -121,11 +121,14 @@ def teacher_sampler_needs(workload: Workload, stage: int) -> SamplerNeeds:
 
 def parameter_count(family: Family) -> int:
     """Return the number of parameters of the whole model."""
-    return count_elements(tensor_shapes(family.rules(1).values()))
+    return count_elements(tensor_shapes(family.rules(ranks=1).values()))
 
 
 def fullest_pack(workload: Workload) -> int:
-    """Return the most tokens that a pack can have. One group is never split, so it may exceed the limit."""
+    """Return the most tokens that a packed micro-batch can have.
+
+    A prompt and its responses are never split, so they may exceed --max-tokens-per-pack.
+    """
     settings = workload.settings
     group = workload.longest_training_prompt + settings.rollouts_per_prompt * settings.max_response_length
     groups = settings.micro_batch_size or settings.global_batch_size
@@ -141,8 +144,8 @@ def _state_sizes(workload: Workload, stage: int) -> Sizes:
     master_bytes = 4 if layout.bf16 else 0  # in float32, the parameters are their own master weights
     sizes: Sizes = {
         "weights": width * (student.trained + student.frozen),
-        "gradients": 4 * student.trained,
-        "optimizer": (8 + master_bytes) * state_on_gpu,
+        "gradients": 4 * student.trained,  # always float32
+        "optimizer": (8 + master_bytes) * state_on_gpu,  # 8 for Adam's two float32 moments
         "teacher": 0,
     }
     if workload.has_ema_teacher:
@@ -180,7 +183,10 @@ def _activation_bytes(workload: Workload, stage: int) -> float:
 
 
 def _colocated_server_needs(workload: Workload, responses: int) -> SamplerNeeds:
-    """Each server holds all the layers, split over one tensor-parallel group."""
+    """Estimate a colocated vLLM server's memory on one GPU, with `responses` for each prompt.
+
+    Each server holds all the layers, split over one tensor-parallel group.
+    """
     settings = workload.settings
     family = workload.student.family
     tensor_ranks = settings.layout.tensor_model_parallel_size
@@ -193,7 +199,10 @@ def _colocated_server_needs(workload: Workload, responses: int) -> SamplerNeeds:
 def _embedded_sampler_needs(
     model: ModelShape, workload: Workload, stage: int, responses: int
 ) -> SamplerNeeds:
-    """It uses the model's own weights, and context ranks each draw for a share of the prompts."""
+    """Estimate the in-process sampler's memory on one rank, with `responses` for each prompt.
+
+    It uses the student's own weights, and context ranks each draw for a share of the prompts.
+    """
     settings = workload.settings
     longest = max(workload.longest_prompt, workload.longest_sharp_prompt)  # it also answers teachers' views
     prompts = math.ceil(workload.prompts_per_replica / settings.layout.context_parallel_size)
@@ -234,7 +243,7 @@ def _parameters_by_stage(model: ModelShape, ranks: int) -> list[_ParameterCounts
             counts.frozen += size
             continue
         counts.trained += size
-        copies = ranks // len(stages) // shards
+        copies = ranks // len(stages) // shards  # the ranks that hold this same shard
         counts.with_state += size / copies if layout.use_distributed_optimizer else size
     return by_stage
 

@@ -135,6 +135,7 @@ def _plan(settings: Settings, models: _Models, world: World | None, stack: ExitS
     separation = separate(settings, split, data.schedule, data.held_out, start, world)
     if not separation.scored:
         data = replace(data, held_out=None)
+    # Checkpoints record how the rows were split. Exports get --split only if it holds out no trained row.
     run_identity[BY_CONTENT] = split.by_content
     run_identity[EXPORT_SPLIT_KEY] = settings.split if separation.split_is_safe else ""
 
@@ -187,16 +188,20 @@ def _check_colocated_precision(settings: Settings, family: Family) -> None:
 
 
 def _require_adapters_on_each_stage(settings: Settings, trainable: Trainable) -> None:
+    """Raise UserError if some pipeline stage would have no LoRA adapter, and so nothing to train."""
     stages = settings.layout.stages(trainable.family.text.num_hidden_layers)
     adapted_stages = {
-        stage_of(name, stages) for name, rule in trainable.rules(1).items() if rule in trainable
+        stage_of(name, stages) for name, rule in trainable.rules(ranks=1).items() if rule in trainable
     }
     if len(adapted_stages) < len(stages):
         raise UserError("a pipeline stage would have no adapter. Adapt more layers, or use fewer stages.")
 
 
 def _with_loaded_adapters(settings: Settings, trainable: Trainable) -> Settings:
-    """The settings with what --lora-init implies, so that the run's identity has it."""
+    """Return the settings with the rank, alpha and targets of --lora-init's adapters, if it is given.
+
+    Checkpoints then record those. Adapters in the vision encoder also make that a trained one.
+    """
     lora = trainable.lora
     if not lora or not settings.lora_init:
         return settings

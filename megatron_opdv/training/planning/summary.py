@@ -40,6 +40,7 @@ def _table_row(cells: list[str]) -> str:
 
 
 def _model_lines(plan: Plan) -> list[str]:
+    """Return the summary's lines on the student, on how much of it trains, and on any frozen teacher."""
     settings = plan.settings
     precision = "bf16" if settings.layout.bf16 else "float32"
     student = (
@@ -57,6 +58,7 @@ def _model_lines(plan: Plan) -> list[str]:
 
 
 def _layout_line(settings: Settings) -> str:
+    """Return the summary's line on how the processes are divided among the kinds of parallelism."""
     layout = settings.layout
     ranks = world_size(settings)
     line = (
@@ -72,6 +74,7 @@ def _layout_line(settings: Settings) -> str:
 
 
 def _data_lines(plan: Plan) -> list[str]:
+    """Return the summary's lines on the rows: their number, the split, the mixture and the epochs."""
     settings = plan.settings
     checked = plan.data.schedule.checked
     rows = checked.rows
