@@ -34,7 +34,10 @@ class SquareSizing(ImageSizing):
         return self.image_processor.size["height"] * self.image_processor.size["width"]
 
     def image_tokens(self, size: Size, kwargs: ProcessorKwargs) -> int:
-        """Count the line breaks around the image too. Where the text's join them, a prompt is shorter."""
+        """Return an image's tokens, with the line breaks that the processor puts around it.
+
+        If those merge with line breaks of the text, the real prompt is a little shorter.
+        """
         text = self.processor.full_image_sequence
         return len(self.processor.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
@@ -52,7 +55,7 @@ class BudgetSizing(ImageSizing):
     pixel_names = ("pixel_values", "image_position_ids")
 
     def kwargs_for(self, limits: ImageLimits) -> ProcessorKwargs:
-        """Return the budget that `limits` choose, if they limit the pixels."""
+        """Return the processor's argument for the most visual tokens that `limits` allow, if they set any."""
         if not limits.splitting:
             raise UserError("--no-image-splitting has no effect on this model. Use --max-pixels instead.")
         if limits.min_pixels is not None:
@@ -107,6 +110,7 @@ class BudgetSizing(ImageSizing):
         return {"image_seq_length": self._budget(self.kwargs)}
 
     def _budget(self, kwargs: ProcessorKwargs) -> int:
+        """Return the most visual tokens that an image gets under these arguments of the processor."""
         return kwargs.get("max_soft_tokens", self.image_processor.max_soft_tokens)
 
     @property

@@ -74,21 +74,24 @@ class ImageSizing(ABC):
         return self.max_pixels
 
     def sharp_limits(self, max_pixels: int) -> ImageLimits:
-        """Return the limits under which a sharp view keeps up to `max_pixels`, where this processor can."""
+        """Return the limits for a teacher's higher-resolution (sharp) view of up to `max_pixels`.
+
+        A processor that refuses such a limit keeps the run's own.
+        """
         limits = replace(self.limits, max_pixels=max_pixels)
         with suppress(UserError):  # a processor of one size takes no limit
             self.kwargs_for(limits)
             return limits
         return self.limits
 
-    def lowest_limit_that_holds(self, sizes: Sequence[Size], floor: int) -> int | None:
-        """Return the lowest round limit from `floor` up that loses no pixel of these images.
+    def lowest_limit_that_holds(self, sizes: Sequence[Size], lowest_allowed: int) -> int | None:
+        """Return the lowest round --max-pixels, from `lowest_allowed` up, that shrinks none of these images.
 
         It stops a processor from enlarging small files. None means to keep the run's own limit.
         """
         for limit in reversed(self.limits_to_suggest()):
             kwargs = self.kwargs_with(limit)
-            if limit >= floor and all(self.kept_share(size, kwargs) == 1 for size in sizes):
+            if limit >= lowest_allowed and all(self.kept_share(size, kwargs) == 1 for size in sizes):
                 return limit
         return None
 
@@ -184,7 +187,7 @@ class AreaSizing(ImageSizing):
         min_pixels = min(max_pixels, self._size_setting(self.kwargs)["shortest_edge"])
         return replace(self.limits, max_pixels=max_pixels, min_pixels=min_pixels)
 
-    def lowest_limit_that_holds(self, sizes: Sequence[Size], floor: int) -> int | None:
+    def lowest_limit_that_holds(self, sizes: Sequence[Size], lowest_allowed: int) -> int | None:
         """Return None, as an upper limit makes this processor enlarge nothing."""
         return None
 

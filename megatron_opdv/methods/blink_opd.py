@@ -33,7 +33,7 @@ class BlinkOpd(VisionOpd):
         return [eyes_open, replace(eyes_open, drop_fraction=1.0)]
 
     def view_coefficients(self, scores: Scores) -> list[list[float]]:
-        """Return 1 + gain for the open eyes and -gain for the closed ones, with each response's gain."""
+        """Return each response's coefficients: 1 + gain for the view with images, -gain for that without."""
         agreements = scores.agrees_with_glance or [True] * len(scores.lengths)
         coefficients = []
         for agrees in agreements:

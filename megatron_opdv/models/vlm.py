@@ -108,7 +108,7 @@ class VisionLanguageModel(MegatronModule):
 
     @property
     def vocabulary(self) -> dict[str, Any]:
-        """The loss's arguments about the head: its rows without padding, the ranks that shard it, its cap."""
+        """The loss's arguments about the head: its unpadded rows, its ranks, and the cap on logits."""
         vocab_size = self.family.text.vocab_size
         return {"vocab_size": vocab_size, "group": self.dims.tensor, "logit_cap": self.logit_cap}
 
@@ -182,8 +182,8 @@ class VisionLanguageModel(MegatronModule):
             carried = self._split_off_carried()
         hidden = self.decoder(
             hidden,
-            None,
-            context=carried,
+            attention_mask=None,
+            context=carried,  # Megatron's cross-attention input, which our layers use to pass on a tensor
             rotary_pos_emb=self.rotary(positions),
             packed_seq_params=context,
         )
@@ -269,7 +269,10 @@ class VisionLanguageModel(MegatronModule):
         return self.rules[local_name(name)]
 
     def _split_off_carried(self) -> Tensor | None:
-        """Leave the decoder only the hidden states of the previous stage's output, and return any rest."""
+        """Split the previous stage's output into the hidden states and the extra tensor that layers pass on.
+
+        The decoder's input becomes the hidden states. The extra tensor is returned, or None without one.
+        """
         hidden_size = self.config.hidden_size
         if self.input_width == hidden_size:
             return None

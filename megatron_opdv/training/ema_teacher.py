@@ -60,7 +60,7 @@ class EmaTeacher:
 
     def decoding(self) -> AbstractContextManager[None]:
         """Return a context within which `model` holds the teacher's weights, for the embedded engine."""
-        self._optimizer.wait()  # no weight may still be on its way when the teacher's take its place
+        self._optimizer.wait()  # for any parameter all-gather, before the weights are swapped
         return self.in_model()
 
     def follow(self) -> None:

@@ -99,7 +99,10 @@ class Gemma4(gemma.Gemma):
         return self.text.intermediate_size * (2 if is_double else 1)
 
     def layer_spec(self, layer: int, layout: Layout, classes: LayerClasses) -> ModuleSpec:
-        """Return a Gemma4Layer that knows where in the carried tensor its keys and values are."""
+        """Return the spec of a Gemma4Layer.
+
+        A layer that reuses keys and values is told their columns in the extra tensor that layers pass on.
+        """
         from megatron.core.transformer import ModuleSpec
 
         from megatron_opdv.models.layers.gemma4_layer import Gemma4Layer
@@ -127,7 +130,11 @@ class Gemma4(gemma.Gemma):
         return PerLayerInputs(config, self.config, rows, classes.norm)
 
     def carried_width(self, layer: int, layout: Layout) -> int:
-        """Return the columns of the inputs still to come, and of the keys and values shared so far."""
+        """Return the width of the extra tensor that this layer gets from the one before it.
+
+        Its columns are the per-layer embeddings of this and later layers, then the keys and values that
+        earlier layers share.
+        """
         return self._inputs_from(layer) + self._shared_before(layer, layout)
 
     def layer_input_activation_elements(self) -> float:
@@ -161,7 +168,7 @@ class Gemma4(gemma.Gemma):
         name = f"decoder.layers.{layer}"
         hf_name = f"{self.hf_text_prefix}.layers.{layer}"
         rules = super().layer_rules(layer)
-        rules.append(replicated_rule(f"{name}.scalar", f"{hf_name}.layer_scalar", (1,), "constant"))
+        rules.append(replicated_rule(f"{name}.scalar", f"{hf_name}.layer_scalar", (1,), role="constant"))
         if not self._input_width:
             return rules
         hidden_size = self.text.hidden_size
@@ -171,7 +178,7 @@ class Gemma4(gemma.Gemma):
         ]
         for ours, theirs, shape in linear_layers:
             rules.append(
-                replicated_rule(f"{name}.{ours}.weight", f"{hf_name}.{theirs}.weight", shape, "linear")
+                replicated_rule(f"{name}.{ours}.weight", f"{hf_name}.{theirs}.weight", shape, role="linear")
             )
         rules += norm_rules(f"{name}.post_input_norm", f"{hf_name}.post_per_layer_input_norm", hidden_size)
         return rules
@@ -195,18 +202,21 @@ class Gemma4(gemma.Gemma):
         return {layer_type: last_of_type[layer_type] for layer_type in reusing_types}
 
     def _inputs_from(self, layer: int) -> int:
-        """Return the carried columns that hold the inputs of this layer and of all later ones."""
+        """Return the width of a token's per-layer embeddings for this layer and all later ones."""
         return self._input_width * (self.text.num_hidden_layers - layer)
 
     def _shared_before(self, layer: int, layout: Layout) -> int:
-        """Return the carried columns that hold the keys and values of layers before this one."""
+        """Return the width of the shared keys and values that layers before this one have passed on."""
         sources = [source for source in self._key_sources.values() if source < layer]
         return sum(self._shared_width(source, layout) for source in sources)
 
     def _shared_width(self, source: int, layout: Layout) -> int:
-        """Return the carried columns of one layer's keys and values. A rank has only its own heads."""
+        """Return the width that the keys and values of layer `source` take in the tensor that layers pass on.
+
+        A rank has all tokens of its own heads, reshaped to as many rows as its hidden states have.
+        """
         width = 2 * self.layer_kind(source).key_width
-        if layout.sequence_parallel:  # which leaves as many times fewer rows
+        if layout.sequence_parallel:  # the rows are divided among the ranks as the heads are
             return width
         return width // layout.tensor_model_parallel_size
 
@@ -230,7 +240,9 @@ class Gemma4(gemma.Gemma):
     def vision_rules(self) -> list[Rule]:
         """Return the weight map of the encoder and the projector."""
         shape = (self.text.hidden_size, self.vision.hidden_size)
-        projector = replicated_rule("projector.linear.weight", f"{self.hf_projector}.weight", shape, "linear")
+        projector = replicated_rule(
+            "projector.linear.weight", f"{self.hf_projector}.weight", shape, role="linear"
+        )
         return [*self.encoder_rules, projector]
 
     @cached_property

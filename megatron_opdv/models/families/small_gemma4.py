@@ -88,6 +88,7 @@ def unified(size: Size, tokenizer: Any, end_token: str) -> tuple[Any, Any]:
 
 
 def _text_config(size: Size, tokenizer: Any) -> dict[str, Any]:
+    """Return the fields of the text config that both kinds of small Gemma 4 model share."""
     return {
         **gemma.small_text_config(size, tokenizer),
         "global_head_dim": 2 * size.head_dim,
@@ -98,7 +99,7 @@ def _text_config(size: Size, tokenizer: Any) -> dict[str, Any]:
 
 
 def _budget(size: Size) -> int:
-    """Return the largest of the processor's budgets within the size's pixels, or else the smallest."""
+    """Return the visual tokens of an image: the largest choice within the size's pixels, or the smallest."""
     most_tokens = size.max_pixels // (size.patch * size.pooling) ** 2
     return max((budget for budget in TOKEN_BUDGETS if budget <= most_tokens), default=TOKEN_BUDGETS[0])
 

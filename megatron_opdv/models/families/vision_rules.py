@@ -59,7 +59,9 @@ def siglip_rules(vision: Any, hf_encoder: str) -> list[Rule]:
     rules = [
         replicated_rule("encoder.patch_embedding.weight", f"{hf_patches}.weight", kernel_shape),
         replicated_rule("encoder.patch_embedding.bias", f"{hf_patches}.bias", (hidden,)),
-        replicated_rule("encoder.position_embedding.weight", hf_positions, (num_positions, hidden), "lookup"),
+        replicated_rule(
+            "encoder.position_embedding.weight", hf_positions, (num_positions, hidden), role="lookup"
+        ),
     ]
     for layer in range(vision.num_hidden_layers):
         rules += vision_layer_rules(
@@ -70,6 +72,7 @@ def siglip_rules(vision: Any, hf_encoder: str) -> list[Rule]:
 
 
 def _siglip_layer(hf_name: str, hidden_size: int) -> HfVisionLayer:
+    """Return where the modules of the SigLIP layer `hf_name` lie in Hugging Face's files."""
     shape = (hidden_size, hidden_size)
     return HfVisionLayer(
         input_norm=f"{hf_name}.layer_norm1",

@@ -34,7 +34,10 @@ class Layer(TransformerLayer):
     def forward(
         self, hidden_states: Tensor, /, *, context: Tensor | None = None, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
-        """Return what `transform` returns. At the end of a stage, the two are joined along their width."""
+        """Return the layer's output, and the extra tensor (`context`) that it passes to the next layer.
+
+        A pipeline stage sends only one tensor, so its last layer joins the two along their width.
+        """
         hidden_states, carried = self.transform(hidden_states, context, **kwargs)
         if self.ends_stage and carried is not None:
             return torch.cat([hidden_states, carried], dim=-1), None

@@ -126,9 +126,11 @@ class Gemma4SelfAttention(nn.Module):
         q, k, v = self._heads(qkv.view(len(qkv), self._key_heads, -1, self.kind.head_dim), rotation, shared)
 
         attend = partial(self.core_attention, packed_seq_params=context)
-        inputs = (q[:, None], k[:, None], v[:, None], None)
+        no_mask = None
+        inputs = (q[:, None], k[:, None], v[:, None], no_mask)
         if self._recomputes and self.training:
-            out = tensor_parallel.checkpoint(attend, False, *inputs)
+            distribute_saved_activations = False
+            out = tensor_parallel.checkpoint(attend, distribute_saved_activations, *inputs)
         else:
             out = attend(*inputs)
         output, _bias = self.linear_proj(out)

@@ -56,7 +56,11 @@ class Gemma4Layer(Layer):
     def transform(
         self, hidden: Tensor, carried: Tensor | None, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
-        """Return the layer's output, and `carried` less its own input, plus any keys that it shares."""
+        """Run the layer on `hidden`, [tokens, 1, hidden]. Return its output, and the next layer's `carried`.
+
+        `carried` holds the per-layer embeddings still to be used, then the shared keys and values. This
+        layer takes off its own embedding, and appends its keys and values if later layers reuse them.
+        """
         hidden, new_columns = self._attend(
             hidden, carried, kwargs["rotary_pos_emb"], kwargs["packed_seq_params"]
         )
@@ -93,8 +97,10 @@ class Gemma4Layer(Layer):
         return hidden, torch.stack(keys_and_values).view(len(hidden), 1, -1)
 
     def _feed_forward(self, normed: Tensor) -> Tensor:
+        """Run the MLP on [tokens, 1, hidden], with recomputation if --recompute-modules names it."""
         if self._recomputes_mlp and self.training:
-            output, _bias = tensor_parallel.checkpoint(self.mlp, False, normed)
+            distribute_saved_activations = False
+            output, _bias = tensor_parallel.checkpoint(self.mlp, distribute_saved_activations, normed)
         else:
             output, _bias = self.mlp(normed)
         return output

@@ -102,7 +102,10 @@ class SlidingCache(KeyValueCache):
         super().keep_prompts([min(length, self._window) for length in lengths], kept)
 
     def keep_rows(self, rows: Tensor, length: int, capacity: int) -> None:
-        """Keep these rows. None has wrapped round while its capacity can still grow."""
+        """Copy these rows into new tensors of at most a window's tokens.
+
+        The copy keeps the order right, as a ring buffer wraps round only once it has its full size.
+        """
         super().keep_rows(rows, min(length, self._window), min(capacity, self._window))
 
     def _store_prompts(self, k: Tensor, v: Tensor, segments: Segments) -> None:

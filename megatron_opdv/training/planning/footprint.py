@@ -104,7 +104,7 @@ def sampler_needs(workload: Workload, stage: int) -> SamplerNeeds:
     """Estimate the memory of the embedded sampler or of a colocated server. Other servers take none."""
     settings = workload.settings
     if not workload.needs_sampler or (settings.servers and not settings.colocate_rollouts):
-        return SamplerNeeds(0, 0, 0)
+        return SamplerNeeds(working=0, group_cache=0, step_cache=0)
     responses = settings.rollouts_per_prompt if workload.method.samples else 1
     if settings.colocate_rollouts:
         return _colocated_server_needs(workload, responses)
@@ -114,7 +114,7 @@ def sampler_needs(workload: Workload, stage: int) -> SamplerNeeds:
 def teacher_sampler_needs(workload: Workload, stage: int) -> SamplerNeeds:
     """Estimate the memory in which the teacher draws one response a prompt, if the method has it do so."""
     if not workload.teacher_decodes:
-        return SamplerNeeds(0, 0, 0)
+        return SamplerNeeds(working=0, group_cache=0, step_cache=0)
     teacher = workload.frozen_teacher or workload.student
     return _embedded_sampler_needs(teacher, workload, stage, responses=1)
 
