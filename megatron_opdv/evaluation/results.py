@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_opdv.evaluation.intervals import average, paired, score_interval
 from megatron_opdv.evaluation.questions import Question, QuestionSet
 from megatron_opdv.scoring import RULE_VERSION
 from megatron_opdv.scoring.answers import exact_match
 from megatron_opdv.scoring.edits import anls, character_errors
+from megatron_opdv.scoring.structured import grade_fields
 from megatron_opdv.storage import EVALUATION, Record
 
 # What a set's score counts beside the right rows, with the label of each in tables.
@@ -44,14 +45,20 @@ class Graded:
             return ""
         return self.records[question.row]["response"]
 
+    def field_verdicts(self, question: Question) -> dict[str, bool]:
+        """Return whether each field of a JSON object answer is right, by the rule alone. Others have none."""
+        return grade_fields(self.response(question), question.answers)
+
     def verdict_fields(self, question: Question) -> Record:
         """Return the fields that the journal stores beside an answered question's response."""
-        return {
+        stored = {
             "correct": self.is_right(question),
             "unread": self.verdicts[question.row] is None,
             **self.edit_metrics([question]),
             "scoring_rule": RULE_VERSION,
         }
+        by_field = self.field_verdicts(question)
+        return stored | {"fields": by_field} if by_field else stored
 
     def edit_metrics(self, questions: Iterable[Question]) -> dict[str, float | None]:
         """Return the `anls` and `cer` (character error rate) of the open questions; None without any."""
@@ -96,6 +103,13 @@ class Comparison:
     unread: Mapping[str, list[Record]]  # what each model's unread.json holds
 
 
+class _Field(NamedTuple):
+    """One field of a set's answers that are JSON objects."""
+
+    questions: list[Question]  # whose answers have it
+    graded: Graded  # one model's responses, with the verdicts on this field alone
+
+
 def summarise(sets: Sequence[QuestionSet], models: Mapping[str, Sequence[Graded]]) -> Record:
     """Return what results.json holds. Each model after the first is compared with the first.
 
@@ -125,10 +139,11 @@ def summarise(sets: Sequence[QuestionSet], models: Mapping[str, Sequence[Graded]
 
 
 def _score_set(question_set: QuestionSet, graded: Graded) -> Record:
-    """Return one model's accuracy on a set, its edit metrics, the COUNTS, and its accuracy by category."""
+    """Return one model's accuracy on a set and by category and field, its edit metrics and the COUNTS."""
     questions = question_set.questions
     answered = [question for question in questions if question.row in graded.records]
     by_category = _by_category(question_set)
+    by_field = _by_field(question_set, graded)
     return {
         **_accuracy(questions, graded),
         "right": sum(graded.is_right(question) for question in questions),
@@ -139,6 +154,7 @@ def _score_set(question_set: QuestionSet, graded: Graded) -> Record:
         "truncated": sum(graded.records[question.row]["truncated"] for question in answered),
         "skipped": len(questions) - len(answered) + question_set.bad_rows,
         "categories": {category: _accuracy(members, graded) for category, members in by_category.items()},
+        "fields": {name: _accuracy(field.questions, field.graded) for name, field in by_field.items()},
     }
 
 
@@ -154,13 +170,30 @@ def _accuracy(questions: Sequence[Question], graded: Graded) -> Record:
 
 
 def _compare_set(question_set: QuestionSet, before: Graded, after: Graded) -> Record:
-    """Return the paired comparison of two models on a whole set, and on each of its categories."""
+    """Return the paired comparison of two models on a whole set, and on each category and each field."""
+    categories = {}
+    for category, members in _by_category(question_set).items():
+        categories[category] = _compare(members, before, after)
+    fields = {}
+    fields_after = _by_field(question_set, after)
+    for name, field in _by_field(question_set, before).items():
+        fields[name] = _compare(field.questions, field.graded, fields_after[name].graded)
+    return {**_compare(question_set.questions, before, after), "categories": categories, "fields": fields}
 
-    def compare(questions: Sequence[Question]) -> Record:
-        return asdict(paired(before.scores(questions), after.scores(questions)))
 
-    categories = {category: compare(members) for category, members in _by_category(question_set).items()}
-    return {**compare(question_set.questions), "categories": categories}
+def _compare(questions: Sequence[Question], before: Graded, after: Graded) -> Record:
+    return asdict(paired(before.scores(questions), after.scores(questions)))
+
+
+def _by_field(question_set: QuestionSet, graded: Graded) -> dict[str, _Field]:
+    """Return each field of the set's answers by its name, in the order in which they first occur."""
+    questions = defaultdict(list)
+    verdicts: dict[str, dict[int, bool]] = defaultdict(dict)
+    for question in question_set.questions:
+        for name, is_right in graded.field_verdicts(question).items():
+            questions[name].append(question)
+            verdicts[name][question.row] = is_right
+    return {name: _Field(questions[name], Graded(graded.records, verdicts[name])) for name in questions}
 
 
 def _by_category(question_set: QuestionSet) -> dict[str, list[Question]]:

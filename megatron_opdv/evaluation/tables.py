@@ -13,8 +13,12 @@ _EDIT_METRICS = {"anls": "ANLS", "cer": "character error rate"}
 
 
 def format_results(summary: Mapping[str, Any]) -> str:
-    """Format what results.json holds as Markdown tables: the categories, if any, and then the scores."""
-    tables = [_category_table(summary), _score_table(summary)]
+    """Format what results.json holds as Markdown tables: any categories and fields, then the scores."""
+    tables = [
+        _part_table(summary, "categories", "category"),
+        _part_table(summary, "fields", "field"),
+        _score_table(summary),
+    ]
     return "\n\n".join(markdown(table) for table in tables if len(table) > 1)
 
 
@@ -51,21 +55,26 @@ def _display_width(text: str) -> int:
 
 
 def _first_model_scores(summary: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return the first model's scores by set. Every model has the same sets, categories and rows."""
+    """Return the first model's scores by set. Every model has the same sets, parts and rows."""
     first_model = next(iter(summary["models"].values()))
     return first_model["scores"]
 
 
-def _category_table(summary: Mapping[str, Any]) -> Table:
-    """Return a row for each category of each set, with a column of accuracy for each model."""
+def _part_table(summary: Mapping[str, Any], parts: str, heading: str) -> Table:
+    """Return a row for each part of each set, with a column of accuracy for each model.
+
+    Args:
+        parts: "categories" or "fields".
+        heading: Of the first column.
+    """
     models = summary["models"]
-    table = [["category", "rows", *models]]
+    table = [[heading, "rows", *models]]
     for set_name, score in _first_model_scores(summary).items():
         title = summary["titles"][set_name]
-        for category, category_score in score["categories"].items():
-            row = [f"{title}: {category}", str(category_score["rows"])]
+        for part, part_score in score[parts].items():
+            row = [f"{title}: {part}", str(part_score["rows"])]
             for model in models.values():
-                accuracy = model["scores"][set_name]["categories"][category]["accuracy"]
+                accuracy = model["scores"][set_name][parts][part]["accuracy"]
                 row.append(_percent(accuracy))
             table.append(row)
     return table

@@ -26,6 +26,7 @@ class Reply:
     label: str  # whose it is, such as "Before"
     text: str
     verdict: str  # right, wrong, unread or skipped; empty where the row has no answer
+    wrong_fields: Sequence[str] = ()  # of an answer that is a JSON object
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The page of `opdv eval`: before and after, by category, and the rows that were fixed and broken."""
+"""The page of `opdv eval`: before and after, by category and field; rows broken, fixed and still wrong."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from megatron_opdv.report.cards import Card, Reply, Section, make_card, sample_e
 from megatron_opdv.report.page import write_page
 from megatron_opdv.storage import Record
 
-MAX_CATEGORIES = 40  # of a set, the largest
+MAX_PARTS = 40  # of a set's categories, and of its fields: the largest
 _VERDICTS = {True: "right", False: "wrong", None: "unread"}
 
 
@@ -36,8 +36,9 @@ def write_evaluation(comparison: Comparison, output: Path) -> None:
     first_model = next(iter(models.values()))
     sets = []
     for set_index, question_set in enumerate(comparison.sets):
-        categories = _largest_categories(first_model["scores"][question_set.name]["categories"])
-        sets.append((question_set, categories, sections[set_index]))
+        scores = first_model["scores"][question_set.name]
+        parts = {kind: _largest_parts(scores[kind]) for kind in ("fields", "categories")}
+        sets.append((question_set, parts, sections[set_index]))
     write_page(
         "evaluation",
         output,
@@ -50,10 +51,11 @@ def write_evaluation(comparison: Comparison, output: Path) -> None:
     )
 
 
-def _largest_categories(scores: Record) -> list[str]:
-    """Return the names of the categories with the most rows, in alphabetical order."""
-    by_size = sorted(scores, key=lambda category: -scores[category]["rows"])
-    return sorted(by_size[:MAX_CATEGORIES])
+def _largest_parts(scores: Record) -> list[str]:
+    """Return the names of the categories or fields with the most rows, in the order of `scores`."""
+    by_size = sorted(scores, key=lambda part: -scores[part]["rows"])
+    largest = set(by_size[:MAX_PARTS])
+    return [part for part in scores if part in largest]
 
 
 def _describe_change(paired: Record) -> str:
@@ -78,7 +80,7 @@ def _sections(comparison: Comparison, labels: dict[str, str]) -> dict[int, list[
 
 
 def _groups_of_set(comparison: Comparison, set_index: int) -> list[_Group]:
-    """Find what each later model broke and fixed against the first, or what a lone model got wrong."""
+    """Find what each later model broke, fixed and left wrong, or what a lone model got wrong."""
     first, *later_models = comparison.graded
     questions = comparison.sets[set_index].questions
     before = comparison.graded[first][set_index]
@@ -92,9 +94,12 @@ def _groups_of_set(comparison: Comparison, set_index: int) -> list[_Group]:
         after = comparison.graded[name][set_index]
         broken = [question for question in right_before if not after.is_right(question)]
         fixed = [question for question in wrong_before if after.is_right(question)]
+        still_wrong = [question for question in wrong_before if not after.is_right(question)]
         by_whom = f" by {name}" if len(later_models) > 1 else ""
+        with_whom = f" with {name}" if len(later_models) > 1 else ""
         groups.append(_Group(set_index, f"Broken{by_whom}", [first, name], broken))
         groups.append(_Group(set_index, f"Fixed{by_whom}", [first, name], fixed))
+        groups.append(_Group(set_index, f"Still wrong{with_whom}", [first, name], still_wrong))
     return groups
 
 
@@ -116,4 +121,8 @@ def _cards(
 def _reply(label: str, graded: Graded, question: Question) -> Reply:
     if question.row not in graded.records:
         return Reply(label, "", "skipped")
-    return Reply(label, graded.response(question), _VERDICTS[graded.verdicts[question.row]])
+    verdict = _VERDICTS[graded.verdicts[question.row]]
+    wrong_fields = [name for name, is_right in graded.field_verdicts(question).items() if not is_right]
+    if wrong_fields and not graded.is_right(question):  # a judge may have accepted it
+        return Reply(label, graded.response(question), verdict, wrong_fields)
+    return Reply(label, graded.response(question), verdict)

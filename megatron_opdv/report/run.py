@@ -10,7 +10,7 @@ from megatron_opdv.errors import UserError
 from megatron_opdv.report.charts import Chart, Formatter, Series, format_number, format_percent, line_chart
 from megatron_opdv.report.page import write_page
 from megatron_opdv.report.samples import MARGIN_LEVELS, read_samples
-from megatron_opdv.run.reader import Run, read_runs
+from megatron_opdv.run.reader import HELD_OUT_FIELD_ACCURACY, Run, read_runs
 from megatron_opdv.run.warnings import WINDOW, find_warnings, got_worse, learnt_nothing
 
 
@@ -36,6 +36,16 @@ class PhaseBar(NamedTuple):
     run: int  # the run's index
     seconds: float  # the mean of a step
     share: float  # of the step, from 0 to 1
+
+
+class FieldChange(NamedTuple):
+    """One field's held-out accuracy, from 0 to 1, at the first and the last validation that scored it."""
+
+    name: str
+    first_step: int
+    first: float
+    last_step: int
+    last: float
 
 
 CURVES = {
@@ -93,6 +103,7 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
         runs=loaded_runs,
         headlines=[_headlines(run) for run in loaded_runs],
         warnings=warnings,
+        fields=[_field_changes(run) for run in loaded_runs],
         charts=_charts(loaded_runs, CURVES),
         more_charts=_charts(loaded_runs, MORE_CURVES),
         phases=_phase_bars(loaded_runs),
@@ -137,6 +148,19 @@ def _start_and_end(metric: Metric, series: Series, window: int) -> Headline:
         step_ranges.append(f"{steps[0]}–{steps[-1]}" if window > 1 else str(steps[0]))
     noun = "steps" if window > 1 else "step"
     return Headline(metric.title, " → ".join(means), f"{noun} {' → '.join(step_ranges)}")
+
+
+def _field_changes(run: Run) -> list[FieldChange]:
+    """Return the start and the end of each field that the run's validations score."""
+    keys: dict[str, Any] = {}
+    for metrics in [run.before_training, *run.metrics]:
+        keys.update(metrics)
+    changes = []
+    for key in keys:
+        series = run.series(key) if key.startswith(HELD_OUT_FIELD_ACCURACY) else None
+        if series:
+            changes.append(FieldChange(key.removeprefix(HELD_OUT_FIELD_ACCURACY), *series[0], *series[-1]))
+    return changes
 
 
 def _warnings(run: Run) -> list[tuple[str, str]]:

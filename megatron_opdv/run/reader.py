@@ -1,5 +1,6 @@
 """Reads a run folder, which may still be growing."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,9 @@ from megatron_opdv.run.decline import HELD_OUT, check_path
 from megatron_opdv.run.warnings import finite_number
 from megatron_opdv.storage import RUN_FOLDER, Record, parse_object, read_lines, read_records
 
+FIELD_ACCURACY = "field_accuracy/"  # before a field's name, in the key of its metric
+HELD_OUT_FIELD_ACCURACY = f"eval/{FIELD_ACCURACY}"
+MAX_FIELDS = 40  # that get a metric; where the keys are themselves data, there may be thousands
 _STEP_LIMIT = 2**53  # a float holds every integer below this
 
 
@@ -84,6 +88,31 @@ def accuracy(validation: Sequence[Record]) -> float | None:
     return sum(verdicts) / len(verdicts)
 
 
+def field_accuracies(records: Sequence[Record], prefix: str = "") -> dict[str, float]:
+    """Return each of the commonest fields' share of right values, among the records that have the field.
+
+    Args:
+        records: Scored responses. Those to a row whose answer is a JSON object have `fields`.
+        prefix: Goes before each field's name in the result.
+    """
+    scored: Counter[str] = Counter()
+    right: Counter[str] = Counter()
+    for record in records:
+        fields = record.get("fields")
+        if not isinstance(fields, dict):
+            continue
+        for name, is_right in fields.items():
+            scored[name] += 1
+            right[name] += is_right is True
+    return {prefix + name: right[name] / count for name, count in scored.most_common(MAX_FIELDS)}
+
+
+def validation_metrics(validation: Sequence[Record]) -> Record:
+    """Return the `eval/` metrics of a validation's records."""
+    by_field = field_accuracies(validation, HELD_OUT_FIELD_ACCURACY)
+    return {"eval/accuracy": accuracy(validation), "eval/rows": len(validation), **by_field}
+
+
 def validation_path(folder: Path, step: int) -> Path:
     """Return the file of a run's answers to its held-out rows after `step`, whether or not it exists."""
     return check_path(folder, HELD_OUT, step)
@@ -117,7 +146,7 @@ def _read_run(name: str, folder: Path) -> Run:
         versions=config["versions"],
         metrics=metrics,
         damaged_lines=damaged_lines,
-        before_training={"step": 0, "eval/accuracy": accuracy(first_validation)},
+        before_training={"step": 0, **validation_metrics(first_validation)},
     )
 
 

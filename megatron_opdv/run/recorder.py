@@ -16,7 +16,7 @@ from megatron_opdv.config.settings import Settings
 from megatron_opdv.migrations.run_folder import read_run_config
 from megatron_opdv.run.decline import HELD_OUT, PROBE, advice, check_path, find_decline
 from megatron_opdv.run.progress import StepLog
-from megatron_opdv.run.reader import accuracy, read_runs
+from megatron_opdv.run.reader import field_accuracies, read_runs, validation_metrics
 from megatron_opdv.run.stale_scores import BAD_HELD_OUT_ROWS
 from megatron_opdv.run.trackers import Trackers
 from megatron_opdv.run.warnings import WINDOW, find_warnings, got_worse, learnt_nothing
@@ -78,8 +78,11 @@ class Recorder:
         self._write_check(HELD_OUT, step, records)
         correct = sum(record["correct"] for record in records)
         log.info("held-out rows after step %d: %d of %d right", step, correct, len(records))
+        by_field = [f"{name!r} {share:.0%}" for name, share in field_accuracies(records).items()]
+        if by_field:
+            log.info("  by field: %s", ", ".join(by_field))
         if step == 0:  # later ones come with their step's metrics
-            self._trackers.add({"step": 0, "eval/accuracy": accuracy(records)})
+            self._trackers.add({"step": 0, **validation_metrics(records)})
 
     def write_probe(self, step: int, records: list[Record]) -> None:
         """Store the answers to the probe's training rows after `step`."""

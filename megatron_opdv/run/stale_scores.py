@@ -8,9 +8,9 @@ from typing import NamedTuple
 from megatron_opdv.data.collection.row_set import RowSet
 from megatron_opdv.data.types import Row
 from megatron_opdv.migrations.run_folder import validations_match
-from megatron_opdv.run.reader import accuracy
+from megatron_opdv.run.reader import validation_metrics
 from megatron_opdv.scoring import RULE_VERSION
-from megatron_opdv.scoring.answers import solves
+from megatron_opdv.scoring.answers import verdicts_of
 from megatron_opdv.storage import RUN_FOLDER, Record, read_records, write_records
 
 log = logging.getLogger(__name__)
@@ -88,9 +88,9 @@ def _score_again(path: Path, rows: Mapping[int, Row]) -> Record:
     """Rewrite the verdicts in one validation file by today's rule, and return its metrics."""
     records = read_records(path)
     for record in records:
-        record["correct"] = solves(record["text"], rows[record["row"]])
+        record.update(verdicts_of(record["text"], rows[record["row"]]))
     write_records(path, records)
-    return {"eval/accuracy": accuracy(records), "eval/rows": len(records)}
+    return validation_metrics(records)
 
 
 def _move_aside(run: Path, paths: list[Path]) -> None:

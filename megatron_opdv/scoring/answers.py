@@ -10,7 +10,7 @@ from megatron_opdv.data.types import Row
 from megatron_opdv.scoring.choices import extract_choice
 from megatron_opdv.scoring.options import list_options
 from megatron_opdv.scoring.sentences import grade_sentence
-from megatron_opdv.scoring.structured import grade_structured, is_bare_value, is_structured
+from megatron_opdv.scoring.structured import grade_fields, grade_structured, is_bare_value, is_structured
 from megatron_opdv.scoring.text import answer_text, normalize
 from megatron_opdv.scoring.tokens import ACCOUNTING_NEGATIVE, answer_tokens
 
@@ -59,6 +59,15 @@ def solves(response: str, row: Row) -> bool | None:
     if not row.answers:
         return None
     return any(is_correct(response, answer, row.problem) for answer in row.answers)
+
+
+def verdicts_of(response: str, row: Row) -> dict[str, Any]:
+    """Return a response's `correct`, and where the row's answer is a JSON object its `fields`, to store."""
+    verdicts: dict[str, Any] = {"correct": solves(response, row)}
+    fields = grade_fields(response, row.answers)
+    if fields:
+        verdicts["fields"] = fields
+    return verdicts
 
 
 def grade(response: str, answer: str, problem: str, options: Mapping[str, str]) -> bool | None:

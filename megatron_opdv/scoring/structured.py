@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -21,6 +22,8 @@ _BRACKETED_VALUE = re.compile(
 # The ```json at the start of a text, and the ``` at its end
 _CODE_FENCE = re.compile(r"\A```(?:json)?|```\Z", re.IGNORECASE)
 _SENTENCE_BREAK = re.compile(r"[.!]\s")
+
+type _Fields = dict[tuple[str, ...], Any]  # an object's values, by the keys that lead to each
 
 
 def is_structured(answer: str) -> bool:
@@ -44,25 +47,74 @@ def grade_structured(response: str, answer: str) -> bool | None:
         Whether the values are equal; a response that does not parse is wrong.
         None if they are equal, but the words before the value deny or doubt it.
     """
+    if response.strip() == answer.strip():
+        return True
+    expected, given, is_doubted = _values(response, answer)
+    if not _equal(given, expected):
+        return False
+    return None if is_doubted else True
+
+
+def grade_fields(response: str, answers: Sequence[str]) -> dict[str, bool]:
+    """Score each field of an answer that is a JSON object on its own.
+
+    A field of an inner object is named as in "address.city". An array is one field. Keys that only the
+    response has are ignored. If the response does not parse, or doubts its value, every field is wrong.
+
+    Args:
+        response: The model's text.
+        answers: The accepted answers. The first that is an object names the fields.
+
+    Returns:
+        For each field, whether the response gives one of the answers' values. Empty if none is an object.
+    """
+    verdicts: dict[tuple[str, ...], bool] = {}
+    for answer in filter(is_structured, answers):
+        expected, given, is_doubted = _values(response, answer)
+        expected_fields = _fields(expected)
+        given_fields = {} if is_doubted else _fields(given)
+        verdicts = verdicts or dict.fromkeys(expected_fields, False)
+        for keys in verdicts.keys() & expected_fields.keys() & given_fields.keys():
+            verdicts[keys] |= _equal(given_fields[keys], expected_fields[keys])
+
+    by_name: dict[str, bool] = {}
+    for keys, is_right in verdicts.items():
+        name = ".".join(keys).encode(errors="replace").decode()  # JSON allows lone surrogates; logs do not
+        by_name[name] = is_right and by_name.get(name, True)  # a key may itself hold a dot
+    return by_name
+
+
+def _values(response: str, answer: str) -> tuple[Any, Any, bool]:
+    """Parse a structured answer, and the one value in a response.
+
+    Returns:
+        The answer's value; the response's, or None if it has none; and whether the words before that deny
+        or doubt it.
+    """
     reference = _unfenced(answer)
     # An answer that pandas wrote has Python's quotes, and so has a model that was trained on it.
     allow_python = _parse(reference, allow_python=False) is None
     expected = _parse(reference, allow_python)
-    if response.strip() == answer.strip():
-        return True
-
     match = _BRACKETED_VALUE.fullmatch(verbatim_answer(response))
     if match is None:
-        return False
-    given = _parse(match["value"], allow_python)
-    if not _equal(given, expected):
-        return False
-
+        return expected, None, False
     lead_in = _SENTENCE_BREAK.split(match["before"])[-1]
     lead_in = lead_in.replace("format", "")  # "in JSON format:" is no doubt
-    if NEGATION.search(lead_in) or DOUBT.search(lead_in):
-        return None
-    return True
+    is_doubted = bool(NEGATION.search(lead_in) or DOUBT.search(lead_in))
+    return expected, _parse(match["value"], allow_python), is_doubted
+
+
+def _fields(value: Any) -> _Fields:
+    """Return an object's values in order, with those of inner objects in their place. Others have none."""
+    fields: _Fields = {}
+    pending: list[tuple[tuple[str, ...], Any]] = [((), value)]  # a stack, as in `_equal`
+    while pending:
+        keys, inner = pending.pop()
+        if isinstance(inner, dict) and inner:
+            pending.extend(((*keys, key), inner[key]) for key in reversed(inner))
+        elif keys:
+            fields[keys] = inner
+    return fields
 
 
 def _unfenced(answer: str) -> str:

@@ -11,7 +11,7 @@ from megatron_opdv.distributed.world import World
 from megatron_opdv.methods.base import Method
 from megatron_opdv.run import decline
 from megatron_opdv.run.decline import HELD_OUT, PROBE, Change, check_path, checked_steps
-from megatron_opdv.run.reader import accuracy
+from megatron_opdv.run.reader import accuracy, validation_metrics
 from megatron_opdv.run.stale_scores import add_to_metrics
 from megatron_opdv.storage import Record, read_records
 from megatron_opdv.training.batches import probe
@@ -137,7 +137,7 @@ class Checks:
         records, faults = self._answerer.held_out_rows()
         self._recording.write(lambda recorder: recorder.write_validation(step, records, faults))
         self._accuracies[step] = accuracy(records) or 0
-        return {"eval/accuracy": accuracy(records), "eval/rows": len(records)}
+        return validation_metrics(records)
 
     def _write_probe(self, step: int, records: list[Record]) -> None:
         if records:

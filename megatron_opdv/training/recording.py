@@ -12,10 +12,11 @@ from megatron_opdv.config.settings import Settings
 from megatron_opdv.distributed.world import World
 from megatron_opdv.models.flops import peak_flops
 from megatron_opdv.rollout.replay import DATA_MARK
+from megatron_opdv.run.reader import FIELD_ACCURACY, field_accuracies
 from megatron_opdv.run.recorder import Recorder
 from megatron_opdv.run.samples import rows_to_keep, write_sample
 from megatron_opdv.run.stale_scores import refresh_scores
-from megatron_opdv.scoring.answers import solves
+from megatron_opdv.scoring.answers import verdicts_of
 from megatron_opdv.storage import ROLLOUT_LINE, Record
 from megatron_opdv.training.batches.batch import Batch, Group, Stats, Target, Targets
 from megatron_opdv.training.meter import Meter
@@ -127,7 +128,7 @@ class Recording:
                 "response_ids": response.token_ids,
                 "text": text,
                 "truncated": response.truncated,
-                "correct": solves(text, group.row),
+                **verdicts_of(text, group.row),
                 "logprobs": response.logprobs,
                 "margins": margins[index].tolist() if margins else None,
                 "weights": weights[index].tolist(),
@@ -157,6 +158,7 @@ def _metrics(batch: Batch, records: list[Record], stats: Stats) -> Record:
         "response_length": _ratio(batch.tokens, batch.responses),
         "truncated_fraction": _mean([record["truncated"] for record in records]),
         "accuracy": _mean(verdicts),
+        **field_accuracies(records, FIELD_ACCURACY),
         "rollout_logprob_gap": stats.gap,
         "tokens/student": int(sums["tokens/student"]),
         "tokens/teacher": int(sums["tokens/teacher"]),

@@ -1,6 +1,7 @@
 """The pages of `opdv eval` and `opdv diagnose`."""
 
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -16,6 +17,7 @@ from megatron_opdv.report.diagnosis import write_diagnosis
 from megatron_opdv.report.evaluation import write_evaluation
 from tests.evaluation.benchmark_files import png
 from tests.evaluation.test_evaluate import copies, data_file, engine, evaluate  # noqa: F401
+from tests.processes import lines
 from tests.report.runs import HOSTILE
 
 # The red of each image's first pixel, which tells the row that it belongs to.
@@ -62,6 +64,36 @@ def test_before_and_after_in_a_browser(visit, evaluate, engine, copies, tiny_mod
     )
 
 
+def test_fields_and_rows_still_wrong(visit, evaluate, engine, tiny_model, tmp_path, capsys):  # noqa: F811
+    answers = [json.dumps({"total": total, HOSTILE: "x"}) for total in (10, 11, 12)]
+    path = data_file(tmp_path / "data", [*answers, '{"total": 13}'])
+    before = [answers[0], '{"total": 11}', "none", '{"total": 1}']
+    after = [answers[0], answers[1], '{"total": 12}', '{"total": 13}']
+    engine.responses = before + after
+    evaluate("--data-path", path, models=[tiny_model("qwen3_vl"), tiny_model("qwen3_vl", tied=True)])
+
+    first, second = json.loads((tmp_path / "out/results.json").read_text())["models"].values()
+    for model, expected in ((first, [(0.5, 4), (1 / 3, 3)]), (second, [(1, 4), (2 / 3, 3)])):
+        (score,) = model["scores"].values()
+        assert list(score["fields"]) == ["total", HOSTILE]
+        assert [(field["accuracy"], field["rows"]) for field in score["fields"].values()] == expected
+    (change,) = second["paired"]["scores"].values()
+    assert [(field["gained"], field["lost"]) for field in change["fields"].values()] == [(2, 0), (1, 0)]
+    (journal,) = (tmp_path / "out" / second["folder"]).glob("*.jsonl")
+    assert lines(journal)[2]["fields"] == {"total": True, HOSTILE: False}
+    assert re.search(r": total +\| +4 \| +50.00 \| +100.00 \|", capsys.readouterr().out)
+
+    page = visit(tmp_path / "out/results.html")
+    _, total, hostile = cells(page, ".fields")
+    assert [cell.split()[0] for cell in total] == ["total", "4", "50.0%", "100.0%", "+50.0%"]
+    assert hostile[:2] == [HOSTILE, "3"]
+    assert page.locator("summary").all_inner_texts() == ["Fixed: 2 rows", "Still wrong: 1 row"]
+    assert page.locator(".rows").last.locator(".wrong-fields").all_text_contents() == [
+        f"Wrong fields: total, {HOSTILE}",
+        f"Wrong fields: {HOSTILE}",
+    ]
+
+
 def compared(count, text, category, image, *models):
     """Build a comparison on one set of `count` rows, in which every question, answer and response is `text`.
 
@@ -91,8 +123,11 @@ def test_hostile_text_stays_text_and_three_models_go_by_their_names(visit, tmp_p
     page = visit(tmp_path / "page.html")
     for selector in ("h2", ".problem", ".reply p", ".categories tr + tr th", "article > small"):
         assert set(page.locator(selector).all_text_contents()) == {HOSTILE}
-    assert page.locator("summary").last.text_content() == f"Fixed by {HOSTILE}2: 1 row"
-    assert page.locator("img").evaluate_all("all => all.map(image => image.naturalWidth)") == [40, 20] * 4
+    assert page.locator("summary").all_text_contents()[-2:] == [
+        f"Fixed by {HOSTILE}2: 1 row",
+        f"Still wrong with {HOSTILE}2: 1 row",
+    ]
+    assert page.locator("img").evaluate_all("all => all.map(image => image.naturalWidth)") == [40, 20] * 6
 
 
 def test_one_model_shows_its_wrong_rows_even_where_the_image_is_damaged(visit, tmp_path):

@@ -11,7 +11,7 @@ from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import RowError
 from megatron_opdv.rollout.protocol import Engine, Request, Response, Sampling
 from megatron_opdv.run.progress import with_time_left
-from megatron_opdv.scoring.answers import exact_match, solves
+from megatron_opdv.scoring.answers import exact_match, verdicts_of
 from megatron_opdv.storage import Record
 from megatron_opdv.training.batches.loader import Loader
 from megatron_opdv.training.planning.data import TrainingData
@@ -74,7 +74,7 @@ class Answerer:
                 "row": row.index,
                 "text": text,
                 "answer": row.answer,
-                "correct": solves(text, row),
+                **verdicts_of(text, row),
                 "exact": any(exact_match(text, answer) for answer in row.answers),
             }
             records.append(record)
