@@ -23,7 +23,9 @@ type _References = dict[int, str | None]  # what each probe row's answer is comp
 
 
 class Checks:
-    """Every rank makes every call, and gets the same answers. Only rank 0 reads the run folder.
+    """Scores the student on the held-out rows and on the probe, a few training rows answered at intervals.
+
+    Every rank makes every call, and gets the same answers. Only rank 0 reads the run folder.
 
     Args:
         answerer: None where the run draws no responses, and so nothing is checked.
@@ -47,23 +49,26 @@ class Checks:
         resumes: bool,
     ) -> None:
         self._settings = settings
-        self._run = settings.save
+        self._run_folder = settings.save
         self._data = data
         self._method = method
         self._world = world
         self._recording = recording
         self._answerer = answerer
         self._start_step = start_step
-        self.decline: Change | None = None
+        self.decline: Change | None = None  # a lasting fall in accuracy, once one is found
+        # What earlier starts left in the run folder: the held-out accuracy by step, the text that each probe
+        # row's response is compared with, and the steps that have a checkpoint.
 
-        self._accuracies, self._references, self._saved_steps = world.from_first_rank(self._read_folder)
-        self._rows_are_new = not self._accuracies
+        self._accuracies, self._probe_references, self._saved_steps = world.from_first_rank(self._read_folder)
+        self._held_out_never_scored = not self._accuracies  # as after the held-out rows have changed
         self._probe_rows: list[int] = []
         if answerer and start_step < settings.train_iters:
             self._probe_rows = probe.probe_rows(data, settings.train_iters)
-        if not resumes:  # an earlier start that saved nothing may have had other flags
+        if not resumes:
+            # Any stored scores come from a start that saved no checkpoint. Its flags may have differed.
             self._accuracies.clear()
-            self._references.clear()
+            self._probe_references.clear()
 
     @property
     def best_step(self) -> int | None:
@@ -85,34 +90,42 @@ class Checks:
         return self._settings.keep_best_checkpoint and step not in self._saved_steps
 
     def score_start(self, step: int) -> None:
-        """Score the model that the run begins with, which the caller then saves if `lacks_checkpoint`."""
+        """Score the model that the run begins with, on the held-out rows and on the probe's training rows.
+
+        Scores that the run folder already has are not computed again.
+        """
         if self._lacks_validation(step):
             self._validate(step)
         if self._answerer and self._lacks_probe():
             answer = self._answerer.training_rows
             records = probe.first_probe(self._data, self._method, answer, self._probe_rows)
-            self._references = _references_of(records)
+            self._probe_references = _references_of(records)
             self._write_probe(step, records)
 
     def score_resumed(self, step: int) -> None:
         """Score the checkpoint that a run resumes from, if that is due and was not done."""
-        is_due = self._validates_at(step) or self._rows_are_new
+        is_due = self._validates_at(step) or self._held_out_never_scored
         if is_due and self._lacks_validation(step):
             scores = self._validate(step)
-            self._recording.write(lambda _: add_to_metrics(self._run, step, scores))
+            self._recording.write(lambda _: add_to_metrics(self._run_folder, step, scores))
 
     def after_step(self, step: int) -> Record:
-        """Make the checks that are due after `step`, and update `decline`. Return their metrics."""
+        """Score the held-out rows and the probe's training rows, if due after `step`. Return the metrics.
+
+        It also looks for a lasting fall in accuracy, and stores any in `decline`.
+        """
         metrics = {}
         validates = bool(self._data.held_out) and self._validates_at(step)
-        probes = bool(self._references) and probe.is_due(self._settings, step)
+        probes = bool(self._probe_references) and probe.is_due(self._settings, step)
         if validates:
             metrics = self._validate(step)
         if probes and self._answerer:
-            records = probe.probe(self._data, self._answerer.training_rows, self._references)
+            records = probe.probe(self._data, self._answerer.training_rows, self._probe_references)
             self._write_probe(step, records)
         if validates or probes:
-            self.decline = self._world.from_first_rank(partial(decline.find_lasting_decline, self._run, step))
+            self.decline = self._world.from_first_rank(
+                partial(decline.find_lasting_decline, self._run_folder, step)
+            )
         return metrics
 
     def note_saved(self, step: int) -> None:
@@ -120,12 +133,15 @@ class Checks:
         self._saved_steps.add(step)
 
     def _lacks_validation(self, step: int) -> bool:
+        """Return whether there are held-out rows, and the model of `step` has not been scored on them."""
         return bool(self._data.held_out) and step not in self._accuracies
 
     def _lacks_probe(self) -> bool:
-        return bool(self._probe_rows) and not self._references
+        """Return whether there are probe rows, and the starting model has not answered them yet."""
+        return bool(self._probe_rows) and not self._probe_references
 
     def _validates_at(self, step: int) -> bool:
+        """Return whether the held-out rows are scored after `step`: at --eval-interval, and at the end."""
         if step >= self._settings.train_iters:
             return True
         interval = self._settings.eval_interval
@@ -140,20 +156,26 @@ class Checks:
         return validation_metrics(records)
 
     def _write_probe(self, step: int, records: list[Record]) -> None:
+        """Write the scored responses to the probe's training rows to the run folder, if there are any."""
         if records:
             self._recording.write(lambda recorder: recorder.write_probe(step, records))
 
     def _read_folder(self) -> tuple[dict[int, float], _References, set[int]]:
-        """The held-out accuracy by step, the first probe's references, and the steps with a checkpoint."""
+        """Read the earlier scores from the run folder.
+
+        Returns:
+            The held-out accuracy by step; by row, the text that the probe's responses are compared with;
+            and the steps that have a checkpoint.
+        """
         accuracies = {}
-        for step in checked_steps(self._run, HELD_OUT):
-            records = read_records(check_path(self._run, HELD_OUT, step))
+        for step in checked_steps(self._run_folder, HELD_OUT):
+            records = read_records(check_path(self._run_folder, HELD_OUT, step))
             accuracies[step] = accuracy(records) or 0
         references = {}
-        probed_steps = checked_steps(self._run, PROBE)
+        probed_steps = checked_steps(self._run_folder, PROBE)
         if probed_steps:
-            references = _references_of(read_records(check_path(self._run, PROBE, probed_steps[0])))
-        return accuracies, references, set(folders.saved_steps(self._run))
+            references = _references_of(read_records(check_path(self._run_folder, PROBE, probed_steps[0])))
+        return accuracies, references, set(folders.saved_steps(self._run_folder))
 
 
 def _references_of(probe_records: list[Record]) -> _References:

@@ -93,7 +93,7 @@ class Recording:
                 write(self._recorder)
 
     def _write_rollouts(self, recorder: Recorder, batch: Batch, records: list[Record]) -> None:
-        """Write all the step's responses, and for its first groups a sample with their images."""
+        """Write all the step's responses, and for its first few prompts a sample for the report."""
         recorder.write_rollouts(batch.step, records)
         samples = rows_to_keep(batch.step, self._settings.train_iters)
         for group in batch.groups[:samples]:
@@ -152,6 +152,7 @@ def _metrics(batch: Batch, records: list[Record], stats: Stats) -> Record:
     return {
         "step": batch.step,
         "loss": sums["loss"],
+        # "head_tokens" are the tokens with a non-zero loss weight, on which alone the LM head runs.
         "trust_fraction": _ratio(sums["head_tokens"], batch.tokens),
         "margin_mean": _mean(margins),
         "entropy": _ratio(sums["entropy"], sums["head_tokens"]),
@@ -174,7 +175,7 @@ def _peak_mb(device: torch.device) -> float:
     """The most MiB so far: of tensors on a GPU, or of the whole process on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated() / 2**20
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10  # it counts KiB
 
 
 def _ratio(part: float, whole: float) -> float | None:

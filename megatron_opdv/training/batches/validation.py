@@ -98,7 +98,15 @@ class Answerer:
         activity: str,
         stops_at_bad_row: bool,
     ) -> Answers:
-        """Answer the rows at `indices` a batch at a time. `activity` names the work in progress lines."""
+        """Return the greedy responses to the rows at `indices`, and the errors of the rows that are bad.
+
+        The replicas share each batch, and all ranks get the whole result.
+
+        Args:
+            view_of: Chooses the text and images that the student is shown of a row.
+            activity: Names the work in progress lines.
+            stops_at_bad_row: Whether a bad row raises RowError.
+        """
         world = self._world
         replicas = world.dims.data
         greedy = Sampling(n=1, max_tokens=self._settings.max_response_length, temperature=0)
@@ -144,7 +152,7 @@ class Answerer:
     def _request_or_fault(
         self, rows: RowSource, view_of: ViewOf, stops_at_bad_row: bool, index: int
     ) -> Request | str | None:
-        """Return the request for a row, or the message of its fault, or None if it has no view."""
+        """Return the request for a row; or its error message if it is bad; or None if `view_of` skips it."""
         try:
             view = view_of(Sample(rows[index]))
             if view is None:
