@@ -31,7 +31,7 @@ fi
 out=${OUT:-runs/own_data}
 # shellcheck source=examples/common.sh
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh" "${flags[@]}"
-recipe=$root/examples/own_data.yaml
+recipe=$root/megatron_opdv/tuning/recipe.yaml
 if [[ " ${flags[*]} " == *" --method"[\ =]* && " ${flags[*]} " != *[\ =]seq-kd\ * ]]; then
     recipe=$root/megatron_opdv/bench/methods.yaml
     [[ " ${flags[*]} " == *[\ =]sft\ * ]] || flags=(--rollouts-per-prompt 4 "${flags[@]}") # sft draws none

@@ -1,4 +1,5 @@
-# The recipe of own_data.sh: a small model, and a few hundred rows with short answers. docs/method.md says why.
+# The recipe of `opdv tune`: a small model, and a few hundred rows with short answers.
+# docs/reference/measurements.md says why.
 hf-model: HuggingFaceTB/SmolVLM-256M-Instruct
 max-pixels: 262144
 max-response-length: 12
