@@ -38,7 +38,7 @@ def import_model(name: str, folder: Path) -> None:
         model_copy.write_copy(folder, source, Trainable(family), source.fingerprint)
 
     parts = {}
-    for rule in family.rules(1).values():
+    for rule in family.rules(ranks=1).values():
         if rule.role == "constant":  # the copy of the model has it
             continue
         for part in rule.parts:

@@ -85,7 +85,7 @@ class Graded:
         return [fmean(outcomes) for outcomes in outcomes_by_id.values()]
 
     def unread(self, questions: Iterable[Question]) -> list[Mapping[str, Any]]:
-        """Return the records of those of `questions` whose response is unread."""
+        """Return the records of those of `questions` from whose response no single answer could be read."""
         records = []
         for question in questions:
             if question.row in self.verdicts and self.verdicts[question.row] is None:
@@ -159,6 +159,7 @@ def _score_set(question_set: QuestionSet, graded: Graded) -> Record:
 
 
 def _is_bare_answer(response: str, question: Question) -> bool:
+    """Whether a response is one of the question's accepted answers, with no other words around it."""
     return any(exact_match(response, answer) for answer in question.answers)
 
 

@@ -91,13 +91,16 @@ def _score_table(summary: Mapping[str, Any]) -> Table:
         table += _model_rows(name, model)
         if "paired" in model:
             table += _comparison_rows(model["paired"])
-    if len(titles) == 1:
+    if len(titles) == 1:  # a single set needs no column for the average
         return [row[:-1] for row in table]
     return table
 
 
 def _model_rows(name: str, model: Mapping[str, Any]) -> Table:
-    """Return the rows of one model's accuracy, edit metrics and counts. Rows with nothing are left out."""
+    """Return the table's rows for one model: its accuracy, edit metrics and counts, by question set.
+
+    A metric that no set has is left out. So is a count that is 0 everywhere, except that of unread responses.
+    """
     scores = model["scores"].values()
     rows = _rows_with_intervals(name, model, "accuracy", sign="")
     for key, label in _EDIT_METRICS.items():

@@ -39,17 +39,18 @@ def run_head(
 ) -> HeadOutput:
     """Run the output layer and `objective` on the tokens whose weight is not zero, a chunk at a time.
 
-    The gradients are computed here too. The backward pass only scales them and hands them to autograd.
+    Only one chunk's logits exist at a time, so the gradients are computed here too, before the next chunk
+    overwrites them. The backward pass only scales the gradients and hands them to autograd.
 
     Args:
-        objective: Turns a chunk's scan into its losses and their gradient.
+        objective: Turns a chunk's `Scan` (its log-sum-exp and top k logits) into losses and their gradient.
         shard: This rank's rows of `weight`.
         hidden: [tokens, hidden size], or with `sequence_parallel` this rank's equal part of the tokens.
         weight: The output layer's parameter, [padded vocabulary / ranks, hidden size].
         token_ids: [tokens], the token whose log-probability is wanted at each position, or None.
-        token_weights: [tokens].
+        token_weights: Each token's weight in the loss, [tokens].
         top_k: How many of the best ids `objective` needs. It may be 0.
-        accumulate_main_grad: Whether to add the weight's gradient to `weight.main_grad` during this call.
+        accumulate_main_grad: Whether to add the gradient of `weight` to `weight.main_grad` during this call.
         sequence_parallel: Whether `hidden` is split over the ranks.
     """
     needs_hidden_grad = torch.is_grad_enabled() and hidden.requires_grad
@@ -91,9 +92,9 @@ def run_head(
                 continue
             gradient = _product_gradient(shard, logits, scan, terms, dtype)
             if state_grad is not None:
-                add_hidden_gradient(state_grad[chunk], gradient, shard.weight, 1 / loss_scale)
+                add_hidden_gradient(state_grad[chunk], gradient, shard.weight, factor=1 / loss_scale)
             if weight_grad is not None:
-                add_weight_gradient(weight_grad[:width], gradient, states[chunk], 1 / loss_scale)
+                add_weight_gradient(weight_grad[:width], gradient, states[chunk], factor=1 / loss_scale)
 
         hidden_grad = None
         if state_grad is not None:
@@ -111,21 +112,28 @@ def _product_gradient(
 ) -> Tensor:
     """The gradient of a chunk's logits before any cap, [rows, width] in `dtype`. It overwrites `logits`."""
     slopes = shard.cap_slopes(logits)
+    # This overwrites the logits with their gradient, so that it needs no buffer of its own.
     gradient = shard.ops.write_gradient(logits, shard.vocab_start, scan.lse, terms, dtype)
     return gradient if slopes is None else gradient.mul_(slopes)
 
 
 def _float16_loss_scale(weights: Tensor) -> float:
-    """A power of two that scales the largest weight to about 64, so float16 gradients do not underflow."""
+    """Return a power of two that scales the largest token weight to about 64.
+
+    Without it, the logits' gradients would underflow in float16.
+    """
     largest = float(weights.abs().max()) if len(weights) else 1.0
     _, exponent = math.frexp(largest)
-    return 2.0 ** min(6 - exponent, 100)
+    return 2.0 ** min(6 - exponent, 100)  # 64 is 2**6; the cap keeps the scale finite in float32
 
 
 def _scatter_hidden_grad(
     shard: VocabShard, state_grad: Tensor, rows: Tensor, tokens: int, sequence_parallel: bool
 ) -> Tensor:
-    """Sum the ranks' gradients of the tokens at `rows`, and return them with zeros for all other tokens.
+    """Return the hidden states' gradient [tokens, hidden size], which is zero except at the indices `rows`.
+
+    `state_grad` [len(rows), hidden size] comes from this rank's shard of the vocabulary, and is summed over
+    the ranks.
 
     With `sequence_parallel`, only this rank's part of the tokens is returned.
     """
@@ -169,6 +177,7 @@ class _AttachGradients(torch.autograd.Function):
         if weight_grad is not None:
             weight_grad = _scaled(weight_grad, loss_grad, ctx.weight_dtype)
 
+        # This is the LM head's weight if its gradient went straight into its `main_grad`, and else None.
         weight = ctx.main_grad_owner
         if weight is not None:
             message = "with accumulate_main_grad, scale token_weights, not the loss"

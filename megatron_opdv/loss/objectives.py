@@ -138,10 +138,10 @@ def distill(
         teacher_logit_cap: The teacher's `logit_cap`.
         teacher_coefficients: [T, views]. With them `teacher_hidden` is [T, views, H'], and the teacher's
             logits are the sum of each view's capped logits times its coefficient.
-        rollout_logprobs: The sampling policy's log-probabilities of `token_ids`, [T]. With them, each weight
-            is multiplied by the student's probability over that policy's, detached and capped.
-        accumulate_main_grad: Whether to add the weight's gradient to its `main_grad` during this call. The
-            loss must then reach `backward` unscaled.
+        rollout_logprobs: The sampling policy's log-probabilities of `token_ids`, [T]. With them, each token's
+            weight is multiplied by the student's probability over that policy's, detached and capped.
+        accumulate_main_grad: Whether to add the gradient of `student_weight` to its `main_grad` during this
+            call. The loss must then reach `backward` unscaled.
         sequence_parallel: Whether `student_hidden` is only this rank's equal part of the tokens.
             `teacher_hidden` may then be split or whole.
         logit_cap: If set, each of the student's logits becomes cap * tanh(logit / cap).
@@ -254,8 +254,13 @@ def policy_loss(
     )
 
     def objective(rows: Tensor, ids: Tensor, weights: Tensor, scan: Scan) -> LossTerms:
-        # `tail_scale` is -d loss / d logprob. A logit's gradient is that times its probability, less that
-        # times 1 for the token's own logit.
+        """Return the cross-entropy or PPO loss of one chunk of tokens, and its gradient in the logits.
+
+        `rows` are the tokens' indices, `ids` their token ids, `weights` their loss weights, and `scan` has
+        their log-probabilities.
+        """
+        # `tail_scale` is -d loss / d logprob. The gradient of a logit with probability p is tail_scale * p,
+        # and tail_scale * (p - 1) for the token's own logit.
         if clip is None:
             losses = -weights * scan.logprobs
             tail_scale = weights

@@ -20,7 +20,10 @@ _GPU_BLOCK_ROWS = 16384
 
 
 def operand_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
-    """Return the type in which a weight of `dtype` is multiplied: its own if possible, else float32."""
+    """Return the dtype of the LM head's matrix products' inputs, whose outputs must be float32.
+
+    That is `dtype` if the device can multiply it into float32, and else float32.
+    """
     return dtype if _supports_float32_output(device, dtype) else torch.float32
 
 
@@ -34,7 +37,9 @@ def write_logits(out: Tensor, hidden: Tensor, weight: Tensor) -> Tensor:
     """
     dtype = operand_dtype(weight.device, weight.dtype)
     hidden = hidden.to(dtype).contiguous()
-    for block in _vocab_blocks(weight, needs_temporary=weight.dtype != dtype):
+    # If the LM head's weight must be converted, blocks keep that copy small.
+    converts_weight = weight.dtype != dtype
+    for block in _vocab_blocks(weight, needs_temporary=converts_weight):
         _product(hidden, weight[block].to(dtype).T, out[:, block])
     return out
 
@@ -55,12 +60,14 @@ def add_hidden_gradient(out: Tensor, gradient: Tensor, weight: Tensor, factor: f
         weight: [vocabulary, hidden size].
         factor: Scales the product.
     """
-    for block in _vocab_blocks(weight, needs_temporary=weight.dtype != gradient.dtype):
+    # If the LM head's weight must be converted, blocks keep that copy small.
+    converts_weight = weight.dtype != gradient.dtype
+    for block in _vocab_blocks(weight, needs_temporary=converts_weight):
         _add_product(out, gradient[:, block], weight[block].to(gradient.dtype), factor)
 
 
 def add_weight_gradient(out: Tensor, gradient: Tensor, hidden: Tensor, factor: float) -> None:
-    """Add `factor * gradient.T @ hidden`, the weight's gradient, to `out`.
+    """Add `factor * gradient.T @ hidden`, the gradient of the LM head's weight, to `out`.
 
     Args:
         out: [vocabulary, hidden size].
@@ -69,7 +76,10 @@ def add_weight_gradient(out: Tensor, gradient: Tensor, hidden: Tensor, factor: f
         factor: Scales the product.
     """
     hidden = hidden.to(gradient.dtype)
-    for block in _vocab_blocks(out, needs_temporary=not _adds_in_place(out, gradient.dtype)):
+    # Where addmm cannot accumulate into `out`, the product is a temporary as large as `out`. Taking the
+    # vocabulary a block at a time keeps that temporary small.
+    product_is_temporary = not _adds_in_place(out, gradient.dtype)
+    for block in _vocab_blocks(out, needs_temporary=product_is_temporary):
         _add_product(out[block], gradient[:, block].T, hidden, factor)
 
 
@@ -100,7 +110,7 @@ def _supports_float32_output(device: torch.device, dtype: torch.dtype, addmm: bo
             torch.mm(ones, ones.T, out_dtype=torch.float32, out=out)
     except (RuntimeError, TypeError):
         return False
-    expected = 9 if addmm else 8
+    expected = 9 if addmm else 8  # a sum of eight ones, and addmm adds the 1 in `out`
     return bool((out == expected).all())
 
 
@@ -115,6 +125,7 @@ def _product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     if left.dtype != torch.float32:
         return torch.mm(left, right, out_dtype=torch.float32, out=out)
     if left.is_cpu and _uses_onednn():
+        # oneDNN's linear layer computes left @ weight.T. It gets no bias (None) and no activation ("none").
         weight = right.T if right.T.is_contiguous() else right.contiguous().T
         product = torch.ops.mkldnn._linear_pointwise(left, weight, None, "none", [], "")
         return product if out is None else out.copy_(product)
@@ -139,7 +150,11 @@ def _add_product(out: Tensor, left: Tensor, right: Tensor, factor: float) -> Non
 
 
 def _vocab_blocks(weight: Tensor, needs_temporary: bool) -> list[slice]:
-    """Split the rows of `weight` into blocks. A GPU takes them all at once unless that needs a temporary."""
+    """Split the vocabulary, which is the first axis of `weight`, into slices to process one at a time.
+
+    `needs_temporary` says whether the caller makes a temporary as large as its slice. Without one, a GPU
+    takes the whole vocabulary at once. A CPU always takes small slices.
+    """
     if weight.is_cpu:
         block_rows = _CPU_BLOCK_ROWS
     elif needs_temporary:

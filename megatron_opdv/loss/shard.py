@@ -58,7 +58,7 @@ class VocabShard:
         self.rank = 0 if group is None else group.rank()
         self.ranks = 1 if group is None else group.size()
 
-        self.padded_rows = len(weight)
+        self.padded_rows = len(weight)  # of each rank, with the padding
         padded_size = self.padded_rows * self.ranks
         self.vocab_size = padded_size if vocab_size is None else vocab_size
         if not 0 < self.vocab_size <= padded_size:
@@ -71,7 +71,7 @@ class VocabShard:
         # Padding is cut off, not masked, so whatever it holds cannot reach a result.
         padding_start = max(0, self.vocab_size - self.vocab_start)
         self.weight = weight.detach()[:padding_start]
-        self._buffer = weight.new_empty(0, dtype=torch.float32)
+        self._logits_buffer = weight.new_empty(0, dtype=torch.float32)  # grows at first use
 
     def chunks(self, rows: int) -> list[slice]:
         """Split `rows` tokens into even chunks within CHUNK_LOGITS. They are the same on every rank.
@@ -94,9 +94,9 @@ class VocabShard:
         The next call overwrites them. They are always float32, so that they match those of `Ops.dot`.
         """
         rows = len(hidden)
-        if len(self._buffer) < rows:
-            self._buffer = self._buffer.new_empty(rows, len(self.weight))
-        return cap_logits_(write_logits(self._buffer[:rows], hidden, self.weight), self.logit_cap)
+        if len(self._logits_buffer) < rows:
+            self._logits_buffer = self._logits_buffer.new_empty(rows, len(self.weight))
+        return cap_logits_(write_logits(self._logits_buffer[:rows], hidden, self.weight), self.logit_cap)
 
     def cap_slopes(self, logits: Tensor) -> Tensor | None:
         """Return the derivative of each of the capped `logits` by its product, or None if there is no cap."""
@@ -105,10 +105,12 @@ class VocabShard:
         return logits.square().div_(-(self.logit_cap**2)).add_(1)
 
     def scan(self, logits: Tensor, token_ids: Tensor, k: int = 0) -> Scan:
-        """Reduce every rank's `logits` [rows, width] to one `Scan`. All ranks of the group must call it.
+        """Compute each token's log-sum-exp, entropy, log-probability and top k over the whole vocabulary.
+
+        It joins all tensor-parallel ranks' logits, so every rank of the group must call it.
 
         Args:
-            logits: This shard's.
+            logits: [rows, width], over this rank's shard of the vocabulary.
             token_ids: [rows], the token whose log-probability is wanted from each row.
             k: How many of the best ids to find.
         """

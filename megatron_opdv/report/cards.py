@@ -52,7 +52,7 @@ def make_card(row: Row, answers: Sequence[str], replies: Sequence[Reply], crop_v
     """Build a row's card, with its first image and its crop. A damaged image or a missing crop is left out.
 
     Args:
-        crop_view: The name of the positive view that gives the crop.
+        crop_view: How the teacher's crop is made, as a value of --positive-view.
     """
     sample = Sample(row)
     images = []

@@ -59,13 +59,17 @@ def _largest_parts(scores: Record) -> list[str]:
 
 
 def _describe_change(paired: Record) -> str:
+    """Put a paired comparison of two models into words: better, worse, or no clear change."""
     if paired["p_value"] >= SIGNIFICANT:
         return "no clear change"
     return "better" if paired["gained"] > paired["lost"] else "worse"
 
 
 def _sections(comparison: Comparison, labels: dict[str, str]) -> dict[int, list[Section]]:
-    """Return the sections of each set, by its index. The page's cards are shared among them all."""
+    """Return, by question set's index, its sections such as "Fixed", each with a few example rows.
+
+    The page's limit on example rows is shared among all sections. `labels` has each model's title.
+    """
     groups = []
     for set_index in range(len(comparison.sets)):
         groups += _groups_of_set(comparison, set_index)

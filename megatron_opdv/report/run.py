@@ -164,7 +164,7 @@ def _field_changes(run: Run) -> list[FieldChange]:
 
 
 def _warnings(run: Run) -> list[tuple[str, str]]:
-    """Return each of a run's warnings, as what it applies to and its message."""
+    """Return each of a run's warnings as a pair: where it applies, such as "Step 7", and its message."""
     warnings = _step_warnings(run)
     for message in (learnt_nothing(run.metrics), got_worse(run.series("eval/accuracy"), run.folder)):
         if message:

@@ -53,8 +53,8 @@ class Recorder:
         self._metrics_path = settings.save / "metrics.jsonl"
         run_id = _write_config(settings, identity, spared)
         self._history = self._forget_after(done)  # later only the first and last steps, for the warnings
-        self._warnings_shown: set[str] = set()
-        self._bad_rows_listed = 0
+        self._warnings_shown: set[str] = set()  # the kinds of warning that were logged
+        self._bad_rows_listed = 0  # how many bad rows this process has written to bad_rows.jsonl
         self._last_step = max(done, settings.train_iters)
         self._step_log = StepLog(settings.train_iters)
         self._trackers = Trackers(settings, run_id, done)
@@ -85,7 +85,7 @@ class Recorder:
             self._trackers.add({"step": 0, **validation_metrics(records)})
 
     def write_probe(self, step: int, records: list[Record]) -> None:
-        """Store the answers to the probe's training rows after `step`."""
+        """Store the answers after `step` to the probe: a few training rows that reveal a decline."""
         self._write_check(PROBE, step, records)
 
     def write_glances(self, step: int, records: list[Record]) -> None:
@@ -122,7 +122,7 @@ class Recorder:
         self._trackers.flush()
 
     def finish(self) -> None:
-        """Mark the run as finished, and say what its last checkpoint is worth."""
+        """Mark the run as finished. Warn if its last checkpoint is no good, or else say how to export it."""
         (self._folder / "finished").touch()
         (run,) = read_runs([self._folder])
         if warning := learnt_nothing(run.metrics):
@@ -145,6 +145,7 @@ class Recorder:
             self._trackers.close()
 
     def _write_check(self, kind: str, step: int, records: list[Record]) -> None:
+        """Store the answers after `step` to the held-out rows or to a few training rows, as `kind` says."""
         lines = [RUN_FOLDER.stamp({"step": step, **record}) for record in records]
         write_records(check_path(self._folder, kind, step), lines)
 
@@ -190,6 +191,7 @@ def _write_config(settings: Settings, identity: Record, spared: Sequence[int]) -
 
 
 def _installed_versions() -> dict[str, str]:
+    """Return the versions of this package and of those main libraries that are installed, by name."""
     versions = {"megatron-opdv": __version__}
     for name in _PACKAGES:
         for distribution in metadata.distributions(name=name):

@@ -59,10 +59,12 @@ def add_to_metrics(run: Path, step: int, scores: Record) -> None:
 
 
 def _basis_of(scored: ScoredRows) -> Record:
+    """Return what scores depend on, for basis.json: a hash of the rows, and the rule's version."""
     return RUN_FOLDER.stamp({"rows": scored.fingerprint, "rule": RULE_VERSION})
 
 
 def _read_basis(run: Path) -> Record:
+    """Return the rows' hash and the rule's version behind a run's stored scores; empty if it has none."""
     path = run / BASIS
     return RUN_FOLDER.read(path) if path.exists() else {}
 
@@ -76,6 +78,7 @@ def _are_of_these_rows(run: Path, paths: list[Path], scored: ScoredRows) -> bool
 
 
 def _score_all_again(run: Path, paths: list[Path], scored: ScoredRows) -> None:
+    """Score the responses in the validation files `paths` by today's rule, and update metrics.jsonl."""
     rows = {index: scored.rows[index] for index in scored.indices}
     scores_by_step = {}
     for path in paths:
@@ -108,7 +111,7 @@ def _move_aside(run: Path, paths: list[Path]) -> None:
 
 
 def _replace_in_metrics(run: Path, scores_by_step: Mapping[int, Record]) -> None:
-    """Remove every `eval/` metric from metrics.jsonl, and put these in."""
+    """Remove every `eval/` metric from metrics.jsonl, and add `scores_by_step` to the steps' lines."""
     path = run / "metrics.jsonl"
     lines = []
     for line in read_records(path):

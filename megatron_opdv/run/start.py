@@ -93,9 +93,10 @@ def require_same_weights(start: Checkpoint, source: HfModel, fingerprint: str) -
 
 
 def continued_identity(settings: Settings, data: str) -> Record | None:
-    """Return the identity of the run that this command continues on the same rows, or None.
+    """Return the stored identity (fixed flags and hashes) of the run that this command continues, or None.
 
-    That is the run in --save, or else the one in --load unless --finetune starts anew from it.
+    That is the run in --save, or else the one in --load unless --finetune starts anew from it. It counts only
+    if it was trained on the same rows.
 
     Args:
         settings: The settings of the command at hand.
@@ -136,9 +137,9 @@ def with_stored_view(settings: Settings, data: str) -> Settings:
 
 
 def spared_steps(settings: Settings) -> list[int]:
-    """Return the steps of the checkpoints that an earlier start meant to keep, and this one must not delete.
+    """Return the steps of the checkpoints that an earlier launch meant to keep, and this one must too.
 
-    A start that keeps fewer checkpoints than the last one did spares all that are there.
+    If --keep-checkpoints is lower than in the run's previous launch, all existing checkpoints are spared.
     """
     config = read_run_config(settings.save)
     if not config:
@@ -161,11 +162,16 @@ def _lost_its_checkpoint(run: Path, config: Record, latest: Checkpoint | None) -
         return False
     if (run / "finished").exists():
         return True
+    # A run that has passed its first --save-interval must have saved once.
     return latest is None and steps_taken > config["settings"]["save_interval"]
 
 
 def _refuse_overwriting(run: Path, config: Record, current: Record) -> None:
-    """Raise UserError if a folder with no checkpoint holds anything but an earlier try of this same run."""
+    """Raise UserError if `run` has no checkpoint, but holds files that are not from this same run.
+
+    `config` is the folder's config.json, or empty. `current` is this command's identity: its fixed flags, and
+    the hashes of its model and data.
+    """
     metrics = run / "metrics.jsonl"
     if metrics.exists() and metrics.stat().st_size:
         if not config:
@@ -192,7 +198,11 @@ def _refuse_going_back(settings: Settings, config: Record, latest: Checkpoint) -
 
 
 def _start_from_load(settings: Settings, checkpoint: Checkpoint, current: Record) -> Checkpoint | None:
-    """Return what a new run takes from the checkpoint of --load; None if it needs nothing of it."""
+    """Return the checkpoint of --load as a new run should load it, or None if there is nothing to load.
+
+    With --finetune it is reduced to the student's weights at step 0. `current` is this command's identity. A
+    UserError is raised if the weights do not fit it, or if no step is left to train.
+    """
     loaded_run = checkpoint.path.parent
     changes = identity.changes(checkpoint.identity, current, loaded_run, identity.FOR_WEIGHTS)
     if changes:
@@ -215,6 +225,7 @@ def _start_from_load(settings: Settings, checkpoint: Checkpoint, current: Record
 
 
 def _require_same_identity(stored: Record, current: Record, run: Path) -> None:
+    """Raise UserError if this command's fixed flags, model or data differ from those stored in `run`."""
     if changes := identity.changes(stored, current, run):
         raise UserError(
             f"this command does not fit the run in {run}: {'; '.join(changes)}. Undo the change, or choose "

@@ -94,16 +94,18 @@ def grade(response: str, answer: str, problem: str, options: Mapping[str, str]) 
     text = _with_hyphens_of(answer, _stated_answer(response))
     if _units_conflict(text, answer):
         return False
+    # If the answer writes a negative amount as "(12.50)", read the response's brackets as a minus too.
     if ACCOUNTING_NEGATIVE.fullmatch(normalize(answer).strip(" .")):
         text = ACCOUNTING_NEGATIVE.sub(r" -\1", text)
     return grade_sentence(text, answer, problem)
 
 
 def grade_any(response: str, answers: Iterable[str], problem: str, options: Mapping[str, str]) -> bool | None:
-    """Like `grade`, for a question with several accepted answers.
+    """Grade a response against each of a question's accepted answers, with the arguments of `grade`.
 
     Returns:
-        Whether the response gives any of them. None only if it can be read against none of them.
+        True if the response gives any accepted answer. None if `grade` returns None for every one of
+        them, as it could read no single answer from the response. False otherwise.
     """
     verdicts = {grade(response, answer, problem, options) for answer in answers}
     verdicts.discard(None)
@@ -111,7 +113,7 @@ def grade_any(response: str, answers: Iterable[str], problem: str, options: Mapp
 
 
 def same_answer(first: str, second: str, problem: str) -> bool:
-    """Whether two responses to a problem agree: one would be right if the other's answer were the row's."""
+    """Whether two responses to a problem agree: either is graded right with the other as the reference."""
     if normalize(first) == normalize(second):
         return True
     options = list_options(problem)

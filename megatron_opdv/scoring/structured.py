@@ -140,10 +140,12 @@ def _parse(text: str, allow_python: bool) -> dict[Any, Any] | list[Any] | None:
         as_json = json.dumps(ast.literal_eval(text))
     except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
         return None
+    # Text with no single quote is not Python's spelling, but broken JSON.
     return _parse(as_json, allow_python=False) if "'" in text else None
 
 
 def _dict_of_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object from its keys and values, and raise ValueError if a key occurs twice."""
     values = dict(pairs)
     if len(values) < len(pairs):
         raise ValueError("a key occurs twice")

@@ -74,7 +74,7 @@ class PlainTrainer:
             self.teacher = copy.deepcopy(self.student)
         self.teacher.requires_grad_(False)
 
-        self.trained = {}
+        self.trained = {}  # the student's parameters that train, by name
         for name, weight in self.student.named_parameters():
             if weight.requires_grad:
                 weight.grad = torch.zeros_like(weight)
@@ -114,7 +114,12 @@ class PlainTrainer:
         return total_loss, float(norm)
 
     def token_losses(self, row: dict[str, Any], group: list[list[int]]) -> Iterator[Tensor]:
-        """Yield the weighted loss [response tokens] of each response to one row."""
+        """Yield the weighted loss [response tokens] of each response in `group`, all of which answer `row`.
+
+        A token's loss is the JSD between the student and the teacher on the positive images. Its weight is
+        its margin, if above 0: how much likelier the teacher finds it with those images than with the
+        negative.
+        """
         student_prompt = self.inputs(row["problem"], self.images(row["images"]))
         positive_prompt = self._teacher_inputs(row, "teacher_images")
         negative_prompt = self._teacher_inputs(row, "negative_images")
@@ -174,6 +179,7 @@ class PlainTrainer:
         return {name: value.to(device) for name, value in inputs.items() if name != "attention_mask"}
 
     def _teacher_inputs(self, row: dict[str, Any], image_field: str) -> Inputs:
+        """Return the teacher's inputs for a row's question, with the images in its field `image_field`."""
         images = self.images(row[image_field])
         return self.inputs(row["problem"], images, self.teacher_processor, **self.teacher_image_options)
 
@@ -226,7 +232,7 @@ def _load_student(
 def _top_and_tail(logprobs: Tensor, top_ids: Tensor) -> Tensor:
     """Return the log-probabilities [tokens, K + 1] of `top_ids` [tokens, K], and of all others together."""
     top = logprobs.gather(1, top_ids)
-    top_total = top.logsumexp(1, keepdim=True).clamp(max=-1e-7)
+    top_total = top.logsumexp(1, keepdim=True).clamp(max=-1e-7)  # so that the tail is never empty
     tail = (-top_total.expm1()).log()
     return torch.cat([top, tail], dim=1)
 

@@ -80,6 +80,10 @@ class Prefill(hf_decoding.Prefill):
         return [scores[tuple(response)] for response in responses]
 
     def _score_one(self, response: Sequence[int], layers: Collection[int]) -> ResponseScore:
+        """Run one response after the prompt, and return its log-probabilities and attention ratio.
+
+        The ratio is its attention on image tokens over that on all other tokens, summed over `layers`.
+        """
         ids = torch.tensor(response, device=self._model.device)
         cache = copy.deepcopy(self._cache)  # a recurrent layer's state cannot be wound back
         meter = _AttentionMeter(self._is_visual, layers)
@@ -99,6 +103,7 @@ class _AttentionMeter:
     """An attention function for transformers that also sums its weights, on visual tokens and on others."""
 
     def __init__(self, is_visual: Tensor, layers: Collection[int]) -> None:
+        """Start both sums at 0. `is_visual` marks the prompt's image tokens; only `layers` are counted."""
         self._is_visual = is_visual  # [prompt tokens]
         self._layers = layers
         self._on_visual = torch.zeros((), dtype=torch.float64, device=is_visual.device)
