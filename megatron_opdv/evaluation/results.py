@@ -183,11 +183,12 @@ def _compare_set(question_set: QuestionSet, before: Graded, after: Graded) -> Re
 
 
 def _compare(questions: Sequence[Question], before: Graded, after: Graded) -> Record:
+    """Return the paired test of two models' scores on `questions`: the difference, interval and p-value."""
     return asdict(paired(before.scores(questions), after.scores(questions)))
 
 
 def _by_field(question_set: QuestionSet, graded: Graded) -> dict[str, _Field]:
-    """Return each field of the set's answers by its name, in the order in which they first occur."""
+    """Return, for each field of the set's JSON answers, the questions that have it and its own verdicts."""
     questions = defaultdict(list)
     verdicts: dict[str, dict[int, bool]] = defaultdict(dict)
     for question in question_set.questions:

@@ -157,7 +157,7 @@ def save_marked(image: Image.Image, frame: Frame | None, path: Path) -> None:
 
 
 def draw_line(image: Image.Image, frame: Frame) -> list[tuple[PixelBox, Image.Image]]:
-    """Draw the line on the image itself. Return each of its sides, with the pixels that were there."""
+    """Draw a frame's red line on `image` in place. Return each side's box, with the pixels it covered."""
     covered = [(side, image.crop(side)) for side in _sides(frame)]
     for side, pixels in covered:
         image.paste(_RED, side, _paint_mask(frame, side, pixels))

@@ -37,7 +37,7 @@ def run_head(
     accumulate_main_grad: bool,
     sequence_parallel: bool,
 ) -> HeadOutput:
-    """Run the output layer and `objective` on the tokens whose weight is not zero, a chunk at a time.
+    """Run the output layer and `objective` on the tokens with a non-zero loss weight, a chunk at a time.
 
     Only one chunk's logits exist at a time, so the gradients are computed here too, before the next chunk
     overwrites them. The backward pass only scales the gradients and hands them to autograd.
@@ -112,7 +112,7 @@ def _product_gradient(
 ) -> Tensor:
     """The gradient of a chunk's logits before any cap, [rows, width] in `dtype`. It overwrites `logits`."""
     slopes = shard.cap_slopes(logits)
-    # This overwrites the logits with their gradient, so that it needs no buffer of its own.
+    # Writing over the logits saves a second buffer of their size.
     gradient = shard.ops.write_gradient(logits, shard.vocab_start, scan.lse, terms, dtype)
     return gradient if slopes is None else gradient.mul_(slopes)
 

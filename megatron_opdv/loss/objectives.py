@@ -183,6 +183,11 @@ def distill(
     states = [teacher.gather_hidden("the teacher's hidden", view, tokens, teacher_is_split) for view in views]
 
     def objective(rows: Tensor, ids: Tensor, weights: Tensor, scan: Scan) -> LossTerms:
+        """Return the weighted JSD of one chunk of tokens, and its gradient in the student's logits.
+
+        `rows` are the tokens' indices, `ids` their token ids, `weights` their loss weights, and `scan` has
+        the student's top K. The "buckets" are the logits of those K ids, and one for all other ids.
+        """
         if rollout_logprobs is not None:
             ratio = (scan.logprobs - rollout_logprobs[rows].float()).exp()
             weights = weights * ratio.clamp_max(MAX_ROLLOUT_RATIO)
@@ -290,7 +295,12 @@ def policy_loss(
 def _teacher_logits(
     teacher: VocabShard, states: list[Tensor], coefficients: Tensor | None, rows: Tensor
 ) -> Tensor:
-    """The teacher's logits [rows, width] of the tokens at `rows`, from each view's `states` [T, H']."""
+    """Return the teacher's logits [len(rows), this rank's vocabulary] for the tokens at `rows`.
+
+    `states` has the hidden states [T, H'] after each view, which is each prompt that the teacher is given.
+    With `coefficients` [T, views], the result is the weighted sum of the views' logits. Without them there is
+    one view.
+    """
     logits = teacher.logits(states[0][rows])
     if coefficients is None:
         return logits

@@ -47,6 +47,11 @@ class VocabShard:
         ops: Ops,
         logit_cap: float | None = None,
     ) -> None:
+        """Take this rank's rows of the LM head's `weight`, and cut off those beyond `vocab_size`.
+
+        `group` is the tensor-parallel group, or None. `ops` has the operations on logits. With `logit_cap`,
+        every logit is soft-capped to cap * tanh(logit / cap).
+        """
         if weight.ndim != 2 or not weight.is_floating_point():
             found = f"{weight.dtype} {list(weight.shape)}"
             raise ValueError(f"the weight must be floating-point [V, H], not {found}")
@@ -99,7 +104,10 @@ class VocabShard:
         return cap_logits_(write_logits(self._logits_buffer[:rows], hidden, self.weight), self.logit_cap)
 
     def cap_slopes(self, logits: Tensor) -> Tensor | None:
-        """Return the derivative of each of the capped `logits` by its product, or None if there is no cap."""
+        """Return the derivative of the soft cap, 1 - (logit / cap)**2, at each of the capped `logits`.
+
+        The result is None if there is no cap.
+        """
         if self.logit_cap is None:
             return None
         return logits.square().div_(-(self.logit_cap**2)).add_(1)

@@ -123,6 +123,10 @@ def _cards(
 
 
 def _reply(label: str, graded: Graded, question: Question) -> Reply:
+    """Return one model's response to a question under the title `label`, with its verdict.
+
+    For a wrong JSON answer, it also names the fields that are wrong.
+    """
     if question.row not in graded.records:
         return Reply(label, "", "skipped")
     verdict = _VERDICTS[graded.verdicts[question.row]]

@@ -33,6 +33,7 @@ def write_page(template: str, output: Path, /, **values: Any) -> None:
 
 @cache
 def _environment() -> Environment:
+    """Return the Jinja environment of this package's templates, with HTML escaping and our filters."""
     environment = Environment(
         loader=PackageLoader(__package__),
         extensions=["jinja2.ext.do"],

@@ -151,7 +151,7 @@ def _start_and_end(metric: Metric, series: Series, window: int) -> Headline:
 
 
 def _field_changes(run: Run) -> list[FieldChange]:
-    """Return the start and the end of each field that the run's validations score."""
+    """Return the first and the last held-out accuracy of each field of the rows' JSON answers."""
     keys: dict[str, Any] = {}
     for metrics in [run.before_training, *run.metrics]:
         keys.update(metrics)

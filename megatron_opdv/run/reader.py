@@ -133,10 +133,11 @@ def first_and_last_validation(folder: Path) -> tuple[dict[int, Record], dict[int
 
 
 def _read_run(name: str, folder: Path) -> Run:
+    """Read the config, the metrics and the step-0 scores of one run folder, for a report."""
     try:
         config = read_config(folder)
         metrics, damaged_lines = _read_metrics(folder / "metrics.jsonl")
-        first_validation = read_records(validation_path(folder, 0))
+        first_validation = read_records(validation_path(folder, step=0))
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}") from None
     return Run(

@@ -117,7 +117,7 @@ def row_dialect(settings: Settings, data: str) -> Dialect:
 
 
 def with_stored_view(settings: Settings, data: str) -> Settings:
-    """Return the settings with `zoom` in place of the default `auto`, if they continue a run that took that.
+    """Return the settings, with --positive-view `zoom` for `auto` if they resume a run that used `zoom`.
 
     `zoom` was once the default, under which a row with no box is bad. Such a run must go on skipping those.
 

@@ -105,7 +105,10 @@ def _values(response: str, answer: str) -> tuple[Any, Any, bool]:
 
 
 def _fields(value: Any) -> _Fields:
-    """Return an object's values in order, with those of inner objects in their place. Others have none."""
+    """Flatten a parsed JSON object: return each leaf value by its path of keys, in the object's order.
+
+    An array is one leaf. Any value but an object gives an empty result.
+    """
     fields: _Fields = {}
     pending: list[tuple[tuple[str, ...], Any]] = [((), value)]  # a stack, as in `_equal`
     while pending:
