@@ -1,6 +1,7 @@
 """Runs transformers' own model on one prompt at a time, where an engine's responses are not enough."""
 
 import copy
+import inspect
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from transformers import AutoModelForImageTextToText
 from transformers.utils import logging
 
 from megatron_opdv.data.types import Prompt
+from megatron_opdv.loss.products import cap_logits_
 from megatron_opdv.models.hub import HfModel
 from megatron_opdv.rollout.protocol import Response
 
@@ -30,8 +32,22 @@ def model_inputs(model: Any, prompt: Prompt) -> dict[str, Tensor]:
     if hasattr(model.model, "rope_deltas"):
         # The model keeps the last prompt's M-RoPE offset, and would apply it to a prompt with no image.
         model.model.rope_deltas = None
-        inputs["mm_token_type_ids"] = (inputs["input_ids"] == model.config.image_token_id).long()
+    is_visual = inputs["input_ids"] == model.config.image_token_id
+    for name in inspect.signature(model.forward).parameters.keys() & {"mm_token_type_ids", "token_type_ids"}:
+        inputs[name] = is_visual.long()
     return {name: value.to(model.device) for name, value in inputs.items()}
+
+
+def _served_masks(model: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor] | None:
+    """Return a prompt's attention masks as training has them, or None if the model makes those itself.
+
+    The unified Gemma 4's forward pass would let an image attend both ways outside its sliding layers too.
+    """
+    if model.config.model_type != "gemma4_unified":
+        return None
+    embeddings = model.get_input_embeddings()(inputs["input_ids"])
+    token_types = inputs["mm_token_type_ids"]
+    return model.create_masks_for_generate(model.config, embeddings, None, None, None, token_types)
 
 
 class Prefill:
@@ -43,7 +59,7 @@ class Prefill:
     @torch.no_grad()
     def __init__(self, model: Any, prompt: Prompt) -> None:
         inputs = model_inputs(model, prompt)
-        output = model.model(**inputs, use_cache=True)
+        output = model.model(**inputs, attention_mask=_served_masks(model, inputs), use_cache=True)
         self._model = model
         self._last_hidden = output.last_hidden_state[0, -1:].clone()  # [1, hidden size]
         self._cache = output.cache
@@ -70,7 +86,12 @@ class Prefill:
         ids = torch.tensor(response, device=self._model.device)
         hidden = self._extend(copy.deepcopy(self._cache), ids)
         previous_hidden = torch.cat([self._last_hidden, hidden[:-1]])
-        return self._model.lm_head(previous_hidden).float().log_softmax(-1)
+        return self._logprobs(previous_hidden)
+
+    def _logprobs(self, hidden: Tensor) -> Tensor:
+        """From hidden states, [tokens, hidden size], to float32 log-probabilities, [tokens, vocabulary]."""
+        cap = getattr(self._model.config.text_config, "final_logit_softcapping", None)
+        return cap_logits_(self._model.lm_head(hidden).float(), cap).log_softmax(-1)
 
     def _extend(self, cache: Any, ids: Tensor) -> Tensor:
         """Append the tokens `ids` to `cache`, and return their hidden states [tokens, hidden size]."""

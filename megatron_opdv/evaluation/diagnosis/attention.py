@@ -43,7 +43,7 @@ def softmax_layers(config: Any, chosen: Collection[int] | None = None) -> list[i
     text_config = config.text_config
     layer_types = getattr(text_config, "layer_types", None)
     if layer_types:
-        layers = [index for index, kind in enumerate(layer_types) if kind == "full_attention"]
+        layers = [index for index, kind in enumerate(layer_types) if kind != "linear_attention"]
     else:
         layers = list(range(text_config.num_hidden_layers))
     if not chosen:
@@ -94,7 +94,7 @@ class Prefill(hf_decoding.Prefill):
         previous_hidden = torch.cat([self._last_hidden, hidden[:-1]])
         logprobs = []
         for states, tokens in zip(previous_hidden.split(CHUNK_TOKENS), ids.split(CHUNK_TOKENS), strict=True):
-            all_logprobs = self._model.lm_head(states).float().log_softmax(-1)
+            all_logprobs = self._logprobs(states)
             logprobs.append(all_logprobs.gather(1, tokens[:, None])[:, 0])
         return ResponseScore(torch.cat(logprobs).cpu(), meter.ratio())
 
@@ -114,17 +114,26 @@ class _AttentionMeter:
         return (self._on_visual / self._on_others).item()
 
     def __call__(
-        self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, scaling: float, **_: Any
+        self,
+        module: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Any,
+        scaling: float,
+        sliding_window: int | None = None,
+        **_: Any,
     ) -> tuple[Tensor, None]:
         """Compute one layer's causal attention of a response over the prompt and itself.
 
         Args:
             module: The layer's attention module.
             query: [1, heads, response tokens, head size].
-            key: [1, KV heads, prompt and response tokens, head size].
+            key: [1, KV heads, prompt and response tokens, head size]. A sliding layer lacks the earliest.
             value: Shaped as `key`.
             mask: Not used; the causal mask comes from the positions.
             scaling: The factor of the scores.
+            sliding_window: If set, a token sees only so many, itself included.
 
         Returns:
             The output [1, response tokens, heads, head size], and None in place of the weights.
@@ -134,8 +143,9 @@ class _AttentionMeter:
         kv_heads, length = key.shape[1:3]
         keys = key[0].float().mT
         values = value[0].float()
-        key_positions = torch.arange(length, device=key.device)
-        query_positions = key_positions[len(self._is_visual) :]
+        end = len(self._is_visual) + query.shape[2]
+        key_positions = torch.arange(end - length, end, device=key.device)
+        query_positions = key_positions[-query.shape[2] :]
 
         query_chunks = query[0].split(CHUNK_TOKENS, dim=1)
         outputs = []
@@ -145,19 +155,21 @@ class _AttentionMeter:
             scores = (stacked_queries @ keys).view(heads, len(positions), length)
             scores.mul_(scaling)
             scores.masked_fill_(key_positions > positions[:, None], -torch.inf)
+            if sliding_window:
+                scores.masked_fill_(key_positions <= positions[:, None] - sliding_window, -torch.inf)
             weights = scores.softmax(-1)
             if module.layer_idx in self._layers:
-                self._add(weights)
+                self._add(weights, first_key=end - length)
             output = weights.view(kv_heads, -1, length) @ values
             outputs.append(output.view(heads, len(positions), -1))
         by_token = torch.cat(outputs, dim=1).transpose(0, 1)
         return by_token[None].to(query.dtype).contiguous(), None
 
-    def _add(self, weights: Tensor) -> None:
-        """Add attention weights [heads, queries, keys] to the two sums."""
+    def _add(self, weights: Tensor, first_key: int) -> None:
+        """Add attention weights [heads, queries, keys] to the two sums, given the first key's position."""
         by_key = weights.sum((0, 1)).double()
-        on_prompt = by_key[: len(self._is_visual)]
-        on_visual = on_prompt[self._is_visual].sum()
+        is_visual = self._is_visual[first_key:]
+        on_visual = by_key[: len(is_visual)][is_visual].sum()
         self._on_visual += on_visual
         self._on_others += by_key.sum() - on_visual
 

@@ -16,6 +16,7 @@ FAMILIES = {
     "qwen3_vl_moe": "megatron_opdv.models.families.qwen3_vl:Qwen3VlMoe",
     "qwen3_5": "megatron_opdv.models.families.qwen3_5:Qwen35",
     "qwen3_5_moe": "megatron_opdv.models.families.qwen3_5:Qwen35Moe",
+    "gemma3": "megatron_opdv.models.families.gemma3:Gemma3",
 }
 
 

@@ -16,6 +16,7 @@ from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import Prompt
 from megatron_opdv.distributed.background import in_background
 from megatron_opdv.errors import RunError, UserError
+from megatron_opdv.models.families.registry import family_class
 from megatron_opdv.models.hub import HfModel
 from megatron_opdv.models.lora.spec import Lora
 from megatron_opdv.rollout.protocol import (
@@ -144,6 +145,8 @@ class VllmEngine(Engine):
             return
         if self._model.tied:
             weights = push.with_tied_head(weights)
+        family = family_class(self._model.config.model_type)
+        weights = ((family.vllm_name(name), tensor) for name, tensor in weights)
         stamp = push.new_stamp(version)
         transport = self._connect()
         self._transport = None  # a transport whose push fails is not used again
