@@ -23,6 +23,7 @@ from megatron_opdv.errors import UserError
 type Message = dict[str, Any]  # one turn, as a chat template takes it
 
 SHARP_SCALE = 2  # by default a sharp view has this many times each side of what the student sees
+_THINKING_TOKENS = 4096  # a thinking model's user is warned of a shorter limit on responses
 
 
 class PromptShape(NamedTuple):
@@ -304,6 +305,18 @@ class PromptBuilder:
                 raise UserError(
                     f"its answer holds the model's special token {token.content}. Remove or reword it."
                 )
+
+    def thinking_notice(self, max_response_length: int) -> str | None:
+        """Return advice if the model thinks before it answers, and this limit leaves that little room."""
+        thinks = self._response_opening or self._chat.enable_thinking
+        if not thinks or max_response_length >= _THINKING_TOKENS:
+            return None
+        other_fix = "remove --enable-thinking" if self._chat.enable_thinking else "use its Instruct model"
+        return (
+            f"This model thinks before it answers, within the {max_response_length:,} tokens of a response, "
+            "and one that is cut off while thinking has no answer. "
+            f"Raise --max-response-length to {_THINKING_TOKENS} or more, or {other_fix}."
+        )
 
     @cached_property
     def _response_opening(self) -> str:

@@ -74,6 +74,9 @@ class Responder:
         write_json(self.folder / "settings.json", EVALUATION.stamp({"model": name, **identity}))
         precision = ", from 4-bit weights" if options.load_in_4bit else ""
         print(f"{name}: responses in {self.folder}{precision}", file=sys.stderr)
+        thinking_notice = self._builder.thinking_notice(options.max_response_length)
+        if thinking_notice:
+            print(f"{name}: {thinking_notice}", file=sys.stderr)
 
         self._answerer = Answerer(
             builder=self._builder,

@@ -77,11 +77,12 @@ class Flops:
         """Return the encoder's FLOPs, given each image's patches. `backward` adds the backward pass."""
         vision = self._family.vision
         # Attention makes two products for each pair of patches: the score, and the weighted value.
-        flops_per_pair = 4 * vision.hidden_size * vision.num_hidden_layers
+        flops_per_pair = 4 * vision.hidden_size
         total = 0.0
         for patches in images:
             weight_flops = 2 * self._weights["encoder"] * patches
-            total += self._total(weight_flops, flops_per_pair * patches**2, backward)
+            attention_flops = flops_per_pair * self._family.encoder_attention_pairs(patches)
+            total += self._total(weight_flops, attention_flops, backward)
         return total
 
     def projector(self, visual_tokens: int) -> float:

@@ -1,9 +1,10 @@
 import random
+import shutil
 
 import pytest
 from PIL import Image
 
-from megatron_opdv.config.topics import ImageLimits
+from megatron_opdv.config.topics import ChatOptions, ImageLimits
 from megatron_opdv.data.types import View
 from megatron_opdv.errors import UserError
 from megatron_opdv.models.hub import load_prompt_builder
@@ -47,6 +48,20 @@ def test_thinking_is_off_and_text_is_not_trimmed(tiny_model):
     text = prompts.tokenizer.decode(prompts.build(View("  why? \n")).token_ids)
     assert "\n  why? \n<|im_end|>" in text
     assert text.endswith("<think></think>")
+
+
+def test_a_model_that_thinks_is_told_that_its_responses_need_room(tiny_model, tmp_path):
+    instruct = tiny_model("qwen3_vl")
+    thinking = shutil.copytree(instruct, tmp_path / "model")
+    template = thinking / "chat_template.jinja"  # a Thinking model's opens the thought, and has no switch
+    template.write_text(template.read_text().replace("assistant\n", "assistant\n<think>\n"))
+    switched_on = load_prompt_builder(tiny_model("qwen3_5"), chat=ChatOptions(enable_thinking=True))
+
+    assert "4096 or more, or use its Instruct model" in load_prompt_builder(thinking).thinking_notice(1024)
+    assert "remove --enable-thinking" in switched_on.thinking_notice(1024)
+    assert switched_on.thinking_notice(4096) is None
+    for folder in (instruct, tiny_model("qwen3_5")):
+        assert load_prompt_builder(folder).thinking_notice(8) is None
 
 
 def test_a_placeholder_in_the_text_is_refused(tiny_model):

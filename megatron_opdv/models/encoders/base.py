@@ -47,8 +47,8 @@ class MegatronEncoder(Encoder):
         self.block.config.recompute_num_layers = count
 
 
-def encoder_config(layout: Layout, vision: Any, eps: float) -> TransformerConfig:
-    """Return Megatron's config for an encoder with LayerNorm, biases and an ungated MLP.
+def encoder_config(layout: Layout, vision: Any, eps: float, **options: Any) -> TransformerConfig:
+    """Return Megatron's config for an encoder with biases and, by default, LayerNorm and an ungated MLP.
 
     It is tensor-parallel but not sequence-parallel, as its patches may not split evenly.
 
@@ -56,6 +56,7 @@ def encoder_config(layout: Layout, vision: Any, eps: float) -> TransformerConfig
         layout: The run's layout.
         vision: The Hugging Face vision config.
         eps: The epsilon of its norms.
+        **options: Further fields of Megatron's config.
     """
     recomputation: dict[str, Any] = {}
     if layout.recompute_granularity == "full":
@@ -73,17 +74,22 @@ def encoder_config(layout: Layout, vision: Any, eps: float) -> TransformerConfig
         activation_func=ACTIVATIONS[vision.hidden_act],
         layernorm_epsilon=eps,
         **recomputation,
+        **options,
+    )
+
+
+def encoder_attention(config: TransformerConfig) -> FullAttention:
+    """Return the kind of an encoder's attention, which is not causal, given Megatron's config of it."""
+    return FullAttention(
+        num_heads=config.num_attention_heads,
+        num_kv_heads=config.num_attention_heads,
+        head_dim=config.kv_channels,
+        causal=False,
     )
 
 
 def build_encoder_block(config: TransformerConfig, layout: Layout, final_norm: bool) -> TransformerBlock:
     """Build an encoder's layers, in which a patch attends to every patch of its segment."""
     classes = LayerClasses.of(layout)
-    attention = FullAttention(
-        num_heads=config.num_attention_heads,
-        num_kv_heads=config.num_attention_heads,
-        head_dim=config.kv_channels,
-        causal=False,
-    )
-    attention_specs = [attention.module_spec(classes) for _ in range(config.num_layers)]
+    attention_specs = [encoder_attention(config).module_spec(classes) for _ in range(config.num_layers)]
     return build_block(config, classes, attention_specs, final_norm=final_norm)

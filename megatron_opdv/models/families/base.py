@@ -75,6 +75,7 @@ class Family(ABC):
     image_sizing: ClassVar[type[ImageSizing]]
     bench_shape: ClassVar[BenchShape]
     encoder_is_sharded: ClassVar[bool] = True  # False for a ReplicatedEncoder
+    encoder_mlp_is_gated: ClassVar[bool] = False  # for the memory estimate
     turn_end_token: ClassVar[str | None] = None  # the chat template's, if that is not the tokenizer's own
     # The config's names for the ids of placeholder tokens, which a sampler must never draw.
     placeholder_settings: ClassVar[tuple[str, ...]] = (
@@ -158,6 +159,10 @@ class Family(ABC):
     def deepstack_levels(self) -> int:
         """The number of first language layers to whose outputs DeepStack adds visual features."""
         return 0
+
+    def encoder_attention_pairs(self, patches: int) -> int:
+        """Return the pairs of patches that attend, over all the encoder's layers, in an image of so many."""
+        return self.vision.num_hidden_layers * patches**2
 
     def position_tables(self, pixels: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return what the encoder needs to know of each patch's position, computed on the host.

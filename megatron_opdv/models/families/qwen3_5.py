@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from megatron_opdv.models.experts.sizes import ExpertSizes
-from megatron_opdv.models.families.base import DecoderSettings
+from megatron_opdv.models.families.base import DecoderSettings, require_setting
 from megatron_opdv.models.families.qwen3_vl import Qwen3Vl, small_rope_parameters
 from megatron_opdv.models.families.small_models import BENCH_SIZE, BenchShape, Size
 from megatron_opdv.models.layers.kind import LayerKind
@@ -34,6 +34,12 @@ class Qwen35(Qwen3Vl):
         "{% if enable_thinking is defined and not enable_thinking %}<think></think>"
         "{% else %}<think>{% endif %}"
     )
+
+    def check_config(self) -> None:
+        """Also refuse other gates than Qwen3.5's. vLLM obeys these settings; transformers ignores them."""
+        super().check_config()
+        require_setting("output_gate_type", getattr(self.text, "output_gate_type", "silu"), ["silu", "swish"])
+        require_setting("attn_output_gate", getattr(self.text, "attn_output_gate", True), [True])
 
     @property
     def decoder_settings(self) -> DecoderSettings:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 FAMILIES = {
     "smolvlm": "megatron_opdv.models.families.smolvlm:SmolVlm",
     "idefics3": "megatron_opdv.models.families.smolvlm:SmolVlm",
+    "qwen2_5_vl": "megatron_opdv.models.families.qwen2_5_vl:Qwen25Vl",
     "qwen3_vl": "megatron_opdv.models.families.qwen3_vl:Qwen3Vl",
     "qwen3_vl_moe": "megatron_opdv.models.families.qwen3_vl:Qwen3VlMoe",
     "qwen3_5": "megatron_opdv.models.families.qwen3_5:Qwen35",

@@ -13,7 +13,7 @@ from megatron_opdv.models.layers.activations import tanh_gelu
 
 
 class Mlp(MLP):
-    """SwiGLU or GeGLU with no bias for a language model, or GELU with a bias for an encoder."""
+    """SwiGLU or GeGLU with no bias for a language model, or GELU or SwiGLU with one for an encoder."""
 
     def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, Tensor | None]:
         """From `hidden`, [tokens, 1, hidden], to the output and the bias that is still to be added to it."""
@@ -21,11 +21,14 @@ class Mlp(MLP):
         return self.linear_fc2(self._activate(intermediate, bias))
 
     def _activate(self, intermediate: Tensor, bias: Tensor) -> Tensor:
-        """Apply the config's activation to the first layer's output. Only an ungated one has a `bias`."""
+        """Apply the config's activation to the first layer's output. Only an encoder's has a `bias`."""
         activation = self.config.activation_func
         approximate: Literal["none", "tanh"] = "tanh" if activation is tanh_gelu else "none"
         if not self.config.gated_linear_unit:
             return bias_gelu(intermediate, bias=bias, approximate=approximate)
+        if self.config.add_bias_linear:
+            assert activation is functional.silu, "no encoder has GeGLU with a bias"
+            return bias_swiglu(intermediate, bias=bias)
         if activation is functional.silu:
             return swiglu(intermediate)
         return geglu(intermediate, approximate=approximate)
@@ -40,3 +43,10 @@ def geglu(gate_and_up: Tensor, *, approximate: Literal["none", "tanh"]) -> Tenso
     """From [..., 2 * width] to [..., width]: GELU of the first half, times the second half."""
     gate, up = gate_and_up.chunk(2, dim=-1)
     return functional.gelu(gate, approximate=approximate) * up
+
+
+@fused(switch="bias_swiglu")
+def bias_swiglu(gate_and_up: Tensor, *, bias: Tensor) -> Tensor:
+    """From [..., 2 * width] to [..., width]: SwiGLU, after `bias`, [2 * width], is added."""
+    gate, up = (gate_and_up + bias).chunk(2, dim=-1)
+    return functional.silu(gate) * up

@@ -99,4 +99,7 @@ def _data_lines(plan: Plan) -> list[str]:
         lines.append(f"--epochs {settings.epochs:g} is {settings.train_iters:,} steps")
     if plan.data.dialect.notice:
         lines.append(plan.data.dialect.notice)
+    thinking_notice = plan.data.prompts.thinking_notice(settings.max_response_length)
+    if thinking_notice and plan.needs_sampler:
+        lines.append(thinking_notice)
     return lines

@@ -1,6 +1,6 @@
 """The configs of the real Qwen models.
 
-They were not downloaded. Their figures are those that torchtitan, slime and Megatron-Bridge record, and they
+They were not downloaded. Their figures are those that public projects record, and they
 give the parameter counts that are published for the checkpoints.
 """
 
@@ -68,8 +68,57 @@ QWEN35_35B = QWEN35 | {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
+QWEN25_ENCODER = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420}
+QWEN25_LARGE_ENCODER = QWEN25_ENCODER | {"intermediate_size": 3456}
+
+
+def text_sizes(hidden, mlp, layers, heads, key_value_heads):
+    """Return the fields of a text config that give these sizes."""
+    return {
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_value_heads,
+    }
+
 
 BACKBONES = {
+    "Qwen2.5-VL-3B": Backbone(
+        hf.Qwen2_5_VLConfig,
+        text_sizes(2048, 11008, 36, 16, 2) | {"vocab_size": 151936},
+        QWEN25_ENCODER,
+        tied=True,
+        parameters=3_754_622_976,
+    ),
+    "Qwen2.5-VL-7B": Backbone(
+        hf.Qwen2_5_VLConfig,
+        text_sizes(3584, 18944, 28, 28, 4),
+        QWEN25_ENCODER,
+        tied=False,
+        parameters=8_292_166_656,
+    ),
+    "Qwen2.5-VL-32B": Backbone(
+        hf.Qwen2_5_VLConfig,
+        text_sizes(5120, 27648, 64, 40, 8),
+        QWEN25_LARGE_ENCODER,
+        tied=False,
+        parameters=33_452_718_336,
+    ),
+    "Qwen2.5-VL-72B": Backbone(
+        hf.Qwen2_5_VLConfig,
+        text_sizes(8192, 29568, 80, 64, 8),
+        QWEN25_LARGE_ENCODER,
+        tied=False,
+        parameters=73_410_777_344,
+    ),
+    "Qwen3-VL-2B": Backbone(
+        hf.Qwen3VLConfig,
+        QWEN3 | text_sizes(2048, 6144, 28, 16, 8),
+        SMALL_ENCODER,
+        tied=True,
+        parameters=2_127_532_032,
+    ),
     "Qwen3-VL-4B": Backbone(
         hf.Qwen3VLConfig,
         QWEN3 | {"hidden_size": 2560, "intermediate_size": 9728},
@@ -84,6 +133,27 @@ BACKBONES = {
         tied=False,
         parameters=8_767_123_696,
     ),
+    "Qwen3-VL-32B": Backbone(
+        hf.Qwen3VLConfig,
+        QWEN3 | text_sizes(5120, 25600, 64, 64, 8),
+        LARGE_ENCODER,
+        tied=False,
+        parameters=33_357_390_064,
+    ),
+    "Qwen3.5-0.8B": Backbone(
+        hf.Qwen3_5Config,
+        QWEN35 | text_sizes(1024, 3584, 24, 8, 2) | {"linear_num_value_heads": 16},
+        {"depth": 12, "hidden_size": 768, "intermediate_size": 3072, "num_heads": 12},
+        tied=True,
+        parameters=852_985_920,
+    ),
+    "Qwen3.5-2B": Backbone(
+        hf.Qwen3_5Config,
+        QWEN35 | text_sizes(2048, 6144, 24, 8, 2) | {"linear_num_value_heads": 16},
+        SMALL_ENCODER,
+        tied=True,
+        parameters=2_213_241_664,
+    ),
     "Qwen3.5-4B": Backbone(
         hf.Qwen3_5Config,
         QWEN35 | {"hidden_size": 2560, "intermediate_size": 9216},
@@ -97,6 +167,15 @@ BACKBONES = {
         LARGE_ENCODER,
         tied=False,
         parameters=9_409_813_744,
+    ),
+    "Qwen3.6-27B": Backbone(  # the 27B models of Qwen3.5 and Qwen3.8 have the same sizes
+        hf.Qwen3_5Config,
+        QWEN35
+        | text_sizes(5120, 17408, 64, 24, 4)
+        | {"linear_num_value_heads": 48, "output_gate_type": "swish"},
+        LARGE_ENCODER,
+        tied=False,
+        parameters=27_356_728_560,
     ),
     "Qwen3-VL-30B-A3B": Backbone(
         hf.Qwen3VLMoeConfig, QWEN3_30B, LARGE_ENCODER, tied=False, parameters=31_070_754_032

@@ -16,8 +16,21 @@ from megatron_opdv.verify.plain import PlainTrainer
 from tests.models.families.backbones import BACKBONES, true_config
 from tests.processes import Forked, lines, train_each
 
+# The others differ from one of these only in their sizes.
+QUICK = (
+    "Qwen2.5-VL-3B",
+    "Qwen3-VL-4B",
+    "Qwen3-VL-8B",
+    "Qwen3.5-0.8B",
+    "Qwen3.5-9B",
+    "Qwen3-VL-30B-A3B",
+    "Qwen3.5-35B-A3B",
+)
 
-@pytest.mark.parametrize("name", BACKBONES)
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in QUICK else [pytest.mark.slow]) for name in BACKBONES]
+)
 def test_every_tensor_maps_both_ways(name, dims):
     config = true_config(name)
     family = family_of(config)
@@ -62,7 +75,12 @@ def test_every_tensor_maps_both_ways(name, dims):
 
 
 @pytest.mark.parametrize(
-    "name", ["SmolVLM-256M-Instruct", pytest.param("SmolVLM2-256M-Video-Instruct", marks=pytest.mark.slow)]
+    "name",
+    [
+        "SmolVLM-256M-Instruct",
+        pytest.param("SmolVLM-500M-Instruct", marks=pytest.mark.slow),
+        pytest.param("SmolVLM2-256M-Video-Instruct", marks=pytest.mark.slow),
+    ],
 )
 def test_the_real_smolvlm_has_transformers_logits(tmp_path, name):
     model = find_model(f"HuggingFaceTB/{name}")

@@ -23,6 +23,7 @@ pytestmark = needs_vllm
 MODELS = [
     pytest.param(("qwen3_vl", True), id="qwen3_vl-tied"),
     pytest.param(("qwen3_vl", False), id="qwen3_vl", marks=pytest.mark.slow),
+    pytest.param(("qwen2_5_vl", True), id="qwen2_5_vl-tied", marks=pytest.mark.slow),
     pytest.param(("smolvlm", True), id="smolvlm-tied", marks=pytest.mark.slow),
     pytest.param(("qwen3_5", True), id="qwen3_5-tied", marks=pytest.mark.slow),
 ]
