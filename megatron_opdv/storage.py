@@ -62,6 +62,7 @@ class Format:
 
 RUN_FOLDER = Format(1)  # config.json, and the metrics, validations and samples beside it
 RUN_SPLIT = Format(1)  # a run folder's split.json
+FOUND_CROPS = Format(1)  # a run folder's search/search.json, and the crops beside it
 CHECKPOINT = Format(2)  # opdv.json, and the tensors that it lists; one without adapters is still version 1
 MODEL_COPY = Format(3)  # a run folder's model/; 2 with experts in another form, 3 with renamed tensors
 ROLLOUT_LINE = Format(1)

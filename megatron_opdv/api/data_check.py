@@ -97,6 +97,8 @@ def _print_summary(rows: RowSet, result: Survey, box_format: str) -> None:
         print(f"{len(rows.files):,} file(s), the first {first_file}")
     if any(row.positive_view == "sharp" for row in result.checked):
         print(describe_views(result.checked))
+    if any(row.positive_view == "search" for row in result.checked):
+        print("note: crops are searched when training starts; these views are those of a row that gets none")
     if result.lengths:
         _print_length_table(result.lengths)
     for note, (count, first_row) in result.notes.items():

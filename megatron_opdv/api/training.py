@@ -118,5 +118,7 @@ def _read_result(folder: Path) -> TrainResult:
     from megatron_opdv.run.reader import read_runs
 
     dist.barrier()  # the first rank has written the last record
+    if not (folder / "config.json").exists():  # it was stopped while it searched for crops
+        return TrainResult(folder, metrics=[], finished=False)
     (run,) = read_runs([folder])
     return TrainResult(folder, metrics=run.metrics, finished=(folder / "finished").exists())

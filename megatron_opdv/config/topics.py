@@ -102,7 +102,7 @@ class MethodSettings:
     )
     positive_view: str = flag(
         "auto",
-        "zoom, framed, sharp, repeat or original; auto is zoom on a row with a box, and else sharp "
+        "zoom, framed, sharp, search, repeat or original; auto is zoom on a row with a box, and else sharp "
         "(va-opd, degrade: original)",
         fixed=True,
     )

@@ -13,7 +13,7 @@ from megatron_opdv.data.boxes import Size, usable_size
 from megatron_opdv.data.images import image_size
 from megatron_opdv.data.prompts import PromptBuilder, PromptShape
 from megatron_opdv.data.types import Row, RowSource, View
-from megatron_opdv.data.views import CROP_VIEWS, NO_ANSWER, NO_ZOOM, positive_sizes, view_for_row
+from megatron_opdv.data.views import CROP_VIEWS, NO_ANSWER, NO_ZOOM, SHARP_VIEWS, positive_sizes, view_for_row
 from megatron_opdv.errors import RowError, UserError, as_row_error
 
 THREADS = 16  # more than the cores, because they mostly wait for the file system
@@ -88,7 +88,7 @@ class RowCheck:
                 # The teacher's view may have more images, and so more marks.
                 extra_images = len(teacher_sizes) - len(sizes)
                 teacher_view = row.view().with_marks(1 + extra_images, first_only=True)
-                teacher_view = replace(teacher_view, sharp=view_name == "sharp")
+                teacher_view = replace(teacher_view, sharp=view_name in SHARP_VIEWS)
                 teacher_prompts = self.teacher_prompts or self.prompts
                 teacher_shape = teacher_prompts.shape(teacher_view, teacher_sizes)
                 self.require_length(teacher_prompts.scaled_length(teacher_shape), teacher=True)

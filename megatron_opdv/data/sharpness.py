@@ -32,7 +32,7 @@ def gain(check: RowCheck, row: CheckedRow) -> float:
 
     Args:
         check: The check that measured the row, with its prompt builders.
-        row: A row whose positive view is `sharp`.
+        row: A row whose positive view is `sharp`, or falls back on that.
     """
     assert check.prompts and row.shape and row.teacher_shape
     teacher_prompts = check.teacher_prompts or check.prompts
@@ -70,7 +70,7 @@ def require_sharper_teacher(check: RowCheck, rows: Collection[CheckedRow]) -> No
 def _fix(check: RowCheck, rows: Sequence[CheckedRow]) -> str:
     """Say how to give the teacher more to see than the student, on these rows."""
     assert check.prompts
-    crops = "let the teacher zoom in: give the rows a `bbox`"
+    crops = "let the teacher zoom in: give the rows a `bbox`, or pass --positive-view search"
     limit = _lower_limit(check.prompts, rows)
     if limit is None:
         return f"No round --max-pixels shows the student less of these images, so {crops}."

@@ -27,6 +27,13 @@ class Turn(NamedTuple):
     text: str
 
 
+class TextLine(NamedTuple):
+    """One line of a page's text layer."""
+
+    text: str
+    box: Box  # in pixels of the page's image
+
+
 @dataclass(frozen=True)
 class Row:
     """One record of a data file, with no image decoded.
@@ -47,6 +54,8 @@ class Row:
         source: The file name of the photo or page that the row's image was made from.
         source_key: A key that is equal in all rows made from one photo, or from copies of it.
         box_hint: In a row with no box, advice to pass --column, if an ignored column seems to hold boxes.
+        text_lines: The lines of text in the first image, among which --positive-view search looks.
+        crop_is_found: Whether `bbox` is the crop that this search found, and not the file's own.
     """
 
     index: int
@@ -64,6 +73,8 @@ class Row:
     source: str | None = None
     source_key: str | None = None
     box_hint: str | None = None
+    text_lines: tuple[TextLine, ...] = ()
+    crop_is_found: bool = False
 
     @property
     def has_crop(self) -> bool:
@@ -83,6 +94,10 @@ class Row:
         if self.answer is None:
             return ()
         return (self.answer, *self.more_answers)
+
+    def with_found_crop(self, box: Box) -> Row:
+        """Return the row with a crop that the search found, in place of its own boxes and crops."""
+        return replace(self, bbox=box, more_boxes=(), teacher_images=(), crop_is_found=True)
 
     def view(self, images: tuple[Image, ...] = ()) -> View:
         """Return a view of the row's question and context with these decoded images."""

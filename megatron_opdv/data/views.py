@@ -25,12 +25,13 @@ from megatron_opdv.data.types import IMAGE_MARK, ImageSource, Row, View
 from megatron_opdv.errors import RowError, UserError
 
 CROP_VIEWS = ("zoom", "framed")  # the positive views that need a box or `teacher_images`
+SHARP_VIEWS = ("sharp", "search")  # those planned at the sharp view's size: `search` falls back on it
 BLUR_SIGMA = 15
 PRUNE_FRACTION = 0.3
 HINT = "\n\nA reference answer is given here:\n{}\n\nStudy it, then answer the question in your own way.\n"
 NO_ZOOM = (
     "there is nothing to zoom in on; give `bbox` or `teacher_images`, name its column with --column, "
-    "or pass --positive-view sharp"
+    "or pass --positive-view sharp or search"
 )
 NO_ANSWER = "this method needs an answer; give `answer`, or use a method that needs none, such as opd-v"
 
@@ -47,6 +48,12 @@ class Sample:
         if source not in self._decoded:
             self._decoded[source] = load_image(source, self.row.where)
         return self._decoded[source]
+
+    def with_row(self, row: Row) -> "Sample":
+        """Return a sample of a changed copy of the row, which shares this one's decoded images."""
+        sample = Sample(row)
+        sample._decoded = self._decoded
+        return sample
 
     @property
     def images(self) -> tuple[Image.Image, ...]:
@@ -153,7 +160,7 @@ def positive_sizes(name: str | None, row: Row, sizes: list[Size]) -> list[Size]:
     Returns:
         The width and height of each image of the view; empty for a view that is not built in.
     """
-    if name in ("original", "sharp"):
+    if name in ("original", *SHARP_VIEWS):
         view_sizes = sizes
     elif name == "repeat":
         view_sizes = sizes + sizes
@@ -222,6 +229,11 @@ def _auto(sample: Sample) -> View:
 def _sharp(sample: Sample) -> View:
     """Show the row's own images, at a higher resolution than the student's."""
     return replace(sample.row.view(sample.images), sharp=True)
+
+
+def _search(sample: Sample) -> View:
+    """Show the crop that the search has found for the row, or `sharp` if it has found none."""
+    return _zoom(sample) if sample.row.crop_is_found else _sharp(sample)
 
 
 @register_positive_view("zoom")

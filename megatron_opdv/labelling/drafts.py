@@ -14,11 +14,11 @@ from PIL import Image
 from megatron_opdv.data.boxes import crop_box
 from megatron_opdv.data.collection.image_identity import image_keys
 from megatron_opdv.data.images import image_size, load_image, naming_memory_errors
-from megatron_opdv.data.types import Box
+from megatron_opdv.data.types import Box, TextLine
 from megatron_opdv.errors import RowError
 from megatron_opdv.labelling.boxes import labelled_boxes, orientation_of_boxes
 from megatron_opdv.labelling.formats.files import LOSSY_SUFFIXES
-from megatron_opdv.labelling.formats.pdf import render_page
+from megatron_opdv.labelling.formats.pdf import render_page, text_lines
 from megatron_opdv.labelling.marks import Frame, drawn_boxes, frame_around, grow_box, line_width, save_marked
 from megatron_opdv.labelling.photos import MAX_FRACTION, UNREADABLE, Entry, Photo, Remark
 from megatron_opdv.labelling.regions import propose_regions
@@ -54,6 +54,7 @@ class Draft:
     regions: list[Region] = field(default_factory=list)
     left_out: list[Remark] = field(default_factory=list)
     notes: list[Remark] = field(default_factory=list)
+    text_lines: list[TextLine] = field(default_factory=list)  # of a PDF page's text layer
 
 
 class _Placement(NamedTuple):
@@ -110,6 +111,8 @@ class Drafter:
             return Draft(photo, left_out=[orientation])
         image = load_photo(photo)
         draft = Draft(photo, image_keys(image, photo.path.name))
+        if photo.page:
+            draft.text_lines = text_lines(photo.path, photo.page)
         if photo.annotations:
             placements = self._place_annotations(photo, image, orientation, draft)
         else:

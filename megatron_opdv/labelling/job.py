@@ -109,6 +109,8 @@ class Job:
         origin: Record = {"source": draft.photo.path.name}
         if draft.photo.page:
             origin["page"] = draft.photo.page
+        if draft.text_lines:
+            origin["text_lines"] = [{"text": line.text, "bbox": line.box} for line in draft.text_lines]
 
         rows = []
         for region in draft.regions:

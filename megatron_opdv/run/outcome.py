@@ -145,6 +145,13 @@ class Outcome:
         self._has_unsaved_step = not save
         return Decision(step, save, stop, requested_by, decline)
 
+    def stops_before_training(self) -> bool:
+        """Return whether the run is asked to stop during long work before its first step, and log why."""
+        requests = self._world.all_gather_nonempty(self._stop_request(None))
+        if requests:
+            log.info("Stopped by %s before training. The same command resumes.", requests[0])
+        return bool(requests)
+
     def end(self, decision: Decision) -> None:
         """Raise the error that ends the run, or log why it stops early. Call it once the step is on disk.
 
@@ -188,14 +195,14 @@ class Outcome:
         self._signal = signal.Signals(number).name
         self._signalled_at = now
 
-    def _stop_request(self, step: int) -> str | None:
-        """What asks this rank to stop after `step`, if anything does."""
+    def _stop_request(self, step: int | None) -> str | None:
+        """What asks this rank to stop after `step`, or with None before training, if anything does."""
         settings = self._settings
         if self._signal:
             return self._signal
         if self._world.rank == 0 and (settings.save / "stop").exists():
             return "the stop file"
-        if settings.exit_interval and step % settings.exit_interval == 0:
+        if step and settings.exit_interval and step % settings.exit_interval == 0:
             return "--exit-interval"
         minutes = (time.monotonic() - self._started_at) / 60
         if settings.exit_duration_in_mins and minutes > settings.exit_duration_in_mins:

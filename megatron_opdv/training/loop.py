@@ -38,6 +38,7 @@ from megatron_opdv.training.rollout_setup import (
     embed_teacher_engine,
     open_loader,
 )
+from megatron_opdv.training.search.stage import search_crops
 from megatron_opdv.training.student import Student
 from megatron_opdv.training.targets import make_targets
 from megatron_opdv.training.teacher import FrozenTeacher, NoTeacher, Teacher
@@ -75,7 +76,8 @@ def train(
         if world.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()  # an earlier run's peak must not show in this one's metrics
         stack.enter_context(outcome.catching_signals())
-        Trainer(plan, world, stack, outcome, cache).run()
+        if search_crops(plan, world, outcome.stops_before_training):
+            Trainer(plan, world, stack, outcome, cache).run()
 
 
 class Trainer:

@@ -1,4 +1,7 @@
+from pathlib import Path
+
 import numpy as np
+import pypdfium2
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -6,6 +9,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image, ImageDraw, ImageFont
 
 from megatron_opdv import cli
+from megatron_opdv.data.readers import open_rows
 from megatron_opdv.labelling.blobs import blob_boxes
 from megatron_opdv.labelling.regions import propose_regions
 from tests.labelling.sources import left_out, make, read
@@ -109,6 +113,21 @@ def test_the_pages_of_a_pdf(source, out):
     blue = Image.open(out / next(row for row in read(out) if row["page"] == 2)["images"][0])
     red, _, blues = np.array(blue.crop(boxes[0])).mean((0, 1))
     assert blues > red + 20
+
+
+@pytest.mark.parametrize("rotation", [0, 90])
+def test_rows_of_a_pdf_carry_its_text_layer_where_the_ink_is(source, out, rotation):
+    with pypdfium2.PdfDocument(Path(__file__).parents[1] / "cases/outside/prose-page/page.pdf") as document:
+        document[0].set_rotation(rotation)
+        document.save(source / "a.pdf")
+    assert make(source / "a.pdf", out, "--no-red-box", "--question", "Why?", "--regions", 1) == 0
+    row = open_rows(out / "train.jsonl")[0]
+    is_ink = np.array(Image.open(row.images[0]).convert("L")) < 128
+    is_covered = np.zeros_like(is_ink)
+    for _, box in row.text_lines:
+        left, top, right, bottom = map(int, box)
+        is_covered[top - 1 : bottom + 2, left - 1 : right + 2] = True
+    assert is_covered[is_ink].mean() > 0.95 and is_covered.mean() < 0.6
 
 
 def test_a_huge_page_is_drawn_smaller(source, out):

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import resource
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, chain
@@ -15,7 +15,7 @@ from megatron_opdv.data.collection.shards import find_files, splits_by_name
 from megatron_opdv.data.dialect import STANDARD, Dialect
 from megatron_opdv.data.readers import HASH_BLOCKS, MIN_HASH_BLOCKS, Rows, open_rows
 from megatron_opdv.data.split_names import HELD_OUT, TRAINING
-from megatron_opdv.data.types import Row
+from megatron_opdv.data.types import Box, Row
 from megatron_opdv.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -42,12 +42,14 @@ class RowSet:
         name: What messages call the set.
         files: The rows of each file, in order.
         parts: The components of the mixture; a single one if no weights were given.
+        found_crops: The crops that --positive-view search has found, by row index. Rows come with theirs.
     """
 
     def __init__(self, name: str, files: Sequence[Rows], parts: Sequence[Part]) -> None:
         self.name = name
         self.files = files
         self.parts = parts
+        self.found_crops: Mapping[int, Box] = {}
         self._file_starts = [0, *accumulate(len(file) for file in files)]  # ends with the number of rows
 
     def __len__(self) -> int:
@@ -58,6 +60,8 @@ class RowSet:
         index = range(len(self))[index]  # resolves a negative index, and raises IndexError past the end
         file_index = bisect_right(self._file_starts, index) - 1
         row = self.files[file_index][index - self._file_starts[file_index]]
+        if index in self.found_crops:
+            row = row.with_found_crop(self.found_crops[index])
         if file_index == 0:
             return row  # its index in the file is its index in the set
         return replace(row, index=index)

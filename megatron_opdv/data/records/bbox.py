@@ -11,7 +11,7 @@ from typing import Any
 from megatron_opdv.data.boxes import padded, to_pixels
 from megatron_opdv.data.images import image_size
 from megatron_opdv.data.records.columns import BOX_COLUMNS, Fields, field_value
-from megatron_opdv.data.types import Box, ImageSource
+from megatron_opdv.data.types import Box, ImageSource, TextLine
 
 MAX_BOXES = 64
 _INNERMOST_BRACKETS = re.compile(r"[\[(]([^\[\]()]*)[\])]")
@@ -54,6 +54,21 @@ def read_boxes(
             box = padded(box, padding, read_size(), where, margin)
         boxes.append(box)
     return boxes
+
+
+def read_text_lines(fields: Fields) -> tuple[TextLine, ...]:
+    """Return `text_lines`, a list of objects with `text` and a `bbox` in pixels.
+
+    They only suggest crops to the search, so a column of this name with other content gives no lines.
+    """
+    items = fields.get("text_lines")
+    if not isinstance(items, list):
+        return ()
+    lines = []
+    for item in items:
+        with suppress(ValueError, TypeError, KeyError):
+            lines.append(TextLine(str(item["text"]), _four_numbers(item["bbox"])))
+    return tuple(lines)
 
 
 def _read_margin(value: Any) -> float:

@@ -49,7 +49,7 @@ IMAGE_COLUMNS = [
 OTHER_MEDIA = ("video", "videos", "video_path", "audio", "audios", "audio_path")
 BOX_NAMES = frozenset([*NAMES["bbox"], "bbox_margin"]).union(*BOX_COLUMNS)
 KNOWN_NAMES = BOX_NAMES.union(
-    ("completion", "source_key", "split"),
+    ("completion", "source_key", "split", "text_lines"),
     NESTED_ANSWERS,
     ALPACA,
     OTHER_MEDIA,

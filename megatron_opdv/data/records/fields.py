@@ -8,7 +8,7 @@ from typing import Any
 
 from megatron_opdv.data.dialect import Dialect
 from megatron_opdv.data.records.answers import read_answers, refuse_option_indices
-from megatron_opdv.data.records.bbox import read_boxes
+from megatron_opdv.data.records.bbox import read_boxes, read_text_lines
 from megatron_opdv.data.records.chat import (
     Chat,
     mark_images,
@@ -130,6 +130,7 @@ def _build_row(
         category=_label(fields, "category"),
         source=_source_file(fields),
         source_key=_label(fields, "source_key"),
+        text_lines=read_text_lines(fields),
     )
 
 

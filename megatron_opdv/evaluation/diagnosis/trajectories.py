@@ -16,7 +16,7 @@ from megatron_opdv.data.check import THREADS, Fault, RowCheck, map_rows
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.sharpness import require_sharper_teacher
 from megatron_opdv.data.split_names import TRAINING
-from megatron_opdv.data.types import Prompt, Row, RowSource
+from megatron_opdv.data.types import Box, Prompt, Row, RowSource
 from megatron_opdv.errors import RowError, RunError, UserError
 from megatron_opdv.evaluation import loading
 from megatron_opdv.evaluation.answering import EMBEDDED_BATCH_SIZE, build_prompt
@@ -55,6 +55,8 @@ def diagnose_model(options: DiagnoseOptions) -> tuple[Record, RowSource]:
         layers = attention.softmax_layers(model.config, options.layers)
         diagnoser = _Diagnoser(model, rows, layers, options)
         diagnoser.require_sharper_teacher(indices)
+        if options.setting("positive_view") == "search":
+            rows.found_crops = diagnoser.search_crops(indices)
         # The engine is closed before transformers' model loads, so the weights are never held twice.
         responses_by_row = diagnoser.sample_responses(indices)
         scorer = hf_decoding.load_model(model.folder, *loading.device_and_dtype())
@@ -101,6 +103,23 @@ class _Diagnoser:
         )
         results = map_rows(check, self._rows, THREADS, only=indices)
         require_sharper_teacher(check, [result for result in results if not isinstance(result, Fault)])
+
+    def search_crops(self, indices: Sequence[int]) -> dict[int, Box]:
+        """Search the rows at `indices` as training does, and return the crops that pass, by row index."""
+        from megatron_opdv.training.search.finder import search_rows
+
+        rows = []
+        for index in indices:
+            with suppress(RowError):  # a bad row is reported later, when its responses are sampled
+                rows.append(self._rows[index])
+        crops = search_rows(
+            self._model,
+            self._student_builder,
+            tqdm(rows, desc="searching", unit="row", disable=None),
+            crop_prompts=self._teacher_builder,
+            max_prompt_length=self._max_prompt_length,
+        )
+        return {index: crop.box for index, crop in crops.items() if crop}
 
     def sample_responses(self, indices: Sequence[int]) -> dict[int, list[TokenIds]]:
         """Sample responses to the rows at `indices` with the embedded engine. Skipped rows get no entry."""

@@ -52,6 +52,7 @@ class Qwen3Vl(Family):
     image_sizing = AreaSizing
     bench_shape = BenchShape(BENCH_SIZE, image=(592, 360), crop=(184, 88))
     hf_text_prefix = "model.language_model"
+    grounding_units: ClassVar[int | None] = 1000
     default_mrope_section: ClassVar[tuple[int, ...]] = (24, 20, 20)  # transformers', for a config with none
     small_template_opening: ClassVar[str] = ""  # how the assistant's turn starts in a small model's template
 

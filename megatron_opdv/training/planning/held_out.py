@@ -216,7 +216,8 @@ def _reachable_rows(settings: Settings, schedule: Schedule, has_held_out: bool) 
     if settings.dry_run and not has_held_out:
         return set()
     draws = settings.train_iters * settings.global_batch_size
-    if has_held_out or settings.replay_rollouts or draws >= len(checked):
+    may_move_up = settings.positive_view == "search"  # in place of the rows that the search leaves out
+    if has_held_out or settings.replay_rollouts or may_move_up or draws >= len(checked):
         return set(checked)
     drawn: set[int] = set()
     for step in range(1, settings.train_iters + 1):

@@ -1,0 +1,1 @@
+"""--positive-view search: finds each row's crop for its own question, once, before training."""
