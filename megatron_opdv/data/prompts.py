@@ -174,7 +174,9 @@ class PromptBuilder:
     def sharpen(
         self, student: PromptBuilder, max_pixels: int | None = None, target_length: int | None = None
     ) -> None:
-        """Set the resolution of sharp views. A small file gets no more than it takes to hold its pixels.
+        """Set the resolution of sharp views, which show the teacher more pixels than the student sees.
+
+        A small image is enlarged no further than it takes to keep all its pixels.
 
         Args:
             student: The student's builder, which may be this one.
@@ -205,7 +207,11 @@ class PromptBuilder:
         return builder.sizing.kwargs_with(builder._applied_limit(shape))
 
     def _applied_limit(self, shape: PromptShape) -> int | None:
-        """Return the pixel limit that replaces this builder's own for such a prompt, if one does."""
+        """Return the pixel limit for this prompt's images, if it is below the builder's own; else None.
+
+        A prompt gets one if it must be scaled down to fit, or if it is a teacher's sharp (higher-resolution)
+        view of small images, which the processor would needlessly enlarge.
+        """
         limits = [self.pixel_limit(shape)]
         if self._student_pixels:
             limits.append(self.sizing.lowest_limit_that_holds(shape.image_sizes, self._student_pixels))
