@@ -34,6 +34,8 @@ def check_data(
 ) -> None:
     """Build every row's views, and print the bad rows and a summary.
 
+    A view is the question and images that the student, or one of the teachers, sees.
+
     Args:
         paths: Files, folders or patterns of rows.
         flags: The trainer's flags that the user gave. With `hf_model`, prompts' lengths are checked too.
@@ -88,10 +90,12 @@ def _prompt_builders(settings: Settings) -> tuple[PromptBuilder, PromptBuilder]:
 
 
 def _print_fault(fault: Fault) -> None:
+    """Print a bad row's message without breaking the progress bar."""
     tqdm.write(fault.message, file=sys.stderr)
 
 
 def _print_summary(rows: RowSet, result: Survey, box_format: str) -> None:
+    """Print what checking `rows` found: the files, the prompts' lengths, and notes on likely mistakes."""
     first_file = rows.files[0].path
     if len(rows.files) > 1 or str(first_file) != str(Path(rows.name)):
         print(f"{len(rows.files):,} file(s), the first {first_file}")
@@ -104,7 +108,8 @@ def _print_summary(rows: RowSet, result: Survey, box_format: str) -> None:
     for note, (count, first_row) in result.notes.items():
         subject = "row has" if count == 1 else "rows have"
         print(f"note: {count:,} {subject} {note} (first: {first_row})")
-    if result.boxes_seem_per_mille and "-" not in box_format:
+    format_is_in_pixels = "-" not in box_format  # a scaled format has a suffix, as in "xyxy-1000"
+    if result.boxes_seem_per_mille and format_is_in_pixels:
         print(f"note: no box passes 1000 in images far larger; is it --box-format {box_format}-1000?")
     ignored_fields = rows.ignored_fields()[:_MAX_LISTED_FIELDS]
     if ignored_fields:
@@ -112,6 +117,7 @@ def _print_summary(rows: RowSet, result: Survey, box_format: str) -> None:
 
 
 def _print_length_table(lengths_by_role: Mapping[str, Sequence[int]]) -> None:
+    """Print a table of the prompts' lengths in tokens, with a line for the student and for each teacher."""
     headings = "".join(f"{name:>8}" for name in ("min", "median", "mean", "99%", "max"))
     print(f"{'prompt tokens':14}{headings}")
     for role, lengths in lengths_by_role.items():

@@ -99,7 +99,7 @@ def _dry_run(settings: Settings, rank: int) -> None:
 
 
 def _write_report(folder: Path) -> None:
-    """Write report.html into a run folder that has at least one step. A failure is only a warning."""
+    """Once a run stops, write report.html and store how it prompts its model. A failure only warns."""
     from megatron_opdv.inference.usage import store_usage
     from megatron_opdv.report import write_report
 

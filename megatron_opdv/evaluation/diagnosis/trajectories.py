@@ -81,6 +81,7 @@ class _Diagnoser:
     def __init__(
         self, model: HfModel, rows: RowSource, layers: Sequence[int], options: DiagnoseOptions
     ) -> None:
+        """Load the student's and the teachers' prompt builders. Attention is measured in `layers`."""
         self._model = model
         self._rows = rows
         self._layers = layers
@@ -88,6 +89,8 @@ class _Diagnoser:
         self._max_prompt_length = loading.max_prompt_length(model, options.max_response_length)
         self._student_builder, self._teacher_builder = _prompt_builders(model, options)
         teacher_max_pixels = options.setting("teacher_max_pixels")
+        # The `sharp` view shows the teacher the whole image with more pixels than the student gets. Without
+        # --teacher-max-pixels, a limit on the prompt's tokens bounds it.
         sharp_length = None
         if not teacher_max_pixels:
             sharp_length = min(self._max_prompt_length, Settings.max_prompt_length)
