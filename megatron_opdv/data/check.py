@@ -26,7 +26,7 @@ class CheckedRow(NamedTuple):
         row_index: The row's index in its data set.
         sizes: The width and height of each of its images.
         length: The tokens of the student's prompt; 0 if lengths are not checked.
-        shape: The shape of the student's prompt; None if lengths are not checked.
+        shape: The text length and image sizes of the student's prompt; None if lengths are not checked.
         teacher_shape: The shape of the positive view's prompt, where the row's fields determine it.
         positive_view: The name of the row's positive view; None if it has no image, or the method takes none.
     """
@@ -68,7 +68,11 @@ class RowCheck:
     max_prompt_length: int = Settings.max_prompt_length
 
     def __call__(self, row: Row) -> CheckedRow:
-        """Check and measure one row. Raises RowError if it is bad."""
+        """Check one row's images, answer and prompt lengths, and return its image sizes and prompt shapes.
+
+        Raises:
+            RowError: If the row is bad.
+        """
         sizes = [image_size(source, row.where) for source in row.images]
         for source in row.negative_images:
             image_size(source, row.where)  # raises if the file is missing or is no image
@@ -85,7 +89,7 @@ class RowCheck:
             length = self.prompts.scaled_length(shape)
             self.require_length(length)
             if teacher_sizes:
-                # The teacher's view may have more images, and so more marks.
+                # The teacher's view may have more images, and so needs more <image> marks.
                 extra_images = len(teacher_sizes) - len(sizes)
                 teacher_view = row.view().with_marks(1 + extra_images, first_only=True)
                 teacher_view = replace(teacher_view, sharp=view_name in SHARP_VIEWS)
@@ -173,7 +177,7 @@ def check_rows(rows: RowSource, *, needs_zoom: bool, needs_answer: bool) -> list
         needs_zoom: Whether a row with an image must have a box or `teacher_images`.
         needs_answer: Whether each row must have an answer.
     """
-    check = RowCheck("zoom" if needs_zoom else None, needs_answer)
+    check = RowCheck(positive_view="zoom" if needs_zoom else None, needs_answer=needs_answer)
     results = map_rows(check, rows, THREADS, batch=32)
     return [result for result in results if isinstance(result, Fault)]
 

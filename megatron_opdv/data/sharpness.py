@@ -42,7 +42,7 @@ def gain(check: RowCheck, row: CheckedRow) -> float:
 
 
 def require_sharper_teacher(check: RowCheck, rows: Collection[CheckedRow]) -> None:
-    """Warn of the rows on which a sharp teacher sees no more than the student.
+    """Warn of rows whose `sharp` view, meant to have a higher resolution, shows no more than the student's.
 
     Raises:
         UserError: If that is so on every row that has an image.

@@ -149,7 +149,7 @@ class Columns:
         return f"if the column {column!r} holds it, pass --column {argument}"
 
     def box_hint(self, record: Mapping[str, Any]) -> str | None:
-        """Return advice on how to have them read, if ignored columns plainly hold boxes or crops."""
+        """Return advice to pass --column, if an ignored column of the record seems to hold boxes or crops."""
         ignored = [name for name in record if name and not self.meaning(name)]
         for name in ignored:
             field = _field_for_zooming(name, str(record[name])[:500])

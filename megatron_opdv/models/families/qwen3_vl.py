@@ -140,7 +140,11 @@ class Qwen3Vl(Family):
         }
 
     def positions(self, prompt: Prompt) -> Tensor:
-        """Return [3, length]. An image's tokens share one time, and count rows and columns from it."""
+        """Return each token's M-RoPE time, row and column, [3, length].
+
+        A text token has one position on all three axes. An image's tokens share one time, and count their
+        rows and columns from it.
+        """
         positions = super().positions(prompt).clone()
         if not prompt.pixels:
             return positions
@@ -172,7 +176,9 @@ class Qwen3Vl(Family):
         rules = [
             replicated_rule("encoder.patch_embedding.weight", f"{hf_patches}.weight", (hidden, *patch_shape)),
             replicated_rule("encoder.patch_embedding.bias", f"{hf_patches}.bias", (hidden,)),
-            replicated_rule("encoder.position_embedding.weight", hf_positions, positions_shape, "lookup"),
+            replicated_rule(
+                "encoder.position_embedding.weight", hf_positions, positions_shape, role="lookup"
+            ),
         ]
         for layer in range(vision.depth):
             rules += vision_layer_rules(vision, layer, self._hf_vision_layer(layer))
@@ -301,7 +307,7 @@ class Qwen3VlMoe(Qwen3Vl):
 def small_rope_parameters(rotated_channels: int) -> dict[str, Any]:
     """Return a small model's `rope_parameters`, with rows and columns in the real models' proportion."""
     pairs = rotated_channels // 2
-    pairs_per_side = pairs * 5 // 16
+    pairs_per_side = pairs * 5 // 16  # as Qwen3-VL gives 20 of its 64 pairs to each
     return {
         "rope_type": "default",
         "rope_theta": 1e4,
