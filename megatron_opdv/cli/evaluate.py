@@ -71,6 +71,11 @@ def parse(argv: Sequence[str]) -> EvalOptions:
         "--judge-url", metavar="URL", help="an OpenAI-compatible API, for what the rule cannot read"
     )
     parser.add_argument("--judge-model", metavar="NAME", help="its model; the key is read from JUDGE_API_KEY")
+    parser.add_argument(
+        "--load-in-4bit",
+        action="store_true",
+        help="hold each model's blocks in 4 bits, with a run's adapters on them, as the trainer's flag does",
+    )
     add_model_flags(parser)
     add_server_arguments(parser)
     args = parser.parse_args(argv)

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from megatron_opdv.config.flags import dashed, flags_of, refuse_ineffective_flags
+from megatron_opdv.config.quantisation import check_four_bit_flags
 from megatron_opdv.config.registry import CHOICES
 from megatron_opdv.config.topics import RolloutSettings, split_shares
 from megatron_opdv.errors import UserError
@@ -32,24 +33,10 @@ def check_combination(settings: Settings) -> None:
     refuse_ineffective_flags(settings.layout, given)
 
     _check_learning_rate(settings)
+    if settings.load_in_4bit:
+        check_four_bit_flags(given.keys() & _SERVER_FLAGS)
     if settings.wandb_project and not find_spec("wandb"):
         raise UserError("--wandb-project needs Weights & Biases: pip install wandb")
-
-
-def require_bitsandbytes() -> None:
-    """Raise UserError if the package that --load-in-4bit needs is not installed."""
-    if not find_spec("bitsandbytes"):
-        raise UserError("--load-in-4bit needs bitsandbytes: pip install bitsandbytes")
-
-
-def _check_four_bit(settings: Settings) -> None:
-    for name in _SERVER_FLAGS:
-        if name in settings.given:
-            raise UserError(
-                f"--load-in-4bit does not work with {dashed(name)}: the servers would draw from unquantised "
-                "weights, which are not the student's. Remove either flag."
-            )
-    require_bitsandbytes()
 
 
 def _check_learning_rate(settings: Settings) -> None:

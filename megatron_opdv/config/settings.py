@@ -19,6 +19,7 @@ from megatron_opdv.config.flags import (
     without_unset,
 )
 from megatron_opdv.config.layout import Layout, layout_of
+from megatron_opdv.config.quantisation import QuantisationSettings
 from megatron_opdv.config.registry import load_choices, require_known_choices
 from megatron_opdv.config.servers import ServerOptions, server_options
 from megatron_opdv.config.topics import (
@@ -39,6 +40,7 @@ IMAGE_FLAGS = ("max_pixels", "min_pixels", "no_image_splitting")
 class Settings(
     MethodSettings,
     LoraSettings,
+    QuantisationSettings,
     DataSettings,
     RolloutSettings,
     ColocationSettings,

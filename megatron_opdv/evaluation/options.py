@@ -8,8 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from megatron_opdv.config.checks import require_bitsandbytes
 from megatron_opdv.config.flags import Flag, field_values, flags_of, without_unset
+from megatron_opdv.config.quantisation import check_four_bit_flags
 from megatron_opdv.config.servers import ServerOptions
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.config.topics import ChatOptions, ImageLimits, split_shares
@@ -145,9 +145,7 @@ class EvalOptions(ModelOptions):
         _require_choice("prompts", self.prompts, PROMPT_STYLES)
         _parse_benchmarks(self.benchmark)
         if self.load_in_4bit:
-            if self.servers:
-                raise UserError("--load-in-4bit has no effect with --rollout-url; remove either flag")
-            require_bitsandbytes()
+            check_four_bit_flags(["rollout_url"] if self.servers else [])
 
     @property
     def models(self) -> Sequence[str]:

@@ -41,6 +41,7 @@ class PackHead:
         lse = [target.teacher_lse for target in self.targets if target.teacher_lse is not None]
         if self.teacher_weight is None or len(hidden) != len(self.targets):
             raise UserError("a method that distils must have a teacher, and give it a view of every row.")
+        hidden = [states.to(self.hidden.device, non_blocking=True) for states in hidden]
         return distill(
             self.hidden,
             self.weight,

@@ -14,6 +14,7 @@ from megatron_opdv.config.settings import Settings
 from megatron_opdv.distributed.world import World
 from megatron_opdv.methods.base import Method
 from megatron_opdv.models.hub import HfModel
+from megatron_opdv.models.layers.four_bit import FourBitConverter
 from megatron_opdv.models.trainable import Trainable
 from megatron_opdv.models.vlm import VisionLanguageModel
 from megatron_opdv.models.weight_gradients import accumulate_weight_gradients
@@ -63,7 +64,10 @@ class Student:
         self._vision = vision
         self._meter = meter
         self._recompute = recompute
-        self.model = VisionLanguageModel(trainable.family, settings.layout, world.dims, trainable.lora)
+        converters = [FourBitConverter()] if settings.load_in_4bit else []
+        self.model = VisionLanguageModel(
+            trainable.family, settings.layout, world.dims, trainable.lora, converters
+        )
         self.model.to(world.device)
         load_weights(self.model, source)
         for rule, parameter in self.model.mapped_parameters():

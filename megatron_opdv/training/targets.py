@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from megatron_opdv.distributed.transfers import host_copy
 from megatron_opdv.errors import UserError
 from megatron_opdv.methods.base import Method, Scores
 from megatron_opdv.training.batches.batch import Batch, Group, Target, Targets
@@ -61,8 +62,10 @@ def _distilled_states(
 
     by_response = torch.tensor(coefficients, dtype=torch.float32) / temperature
     by_token = by_response.repeat_interleave(torch.tensor(scores.lengths), dim=0)
-    by_token = by_token.to(states[0].device, non_blocking=True)
+    device = views[0].lse.device
+    by_token = by_token.to(device, non_blocking=True)
+    states = [view_states.to(device, non_blocking=True) for view_states in states]
     mixed = torch.zeros_like(states[0], dtype=torch.float32)  # large terms cancel, which bf16 would blur
     for index, view_states in enumerate(states):
         mixed.addcmul_(view_states, by_token[:, index, None])
-    return mixed.to(states[0].dtype), None
+    return host_copy(mixed.to(states[0].dtype), device), None

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.data.types import Prompt
+from megatron_opdv.distributed.transfers import host_copy
 from megatron_opdv.distributed.world import World
 from megatron_opdv.loss import score_tokens
 from megatron_opdv.models.fit import teacher_layout
@@ -29,7 +30,7 @@ class ViewScores(NamedTuple):
     Attributes:
         logprobs: Each token's log-probability, [R], on the host.
         lse: The log-sum-exp of the logits at each token, [R].
-        hidden: The states that predict them, [R, hidden]. Only for the views that are distilled.
+        hidden: The states that predict them, [R, hidden], as a `host_copy`. Only for distilled views.
     """
 
     logprobs: Tensor
@@ -102,7 +103,7 @@ def score_views(
 def _score_pack(
     model: VisionLanguageModel, pack: Pack, hidden: Tensor, distilled_views: int
 ) -> list[ViewScores]:
-    """The scores of each of the pack's jobs, still on the device, from `hidden` [response tokens, hidden]."""
+    """The scores of each of the pack's jobs, with no read-back, from `hidden` [response tokens, hidden]."""
     lse, logprobs = score_tokens(hidden, model.head_weight, pack.labels, **model.vocabulary)
     by_job = []
     start = 0
@@ -111,6 +112,7 @@ def _score_pack(
         job_hidden = None
         if job.prompt in job.group.views[:distilled_views]:
             job_hidden = hidden[start:end].clone()  # a slice would keep the whole pack's
+            job_hidden = host_copy(job_hidden, model.device)  # a whole step's would fill a small card
         by_job.append(ViewScores(logprobs[start:end], lse[start:end], job_hidden))
         start = end
     return by_job

@@ -8,6 +8,7 @@ from megatron_opdv.verify.cases import random_responses, write_case
 from megatron_opdv.verify.random_models import write_random_model
 from tests.gpu import test_step
 from tests.gpu.launcher import on_fake_gpu, without_gpu
+from tests.processes import lines
 
 pytestmark = [without_gpu, pytest.mark.slow]
 
@@ -21,12 +22,17 @@ SIZES = {
     "experts": ("qwen3_vl_moe", EXPERTS, (192, 160), ""),
     "wide": ("qwen3_vl", WIDE, (192, 160), "--recompute-granularity=full"),
 }
+FOUR_BIT_RUNS = ("long", "recurrent", "wide", "sampler")
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    """One step of each of WAYS at each of SIZES, and one that samples, all on the fake GPU."""
-    root = tmp_path_factory.mktemp("memory")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("memory")
+
+
+@pytest.fixture(scope="module")
+def commands(root):
+    """One step of each of WAYS at each of SIZES, and one that samples."""
     shared = ["--bf16", "--max-response-length=24", "--max-tokens-per-pack=512", "--global-batch-size=1"]
     commands = {}
     for name, (family, size, image, size_flags) in SIZES.items():
@@ -47,13 +53,52 @@ def results(tmp_path_factory):
         "--train-iters=1",
         "--max-response-length=6",
     ]
+    return commands
+
+
+@pytest.fixture(scope="module")
+def results(root, commands):
+    """The results of those on the fake GPU."""
     return on_fake_gpu(root, commands)
+
+
+@pytest.fixture(scope="module")
+def four_bit_results(root, commands):
+    """The results of the commands that train adapters on a model without experts, in 4 bits."""
+    folder = root / "4bit"
+    folder.mkdir()
+    in_4bit = {}
+    for name in FOUR_BIT_RUNS:
+        command = commands[name if name == "sampler" else f"lora-{name}"]
+        in_4bit[name] = [*command, "--load-in-4bit", f"--save={folder / name}"]
+    return on_fake_gpu(folder, in_4bit)
+
+
+def assert_estimate_bounds_peak(name, result):
+    peak = result["steps"][0]["peak"]
+    print(f"{name}: the estimate is {result['estimate'] / peak:.2f} of the peak, {peak / 2**20:.1f} MiB")
+    assert peak <= result["estimate"] < 1.15 * peak
 
 
 @pytest.mark.parametrize("name", [*(f"{way}-{size}" for way in WAYS for size in SIZES), "sampler"])
 def test_the_estimate_is_at_most_15_percent_above_the_peak(results, name):
-    peak = results[name]["steps"][0]["peak"]
-    print(
-        f"{name}: the estimate is {results[name]['estimate'] / peak:.2f} of the peak, {peak / 2**20:.1f} MiB"
-    )
-    assert peak <= results[name]["estimate"] < 1.15 * peak
+    assert_estimate_bounds_peak(name, results[name])
+
+
+@pytest.mark.parametrize("name", FOUR_BIT_RUNS)
+def test_in_4bit_the_estimate_is_at_most_15_percent_above_the_peak(four_bit_results, name):
+    assert_estimate_bounds_peak(f"{name} in 4 bits", four_bit_results[name])
+
+
+def test_in_4bit_the_card_holds_one_unquantised_tensor_at_a_time(four_bit_results):
+    loading = four_bit_results["wide"]["loading"]
+    largest_in_float32 = 4 * 2 * WIDE.ffn * WIDE.hidden
+    mlps_in_bf16 = 2 * 3 * WIDE.ffn * WIDE.hidden * WIDE.layers
+    assert loading["peak"] - loading["kept"] < 1.5 * largest_in_float32 < mlps_in_bf16 / 3
+    assert loading["kept"] < mlps_in_bf16
+
+
+def test_in_4bit_graphs_draw_what_the_student_scores(four_bit_results, root):
+    assert four_bit_results["sampler"]["steps"][0]["calls"]["graph"]
+    (step,) = lines(root / "4bit/sampler/metrics.jsonl")
+    assert step["rollout_logprob_gap"] < 0.05

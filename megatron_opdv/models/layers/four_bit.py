@@ -7,7 +7,7 @@ kernel and reads nothing back, so a CUDA graph can replay it.
 import logging
 import math
 import sys
-from functools import cache
+from functools import cache, lru_cache
 from types import ModuleType
 from typing import Any
 
@@ -29,16 +29,18 @@ def is_quantised(rule: Rule) -> bool:
     return rule.role == "linear" and rule.name.startswith("decoder.layers.") and rule.dim is not None
 
 
+@lru_cache(maxsize=16)  # the search for flags that fit asks many times
+def quantised_shapes(family: Family, tensor_ranks: int) -> set[tuple[int, int]]:
+    """Return the shapes, [outputs, inputs], of the weights that one tensor rank holds in 4 bits."""
+    rules = family.rules(tensor_ranks).values()
+    return {rule.local_matrix(tensor_ranks) for rule in rules if is_quantised(rule)}
+
+
 def blocks_stay_whole(family: Family, tensor_ranks: int) -> bool:
     """Return whether so many tensor ranks hold the same blocks, and so the same values, as one rank would."""
     if tensor_ranks == 1:
         return True
-    for rule in family.rules(tensor_ranks).values():
-        if is_quantised(rule):
-            _, columns = rule.local_matrix(tensor_ranks)
-            if columns % BLOCK_SIZE:
-                return False
-    return True
+    return all(inputs % BLOCK_SIZE == 0 for _, inputs in quantised_shapes(family, tensor_ranks))
 
 
 def check_four_bit(family: Family, tensor_ranks: int) -> None:

@@ -89,6 +89,7 @@ class Target:
         weights: Each token's weight in the loss, before the step's mean. [response tokens], on the host.
         margins: The positive view's log-probability less the negative's. [response tokens], on the host.
         teacher_hidden: What the teacher's head turns into the target's logits, [response tokens, hidden].
+            It is a `host_copy`, so upload it to read it.
         teacher_lse: The log-sum-exp of those logits, [response tokens]. If None, the loss computes it.
     """
 

@@ -6,6 +6,7 @@ Sizes are counted in elements of the model's dtype, and turned into bytes at the
 import math
 
 from megatron_opdv.loss.shard import CHUNK_LOGITS
+from megatron_opdv.models.layers.four_bit import quantised_shapes
 from megatron_opdv.models.precision import FLOAT32_BYTES, element_bytes
 from megatron_opdv.models.vlm import VisionLanguageModel
 from megatron_opdv.training.batches.packing import Pack
@@ -21,6 +22,9 @@ class Activations:
         model: The student or a frozen teacher.
         workload: The run that it is part of.
         stage: The index of the pipeline stage.
+
+    Attributes:
+        dequantised_bytes: Of the largest 4-bit weight, as it is during its layer's product; or 0.
     """
 
     def __init__(self, model: ModelShape, workload: Workload, stage: int) -> None:
@@ -43,6 +47,9 @@ class Activations:
             name.startswith("projector.") and rule in model.trainable
             for name, rule in model.trainable.rules(1).items()
         )
+
+        shapes = quantised_shapes(family, self._ranks) if model.four_bit else ()
+        self.dequantised_bytes = self._element_bytes * max(map(math.prod, shapes), default=0)
 
         responses = workload.prompts_per_replica * settings.rollouts_per_prompt
         self._response_tokens = responses * settings.max_response_length  # in a whole step
@@ -72,8 +79,12 @@ class Activations:
 
         # These take turns: a layer's recomputation with its MLP's gradients, and a chunk of logits.
         recomputation = max(self._saved_by_layer) if text_layers else 0
-        layer_backward = tokens * (recomputation + self._mlp_gradients) + self._expert_gradient_elements()
-        transient = max(layer_backward, self._logit_bytes(tokens) / self._element_bytes)
+        gradients = tokens * self._mlp_gradients
+        # While a weight is dequantised, at most a third of those gradients exist beside what the layer saved.
+        gradients = max(gradients, gradients / 3 + self.dequantised_bytes / self._element_bytes)
+        layer_backward = tokens * recomputation + gradients + self._expert_gradient_elements()
+        loss = self._logit_bytes(tokens) / self._element_bytes + self._teacher_state_elements(tokens)
+        transient = max(layer_backward, loss)
 
         if self._is_first_stage:
             saved += self._saved_by_vision(tokens, patches, vision_layers)
@@ -82,7 +93,7 @@ class Activations:
                 encoder_pass -= saved  # a frozen encoder has ended before its pack saves anything
             transient = max(transient, encoder_pass)
 
-        elements = self._packs_in_flight * saved + transient + self._step_elements()
+        elements = self._packs_in_flight * saved + transient + self._embedding_gradient_elements()
         return self._element_bytes * elements
 
     def forward_only_bytes(self, tokens: float, patches: float) -> float:
@@ -179,17 +190,20 @@ class Activations:
         chunks = 1 if knows_teacher_lse else 2
         return chunks * FLOAT32_BYTES * min(CHUNK_LOGITS["cuda"], all_logits)
 
-    def _step_elements(self) -> float:
-        """Return the elements of the embedding's gradient, and of the teacher's states of a whole step."""
+    def _teacher_state_elements(self, tokens: float) -> float:
+        """Return the elements of the teacher's states for one pack's loss: as uploaded, and joined."""
         workload = self._workload
+        if not (self._is_last_stage and workload.method.has_teacher):
+            return 0
+        teacher = workload.teacher.family if workload.teacher else self._family
+        return 2 * min(tokens, self._response_tokens) * teacher.text.hidden_size
+
+    def _embedding_gradient_elements(self) -> float:
+        """Return the elements of the embedding's gradient, before it is added to the float32 one."""
+        if not self._is_first_stage or self._workload.settings.has_adapters:
+            return 0
         text = self._family.text
-        elements = 0.0
-        if self._is_first_stage and not workload.settings.has_adapters:
-            elements += text.vocab_size / self._ranks * text.hidden_size
-        if self._is_last_stage and workload.method.has_teacher:
-            teacher = workload.teacher.family if workload.teacher else self._family
-            elements += workload.method.distilled_views * self._response_tokens * teacher.text.hidden_size
-        return elements
+        return text.vocab_size / self._ranks * text.hidden_size
 
 
 class RecomputeAsNeeded:

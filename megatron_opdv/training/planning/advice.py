@@ -10,6 +10,7 @@ from megatron_opdv.config.layout import layout_of
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.gpu import has_gpu, prefers_bf16
 from megatron_opdv.models.fit import try_fit_layout
+from megatron_opdv.models.layers.four_bit import blocks_stay_whole
 from megatron_opdv.models.trainable import Trainable
 from megatron_opdv.training.planning import footprint
 from megatron_opdv.training.planning.data import TrainingData
@@ -57,10 +58,22 @@ def advise(workload: Workload, data: TrainingData, free: float) -> str:
         return f"It fits with {same}.\nIf adapters will do, it also fits with {adapted}."
     if same or adapted:
         return f"It fits with {same or adapted}."
+    four_bit = _four_bit_flags_that_fit(workload, data, free)  # last, as 4 bits change the model itself
+    if four_bit:
+        return f"It fits with {four_bit}."
     return (
         "Smaller packs, images and responses are not enough. Use more GPUs or a smaller model, or lower "
         "--rollouts-per-prompt; and see that no other job is on this GPU."
     )
+
+
+def _four_bit_flags_that_fit(workload: Workload, data: TrainingData, free: float) -> str | None:
+    """The flags to add with --load-in-4bit; None if nothing fits, or if the run cannot add that flag."""
+    settings = workload.settings
+    if settings.load_in_4bit or settings.servers or workload.student.family.experts:
+        return None
+    adapters = {} if settings.has_adapters else _ADAPTERS
+    return _flags_that_fit(workload, data, free, adapters | {"load_in_4bit": True})
 
 
 def _flags_that_fit(workload: Workload, data: TrainingData, free: float, adapters: Flags) -> str | None:
@@ -73,7 +86,7 @@ def _flags_that_fit(workload: Workload, data: TrainingData, free: float, adapter
     and shorter responses last.
     """
     workload = workload.with_settings(world_size=world_size(workload.settings), **adapters)
-    if adapters:
+    if "lora_rank" in adapters:
         workload = replace(workload, trainable=Trainable.of(workload.settings, workload.student.family))
 
     def works(candidate: Workload, longest_prompt: int, sizes: Flags) -> bool:
@@ -155,7 +168,9 @@ def _layouts(workload: Workload) -> Iterator[tuple[Flags, Workload]]:
             flags |= choice.flags
         wanted = layout_of(given | flags, has_engine)
         layout = try_fit_layout(wanted, family, world_size(settings), teacher_family)
-        if layout:
+        if not layout:
+            continue
+        if not settings.load_in_4bit or blocks_stay_whole(family, layout.tensor_model_parallel_size):
             yield flags, workload.with_settings(layout=layout)
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from megatron_opdv.config.layout import Layout
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.models.families.base import HEAD, Family
+from megatron_opdv.models.layers.four_bit import BYTES_PER_WEIGHT, is_quantised
 from megatron_opdv.models.trainable import count_elements, tensor_shapes
 from megatron_opdv.models.vlm import stage_of
 from megatron_opdv.rollout.embedded.cache import CacheSize
@@ -48,7 +49,8 @@ class _ParameterCounts:
     """The parameters on one rank of a stage."""
 
     trained: int = 0
-    frozen: int = 0
+    frozen: int = 0  # in the model's dtype
+    quantised: int = 0  # frozen, and in 4 bits
     with_state: float = 0.0  # the trained ones whose float32 optimizer state this rank keeps
 
 
@@ -143,7 +145,7 @@ def _state_sizes(workload: Workload, stage: int) -> Sizes:
     state_on_gpu = 0 if layout.optimizer_cpu_offload else student.with_state
     master_bytes = 4 if layout.bf16 else 0  # in float32, the parameters are their own master weights
     sizes: Sizes = {
-        "weights": width * (student.trained + student.frozen),
+        "weights": width * (student.trained + student.frozen) + BYTES_PER_WEIGHT * student.quantised,
         "gradients": 4 * student.trained,  # always float32
         "optimizer": (8 + master_bytes) * state_on_gpu,  # 8 for Adam's two float32 moments
         "teacher": 0,
@@ -211,10 +213,12 @@ def _embedded_sampler_needs(
 
     prefill_tokens = max(longest, min(PREFILL_TOKENS, prompts * longest))
     prefill_patches = _patches(model.family, prefill_tokens)
-    prefill = Activations(model, workload, stage).forward_only_bytes(prefill_tokens, prefill_patches)
+    activations = Activations(model, workload, stage)
+    prefill = activations.forward_only_bytes(prefill_tokens, prefill_patches)
     logit_rows = min(LOGIT_ROWS, prompts * responses)
     logits = _SAMPLING_BYTES_PER_LOGIT * logit_rows * model.family.text.vocab_size
-    return SamplerNeeds(max(prefill, logits), group, prompts * group)
+    working = max(prefill, logits) + activations.dequantised_bytes
+    return SamplerNeeds(working, group, prompts * group)
 
 
 def _parameter_bytes(layout: Layout) -> int:
@@ -239,6 +243,9 @@ def _parameters_by_stage(model: ModelShape, ranks: int) -> list[_ParameterCounts
         counts = by_stage[stage_of(name, stages)]
         shards = layout.expert_model_parallel_size if rule.is_expert else tensor_ranks
         size = math.prod(rule.local_matrix(shards))
+        if model.four_bit and is_quantised(rule):
+            counts.quantised += size
+            continue
         if rule not in model.trainable:
             counts.frozen += size
             continue

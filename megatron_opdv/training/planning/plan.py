@@ -17,6 +17,7 @@ from megatron_opdv.models.families.registry import family_of
 from megatron_opdv.models.fingerprint import shared_fingerprint
 from megatron_opdv.models.fit import fit_layout
 from megatron_opdv.models.hub import HfModel, find_model
+from megatron_opdv.models.layers.four_bit import check_four_bit
 from megatron_opdv.models.trainable import Trainable
 from megatron_opdv.models.vlm import stage_of
 from megatron_opdv.models.weights import check_tensors
@@ -169,6 +170,8 @@ def _find_models(settings: Settings) -> tuple[Settings, _Models]:
         raise UserError("--moe-aux-loss-coeff has no effect, as the model has no experts; remove it.")
     teacher_family = teacher.family if teacher else None
     layout = fit_layout(settings.layout, family, world_size(settings), teacher_family)
+    if settings.load_in_4bit:
+        check_four_bit(family, layout.tensor_model_parallel_size)
     settings = replace(settings, layout=layout)
     trainable = Trainable.of(settings, family)
     if trainable.lora:

@@ -50,6 +50,8 @@ def _model_lines(plan: Plan) -> list[str]:
     trained = f"{count_elements(plan.trainable.tensors()):,} parameters train"
     if settings.has_adapters:
         trained += f", in adapters of rank {settings.lora_rank}"
+    if settings.load_in_4bit:
+        trained += "; the frozen weights of the language model's blocks are held in 4 bits"
     lines = [student, trained]
     if plan.teacher:
         parameters = footprint.parameter_count(plan.teacher.family)

@@ -26,12 +26,14 @@ class ModelShape:
         trainable: Which of its parameters train.
         layout: Its parallelism, precision and recomputation.
         tied: Whether its output head is its embedding.
+        four_bit: Whether the weights of its blocks are held in 4 bits.
     """
 
     family: Family
     trainable: Trainable
     layout: Layout
     tied: bool
+    four_bit: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,10 @@ class Workload:
     @property
     def student(self) -> ModelShape:
         """The model that trains, in the run's layout."""
-        return ModelShape(self.trainable.family, self.trainable, self.settings.layout, self.tied)
+        settings = self.settings
+        return ModelShape(
+            self.trainable.family, self.trainable, settings.layout, self.tied, settings.load_in_4bit
+        )
 
     @property
     def frozen_teacher(self) -> ModelShape | None:

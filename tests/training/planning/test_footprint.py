@@ -141,6 +141,30 @@ def test_a_4b_model_fits_one_card_with_the_flags_that_a_dry_run_names(name, card
 
 
 @pytest.mark.fast
+@pytest.mark.parametrize(("name", "card"), [("Qwen3-VL-8B", 16), ("Qwen3-VL-4B", 12)])
+def test_a_small_card_takes_4_bits_whatever_the_batch(name, card):
+    small = f"--gpu-memory-gb={card}", "--max-response-length=256"
+    flags = "--lora-rank 16 --load-in-4bit --bf16 --recompute-as-needed"
+    with pytest.raises(UserError, match=f"It fits with {flags}\\."):
+        check_dry_run(workload_of(name, *small))
+    sizes = []
+    for batch in 48, 4800:
+        workload = workload_of(name, *small, *flags.split(), f"--global-batch-size={batch}")
+        check_dry_run(workload)
+        sizes.append(footprint.estimate(workload, 0, free_memory=0))
+    print(name, {use: round(size / 2**30, 2) for use, size in sizes[0].items()})
+    assert sizes[0] == sizes[1] and sizes[0]["sampler"] < sizes[0]["activations"]
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize("flags", ["--gpu-memory-gb=48", "--gpu-memory-gb=16 --rollout-url=server"])
+def test_4_bits_are_not_suggested_where_adapters_fit_or_servers_draw(flags):
+    with pytest.raises(UserError) as refusal:
+        check_dry_run(workload_of("Qwen3-VL-8B", *flags.split()))
+    assert "--load-in-4bit" not in str(refusal.value)
+
+
+@pytest.mark.fast
 def test_a_colocated_server_is_given_no_more_sequences_than_it_has_states_for():
     workload = workload_of("Qwen3.5-4B", "--bf16", "--colocate-rollouts", "--world-size=4")
     weights = 2 * BACKBONES["Qwen3.5-4B"][-1]
