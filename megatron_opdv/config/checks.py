@@ -40,6 +40,7 @@ def check_combination(settings: Settings) -> None:
 
 
 def _check_learning_rate(settings: Settings) -> None:
+    """Raise UserError if the flags of the learning rate's schedule conflict or are not supported."""
     if settings.lr_warmup_fraction is not None and settings.given.get("lr_warmup_iters"):
         raise UserError("--lr-warmup-fraction and --lr-warmup-iters both set the warm-up; remove one.")
     if max(settings.min_lr, settings.lr_warmup_init) > settings.lr:
@@ -56,7 +57,7 @@ def _flags_that_the_method_ignores(settings: Settings) -> dict[str, str]:
 
     names: set[str] = set()
     for other_method in methods.values():
-        names |= other_method.uses - method.uses
+        names |= other_method.uses - method.uses  # the flags that only other methods read
     if not method.has_teacher:
         names.add("teacher_hf_model")
     if method.teacher_responds:

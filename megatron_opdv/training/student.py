@@ -32,9 +32,8 @@ from megatron_opdv.training.vision import Vision
 _HEAD_SUMS = ("loss", "head_tokens", "entropy", "gap", "gap_tokens")
 _TOKEN_SUMS = ("tokens/student", "tokens/teacher")
 
-type _HeadSums = (
-    Any  # a Counter by the names of _HEAD_SUMS; a value may be a tensor, which spares a read-back
-)
+# A Counter by the names of _HEAD_SUMS. A value may be a tensor, which avoids a host sync.
+type _HeadSums = Any
 
 
 class Student:
@@ -76,7 +75,7 @@ class Student:
         accumulate_weight_gradients(self.model)
 
     def gathered(self) -> VisionLanguageModel:
-        """Return the model, once it has all of the last update. Whatever reads its weights gets it here."""
+        """Wait for any parameter all-gather in flight, and return the model with its current weights."""
         self.optimizer.wait()
         return self.model
 
@@ -103,6 +102,7 @@ class Student:
             run_packs(self.optimizer.ddp, self._vision, packs, loss, self._recompute)
 
         sums = self._sum_over_ranks(head_sums)
+        # The mean absolute difference between the sampler's log-probabilities and the student's.
         gap = sums["gap"] / sums["gap_tokens"] if sums["gap_tokens"] else None
         drifted = gap is not None and gap > settings.max_logprob_gap and not settings.replay_rollouts
         applies = batch.responses > 0 and not drifted
@@ -122,12 +122,14 @@ class Student:
     def _loss(
         self, batch: Batch, targets: Targets, head_sums: _HeadSums, pack: Pack, hidden: Tensor
     ) -> Tensor:
-        """Return the pack's share of the whole step's loss, and add its figures to `head_sums`.
+        """Return one micro-batch's share of the step's loss, and add its metrics to `head_sums`.
 
         Args:
             hidden: The states that predict the pack's response tokens, [response tokens, hidden].
         """
-        if not pack.jobs:  # with the head, so that its bucket is reduced when other replicas' are
+        if not pack.jobs:
+            # An empty pack's loss is zero. It involves the LM head's weight, so that the head gets a
+            # gradient, and its bucket is reduced when the other replicas' are.
             return hidden.sum() + self.model.head_weight[:0].sum()
         groups = [job.group for job in pack.jobs]
         sampler_logprobs = _sampler_logprobs(groups, hidden.device)
@@ -145,7 +147,7 @@ class Student:
         output = self._method.loss(head)
 
         head_sums["loss"] += output.loss.detach().double()
-        head_sums["head_tokens"] += len(output.rows)
+        head_sums["head_tokens"] += len(output.rows)  # the tokens with a non-zero loss weight
         head_sums["entropy"] += output.entropy.sum()
         if sampler_logprobs is not None:
             head_sums["gap_tokens"] += len(output.rows)
@@ -160,7 +162,8 @@ class Student:
         context = self._world.dims.context
         if context.size == 1:
             return weights
-        # The head skips tokens of weight 0, so context ranks share its work by taking the others in turn.
+        # The LM head skips tokens of weight 0. Context ranks all have the same response tokens here, so
+        # they share its work: each keeps every `context.size`-th non-zero weight, and zeroes the rest.
         turn = (weights != 0).cumsum(0) % context.size
         return weights * (turn == context.rank)
 

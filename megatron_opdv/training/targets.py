@@ -24,7 +24,10 @@ def make_targets(method: Method, teacher: Teacher, batch: Batch) -> Targets:
 
 
 def _target(method: Method, group: Group, views: list[ViewScores]) -> Target:
-    """One group's token weights and margins, with the teacher's states that give the target."""
+    """Return one group's loss weights, and the teacher's hidden states from which the loss makes logits.
+
+    `views` has the teacher's scores after each of the prompts that it was shown.
+    """
     logprobs = [list(view.logprobs.split(group.lengths)) for view in views]
     scores = Scores(group.row, group.texts, group.lengths, logprobs, group.agrees_with_glance)
     weights = method.token_weights(scores)
@@ -45,9 +48,9 @@ def _distilled_states(
 ) -> tuple[Tensor, Tensor | None]:
     """Return the states [response tokens, hidden] that give the target's logits, and their log-sum-exp.
 
-    The head is linear, so a sum of logits is the head of the same sum of states, and likewise for the
-    temperature. The log-sum-exp is then None: the loss computes it, on the tokens with a weight alone. The
-    margins stay those of the teacher itself.
+    The target's logits are a weighted sum of the teacher's on several views, divided by a temperature. The
+    LM head is linear, so both are applied to its input states. The log-sum-exp is then None, and the loss
+    computes it for the tokens with a non-zero loss weight.
     """
     states = [view.hidden for view in views if view.hidden is not None][: method.distilled_views]
     coefficients = [list(of_response) for of_response in method.view_coefficients(scores)]

@@ -71,7 +71,11 @@ def score_views(
     vision: Vision,
     meter: Meter,
 ) -> Scored:
-    """Run `model` over each group's responses after each of its distinct views. Call it without gradients."""
+    """Compute the teacher's log-probabilities of each group's responses, after each of its views.
+
+    A view is one prompt that the teacher is shown, such as the zoomed crop. The first `distilled_views`
+    also keep their hidden states. Call it without gradients.
+    """
     scores: dict[tuple[Group, Prompt], ViewScores] = {}
 
     def keep_scores(pack: Pack, hidden: Tensor) -> None:
@@ -111,7 +115,7 @@ def _score_pack(
         end = start + sum(job.group.lengths)
         job_hidden = None
         if job.prompt in job.group.views[:distilled_views]:
-            job_hidden = hidden[start:end].clone()  # a slice would keep the whole pack's
+            job_hidden = hidden[start:end].clone()  # a slice would keep the whole pack's states in memory
             job_hidden = host_copy(job_hidden, model.device)  # a whole step's would fill a small card
         by_job.append(ViewScores(logprobs[start:end], lse[start:end], job_hidden))
         start = end

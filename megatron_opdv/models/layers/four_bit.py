@@ -25,7 +25,7 @@ BYTES_PER_WEIGHT = 0.5 + FLOAT32_BYTES / BLOCK_SIZE
 
 
 def is_quantised(rule: Rule) -> bool:
-    """Return whether a parameter is held in 4 bits, as the weights of the blocks' parallel layers are."""
+    """Return whether a parameter is held in 4 bits: a parallel linear layer's weight in the decoder."""
     return rule.role == "linear" and rule.name.startswith("decoder.layers.") and rule.dim is not None
 
 
@@ -37,7 +37,7 @@ def quantised_shapes(family: Family, tensor_ranks: int) -> set[tuple[int, int]]:
 
 
 def blocks_stay_whole(family: Family, tensor_ranks: int) -> bool:
-    """Return whether so many tensor ranks hold the same blocks, and so the same values, as one rank would."""
+    """Return whether sharding over `tensor_ranks` cuts no quantisation block, which would change values."""
     if tensor_ranks == 1:
         return True
     return all(inputs % BLOCK_SIZE == 0 for _, inputs in quantised_shapes(family, tensor_ranks))

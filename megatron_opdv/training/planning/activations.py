@@ -45,7 +45,7 @@ class Activations:
         self._trains_encoder = self._is_first_stage and model.trainable.encoder
         self._trains_projector = any(
             name.startswith("projector.") and rule in model.trainable
-            for name, rule in model.trainable.rules(1).items()
+            for name, rule in model.trainable.rules(ranks=1).items()
         )
 
         shapes = quantised_shapes(family, self._ranks) if model.four_bit else ()
@@ -55,7 +55,7 @@ class Activations:
         self._response_tokens = responses * settings.max_response_length  # in a whole step
 
         # These count elements per token on one rank.
-        self._residual: float = family.text.hidden_size
+        self._residual: float = family.text.hidden_size  # one copy of the residual stream
         if layout.sequence_parallel:
             self._residual /= self._ranks
         self._saved_by_layer = [self._saved_by_text_layer(layer) for layer in stages[stage]]
@@ -65,7 +65,7 @@ class Activations:
         """Return the peak bytes of training, with the most recomputation that the flags allow."""
         layout = self._layout
         if layout.recompute_granularity != "full":
-            return self.training_bytes(tokens, patches, 0, 0)
+            return self.training_bytes(tokens, patches, text_layers=0, vision_layers=0)
         text_layers = len(self._saved_by_layer)
         if layout.recompute_method == "block" and not layout.recompute_as_needed:
             text_layers = min(text_layers, layout.recompute_num_layers or 0)
@@ -75,9 +75,11 @@ class Activations:
         """Return the peak bytes of training, with the first `text_layers` and `vision_layers` recomputed."""
         # A recomputed layer saves only its input.
         saved_per_token = text_layers * self._residual + sum(self._saved_by_layer[text_layers:])
+        # Four more hidden states a token are allowed for what is saved outside the layers.
         saved = tokens * (saved_per_token + 4 * self._family.text.hidden_size)
 
-        # These take turns: a layer's recomputation with its MLP's gradients, and a chunk of logits.
+        # A layer's backward pass (its recomputation and its MLP's gradients) and a chunk of logits never
+        # exist at once, so only the larger counts.
         recomputation = max(self._saved_by_layer) if text_layers else 0
         gradients = tokens * self._mlp_gradients
         # While a weight is dequantised, at most a third of those gradients exist beside what the layer saved.
@@ -88,6 +90,7 @@ class Activations:
 
         if self._is_first_stage:
             saved += self._saved_by_vision(tokens, patches, vision_layers)
+            # The encoder's working memory is taken as one and a half of its layers' activations.
             encoder_pass = 1.5 * patches * self._saved_by_vision_layer()
             if not self._trains_encoder:
                 encoder_pass -= saved  # a frozen encoder has ended before its pack saves anything
@@ -104,6 +107,7 @@ class Activations:
         if self._is_first_stage:
             mlp = 2 * vision.intermediate_size / self._encoder_ranks
             encoder = patches * ((4 + 2 * levels) * vision.hidden_size + mlp)
+        # A layer's working memory is taken as 70% of what it would save for a backward pass.
         decoder = tokens * (0.7 * max(self._saved_by_layer) + 2 * levels * self._family.text.hidden_size)
         return self._element_bytes * max(encoder, decoder)
 
@@ -124,7 +128,9 @@ class Activations:
         """Return the activation elements that the language layer with this index saves per token."""
         family = self._family
         attention = family.layers[layer].activation_elements(self._layout)
+        # A gated MLP saves three tensors of its width: the gate, the up projection and their product.
         mlp = 3 * family.mlp_width(layer) + self._saved_by_experts(layer)
+        # Each of the two norms saves its input and output. Post-norms add their own two inputs.
         residuals = 6 if family.decoder_settings.post_norms else 4
         return residuals * self._residual + (attention + mlp) / self._ranks
 
@@ -136,9 +142,8 @@ class Activations:
         # A choice of an expert has two int64 indices, and its probability in float32 and in our dtype.
         per_choice = (2 * 8 + FLOAT32_BYTES) / self._element_bytes + 1
         per_choice += 2 * experts.width
-        if (
-            not self._workload.settings.has_adapters
-        ):  # else they are frozen, and their products save no inputs
+        # With adapters the experts are frozen, so their matrix products save no inputs.
+        if not self._workload.settings.has_adapters:
             per_choice += experts.width + experts.hidden
         return experts.chosen * per_choice + 4 * experts.count + 2 * experts.hidden
 
