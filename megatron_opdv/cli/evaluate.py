@@ -83,7 +83,7 @@ def parse(argv: Sequence[str]) -> EvalOptions:
 
 
 def _print_unread(comparison: Comparison, output: Path) -> None:
-    """Print how many of each model's responses could not be read, with the first few."""
+    """Print how many of each model's responses gave no single clear answer, and the first few of them."""
     for name, records in comparison.unread.items():
         if not records:
             continue
