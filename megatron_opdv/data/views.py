@@ -231,6 +231,7 @@ def _sharp(sample: Sample) -> View:
     return replace(sample.row.view(sample.images), sharp=True)
 
 
+@register_positive_view("search")
 def _search(sample: Sample) -> View:
     """Show the crop that the search has found for the row, or `sharp` if it has found none."""
     return _zoom(sample) if sample.row.crop_is_found else _sharp(sample)

@@ -11,6 +11,8 @@ from megatron_opdv.training.planning.plan import plan_dry_run
 from tests.data.samples import noise, write_jsonl
 from tests.data.test_sharpness import sides
 from tests.processes import Forked, lines
+from tests.rollout.conftest import fake_server  # noqa: F401
+from tests.rollout.fake_server import CHAT, view_of
 
 
 def write_large_rows(folder, name, *changes):
@@ -44,12 +46,29 @@ def test_sharp_trains_as_the_whole_file_does_as_a_crop_under_four_times_the_pixe
     assert min(losses(tmp_path / "sharp")) > 0
 
 
+@pytest.mark.slow
 def test_crops_and_sharp_views_with_tiles_of_two_sizes_share_a_step(flags, tiny_model, tmp_path):
     model = tiny_model("smolvlm")
     path = write_large_rows(tmp_path, "rows.jsonl", {}, {"bbox": [2, 3, 90, 70]})
     more = f"--hf-model={model} --max-pixels={sides(model)[0] ** 2} --feature-cache-mb=0 --train-iters=2"
     Forked("train", *flags(tmp_path / "run", *more.split(), "--data-path", path)).ends()
     assert losses(tmp_path / "run")[0] > 0
+
+
+@pytest.mark.slow
+def test_a_server_gets_only_the_students_resolution_while_the_teacher_glances_at_its_own(
+    flags,
+    fake_server,  # noqa: F811
+    tmp_path,
+):
+    server = fake_server()
+    path = write_large_rows(tmp_path, "rows.jsonl", {}, {})
+    more = f"--hf-model={server.model.folder} --rollout-url={server.url} --max-logprob-gap=99 --train-iters=2"
+    views = "--method=blink-opd", "--max-pixels=4096"
+    Forked("train", *flags(tmp_path / "run", *more.split(), *views, "--data-path", path)).ends()
+    sent = [view_of(body).images[0] for body in server.bodies(CHAT)]
+    assert sent and all(image.width * image.height <= 4096 for image in sent)
+    assert min(losses(tmp_path / "run")) > 0
 
 
 def test_a_run_that_took_zoom_goes_on_skipping_its_rows_with_no_box(flags, tmp_path):
