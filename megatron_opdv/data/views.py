@@ -113,6 +113,7 @@ def student_view(settings: Settings, prompts: PromptBuilder | None, sample: Samp
     rng = random.Random(f"student/{settings.seed}/{step}/{sample.row.index}")
     images = []
     for image in clean.images:
+        # The share of each side that is left after the image processor's own resizing.
         processor_scale = prompts.kept_share(image.size, clean) if prompts else 1
         images.append(degraded(image, rng, processor_scale))
     view = _make_usable(replace(clean, images=tuple(images)))
@@ -205,7 +206,7 @@ def opd_v_views(settings: Settings, sample: Sample, step: int) -> list[View]:
 
 
 def hint_view(sample: Sample) -> View:
-    """Return the original view with the row's answer after the question: the teacher's view in opsd."""
+    """Return the student's view with the row's answer after the question, for --method opsd's teacher."""
     row = sample.row
     if row.answer is None:
         raise RowError(f"{row.where}: {NO_ANSWER}")
@@ -288,7 +289,7 @@ def _repeat(sample: Sample) -> View:
     images = []
     for image in sample.images:
         images += [image, image]
-    return sample.row.view(tuple(images)).with_marks(2)
+    return sample.row.view(tuple(images)).with_marks(count=2)
 
 
 @register_negative_view("mask")
@@ -315,7 +316,7 @@ def _none(positive: View, rng: random.Random) -> View:
     """Show the text with no image."""
     view = View(positive.text, context=positive.context)
     while view.marks:  # removing a mark from "<ima<image>ge>" leaves a new one
-        view = view.with_marks(0)
+        view = view.with_marks(count=0)
     return view
 
 
@@ -346,7 +347,7 @@ def _with_replaced_images(sample: Sample, replacements: Iterable[Image.Image]) -
 
 
 def _make_usable(view: View) -> View:
-    """Check that the view has one mark for each image, and pad the images that a processor would refuse."""
+    """Check that the view has one <image> mark for each image, and pad images that are too small or thin."""
     marks = view.marks
     if marks != len(view.images):
         raise UserError(
