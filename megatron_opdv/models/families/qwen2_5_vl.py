@@ -40,6 +40,7 @@ class Qwen25Vl(Qwen3Vl):
     name = "qwen2_5_vl"
     title = "Qwen2.5-VL"
     bench_shape = Qwen3Vl.bench_shape._replace(size=_BENCH_SIZE)
+    grounding_units = None  # its boxes are in pixels of the resized image, not on one scale
     default_mrope_section = (16, 24, 24)
     encoder_mlp_is_gated = True
     hf_renamed_prefixes: ClassVar[dict[str, str]] = {

@@ -69,7 +69,7 @@ class CropFinder:
         self._prompts = prompts
         self._crop_prompts = crop_prompts
         self._max_prompt_length = max_prompt_length
-        self._grounding_units = getattr(family_of(source.config), "grounding_units", None)
+        self._grounding_units = family_of(source.config).grounding_units
 
     def find(self, row: Row) -> Crop | None:
         """Return the best crop of the row's first image, or None if no candidate passes or it has no image.
