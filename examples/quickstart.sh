@@ -4,14 +4,19 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 out=${OUT:-runs/quickstart}
+previous=
+for argument in "$@"; do
+    if [[ $previous == --save || $argument == --save=* ]]; then
+        out=${argument#--save=}
+    fi
+    previous=$argument
+done
 
 echo "Expect a few minutes on two recent cores, after the downloads. Each phase shows its time left."
-# shellcheck source=examples/common.sh
-source examples/common.sh "$@"
+bash tools/setup.sh
+export PATH="$PWD/.venv/bin:$PATH"
 
 opdv data demo "$out/data"
 head -n 50 "$out/data/test.jsonl" >"$out/data/held_out.jsonl"
-train_and_export --hf-model HuggingFaceTB/SmolVLM-256M-Instruct --max-pixels 262144 \
-    --data-path "$out/data/train.jsonl" --valid-data-path "$out/data/held_out.jsonl" \
-    --train-iters 6 --global-batch-size 3 --max-response-length 8 --lr 4e-5 --lr-warmup-iters 0 \
-    --lr-decay-style linear "$@"
+exec opdv tune "$out/data" --output "$out" --recipe examples/quickstart.yaml \
+    --valid-data-path "$out/data/held_out.jsonl" --seed "${SEED:-1234}" "$@"

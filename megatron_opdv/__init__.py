@@ -7,10 +7,11 @@ if TYPE_CHECKING:
     from megatron_opdv.api.exporting import export
     from megatron_opdv.api.predicting import predict
     from megatron_opdv.api.training import train
+    from megatron_opdv.api.tuning import tune
     from megatron_opdv.errors import OpdvError, RunError, UserError
 
 __version__ = "0.1.0"
-__all__ = ["OpdvError", "RunError", "UserError", "export", "predict", "train"]
+__all__ = ["OpdvError", "RunError", "UserError", "export", "predict", "train", "tune"]
 
 _MODULE_OF = {
     "OpdvError": "errors",
@@ -19,6 +20,7 @@ _MODULE_OF = {
     "export": "api.exporting",
     "predict": "api.predicting",
     "train": "api.training",
+    "tune": "api.tuning",
 }
 
 

@@ -1,32 +1,13 @@
 import json
 import os
-import sys
 
 import pytest
 
+from megatron_opdv.config.parser import read_config_file
+from megatron_opdv.tuning.recipe import RECIPE_FILE
 from tests.data.samples import noise
 from tests.processes import ROOT, lines, run
 from tests.rollout.samples import write_rows
-
-
-def result_of(folder, answer, before, after):
-    (folder / "validation").mkdir()
-    for step, texts in {0: before, 16: after}.items():
-        rows = [
-            {"row": row, "answer": answer, "text": text, "correct": text == answer}
-            for row, text in enumerate(texts)
-        ]
-        (folder / f"validation/step_{step:06d}.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    run([sys.executable, "examples/result.py", folder])
-    return json.loads((folder / "result.json").read_text())
-
-
-def test_the_result_tells_format_from_sight(tmp_path):
-    before = ["7.5", "1", "7.5 or 1", "The price is", "17.5", "7.55", "7.5"]
-    result = result_of(tmp_path, "7.5", before, ["7.5", "7.5", "7.5", "1", "7.5", "7.5"])
-    low, high = result.pop("gain_interval")
-    assert result == {"accuracy_before": 1 / 6, "accuracy_after": 5 / 6, "rows": 6, "gained_by_format": 1}
-    assert 0 < low < 4 / 6 < high
 
 
 @pytest.fixture
@@ -46,7 +27,8 @@ def test_own_data_runs_from_any_folder(own, tmp_path):
     assert "has no train.jsonl" in run([*script, "elsewhere"], 2, cwd=tmp_path).stderr
     assert "points (95% interval" in run([*script, "my rows", *own[1:]], cwd=tmp_path, env=variables).stdout
     settings = json.loads((tmp_path / "my run/config.json").read_text())["settings"]
-    assert (settings["seed"], settings["lr"], settings["method"]) == (5, 6e-5, "seq-kd")
+    recipe = read_config_file(RECIPE_FILE)
+    assert (settings["seed"], settings["lr"], settings["method"]) == (5, recipe["lr"], recipe["method"])
     assert json.loads((tmp_path / "my run/result.json").read_text())["rows"] > 0
     assert (tmp_path / "my run/hf/model.safetensors").exists()
 

@@ -68,7 +68,7 @@ def run_training(settings: Settings) -> None:
             _dry_run(settings, rank)
             return
         with ending_together():
-            loop.train(settings, report=partial(_write_report, settings.save))
+            loop.train(settings, report=partial(_write_report, settings))
 
 
 @contextmanager
@@ -98,17 +98,31 @@ def _dry_run(settings: Settings, rank: int) -> None:
     budget.check_dry_run(planned.workload, planned.data)
 
 
-def _write_report(folder: Path) -> None:
+def _write_report(settings: Settings) -> None:
     """Once a run stops, write report.html and store how it prompts its model. A failure only warns."""
     from megatron_opdv.inference.usage import store_usage
     from megatron_opdv.report import write_report
 
+    folder = settings.save
     try:
         if any(folder.glob("rollouts/*")):
             write_report([folder], folder / "report.html")
             store_usage(folder)
+            _show_changed_answers(settings)
     except (OSError, OpdvError) as error:  # must not hide the reason why the run stopped
         log.warning("no report was written: %s", error)
+
+
+def _show_changed_answers(settings: Settings) -> None:
+    """If some held-out rows have no answer, write the page on which the user can judge their responses."""
+    from megatron_opdv.evaluation.before_after import compare_run, open_held_out
+    from megatron_opdv.report import before_after
+
+    scores = compare_run(settings.save)
+    if scores.agreement and settings.has_held_out_rows:
+        page = settings.save / before_after.FILE
+        before_after.write_before_after(scores, open_held_out(settings), page)
+        log.info("%s shows the held-out answers that changed.", page)
 
 
 def _read_result(folder: Path) -> TrainResult:

@@ -22,7 +22,7 @@ type Validation = dict[int, Record]  # one validation's records, by row
 
 _DEMO_FLAGS = """--hf-model HuggingFaceTB/SmolVLM-256M-Instruct --max-pixels 262144 --max-response-length 8
 --train-iters 6 --global-batch-size 3 --lr 4e-5 --lr-warmup-iters 0 --lr-decay-style linear"""
-_BUDGET_FILE = Path(__file__).with_name("methods.yaml")  # examples/own_data.sh reads it too
+_BUDGET_FILE = Path(__file__).with_name("methods.yaml")  # `opdv tune` reads it too
 _RUNS_FILE = Path(__file__).with_name("tables.txt")  # slurm/tables.sh reads it too
 _FEATURE_CACHE_MB = 4096
 

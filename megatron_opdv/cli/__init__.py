@@ -21,6 +21,7 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
+    "tune": Command("tune", "go from images and a prompt to a better model"),
     "train": Command("train", "train in one process"),
     "import": Command("import_hf", "convert a Hugging Face model to a Megatron checkpoint"),
     "export": Command("export_hf", "convert a checkpoint to a Hugging Face folder"),

@@ -39,6 +39,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="leave the red box out of the images; needs a --question that does not speak of it",
     )
     add(
+        "--whole-images",
+        action="store_true",
+        help="ask --question of each bare image or page as it is, with no region and no box",
+    )
+    add(
         "--held-out",
         type=float,
         default=0.1,
@@ -70,6 +75,7 @@ def _make(args: argparse.Namespace) -> None:
         images=args.images,
         question=args.question,
         no_red_box=args.no_red_box,
+        whole_images=args.whole_images,
         held_out=args.held_out,
         boxes_on=args.boxes_on,
         ignore_labels=args.ignore_labels,

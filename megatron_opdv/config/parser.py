@@ -48,7 +48,7 @@ def parse_settings(argv: Sequence[str]) -> Settings:
 
 def read_flags(argv: Sequence[str]) -> dict[str, Any]:
     """Return the flags of a command line and of its --config files, by name with underscores."""
-    return _merge_with_config_files(_parse(argv))
+    return without_unset(with_config_files(parse_flags(argv)))
 
 
 def read_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -56,22 +56,21 @@ def read_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
     They go through the same parser. None leaves a flag out, and False turns off a config file's switch.
     """
+    return without_unset(with_config_files(parse_keywords(keywords)))
+
+
+def parse_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the flags that Python keywords give, with False for each switch that they turn off."""
     flags: dict[str, Any] = {}
     for name, value in keywords.items():
         if value is not None:
             flags |= _parse_keyword(name, value)
-    return _merge_with_config_files(flags)
+    return flags
 
 
 def merge_flags(*levels: Mapping[str, Any]) -> dict[str, Any]:
     """Merge sets of flags, of which the later ones win. A switch that ends up False is left out."""
-    merged: dict[str, Any] = {}
-    for level in levels:
-        for alternatives in _ALTERNATIVES:
-            if alternatives & level.keys():
-                merged = {name: value for name, value in merged.items() if name not in alternatives}
-        merged |= level
-    return without_unset(merged)
+    return without_unset(_merge(*levels))
 
 
 def read_config_file(path: Path) -> dict[str, Any]:
@@ -82,7 +81,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
             flags[entry.flag.removeprefix("--").replace("-", "_")] = False
             continue
         try:
-            parsed = _parse(entry.words)
+            parsed = parse_flags(entry.words)
             for settings_class in (Settings, Layout, ServerOptions):
                 field_values(settings_class, parsed)  # validated here, where the error can name the line
         except UserError as error:
@@ -91,10 +90,23 @@ def read_config_file(path: Path) -> dict[str, Any]:
     return flags
 
 
-def _merge_with_config_files(flags: dict[str, Any]) -> dict[str, Any]:
-    """Return `flags` merged over those of their --config files. A later file wins over an earlier one."""
-    from_files = [read_config_file(path) for path in flags.get("config", ())]
-    return merge_flags(*from_files, flags)
+def with_config_files(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge parsed flags over those of their --config files. A later file wins over an earlier one.
+
+    A switch that ends up turned off stays, as False.
+    """
+    levels = [read_config_file(path) for path in flags.get("config", ())]
+    return _merge(*levels, flags)
+
+
+def _merge(*levels: Mapping[str, Any]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for level in levels:
+        for alternatives in _ALTERNATIVES:
+            if alternatives & level.keys():
+                merged = {name: value for name, value in merged.items() if name not in alternatives}
+        merged |= level
+    return merged
 
 
 def _parse_keyword(name: str, value: Any) -> dict[str, Any]:
@@ -103,14 +115,14 @@ def _parse_keyword(name: str, value: Any) -> dict[str, Any]:
     if flag in _switches():
         if not isinstance(value, bool):
             raise UserError(f"{flag} is a switch; pass {name}=True or False, not {value!r}.")
-        return _parse([flag]) if value else {name: False}
+        return parse_flags([flag]) if value else {name: False}
     if isinstance(value, bool) and flag in _trainer_parser()._option_string_actions:
         raise UserError(f"{flag} takes a value, not {value}. Pass None to leave it out.")
     items = value if isinstance(value, list | tuple) else [value]
-    return _parse(flag_words(flag, [str(item) for item in items]))
+    return parse_flags(flag_words(flag, [str(item) for item in items]))
 
 
-def _parse(argv: Sequence[str]) -> dict[str, Any]:
+def parse_flags(argv: Sequence[str]) -> dict[str, Any]:
     """Return the flags that `argv` gives. Every unknown or refused flag is named in one error."""
     parser = _trainer_parser()
     args, leftover = parser.parse_known_args(argv)

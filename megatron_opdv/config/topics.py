@@ -180,7 +180,9 @@ class DataSettings:
     """The rows, how they are read, and the limits on images and lengths."""
 
     data_path: tuple[str, ...] = megatron_flag(help="files, folders or patterns; or each after its weight")
-    valid_data_path: tuple[str, ...] = megatron_flag((), "held-out rows with answers")
+    valid_data_path: tuple[str, ...] = megatron_flag(
+        (), "held-out rows; those with no answer are scored by agreement"
+    )
     split: str | None = megatron_flag(
         None,
         "training and held-out shares of --data-path, as in 95,5",
@@ -344,7 +346,7 @@ class RunSettings:
     )
     keep_best_checkpoint: bool = flag(
         False,
-        "also keep the one with the best held-out accuracy, as best/",
+        "also keep the one with the best held-out score, as best/",
         requires=[with_flag("eval_interval")],
     )
     on_worse: str = flag(

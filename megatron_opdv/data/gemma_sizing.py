@@ -53,6 +53,7 @@ class BudgetSizing(ImageSizing):
     """
 
     pixel_names = ("pixel_values", "image_position_ids")
+    keeps_aspect_ratio = True
 
     def kwargs_for(self, limits: ImageLimits) -> ProcessorKwargs:
         """Return the processor's argument for the most visual tokens that `limits` allow, if they set any."""

@@ -34,6 +34,7 @@ class ImageSizing(ABC):
     """
 
     pixel_names: ClassVar[tuple[str, ...]] = ("pixel_values",)  # the processor's outputs that a prompt keeps
+    keeps_aspect_ratio: ClassVar[bool] = False  # else it stretches an image, or its tiles, to squares
 
     def __init__(self, processor: Any, limits: ImageLimits) -> None:
         self.processor = processor
@@ -147,6 +148,7 @@ class AreaSizing(ImageSizing):
     """
 
     pixel_names = ("pixel_values", "image_grid_thw")
+    keeps_aspect_ratio = True
 
     def kwargs_for(self, limits: ImageLimits) -> ProcessorKwargs:
         """Return the processor's `size` argument for `limits`, or nothing if they set no bound."""

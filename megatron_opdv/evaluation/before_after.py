@@ -5,8 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
+from megatron_opdv.config.settings import Settings
+from megatron_opdv.data import split_names
+from megatron_opdv.data.collection.row_set import RowSet, open_set
 from megatron_opdv.evaluation.intervals import Paired, paired
 from megatron_opdv.run.decline import HELD_OUT, check_path, checked_steps
+from megatron_opdv.run.reader import field_accuracies
 from megatron_opdv.storage import Record, read_records
 
 # By the key of a validation record that holds the verdict.
@@ -49,6 +53,13 @@ class Score:
         before = [old[self.criterion] for old, _ in self.pairs]
         after = [new[self.criterion] for _, new in self.pairs]
         return paired(before, after)
+
+    @property
+    def fields(self) -> dict[str, tuple[float, float]]:
+        """Where the answers are JSON objects, each field's accuracy before and after."""
+        before = field_accuracies([old for old, _ in self.pairs])
+        after = field_accuracies([new for _, new in self.pairs])
+        return {name: (before[name], after[name]) for name in before if name in after}
 
     def __str__(self) -> str:
         """Describe the share of rows that pass before and after, and the change with its interval."""
@@ -97,6 +108,14 @@ def compare_run(run: Path, step: int | None = None) -> BeforeAfter:
     later = read_records(check_path(run, HELD_OUT, step))
     pairs = [(first[record["row"]], record) for record in later if record["row"] in first]
     return BeforeAfter(accuracy=_score("correct", pairs), agreement=_score("agrees", pairs))
+
+
+def open_held_out(settings: Settings) -> RowSet:
+    """Open the set whose rows a run's validation records name by index."""
+    reading = (settings.box_format, settings.column, settings.box_padding)
+    if settings.valid_data_path:
+        return open_set(settings.valid_data_path, *reading, splits=split_names.HELD_OUT)
+    return open_set(settings.data_path, *reading)
 
 
 def _score(criterion: str, pairs: list[tuple[Record, Record]]) -> Score | None:

@@ -60,7 +60,7 @@ class Draft:
 class _Placement(NamedTuple):
     """A region before its image is saved."""
 
-    frame: Frame | None  # the red line to draw; None where the image has its red box already
+    frame: Frame | None  # the red line to draw; None where the image has its red box already, or needs none
     bbox: Box
     margin: int = 0
     label: str | None = None
@@ -81,6 +81,7 @@ class Drafter:
     for_model: bool  # whether a model will ask about the regions
     boxes_on: str | None  # as --boxes-on
     draw_box: bool  # without it the regions and their crops are the same, but the images stay unmarked
+    whole_images: bool = False  # whether a bare image is one region, with no mark
 
     def draft(self, index: int, entry: Entry) -> Draft:
         """Find the regions to ask about in a source's entry, and save a copy with a red box for each.
@@ -115,6 +116,8 @@ class Drafter:
             draft.text_lines = text_lines(photo.path, photo.page)
         if photo.annotations:
             placements = self._place_annotations(photo, image, orientation, draft)
+        elif self.whole_images:
+            placements = iter([_Placement(None, (0, 0, *image.size))])
         else:
             placements = self._place_on_bare_image(photo, image, draft)
 

@@ -64,6 +64,7 @@ class Job:
             for_model=self.labeller is not None,
             boxes_on=self.options.boxes_on,
             draw_box=not self.options.no_red_box,
+            whole_images=self.options.whole_images,
         )
         remaining = islice(enumerate(self.source), journal.done, None)
         batch_size = self.labeller.batch_size if self.labeller else 4 * _THREADS
@@ -115,7 +116,9 @@ class Job:
         rows = []
         for region in draft.regions:
             image = region.image.relative_to(self.options.output).as_posix()
-            shown: Record = {"images": [image], "bbox": region.bbox}
+            shown: Record = {"images": [image]}
+            if not self.options.whole_images:
+                shown["bbox"] = region.bbox
             if region.margin:
                 shown["bbox_margin"] = region.margin
             category = {"category": region.label} if region.label else {}

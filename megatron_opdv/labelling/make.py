@@ -78,6 +78,10 @@ def _refuse_idle_options(options: MakeOptions, source: Source) -> None:
     """Refuse the options that have no effect on this kind of source."""
     if options.regions and source.annotated:
         raise UserError(f"--regions has no effect, as {options.source} has boxes of its own; remove it")
+    if options.whole_images and source.annotated:
+        raise UserError(
+            f"--whole-images would drop the boxes of {options.source}; add --ignore-labels to do so"
+        )
     if options.boxes_on and not source.annotated:
         raise UserError(f"--boxes-on has no effect, as {options.source} has no boxes; remove it")
 
@@ -85,6 +89,8 @@ def _refuse_idle_options(options: MakeOptions, source: Source) -> None:
 def _opening_notes(options: MakeOptions, source: Source) -> list[str]:
     """Return the notes to show before the work starts: on how the source was read, and on --question."""
     notes = list(source.notes)
+    if options.whole_images:
+        return notes
     if options.no_red_box:
         if not source.annotated:
             notes.append("regions are proposed whatever --question asks, so a crop may not hold its answer")
@@ -103,7 +109,7 @@ def _stored_settings(options: MakeOptions, source: Source, hf_model: str | None)
         "--question": options.question,
         "--no-red-box": options.no_red_box,
         "--held-out": options.held_out,
-        "--regions": options.regions or DEFAULT_REGIONS,
+        "--regions": 0 if options.whole_images else options.regions or DEFAULT_REGIONS,
         "--seed": options.seed,
         "--boxes-on": options.boxes_on,
         "--hf-model": hf_model,
@@ -129,7 +135,7 @@ def _closing_notes(counts: Record, held_out: float, hf_model: str | None, has_an
     if hf_model:
         notes.append(f"the rows are model-labelled, by {hf_model}; an answer can be consistent and wrong")
     if not has_answers:
-        notes.append("the rows have no answers. OPD-V needs none, but scoring does; --hf-model writes them")
+        notes.append("the rows have no answers. Training needs none, and scores them by agreement")
     last_note = counts.get("advice") or _split_note(counts, held_out)
     if last_note:
         notes.append(last_note)

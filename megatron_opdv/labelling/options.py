@@ -23,6 +23,7 @@ class MakeOptions:
         images: Where the images are, if not beside the annotations.
         question: One question for every row. Without it, the model writes them or a default is asked.
         no_red_box: Whether to leave the red box out of the images. `question` must then say what to look for.
+        whole_images: Whether each bare image is one row as it is, with no region. It needs `question`.
         held_out: The share of the photos for test.jsonl, where the source has no split of its own.
         boxes_on: For photos that EXIF turns, the view that the labelling tool showed: upright or stored.
         ignore_labels: Whether to read a folder as bare images, whatever else it holds.
@@ -42,6 +43,7 @@ class MakeOptions:
     images: Path | None = None
     question: str | None = None
     no_red_box: bool = False
+    whole_images: bool = False
     held_out: float = 0.1
     boxes_on: str | None = None
     ignore_labels: bool = False
@@ -84,10 +86,18 @@ class MakeOptions:
             )
         if self.question is not None:
             problem_of(self.question)  # refuses an empty one, and stray placeholders
+        if self.whole_images:
+            self._check_whole_images()
         if self.no_red_box:
             self._require_question_without_box()
         if self.output.resolve() == self.source.resolve():
             raise UserError("--output is the source itself. Name a new folder, which may lie inside it.")
+
+    def _check_whole_images(self) -> None:
+        if self.question is None:
+            raise UserError('--whole-images needs a --question, such as "What is the total?"')
+        if self.regions or self.hf_model:
+            raise UserError("--regions and --hf-model have no effect with --whole-images; remove them")
 
     def _require_question_without_box(self) -> None:
         """For --no-red-box, raise UserError unless there is a --question that mentions no drawn box."""

@@ -18,7 +18,7 @@ from megatron_opdv.labelling.holdout import Holdout, PhotoIdentity, choose_holdo
 from megatron_opdv.labelling.journal import JOURNAL, Journal, missing_images
 from megatron_opdv.labelling.photos import Remark
 from megatron_opdv.migrations.made_rows import upgrade_record
-from megatron_opdv.storage import MADE_ROWS, Record, flush, json_line, read_lines
+from megatron_opdv.storage import MADE_ROWS, Record, flush, json_line, parse_object, read_lines
 
 TRAIN = "train.jsonl"
 TEST = "test.jsonl"
@@ -186,6 +186,13 @@ def _require_intact(folder: Path) -> None:
         lost.update(missing_images(folder, rows))
     if lost:
         raise UserError(f"--output: {folder} has lost {len(lost):,} of its images, first {min(lost)}. {fix}")
+
+
+def has_model_labels(folder: Path) -> bool:
+    """Whether `opdv data make` made the rows in this folder, and a model wrote their answers."""
+    path = folder / RECORD
+    record = parse_object(path.read_bytes()) if path.is_file() else None
+    return bool(record and record.get("settings", {}).get("--hf-model"))
 
 
 def _draw_sheet(folder: Path, row_count: int) -> None:

@@ -50,6 +50,7 @@ class FieldChange(NamedTuple):
 
 CURVES = {
     "eval/accuracy": Metric("Held-out accuracy", "on the validation rows", format_percent),
+    "eval/agreement": Metric("Held-out agreement", "with the starting model's sharpest view", format_percent),
     "accuracy": Metric("Training accuracy", "of the step's own responses", format_percent),
     "loss": Metric("Loss", "mean of the step"),
     "trust_fraction": Metric("Trust fraction", "tokens that carry weight", format_percent),
@@ -120,11 +121,11 @@ def _values(run: Run, key: str) -> list[float]:
 def _headlines(run: Run) -> list[Headline]:
     """Summarise a run. Training figures are means over the first and the last few steps."""
     headlines = []
-    for key in ("eval/accuracy", "accuracy", "loss", "trust_fraction"):
+    for key in ("eval/accuracy", "eval/agreement", "accuracy", "loss", "trust_fraction"):
         series = run.series(key)
         if not series:
             continue
-        window = 1 if key == "eval/accuracy" else max(1, min(WINDOW, len(series) // 2))
+        window = 1 if key.startswith("eval/") else max(1, min(WINDOW, len(series) // 2))
         headlines.append(_start_and_end(CURVES[key], series, window))
 
     seconds = _values(run, "time/step")

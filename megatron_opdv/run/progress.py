@@ -21,6 +21,7 @@ _LABELS = {
     "response_length": "length",
     "accuracy": "accuracy",
     "eval/accuracy": "held-out",
+    "eval/agreement": "agreement",
 }
 _STEPS_FOR_TIME_LEFT = 8
 _SECONDS_BETWEEN_LINES = 60

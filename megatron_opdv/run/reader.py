@@ -81,11 +81,13 @@ def read_config(folder: Path) -> Record:
 
 
 def accuracy(validation: Sequence[Record]) -> float | None:
-    """Return the share of a validation's scored rows that are correct, or None if none is scored."""
-    verdicts = [record["correct"] is True for record in validation if "correct" in record]
-    if not verdicts:
-        return None
-    return sum(verdicts) / len(verdicts)
+    """Return the share of a validation's rows with answers that are correct, or None if it has none."""
+    return _share(validation, "correct")
+
+
+def agreement(validation: Sequence[Record]) -> float | None:
+    """Return the share of its other rows that agree with the starting model's sharpest view, or None."""
+    return _share(validation, "agrees")
 
 
 def field_accuracies(records: Sequence[Record], prefix: str = "") -> dict[str, float]:
@@ -110,7 +112,10 @@ def field_accuracies(records: Sequence[Record], prefix: str = "") -> dict[str, f
 def validation_metrics(validation: Sequence[Record]) -> Record:
     """Return the `eval/` metrics of a validation's records."""
     by_field = field_accuracies(validation, HELD_OUT_FIELD_ACCURACY)
-    return {"eval/accuracy": accuracy(validation), "eval/rows": len(validation), **by_field}
+    metrics = {"eval/accuracy": accuracy(validation), "eval/rows": len(validation), **by_field}
+    if agreement(validation) is not None:
+        metrics["eval/agreement"] = agreement(validation)
+    return metrics
 
 
 def validation_path(folder: Path, step: int) -> Path:
@@ -130,6 +135,13 @@ def first_and_last_validation(folder: Path) -> tuple[dict[int, Record], dict[int
     last = {record["row"]: record for record in read_records(paths[-1])}
     rows = sorted(first.keys() & last.keys())
     return {row: first[row] for row in rows}, {row: last[row] for row in rows}
+
+
+def _share(validation: Sequence[Record], criterion: str) -> float | None:
+    verdicts = [record[criterion] is True for record in validation if criterion in record]
+    if not verdicts:
+        return None
+    return sum(verdicts) / len(verdicts)
 
 
 def _read_run(name: str, folder: Path) -> Run:

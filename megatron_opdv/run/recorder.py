@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 _PACKAGES = ("torch", "megatron-core", "transformers", "transformer-engine", "flash-linear-attention")
 GLANCES = "glances"  # the folder of the teacher's first glances
+_VERDICTS = {"correct": "right", "agrees": "agree with the starting model's sharpest view"}
 _FOLDERS_BY_STEP = ("rollouts", "samples", GLANCES, HELD_OUT, PROBE)
 
 
@@ -68,7 +69,7 @@ class Recorder:
 
         Args:
             step: 0 before training.
-            records: One for each scored row, with its `row` and whether it is `correct`.
+            records: One for each scored row, with its `row` and whether it is `correct` or `agrees`.
             faults: By row, why each of the others is not scored.
         """
         if faults:
@@ -76,8 +77,12 @@ class Recorder:
             _add_bad_rows(path, faults)
             log.warning("%d held-out row(s) are not scored, and are listed in %s", len(faults), path)
         self._write_check(HELD_OUT, step, records)
-        correct = sum(record["correct"] for record in records)
-        log.info("held-out rows after step %d: %d of %d right", step, correct, len(records))
+        for criterion, meaning in _VERDICTS.items():
+            verdicts = [record[criterion] for record in records if criterion in record]
+            if verdicts:
+                log.info(
+                    "held-out rows after step %d: %d of %d %s", step, sum(verdicts), len(verdicts), meaning
+                )
         by_field = [f"{name!r} {share:.0%}" for name, share in field_accuracies(records).items()]
         if by_field:
             log.info("  by field: %s", ", ".join(by_field))

@@ -10,7 +10,7 @@ from megatron_opdv.data.types import Row
 from megatron_opdv.migrations.run_folder import validations_match
 from megatron_opdv.run.reader import validation_metrics
 from megatron_opdv.scoring import RULE_VERSION
-from megatron_opdv.scoring.answers import verdicts_of
+from megatron_opdv.scoring.answers import same_answer, verdicts_of
 from megatron_opdv.storage import RUN_FOLDER, Record, read_records, write_records
 
 log = logging.getLogger(__name__)
@@ -91,7 +91,11 @@ def _score_again(path: Path, rows: Mapping[int, Row]) -> Record:
     """Rewrite the verdicts in one validation file by today's rule, and return its metrics."""
     records = read_records(path)
     for record in records:
-        record.update(verdicts_of(record["text"], rows[record["row"]]))
+        row = rows[record["row"]]
+        if "reference" in record:
+            record["agrees"] = same_answer(record["text"], record["reference"], row.problem)
+        else:
+            record.update(verdicts_of(record["text"], row))
     write_records(path, records)
     return validation_metrics(records)
 

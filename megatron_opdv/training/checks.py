@@ -11,7 +11,7 @@ from megatron_opdv.distributed.world import World
 from megatron_opdv.methods.base import Method
 from megatron_opdv.run import decline
 from megatron_opdv.run.decline import HELD_OUT, PROBE, Change, check_path, checked_steps
-from megatron_opdv.run.reader import accuracy, validation_metrics
+from megatron_opdv.run.reader import accuracy, agreement, validation_metrics
 from megatron_opdv.run.stale_scores import add_to_metrics
 from megatron_opdv.storage import Record, read_records
 from megatron_opdv.training.batches import probe
@@ -57,29 +57,28 @@ class Checks:
         self._answerer = answerer
         self._start_step = start_step
         self.decline: Change | None = None  # a lasting fall in accuracy, once one is found
-        # What earlier starts left in the run folder: the held-out accuracy by step, the text that each probe
+        # What earlier starts left in the run folder: the held-out score by step, the text that each probe
         # row's response is compared with, and the steps that have a checkpoint.
 
-        self._accuracies, self._probe_references, self._saved_steps = world.from_first_rank(self._read_folder)
-        self._held_out_never_scored = not self._accuracies  # as after the held-out rows have changed
+        self._scores, self._probe_references, self._saved_steps = world.from_first_rank(self._read_folder)
+        self._held_out_references = world.from_first_rank(self._read_held_out_references)
+        self._held_out_never_scored = not self._scores  # as after the held-out rows have changed
         self._probe_rows: list[int] = []
         if answerer and start_step < settings.train_iters:
             self._probe_rows = probe.probe_rows(data, settings.train_iters)
         if not resumes:
             # Any stored scores come from a start that saved no checkpoint. Its flags may have differed.
-            self._accuracies.clear()
+            self._scores.clear()
             self._probe_references.clear()
 
     @property
     def best_step(self) -> int | None:
-        """With --keep-best-checkpoint, the first step with the highest held-out accuracy; else None."""
+        """With --keep-best-checkpoint, the first step with the best held-out score; else None."""
         if not self._settings.keep_best_checkpoint:
             return None
         # A step from before the start can be the best only if its checkpoint is still there.
-        candidates = [
-            step for step in self._accuracies if step > self._start_step or step in self._saved_steps
-        ]
-        return max(sorted(candidates), key=lambda step: self._accuracies[step], default=None)
+        candidates = [step for step in self._scores if step > self._start_step or step in self._saved_steps]
+        return max(sorted(candidates), key=lambda step: self._scores[step], default=None)
 
     def lacks_step_zero(self) -> bool:
         """Whether the starting model must be scored again, as after the held-out rows have changed."""
@@ -134,7 +133,7 @@ class Checks:
 
     def _lacks_validation(self, step: int) -> bool:
         """Return whether there are held-out rows, and the model of `step` has not been scored on them."""
-        return bool(self._data.held_out) and step not in self._accuracies
+        return bool(self._data.held_out) and step not in self._scores
 
     def _lacks_probe(self) -> bool:
         """Return whether there are probe rows, and the starting model has not answered them yet."""
@@ -148,11 +147,16 @@ class Checks:
         return bool(interval and step % interval == 0)
 
     def _validate(self, step: int) -> Record:
-        """Answer and score the held-out rows, write their records, and return the metrics."""
+        """Answer and score the held-out rows, write their records, and return the metrics.
+
+        The first validation also makes the references of the rows that have no answer.
+        """
         assert self._answerer
-        records, faults = self._answerer.held_out_rows()
+        if not self._scores:
+            self._held_out_references = self._answerer.held_out_references()
+        records, faults = self._answerer.held_out_rows(self._held_out_references)
         self._recording.write(lambda recorder: recorder.write_validation(step, records, faults))
-        self._accuracies[step] = accuracy(records) or 0
+        self._scores[step] = _ranking_score(records)
         return validation_metrics(records)
 
     def _write_probe(self, step: int, records: list[Record]) -> None:
@@ -164,18 +168,34 @@ class Checks:
         """Read the earlier scores from the run folder.
 
         Returns:
-            The held-out accuracy by step; by row, the text that the probe's responses are compared with;
+            The held-out score by step; by row, the text that the probe's responses are compared with;
             and the steps that have a checkpoint.
         """
-        accuracies = {}
+        scores = {}
         for step in checked_steps(self._run_folder, HELD_OUT):
             records = read_records(check_path(self._run_folder, HELD_OUT, step))
-            accuracies[step] = accuracy(records) or 0
+            scores[step] = _ranking_score(records)
         references = {}
         probed_steps = checked_steps(self._run_folder, PROBE)
         if probed_steps:
             references = _references_of(read_records(check_path(self._run_folder, PROBE, probed_steps[0])))
-        return accuracies, references, set(folders.saved_steps(self._run_folder))
+        return scores, references, set(folders.saved_steps(self._run_folder))
+
+    def _read_held_out_references(self) -> dict[int, str]:
+        """What the first validation compared each row that has no answer with, by row index."""
+        steps = checked_steps(self._run_folder, HELD_OUT)
+        if not steps:
+            return {}
+        records = read_records(check_path(self._run_folder, HELD_OUT, steps[0]))
+        return {record["row"]: record["reference"] for record in records if "reference" in record}
+
+
+def _ranking_score(validation: list[Record]) -> float:
+    """What makes a step the best: its held-out accuracy, or its agreement if no row has an answer."""
+    score = accuracy(validation)
+    if score is None:
+        score = agreement(validation)
+    return score or 0
 
 
 def _references_of(probe_records: list[Record]) -> _References:

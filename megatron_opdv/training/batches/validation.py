@@ -1,20 +1,23 @@
 """The student's greedy answers: to the held-out rows, and to any others."""
 
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from megatron_opdv.config.settings import Settings
-from megatron_opdv.data.types import RowSource, View
-from megatron_opdv.data.views import Sample, original_view
+from megatron_opdv.data.types import Row, RowSource, View
+from megatron_opdv.data.views import CROP_VIEWS, Sample, original_view, positive_view
 from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import RowError
 from megatron_opdv.rollout.protocol import Engine, Request, Response, Sampling
 from megatron_opdv.run.progress import with_time_left
-from megatron_opdv.scoring.answers import exact_match, verdicts_of
+from megatron_opdv.scoring.answers import exact_match, same_answer, verdicts_of
 from megatron_opdv.storage import Record
 from megatron_opdv.training.batches.loader import Loader
 from megatron_opdv.training.planning.data import TrainingData
+
+log = logging.getLogger(__name__)
 
 # Chooses what the student is shown of a row. None leaves the row out.
 type ViewOf = Callable[[Sample], View | None]
@@ -48,8 +51,42 @@ class Answerer:
         self._engine = engine
         self._world = world
 
-    def held_out_rows(self) -> tuple[list[Record], dict[int, str]]:
+    def held_out_references(self) -> dict[int, str]:
+        """Return the response to the sharpest view of each held-out row that has no answer, by row index.
+
+        Raises:
+            RowError: A row cannot be read, under --on-bad-row error.
+        """
+        held_out = self._data.held_out
+        assert held_out
+        unanswered = [index for index in sorted(held_out.lengths) if not held_out.rows[index].answers]
+        if not unanswered:
+            return {}
+        ignored = held_out.rows.ignored_fields()
+        log.info(
+            "%d of %d held-out rows have no answer, and are scored by agreement with the starting model's "
+            "sharpest view.%s",
+            len(unanswered),
+            len(held_out.lengths),
+            f" If one of the ignored fields {ignored} holds answers, name it with --column."
+            if ignored
+            else "",
+        )
+        answers = self._answer(
+            held_out.rows,
+            unanswered,
+            partial(_sharpest_view, self._settings.positive_view),
+            activity="answering the sharpest views",
+            stops_at_bad_row=self._settings.on_bad_row == "error",
+        )
+        decode = self._data.prompts.decode
+        return {index: decode(response.token_ids) for index, response in answers.responses.items()}
+
+    def held_out_rows(self, references: Mapping[int, str]) -> tuple[list[Record], dict[int, str]]:
         """Answer and score the held-out rows.
+
+        Args:
+            references: What `held_out_references` returned for the starting model.
 
         Returns:
             A record for each row that could be read, and the faults of the others by row index.
@@ -67,18 +104,17 @@ class Answerer:
             stops_at_bad_row=self._settings.on_bad_row == "error",
         )
         records = []
+        faults = held_out.faults | answers.faults
         for index, response in answers.responses.items():
             row = held_out.rows[index]
             text = self._data.prompts.decode(response.token_ids)
-            record = {
-                "row": row.index,
-                "text": text,
-                "answer": row.answer,
-                **verdicts_of(text, row),
-                "exact": any(exact_match(text, answer) for answer in row.answers),
-            }
-            records.append(record)
-        return records, held_out.faults | answers.faults
+            if row.answers:
+                records.append(_scored_by_answer(row, text))
+            elif index in references:
+                records.append(_scored_by_agreement(row, text, references[index]))
+            else:
+                faults[index] = f"{row.where}: it has no answer, and its sharpest view could not be read"
+        return records, faults
 
     def training_rows(self, indices: Sequence[int], view_of: ViewOf) -> dict[int, Response]:
         """Return the greedy response to `view_of` each of these training rows, by row index.
@@ -163,3 +199,29 @@ class Answerer:
                 raise RowError(f"{error}\nFix it, or pass --on-bad-row skip, and run again.") from None
             return str(error)
         return Request(prompt, self._settings.seed, index)
+
+
+def _sharpest_view(teachers_view: str, sample: Sample) -> View:
+    """Return a row's crop, as the teacher's view has crops; or if it has none, its whole images, sharper."""
+    if not sample.row.has_crop:
+        return positive_view("sharp", sample)
+    return positive_view(teachers_view if teachers_view in CROP_VIEWS else "zoom", sample)
+
+
+def _scored_by_answer(row: Row, text: str) -> Record:
+    return {
+        "row": row.index,
+        "text": text,
+        "answer": row.answer,
+        **verdicts_of(text, row),
+        "exact": any(exact_match(text, answer) for answer in row.answers),
+    }
+
+
+def _scored_by_agreement(row: Row, text: str, reference: str) -> Record:
+    return {
+        "row": row.index,
+        "text": text,
+        "reference": reference,
+        "agrees": same_answer(text, reference, row.problem),
+    }

@@ -129,6 +129,8 @@ def open_data(
     teacher_prompts = teacher_prompts or prompts
     length, scaling_is_settled = target_length(settings, rows.fingerprint)
     scale_to_fit(settings, prompts, teacher_prompts, length)
+    if teacher_prompts is not prompts:  # the student answers sharp views too, as references for its checks
+        prompts.sharpen(prompts, settings.teacher_max_pixels, settings.max_prompt_length)
 
     split = choose_split(settings, rows, world)
     settings = _with_epochs(settings, len(split.sides.training))
@@ -159,7 +161,7 @@ def _check_held_out(
     """Check that the rows at `indices` can be scored. Return None if there are no indices."""
     if not indices:
         return None
-    check = RowCheck(needs_answer=True, prompts=prompts, max_prompt_length=settings.max_prompt_length)
+    check = RowCheck(prompts=prompts, max_prompt_length=settings.max_prompt_length)
     held_out = CheckedRows(rows, check, settings, world)
     held_out.check(indices)
     held_out.require_a_good_row()

@@ -1,0 +1,52 @@
+"""`opdv tune`."""
+
+import argparse
+import ctypes
+from collections.abc import Sequence
+from contextlib import suppress
+
+from megatron_opdv.api.tuning import run_tuning
+from megatron_opdv.config.flags import add_flags, build_options, flags_of
+from megatron_opdv.config.parser import parse_flags
+from megatron_opdv.quiet import quiet_megatron
+from megatron_opdv.tuning.options import TuneOptions
+
+# The parameters of glibc's `mallopt`.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
+
+def main(argv: Sequence[str]) -> int:
+    """Tune a model on the source that `argv` starts with. Return 1 if the run stopped before its end."""
+    args, trainer_argv = _parser().parse_known_args(argv)
+    quiet_megatron()
+    given = parse_flags(trainer_argv)
+    if "save" in given:  # the trainer's name for the same folder
+        args.output = given.pop("save")
+    options = build_options(TuneOptions, vars(args))
+
+    _keep_freed_memory()
+    result = run_tuning(options, given)
+    return 0 if result.finished or given.get("dry_run") else 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="opdv tune",
+        usage="%(prog)s SOURCE --output DIR [--prompt TEXT] [trainer flags]",
+        description="Make rows, choose a teacher and settings, train, export, and compare before and after.",
+        epilog="Any other flag is the trainer's (see `opdv train --help`), and wins over what tune chooses.",
+        allow_abbrev=False,
+    )
+    flags = flags_of(TuneOptions)
+    parser.add_argument("source", metavar="SOURCE", help=flags.pop("source").help)
+    add_flags(parser, flags.values())
+    return parser
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc from handing each large tensor back to the kernel, which costs a CPU a tenth of its time."""
+    with suppress(AttributeError):  # another C library
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_TRIM_THRESHOLD, 2**30)
