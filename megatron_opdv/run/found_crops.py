@@ -52,9 +52,11 @@ class Finding(NamedTuple):
 
 
 def read_findings(run: Path, basis: Record) -> dict[int, Finding]:
-    """Return a run's findings by row index; none if its search rests on other values of the keys of `basis`.
+    """Return the stored result of a run's crop search for each row, by the row's index.
 
-    A line that a kill has cut is passed over, so its row is searched again.
+    `basis` has the settings that the search depends on. If the stored ones differ, the result is empty.
+
+    An incomplete line is skipped, so its row is searched again.
 
     Raises:
         UserError: If the search is unreadable, or was stored by a later release.
@@ -74,7 +76,7 @@ def read_findings(run: Path, basis: Record) -> dict[int, Finding]:
 
 
 def start_journal(run: Path, basis: Record, findings: Iterable[Finding]) -> None:
-    """Replace the run's stored search with these findings, which rest on `basis`."""
+    """Replace the run's stored crop search with these findings, made under the settings in `basis`."""
     folder = run / FOLDER
     # In this order, a kill never leaves earlier findings beside a basis that is not theirs.
     write_records(folder / _JOURNAL, map(_as_record, findings))
@@ -90,11 +92,13 @@ def add_findings(run: Path, findings: Iterable[Finding]) -> None:
 
 
 def _as_record(finding: Finding) -> Record:
+    """Return one row's search result as a line of the journal."""
     crop = finding.crop._asdict() if finding.crop else None
     return {"row": finding.row, "crop": crop, "left_out": finding.left_out}
 
 
 def _from_record(record: Record) -> Finding:
+    """Return the search result that a line of the journal holds."""
     fields = record["crop"]
     crop = Crop(**fields | {"box": tuple(fields["box"])}) if fields else None
     return Finding(record["row"], crop, record["left_out"])

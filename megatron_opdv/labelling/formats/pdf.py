@@ -59,7 +59,7 @@ def text_lines(path: Path, number: int) -> list[TextLine]:
 
 
 def _scale(page: pypdfium2.PdfPage) -> float:
-    """Return the pixels to a point at which a page is drawn."""
+    """Return the scale at which a page is drawn, in pixels per PDF point."""
     return min(DPI / _POINTS_PER_INCH, MAX_SIDE / max(page.get_size()))
 
 
