@@ -22,7 +22,7 @@ from megatron_opdv.training.recording import Recording
 type _References = dict[int, str | None]  # what each probe row's answer is compared with, by row index
 
 
-class Checks:
+class AccuracyChecks:
     """Scores the student on the held-out rows and on the probe, a few training rows answered at intervals.
 
     Every rank makes every call, and gets the same answers. Only rank 0 reads the run folder.

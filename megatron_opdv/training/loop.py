@@ -24,7 +24,7 @@ from megatron_opdv.training.batches.generation import Generation
 from megatron_opdv.training.batches.glances import FirstGlances
 from megatron_opdv.training.batches.validation import Answerer
 from megatron_opdv.training.checkpointer import Checkpointer, manifest_of
-from megatron_opdv.training.checks import Checks
+from megatron_opdv.training.checks import AccuracyChecks
 from megatron_opdv.training.ema_teacher import EmaTeacher
 from megatron_opdv.training.meter import Meter
 from megatron_opdv.training.planning.budget import budget_memory
@@ -275,11 +275,11 @@ class Trainer:
             glances=glances,
         )
 
-    def _make_checks(self, engine: TrainingEngine | None) -> Checks:
+    def _make_checks(self, engine: TrainingEngine | None) -> AccuracyChecks:
         """Build what scores the student during the run. It needs `engine` to draw the answers."""
         plan = self.plan
         answerer = Answerer(self.settings, plan.data, self.loader, engine, self.world) if engine else None
-        return Checks(
+        return AccuracyChecks(
             self.settings,
             plan.data,
             plan.method,

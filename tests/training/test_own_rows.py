@@ -12,13 +12,13 @@ from tests.rollout.fake_server import CHAT, view_of
 SYSTEM = {"role": "system", "content": "Be brief."}
 # Scores the held-out rows by the step: best after the second, and as good again after the fourth.
 SCORES = """
-from megatron_opdv.training.checks import Checks
-validate = Checks._validate
+from megatron_opdv.training.checks import AccuracyChecks
+validate = AccuracyChecks._validate
 def scored(self, step):
     right = {1: 1, 2: 3, 3: 2, 4: 3}.get(step, 0)
     self._answerer.held_out_rows = lambda: ([{"row": row, "correct": row < right} for row in range(5)], {})
     return validate(self, step)
-Checks._validate = scored
+AccuracyChecks._validate = scored
 """
 
 
