@@ -59,7 +59,6 @@ class AccuracyChecks:
         self.decline: Change | None = None  # a lasting fall in accuracy, once one is found
         # What earlier starts left in the run folder: the held-out score by step, the text that each probe
         # row's response is compared with, and the steps that have a checkpoint.
-
         self._scores, self._probe_references, self._saved_steps = world.from_first_rank(self._read_folder)
         self._held_out_references = world.from_first_rank(self._read_held_out_references)
         self._held_out_never_scored = not self._scores  # as after the held-out rows have changed

@@ -81,9 +81,8 @@ def _flags_that_fit(workload: Workload, data: TrainingData, free: float, adapter
 
     `adapters` holds LoRA flags to assume, with which the text then starts; it may be empty.
 
-    Layouts and smaller micro-batches do not change what is learnt,
-    so they are tried first. Smaller images come next,
-    and shorter responses last.
+    Layouts and smaller micro-batches do not change what is learnt, so they are tried first. Smaller images
+    come next, and shorter responses last.
     """
     workload = workload.with_settings(world_size=world_size(workload.settings), **adapters)
     if "lora_rank" in adapters:
