@@ -93,9 +93,10 @@ def test_in_4bit_the_estimate_is_at_most_15_percent_above_the_peak(four_bit_resu
 def test_in_4bit_the_card_holds_one_unquantised_tensor_at_a_time(four_bit_results):
     loading = four_bit_results["wide"]["loading"]
     largest_in_float32 = 4 * 2 * WIDE.ffn * WIDE.hidden
-    mlps_in_bf16 = 2 * 3 * WIDE.ffn * WIDE.hidden * WIDE.layers
-    assert loading["peak"] - loading["kept"] < 1.5 * largest_in_float32 < mlps_in_bf16 / 3
-    assert loading["kept"] < mlps_in_bf16
+    attention_width = 2 * (WIDE.heads + WIDE.kv_heads) * WIDE.head_dim
+    blocks_in_bf16 = 2 * (3 * WIDE.ffn + attention_width) * WIDE.hidden * WIDE.layers
+    assert loading["peak"] - loading["kept"] < 1.5 * largest_in_float32
+    assert loading["peak"] < blocks_in_bf16
 
 
 def test_in_4bit_graphs_draw_what_the_student_scores(four_bit_results, root):

@@ -82,8 +82,8 @@ class Activations:
         # exist at once, so only the larger counts.
         recomputation = max(self._saved_by_layer) if text_layers else 0
         gradients = tokens * self._mlp_gradients
-        # While a weight is dequantised, at most a third of those gradients exist beside what the layer saved.
-        gradients = max(gradients, gradients / 3 + self.dequantised_bytes / self._element_bytes)
+        # While a weight is dequantised, at most half of those gradients exist beside what the layer saved.
+        gradients = max(gradients, gradients / 2 + self.dequantised_bytes / self._element_bytes)
         layer_backward = tokens * recomputation + gradients + self._expert_gradient_elements()
         loss = self._logit_bytes(tokens) / self._element_bytes + self._teacher_state_elements(tokens)
         transient = max(layer_backward, loss)
@@ -149,7 +149,10 @@ class Activations:
 
     def _mlp_gradient_elements(self, layers: range) -> float:
         """Return the elements per token of the gradients within the backward pass of one layer's MLP."""
-        elements = 3 * max(self._family.mlp_width(layer) for layer in layers)
+        # The activation's backward pass holds 3 widths, but its saved output is freed by then. That is left
+        # as a margin for the gradients of weights, which adapters do not have.
+        widths = 2 if self._workload.settings.has_adapters else 3
+        elements = widths * max(self._family.mlp_width(layer) for layer in layers)
         experts = self._family.experts
         if experts:
             elements += experts.chosen * (2 * experts.width + 2 * experts.hidden)
