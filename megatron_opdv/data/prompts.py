@@ -335,9 +335,10 @@ class PromptBuilder:
 
     @cached_property
     def _placeholders(self) -> list[str]:
-        """The processor's own marks for images and videos, where they differ from ours."""
-        tokens = [getattr(self.processor, name, IMAGE_MARK) for name in ("image_token", "video_token")]
-        return [token for token in tokens if token != IMAGE_MARK]
+        """The processor's own marks for images, videos and sound, where they differ from ours."""
+        tokens = [getattr(self.processor, f"{kind}_token", None) for kind in ("image", "video", "audio")]
+        tokens.append(getattr(self.tokenizer, "image_token", None))  # Gemma 3's processor names another
+        return [token for token in dict.fromkeys(tokens) if token and token != IMAGE_MARK]
 
     def _apply_template(self, messages: list[Message], **options: Any) -> str:
         """Return the chat template's text for `messages`. `options` win over `template_kwargs`."""

@@ -42,6 +42,10 @@ class PackHead:
         if self.teacher_weight is None or len(hidden) != len(self.targets):
             raise UserError("a method that distils must have a teacher, and give it a view of every row.")
         hidden = [states.to(self.hidden.device, non_blocking=True) for states in hidden]
+        coefficients = None
+        if any(target.teacher_coefficients is not None for target in self.targets):
+            hidden = [states.view(len(states), -1, states.shape[-1]) for states in hidden]
+            coefficients = torch.cat([self._coefficients_of(target) for target in self.targets])
         return distill(
             self.hidden,
             self.weight,
@@ -50,11 +54,19 @@ class PackHead:
             self.token_weights,
             token_ids=self.labels,
             teacher_lse=torch.cat(lse) if len(lse) == len(hidden) else None,
+            teacher_logit_cap=self.targets[0].teacher_logit_cap,
+            teacher_coefficients=coefficients,
             rollout_logprobs=self.old_logprobs,
             top_k=top_k,
             alpha=alpha,
             **self.options,
         )
+
+    def _coefficients_of(self, target: Target) -> Tensor:
+        """Return a group's coefficients, [response tokens, views]. With none, its one view counts once."""
+        if target.teacher_coefficients is not None:
+            return target.teacher_coefficients
+        return self.token_weights.new_ones(len(target.weights), 1)
 
     def policy(self, clip: tuple[float, float] | None = None) -> HeadOutput:
         """Return the weighted policy-gradient loss of the tokens; with `clip`, PPO's clipped one."""

@@ -34,23 +34,27 @@ def _target(method: Method, group: Group, views: list[ViewScores]) -> Target:
     shapes = [tuple(response_weights.shape) for response_weights in weights]
     if shapes != [(length,) for length in group.lengths]:
         raise UserError(f"--method {method.settings.method} must give one weight for each token.")
-    hidden, lse = _distilled_states(method, scores, views) if views else (None, None)
+    hidden, lse, coefficients = _distilled_states(method, scores, views) if views else (None, None, None)
     return Target(
         weights=torch.cat(weights).float(),
         margins=torch.cat(scores.margins) if len(views) > 1 else None,
         teacher_hidden=hidden,
         teacher_lse=lse,
+        teacher_logit_cap=views[0].logit_cap if views else None,
+        teacher_coefficients=coefficients,
     )
 
 
 def _distilled_states(
     method: Method, scores: Scores, views: list[ViewScores]
-) -> tuple[Tensor, Tensor | None]:
-    """Return the states [response tokens, hidden] that give the target's logits, and their log-sum-exp.
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Return a `Target`'s `teacher_hidden`, `teacher_lse` and `teacher_coefficients`.
 
     The target's logits are a weighted sum of the teacher's on several views, divided by a temperature. The
     LM head is linear, so both are applied to its input states. The log-sum-exp is then None, and the loss
     computes it for the tokens with a non-zero loss weight.
+
+    A head that caps its logits is not linear. The loss then gets each view's states, and adds the logits.
     """
     states = [view.hidden for view in views if view.hidden is not None][: method.distilled_views]
     coefficients = [list(of_response) for of_response in method.view_coefficients(scores)]
@@ -61,14 +65,16 @@ def _distilled_states(
         )
     temperature = method.settings.teacher_temperature
     if temperature == 1 and all(of_response == [1] for of_response in coefficients):
-        return states[0], views[0].lse
+        return states[0], views[0].lse, None
 
     by_response = torch.tensor(coefficients, dtype=torch.float32) / temperature
     by_token = by_response.repeat_interleave(torch.tensor(scores.lengths), dim=0)
     device = views[0].lse.device
     by_token = by_token.to(device, non_blocking=True)
     states = [view_states.to(device, non_blocking=True) for view_states in states]
+    if views[0].logit_cap is not None:
+        return host_copy(torch.stack(states, dim=1), device), None, by_token
     mixed = torch.zeros_like(states[0], dtype=torch.float32)  # large terms cancel, which bf16 would blur
     for index, view_states in enumerate(states):
         mixed.addcmul_(view_states, by_token[:, index, None])
-    return host_copy(mixed.to(states[0].dtype), device), None
+    return host_copy(mixed.to(states[0].dtype), device), None, None

@@ -31,11 +31,13 @@ class ViewScores(NamedTuple):
         logprobs: Each token's log-probability, [R], on the host.
         lse: The log-sum-exp of the logits at each token, [R].
         hidden: The states that predict them, [R, hidden], as a `host_copy`. Only for distilled views.
+        logit_cap: The teacher's cap on its logits, if it has one.
     """
 
     logprobs: Tensor
     lse: Tensor
     hidden: Tensor | None
+    logit_cap: float | None = None
 
 
 type Scored = dict[Group, list[ViewScores]]  # one for each view; empty except on the last stage
@@ -117,7 +119,7 @@ def _score_pack(
         if job.prompt in job.group.views[:distilled_views]:
             job_hidden = hidden[start:end].clone()  # a slice would keep the whole pack's states in memory
             job_hidden = host_copy(job_hidden, model.device)  # a whole step's would fill a small card
-        by_job.append(ViewScores(logprobs[start:end], lse[start:end], job_hidden))
+        by_job.append(ViewScores(logprobs[start:end], lse[start:end], job_hidden, model.logit_cap))
         start = end
     return by_job
 

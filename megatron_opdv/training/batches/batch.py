@@ -91,12 +91,17 @@ class Target:
         teacher_hidden: What the teacher's head turns into the target's logits, [response tokens, hidden].
             It is a `host_copy`, so upload it to read it.
         teacher_lse: The log-sum-exp of those logits, [response tokens]. If None, the loss computes it.
+        teacher_logit_cap: The teacher's cap on its logits, if it has one.
+        teacher_coefficients: [response tokens, views], where the loss must mix the views' capped logits.
+            `teacher_hidden` is then [response tokens, views, hidden].
     """
 
     weights: Tensor
     margins: Tensor | None
     teacher_hidden: Tensor | None
     teacher_lse: Tensor | None
+    teacher_logit_cap: float | None = None
+    teacher_coefficients: Tensor | None = None
 
 
 @dataclass(frozen=True)

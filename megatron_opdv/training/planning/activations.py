@@ -59,6 +59,7 @@ class Activations:
         if layout.sequence_parallel:
             self._residual /= self._ranks
         self._saved_by_layer = [self._saved_by_text_layer(layer) for layer in stages[stage]]
+        self._carried = self._carried_elements(stages[stage])
         self._mlp_gradients = self._mlp_gradient_elements(stages[stage])
 
     def least_bytes(self, tokens: float, patches: float) -> float:
@@ -76,7 +77,7 @@ class Activations:
         # A recomputed layer saves only its input.
         saved_per_token = text_layers * self._residual + sum(self._saved_by_layer[text_layers:])
         # Four more hidden states a token are allowed for what is saved outside the layers.
-        saved = tokens * (saved_per_token + 4 * self._family.text.hidden_size)
+        saved = tokens * (saved_per_token + self._carried + 4 * self._family.text.hidden_size)
 
         # A layer's backward pass (its recomputation and its MLP's gradients) and a chunk of logits never
         # exist at once, so only the larger counts.
@@ -108,7 +109,9 @@ class Activations:
             mlp = 2 * vision.intermediate_size / self._encoder_ranks
             encoder = patches * ((4 + 2 * levels) * vision.hidden_size + mlp)
         # A layer's working memory is taken as 70% of what it would save for a backward pass.
-        decoder = tokens * (0.7 * max(self._saved_by_layer) + 2 * levels * self._family.text.hidden_size)
+        decoder = tokens * (
+            0.7 * max(self._saved_by_layer) + self._carried + 2 * levels * self._family.text.hidden_size
+        )
         return self._element_bytes * max(encoder, decoder)
 
     def layers_to_recompute(self, tokens: int, patches: float, free_bytes: float) -> tuple[int, int]:
@@ -132,7 +135,16 @@ class Activations:
         mlp = 3 * family.mlp_width(layer) + self._saved_by_experts(layer)
         # Each of the two norms saves its input and output. Post-norms add their own two inputs.
         residuals = 6 if family.decoder_settings.post_norms else 4
-        return residuals * self._residual + (attention + mlp) / self._ranks
+        own_input = family.layer_input_activation_elements() * self._residual / family.text.hidden_size
+        return residuals * self._residual + own_input + (attention + mlp) / self._ranks
+
+    def _carried_elements(self, layers: range) -> float:
+        """Return the elements per token of what these layers carry beside the hidden states.
+
+        It is held as it was made, as it was extended, and as its gradient, whatever is recomputed.
+        """
+        widest = max(self._family.carried_width(layer, self._layout) for layer in layers)
+        return 3 * widest * self._residual / self._family.text.hidden_size
 
     def _saved_by_experts(self, layer: int) -> float:
         """Return the elements per token that a layer's router and experts save, if evenly loaded."""
@@ -168,16 +180,15 @@ class Activations:
 
     def _saved_by_vision_layer(self) -> float:
         """Return the activation elements that one encoder layer saves per patch."""
-        vision = self._family.vision
-        sharded = 4 * vision.hidden_size + 2 * vision.intermediate_size
-        return 4 * vision.hidden_size + sharded / self._encoder_ranks
+        return self._family.encoder_layer_activation_elements(self._layout)
 
     def _saved_by_vision(self, tokens: float, patches: float, recomputed_layers: int) -> float:
         """Return the elements that the encoder, the projector and the visual features save for one pack."""
         vision = self._family.vision
         per_level = 2 * tokens * self._family.text.hidden_size
         if self._trains_projector:
-            per_level += 4 * patches * vision.hidden_size
+            visual_tokens = patches / self._family.patches_per_token
+            per_level += visual_tokens * self._family.projector_activation_elements()
         elements = (1 + self._family.deepstack_levels) * per_level
         if self._trains_encoder:
             saving_layers = vision.num_hidden_layers - recomputed_layers
@@ -191,6 +202,8 @@ class Activations:
             return 0
         vocabulary_shard = self._family.text.vocab_size / self._ranks
         all_logits = min(tokens, self._response_tokens) * vocabulary_shard
+        if self._family.decoder_settings.logit_cap:
+            all_logits *= 2  # each has its slope beside it, in a chunk of half as many
         workload = self._workload
         knows_teacher_lse = (
             workload.method.distilled_views == 1 and workload.settings.teacher_temperature == 1
@@ -211,7 +224,8 @@ class Activations:
         if not self._is_first_stage or self._workload.settings.has_adapters:
             return 0
         text = self._family.text
-        return text.vocab_size / self._ranks * text.hidden_size
+        per_layer_embedding = self._family.carried_width(0, self._layout)  # the two gradients take turns
+        return text.vocab_size / self._ranks * max(text.hidden_size, per_layer_embedding)
 
 
 class RecomputeAsNeeded:
