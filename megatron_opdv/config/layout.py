@@ -121,6 +121,8 @@ def layout_of(given: Mapping[str, Any], has_engine: bool) -> Layout:
     """
     values = field_values(Layout, given)
     _fill_in_recomputation(values)
+    if set(values.get("recompute_modules", ())) - {"core_attn", "mlp"}:
+        raise UserError("--recompute-modules takes core_attn and mlp.")
 
     available = ["transformer_engine", "local"] if has_engine else ["local"]
     chosen = values.setdefault("transformer_impl", available[0])
@@ -132,17 +134,21 @@ def layout_of(given: Mapping[str, Any], has_engine: bool) -> Layout:
 
 
 def _fill_in_recomputation(values: dict[str, Any]) -> None:
-    """Add to `values` the recomputation settings that those in it imply."""
+    """Complete `values`, the layout's flags that the user gave, with the recomputation that they imply.
+
+    --recompute-as-needed is ours: for each pack it sets how many of the first layers are recomputed, which
+    Megatron's "block" method allows. The Slurm scripts always pass it, so beside any other --recompute- flag
+    it is dropped, and only makes the granularity default to "full".
+    """
     if values.get("recompute_activations"):
         values.setdefault("recompute_granularity", "selective")
-    if values.pop("recompute_as_needed", False):
-        # The example scripts pass this flag, so any other --recompute- flag of the user's must win over it.
-        if not any(name.startswith("recompute_") for name in values):
-            values["recompute_as_needed"] = True
+    if values.get("recompute_as_needed"):
+        recompute_flags = {name for name in values if name.startswith("recompute_")}
+        if recompute_flags == {"recompute_as_needed"}:
             values["recompute_method"] = "block"
+        else:
+            del values["recompute_as_needed"]
         values.setdefault("recompute_granularity", "full")
     if values.get("recompute_granularity") == "full":
         values.setdefault("recompute_method", "uniform")
         values.setdefault("recompute_num_layers", 1)
-    if set(values.get("recompute_modules", ())) - {"core_attn", "mlp"}:
-        raise UserError("--recompute-modules takes core_attn and mlp.")

@@ -115,7 +115,13 @@ class Recording:
         }
 
     def _rollout_records(self, step: int, group: Group, target: Target) -> list[Record]:
-        """A line of the rollouts file for each of the group's responses."""
+        """Return a line of the rollouts file for each response to one prompt.
+
+        Args:
+            group: The prompt's row and responses.
+            target: Each response token's loss weight, and its margin: the teacher's log-probability on the
+                positive view less that on the negative view.
+        """
         weights = target.weights.split(group.lengths)
         margins = None if target.margins is None else target.margins.split(group.lengths)
         records = []
@@ -124,16 +130,17 @@ class Recording:
                 "format_version": ROLLOUT_LINE.version,
                 "step": step,
                 "row": group.row.index,
-                "group": group.slot,
+                "group": group.slot,  # the prompt's index within the step
                 "response_ids": response.token_ids,
                 "text": text,
                 "truncated": response.truncated,
-                **verdicts_of(text, group.row),
-                "logprobs": response.logprobs,
+                **verdicts_of(text, group.row),  # whether the response is correct
+                "logprobs": response.logprobs,  # the sampler's
                 "margins": margins[index].tolist() if margins else None,
                 "weights": weights[index].tolist(),
-                "data": self._data_mark,
+                "data": self._data_mark,  # a fingerprint of the data file, which replay checks
             }
+            # BlinkOPD's "first glance" is the teacher's own greedy answer on its view.
             if group.agrees_with_glance is not None:
                 record["agrees_with_glance"] = group.agrees_with_glance[index]
             records.append(record)

@@ -40,8 +40,12 @@ class Student:
     """This rank's part of the model that trains, with its optimizer. Every rank makes every call.
 
     Args:
+        method: The training method, which chooses the per-token loss.
+        world: The process groups and this rank's device.
         source: The Hugging Face model whose weights it starts with.
-        trainable: Its family, and which of its parameters train.
+        trainable: The model's family, and which of its parameters train.
+        vision: Runs the vision encoder on a pass's images, through the feature cache.
+        meter: Times the step's phases, and sums its metrics.
         recompute: With --recompute-as-needed, what chooses the layers to recompute for each pack.
     """
 
@@ -71,7 +75,8 @@ class Student:
         load_weights(self.model, source)
         for rule, parameter in self.model.mapped_parameters():
             parameter.requires_grad_(rule in trainable)
-        self.optimizer = Optimizer(self.model, settings, source)
+        self.optimizer = Optimizer(self.model, settings, source)  # reads the float32 master weights too
+        # From here on, linear layers add their weight gradients straight into the optimizer's buffer.
         accumulate_weight_gradients(self.model)
 
     def gathered(self) -> VisionLanguageModel:

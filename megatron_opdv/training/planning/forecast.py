@@ -75,17 +75,26 @@ def check_disk(plan: Plan) -> None:
 
 
 def _more_checkpoints(settings: Settings, start_step: int, spared_steps: list[int]) -> int:
-    """The most checkpoints that will be on disk at once, beyond those that are there now."""
+    """Return the most checkpoints that will be on disk at once, beyond those that are there now.
+
+    Args:
+        start_step: The step that the run starts or resumes from.
+        spared_steps: Steps whose checkpoints an earlier start chose to keep, so that none is deleted.
+    """
     interval = settings.save_interval
     saves = math.ceil(settings.train_iters / interval) - start_step // interval
-    if not settings.keep_checkpoints:
-        if settings.keep_best_checkpoint:  # any validation may be the best so far, and is then saved
-            saves += (settings.train_iters - start_step) // (settings.eval_interval or 1)
+    keeps_all = settings.keep_checkpoints == 0
+    if keeps_all:
+        if settings.keep_best_checkpoint and settings.eval_interval:
+            # Any validation may be the best so far, and its step is then saved too.
+            saves += (settings.train_iters - start_step) // settings.eval_interval
         return saves
 
-    # An old checkpoint is deleted only once the new one is whole, so one more than are kept must fit.
-    replaceable = [step for step in folders.saved_steps(settings.save) if step and step not in spared_steps]
-    more = min(saves, max(1, settings.keep_checkpoints + 1 - len(replaceable)))
+    # Step 0's checkpoint is smaller than the others, so deleting it would not make space for one.
+    deletable = [step for step in folders.saved_steps(settings.save) if step > 0 and step not in spared_steps]
+    # An old checkpoint is deleted only once the new one is whole, so at least one more must always fit.
+    peak_on_disk = settings.keep_checkpoints + 1
+    more = min(saves, max(1, peak_on_disk - len(deletable)))
     return more + 1 if settings.keep_best_checkpoint else more
 
 
