@@ -201,7 +201,13 @@ def test_three_steps_agree_with_transformers(run, folder_of, prepared):
     if run.variant == "gains":
         assert agreements == [None] * 3 and glanced_rows == []
     else:
-        assert agreements == [1 / 3] * 3 and glanced_rows == [[0, 1, 2], [3]]
+        assert glanced_rows == [[0, 1, 2], [3]]
+        for agreement, path in zip(agreements, sorted(folder.glob("rollouts/*")), strict=True):
+            records = lines(path)
+            assert agreement == sum(record["agrees_with_glance"] for record in records) / len(records)
+            # Without an image a glance may be one letter, which a random response can give too.
+            with_images = [record["agrees_with_glance"] for record in records if record["row"] != 2]
+            assert with_images == [False, True, False] * (len(with_images) // 3)
 
 
 def assert_trained_as_plain(run, case):
