@@ -76,7 +76,6 @@ class Family(ABC):
     bench_shape: ClassVar[BenchShape]
     grounding_units: ClassVar[int | None] = None  # if it can locate things: its boxes run from 0 to this
     encoder_is_sharded: ClassVar[bool] = True  # False for a ReplicatedEncoder
-    encoder_mlp_is_gated: ClassVar[bool] = False  # for the memory estimate
     turn_end_token: ClassVar[str | None] = None  # the chat template's, if that is not the tokenizer's own
     # The config's names for the ids of placeholder tokens, which a sampler must never draw.
     placeholder_settings: ClassVar[tuple[str, ...]] = (

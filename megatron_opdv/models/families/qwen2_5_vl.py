@@ -42,7 +42,6 @@ class Qwen25Vl(Qwen3Vl):
     bench_shape = Qwen3Vl.bench_shape._replace(size=_BENCH_SIZE)
     grounding_units = None  # its boxes are in pixels of the resized image, not on one scale
     default_mrope_section = (16, 24, 24)
-    encoder_mlp_is_gated = True
     hf_renamed_prefixes: ClassVar[dict[str, str]] = {
         "visual.": "model.visual.",
         "model.embed_tokens.": "model.language_model.embed_tokens.",
@@ -109,6 +108,11 @@ class Qwen25Vl(Qwen3Vl):
         for layer in range(vision.depth):
             pairs += patches * (patches if layer in vision.fullatt_block_indexes else window)
         return pairs
+
+    def encoder_layer_activation_elements(self, layout: Layout) -> float:
+        """Return the elements that one encoder layer saves per patch on one rank, with its MLP's gate."""
+        gate = self.vision.intermediate_size / layout.tensor_model_parallel_size
+        return super().encoder_layer_activation_elements(layout) + gate
 
     def position_tables(self, pixels: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return each patch's row and column, and the indices of the visual tokens window by window."""
