@@ -4,7 +4,9 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from megatron_opdv.data.types import Row
 from megatron_opdv.evaluation.before_after import compare_run
+from megatron_opdv.report.before_after import write_before_after
 from megatron_opdv.storage import write_records
 from tests.data.samples import noise
 from tests.processes import Forked, lines
@@ -46,7 +48,7 @@ def test_references_are_the_starting_models_and_outlast_a_resume(flags, tiny_mod
     last = lines(run / "metrics.jsonl")[-1]
     assert (last["eval/accuracy"], last["eval/rows"]) == (0, 3)
     assert last["eval/agreement"] == sum(record["text"] == record.get("reference") for record in after) / 2
-    assert "Sharpest view" in (run / "before_after.html").read_text()
+    assert "Agreement with the starting model" in (run / "before_after.html").read_text()
 
 
 def write_validations(run, before, after):
@@ -70,3 +72,17 @@ def test_the_comparison_tells_format_from_sight_and_accuracy_from_agreement(tmp_
         "Agreement with the starting model's sharpest view: 100% before, 50%"
     )
     assert not compare_run(tmp_path, step=8).scores
+
+
+def test_the_page_shows_each_changed_answer_beside_its_image(tmp_path):
+    def records(*texts):
+        return [{"text": text, "reference": "<i>9", "agrees": text == "<i>9"} for text in texts]
+
+    write_validations(tmp_path, records("was 1", "kept 2", "<i>9"), records("<i>9", "kept 2", "now 3"))
+    noise(40, 30).save(tmp_path / "a.png")
+    rows = [Row(index, "", "<image>?", (tmp_path / "a.png",)) for index in range(3)]
+    write_before_after(compare_run(tmp_path), rows, tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    gained, lost = page.split("Now agrees with the sharpest view: 1 row")[1].split("No longer agrees: 1 row")
+    assert "was 1" in gained and "now 3" in lost and "kept 2" not in page and "<i>9" not in page
+    assert gained.count("data:image/jpeg") == lost.count("data:image/jpeg") == 1

@@ -6,11 +6,12 @@ import pytest
 
 import megatron_opdv
 from megatron_opdv.config.parser import read_config_file
-from megatron_opdv.errors import UserError
+from megatron_opdv.errors import RunError, UserError
 from megatron_opdv.gpu import has_fast_bf16
+from megatron_opdv.run.found_crops import Crop
 from megatron_opdv.tuning.recipe import RECIPE_FILE
 from tests.data.samples import noise
-from tests.processes import Forked, lines
+from tests.processes import ROOT, Forked, lines
 
 SHORT = "--train-iters=2", "--global-batch-size=2", "--max-response-length=4"
 
@@ -86,15 +87,47 @@ def test_it_stops_where_the_teacher_sees_what_the_student_does(write_source, tin
     assert read(tmp_path / "run/result.json")["teacher"] is None
 
 
-@pytest.mark.slow
-def test_crops_are_searched_where_a_sharper_image_shows_no_more(write_source, tiny_model, tmp_path):
-    flags = "--hf-model", tiny_model("qwen3_vl"), *SHORT
-    status, output = Forked("tune", write_source(bbox=None), "--output", tmp_path / "run", *flags).result()
-    assert "searched for crops" in output and "Traceback" not in output
-    if status:  # a random model may find no crop
-        assert "sharp: " in output and "--max-pixels" in output and "search: no crop" in output
+@pytest.mark.parametrize("crop", [None, Crop((9, 9, 40, 30), "grid", 1, 1)])
+def test_crops_are_searched_where_a_sharper_image_shows_no_more(
+    write_source, tiny_model, tmp_path, monkeypatch, crop
+):
+    def search_rows(model, prompts, rows, **options):
+        return {row.index: crop for row in rows}
+
+    planned = []
+    monkeypatch.setattr("megatron_opdv.tuning.trial.search_rows", search_rows)
+    monkeypatch.setattr("megatron_opdv.api.tuning.run_training", planned.append)
+    arguments = write_source(bbox=None), tmp_path / "run"
+    flags = {"hf_model": tiny_model("qwen3_vl"), "max_response_length": 4}
+    if crop:
+        megatron_opdv.tune(*arguments, **flags)
+        assert planned[0].positive_view == "search"
     else:
-        assert read(tmp_path / "run/result.json")["teacher"] == "search"
+        with pytest.raises(RunError, match=r"sharp: .* --max-pixels .*\n  search: no crop"):
+            megatron_opdv.tune(*arguments, **flags)
+
+
+def test_annotations_keep_their_labels_and_a_recipe_is_taken_as_it_is(tiny_model, tmp_path):
+    (tmp_path / "images").mkdir()
+    for index in range(3):
+        noise(64, 48, index).save(tmp_path / f"images/{index}.png")
+        (tmp_path / f"images/{index}.txt").write_text("0 0.5 0.5 0.5 0.5\n")
+    (tmp_path / "data.yaml").write_text("train: images\nnames: [bolt]\n")
+    run = tmp_path / "run"
+    making = "--question", "Which part is it?", "--no-red-box", "--held-out=0.3"
+    training = (
+        "--recipe",
+        ROOT / "examples/quickstart.yaml",
+        "--hf-model",
+        tiny_model("smolvlm"),
+        "--epochs",
+        "1",
+    )
+    output = Forked("tune", tmp_path / "data.yaml", "--output", run, *making, *training).ends()
+    assert [row["answer"] for row in lines(run / "data/train.jsonl")] == ["bolt"] * 2
+    settings = read(run / "config.json")["settings"]
+    assert (settings["method"], settings["lr"], settings["train_iters"]) == ("opd-v", 4e-5, 1)
+    assert "Tried" not in output and (run / "hf/config.json").exists()
 
 
 @pytest.mark.parametrize(
