@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import takewhile
+from itertools import groupby, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +24,8 @@ type Message = dict[str, Any]  # one turn, as a chat template takes it
 
 SHARP_SCALE = 2  # by default a sharp view has this many times each side of what the student sees
 _THINKING_TOKENS = 4096  # a thinking model's user is warned of a shorter limit on responses
+# Gemma 4's special tokens around its thoughts, and the marks by which the scorer knows thoughts.
+_THINKING_MARKS = {"<|channel>": "<think>", "<channel|>": "</think>"}
 
 
 class PromptShape(NamedTuple):
@@ -287,8 +289,15 @@ class PromptBuilder:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Return a response's text, without special tokens."""
-        return self._response_opening + self.tokenizer.decode(list(ids), skip_special_tokens=True)
+        """Return a response's text, without special tokens, but with any thoughts marked as such."""
+        marks = self._thinking_marks
+        text = self._response_opening
+        for is_mark, run in groupby(ids, lambda token: token in marks):
+            if is_mark:
+                text += "".join(marks[token] for token in run)
+            else:
+                text += self.tokenizer.decode(list(run), skip_special_tokens=True)
+        return text
 
     def answer_ids(self, view: View, answer: str, end_ids: Sequence[int]) -> list[int]:
         """Return the token ids of an answer to `view`, as the chat template writes the assistant's turn.
@@ -323,6 +332,12 @@ class PromptBuilder:
             "and one that is cut off while thinking has no answer. "
             f"Raise --max-response-length to {_THINKING_TOKENS} or more, or {other_fix}."
         )
+
+    @cached_property
+    def _thinking_marks(self) -> dict[int, str]:
+        """Those of _THINKING_MARKS that the tokenizer has, by token id."""
+        added = self.tokenizer.get_added_vocab()
+        return {added[token]: mark for token, mark in _THINKING_MARKS.items() if token in added}
 
     @cached_property
     def _response_opening(self) -> str:

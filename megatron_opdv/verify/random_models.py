@@ -68,6 +68,13 @@ def _randomise(model: nn.Module) -> None:
             fan_in = weight.shape[2] if ".experts." in name else weight[0].numel()
             weight.normal_(std=fan_in**-0.5)
 
+    for module in model.modules():
+        # Gemma 4 does not scale its scores, so its norms must. Else attention is nearly a hard choice.
+        if hasattr(module, "q_norm") and module.scaling == 1:
+            for name, weight in module.named_parameters():
+                if "_norm" in name:
+                    weight.mul_(len(weight) ** -0.25)
+
     stored = model.state_dict()
     for name, buffer in model.named_buffers():
         if name not in stored:

@@ -26,6 +26,7 @@ class VarlenSpans(NamedTuple):
 def _checked_slices(q, k, v, spans):
     """Assert what FlashAttention demands. Yield the query rows and key rows of each span that has queries."""
     assert q.dtype == k.dtype == v.dtype == torch.bfloat16 and q.shape[2] % 8 == 0
+    assert q.shape[2] <= 256
     assert spans.q_offsets.dtype == spans.k_offsets.dtype == torch.int32
     assert all(tensor.stride(2) == 1 for tensor in (q, k, v))
     key_counts = spans.k_offsets.diff()

@@ -6,6 +6,7 @@ result is written to results.json, under the command's name.
 # ruff: noqa: E402
 
 import gc
+import importlib
 import json
 import sys
 from contextlib import ExitStack
@@ -84,6 +85,7 @@ def main(folder):
     commands = json.loads((folder / "commands.json").read_text())
     if any("--load-in-4bit" in command for command in commands.values()):
         bitsandbytes_functions()  # while it sees no GPU, so that it loads its kernels for the CPU
+    importlib.import_module("transformers.generation.utils")  # whose annotations name the real CUDAGraph
     gpu = install_fake_gpu()
     stand_ins.install(gpu)
     results = {name: run_command(gpu, name, command) for name, command in commands.items()}

@@ -109,6 +109,10 @@ SLOW = [
     Run(2, "qwen3_vl", CP),
     Run(2, "qwen3_vl", f"{OVERLAP} --micro-batch-size=1"),
     Run(2, "qwen3_vl_moe", EP),
+    Run(1, "gemma3"),
+    # Its logits are capped, so the views' states cannot be mixed.
+    Run(1, "gemma4", variant="gains"),
+    Run(2, "gemma4", f"{TP} {SP}"),
 ]
 
 

@@ -18,6 +18,8 @@ FAMILIES = {
     "qwen3_5": "megatron_opdv.models.families.qwen3_5:Qwen35",
     "qwen3_5_moe": "megatron_opdv.models.families.qwen3_5:Qwen35Moe",
     "gemma3": "megatron_opdv.models.families.gemma3:Gemma3",
+    "gemma4": "megatron_opdv.models.families.gemma4:Gemma4",
+    "gemma4_unified": "megatron_opdv.models.families.gemma4_unified:Gemma4Unified",
 }
 
 
