@@ -79,6 +79,14 @@ def run_command(gpu, name, command):
         return {"error": str(error)}
 
 
+def unmasked_attention(q, k, v, *, attn_mask, is_causal, scale, **_):
+    """PyTorch's attention for transformers' encoders. The real one asks the driver which kernel to take."""
+    assert attn_mask is None and not is_causal
+    q = q * (scale * q.shape[-1] ** 0.5)
+    out, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, None, True)
+    return out
+
+
 def main(folder):
     """Install the fake GPU, and run the commands of `folder` in order."""
     paths.find_library = lambda: folder / "kernels.so"
@@ -88,6 +96,7 @@ def main(folder):
     importlib.import_module("transformers.generation.utils")  # whose annotations name the real CUDAGraph
     gpu = install_fake_gpu()
     stand_ins.install(gpu)
+    torch.nn.functional.scaled_dot_product_attention = unmasked_attention
     results = {name: run_command(gpu, name, command) for name, command in commands.items()}
     (folder / "results.json").write_text(json.dumps(results))
 

@@ -204,6 +204,10 @@ class Family(ABC):
         sharded = 4 * self.vision.hidden_size + 2 * self.vision.intermediate_size
         return 4 * self.vision.hidden_size + sharded / ranks
 
+    def frozen_encoder_elements(self, layout: Layout) -> float:
+        """Return the most elements per patch that exist at once in an encoder's pass with no gradient."""
+        return 1.5 * self.encoder_layer_activation_elements(layout)
+
     def projector_activation_elements(self) -> float:
         """Return the activation elements that a trained projector saves per visual token and level."""
         return 4 * self.patches_per_token * self.vision.hidden_size

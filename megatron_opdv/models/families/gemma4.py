@@ -274,6 +274,10 @@ class Gemma4(gemma.Gemma):
             elements += 11 * hidden_size + 3 * mlp_width
         return elements
 
+    def frozen_encoder_elements(self, layout: Layout) -> float:
+        """Return the temporaries of the MLP and of one norm. With no gradient, the norms keep nothing."""
+        return 18 * self.vision.hidden_size + 4 * self.vision.intermediate_size
+
     @classmethod
     def small_model(cls, size: Size) -> tuple[Any, Any]:
         """Return a model that has the special parts of E2B, E4B and 31B all at once."""

@@ -94,6 +94,7 @@ class Activations:
             # The encoder's working memory is taken as one and a half of its layers' activations.
             encoder_pass = 1.5 * patches * self._saved_by_vision_layer()
             if not self._trains_encoder:
+                encoder_pass = patches * self._family.frozen_encoder_elements(self._layout)
                 encoder_pass -= saved  # a frozen encoder has ended before its pack saves anything
             transient = max(transient, encoder_pass)
 
