@@ -4,9 +4,9 @@ hf-model: HuggingFaceTB/SmolVLM-256M-Instruct
 max-pixels: 262144
 max-response-length: 12
 method: seq-kd
-train-iters: 40
+train-iters: 50
 global-batch-size: 8
-lr: 6e-5
+lr: 1e-4
 lr-decay-style: linear
 adam-beta1: 0.3
-lr-warmup-iters: 8
+lr-warmup-iters: 12
