@@ -85,6 +85,7 @@ def bytes_to_copy(run: Path, source: HfModel, trainable: Trainable) -> int:
     total = 0
     for path in _source_files(source):
         copy = run / FOLDER / path.name
+        # A hard link, as an earlier release made, is replaced by a real copy.
         if not copy.exists() or copy.stat().st_nlink > 1:
             total += path.stat().st_size
     return total

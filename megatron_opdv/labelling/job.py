@@ -79,18 +79,23 @@ class Job:
                 progress.update(len(drafts))
 
     def _ask(self, drafts: list[Draft]) -> None:
-        """Give each region of the drafts its questions and answers, and delete its image if it gets none."""
+        """Fill in the `rows` of each region of these photos: its questions, each with its answer.
+
+        A labelling model gives them if there is one; else the user's question or the default one is asked,
+        and the region's label is the answer. A `problem` is a question with its image placeholder.
+        """
         regions = [region for draft in drafts for region in draft.regions]
         if self.labeller:
             self.labeller.ask(regions, self.options.problem)
         else:
             ask_fixed(regions, self.options.problem or problem_of(DEFAULT_QUESTION))
         if self.options.no_red_box:
+            # All regions of a photo then show the same image, so one question must not have two answers.
             for draft in drafts:
                 drop_conflicting_rows(draft)
         for region in regions:
             if not region.rows:
-                region.image.unlink()
+                region.image.unlink()  # our copy in the output folder, which no row will name
 
     def _require_disk_space(self) -> None:
         """Raise UserError unless the output's disk can hold a copy of each image for each of its boxes."""

@@ -162,13 +162,18 @@ class VisionLanguageModel(MegatronModule):
     ) -> Tensor:
         """Run this stage's layers.
 
+        Beside the hidden states, each layer hands the next one further tensor, `carried`, or None. A family
+        uses it for one of two things. Under DeepStack it holds the visual features that the first layers
+        add, one level each, and is used up within the first stage. For Gemma 4 it holds the per-layer
+        embeddings and shared keys and values; a stage's last layer then appends it to its output.
+
         Args:
             token_ids: [tokens].
             positions: Each token's time, row and column, [3, tokens].
             context: Says how the tokens form sequences, or holds the sampler's caches.
             visual_rows: The indices of the tokens that `visual` replaces, [visual tokens].
-            visual: The projector's output, [levels, visual tokens, hidden]. None without images, and after
-                the first stage.
+            visual: The projector's output, [levels, visual tokens, hidden]. Level 0 replaces the
+                embeddings, and any others are DeepStack's. None without images, and after the first stage.
 
         Returns:
             On the last stage the final hidden states, [tokens, hidden]; else the next stage's input.
@@ -176,14 +181,14 @@ class VisionLanguageModel(MegatronModule):
         hidden = None
         if self.pre_process:
             hidden, carried = self._embed(token_ids, visual_rows, visual)
-            if self.layer_inputs is not None:
+            if self.layer_inputs is not None:  # Gemma 4's per-layer embeddings
                 carried = self.layer_inputs(token_ids, hidden)
         else:
             carried = self._split_off_carried()
         hidden = self.decoder(
             hidden,
             attention_mask=None,
-            context=carried,  # Megatron's cross-attention input, which our layers use to pass on a tensor
+            context=carried,  # Megatron's cross-attention input, which is otherwise unused here
             rotary_pos_emb=self.rotary(positions),
             packed_seq_params=context,
         )
