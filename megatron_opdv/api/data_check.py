@@ -36,6 +36,9 @@ def check_data(
 
     A view is the question and images that the student, or one of the teachers, sees.
 
+    It also raises if every row's teacher has the `sharp` view (the whole image at a higher resolution), and
+    that would show no more than the student's.
+
     Args:
         paths: Files, folders or patterns of rows.
         flags: The trainer's flags that the user gave. With `hf_model`, prompts' lengths are checked too.

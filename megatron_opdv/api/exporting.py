@@ -49,6 +49,7 @@ def export(load: str | os.PathLike[str], output: str | os.PathLike[str], **flags
     from megatron_opdv.run.decline import refuse_worse_model
 
     refuse_worse_model(options.load)
+    # The model card quotes the run's scores only if the export has the weights and limits that were scored.
     as_validated = options.weights == "student" and not options.source_image_limits
     export_checkpoint(
         options.load,

@@ -1,4 +1,9 @@
-"""`megatron_opdv.predict`, which `opdv predict` also runs."""
+"""`megatron_opdv.predict`, which `opdv predict` also runs.
+
+A model's "usage" is how it was asked in training: the question, the system prompt, the response length, and
+whether its images had a red box drawn on them. A "problem" is a question with its `<image>` placeholder. The
+"embedded" engine generates in this process.
+"""
 
 from __future__ import annotations
 
@@ -66,7 +71,12 @@ def predict(hf_model: ImagePath, images: ImagePath | Iterable[ImagePath], **flag
 def stream_predictions(
     hf_model: ImagePath, images: ImagePath | Iterable[ImagePath], **flags: Any
 ) -> Iterator[Record]:
-    """Like `predict`, but yield each result as soon as its batch is done."""
+    """Like `predict`, but yield each result as soon as its batch is done.
+
+    The question, the chat options and the pixel limits default to those of training. A run folder is first
+    exported to a temporary one. As this is a generator, nothing is checked until the first result is asked
+    for.
+    """
     given_box: str | Sequence[float] | None = flags.pop("box", None)
     box = None if given_box is None else parse_box(given_box)
     options = build_options(PredictOptions, {"hf_model": hf_model, **flags})
@@ -125,6 +135,9 @@ def _problem(options: PredictOptions, usage: Usage) -> str:
     """Return the question to ask: --prompt, or else that of training, with one `<image>` placeholder.
 
     If --prompt repeats training's question, the placeholder goes where training had it.
+
+    Raises UserError if there is no --prompt and training had no single question, or if --prompt has no text
+    or several placeholders.
     """
     if options.prompt is None:
         if usage.prompt and usage.prompt_is_shared:
@@ -143,7 +156,10 @@ def _problem(options: PredictOptions, usage: Usage) -> str:
 
 
 def _warn_of_other_marks(usage: Usage, box: Box | None, first: Picture) -> None:
-    """Warn if the model will see a red box that it was not trained with, or will miss one that it was."""
+    """Warn if the model will see a red box that it was not trained with, or will miss one that it was.
+
+    Only the `first` picture is searched for a red box that is already drawn.
+    """
     if box and usage.red_box is False:
         log.warning("warning: --box draws a red box, and this model's training images had none.")
     if not box and usage.red_box and not drawn_boxes(first.load()):
@@ -153,7 +169,10 @@ def _warn_of_other_marks(usage: Usage, box: Box | None, first: Picture) -> None:
 
 
 def _view(picture: Picture, problem: str, box: Box | None) -> View:
-    """Load a picture, draw the red `box` on it if there is one, and pair it with the question `problem`."""
+    """Load a picture, draw the red `box` on it if there is one, and pair it with the question `problem`.
+
+    An image that a processor would refuse as too small or too thin is padded with white.
+    """
     image = picture.load()
     if box:
         image = with_red_box(image, box, picture.where)

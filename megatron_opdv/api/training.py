@@ -59,7 +59,10 @@ def train(**flags: Any) -> TrainResult:
 
 
 def run_training(settings: Settings) -> None:
-    """Train under `settings` and write the run's report; or for a dry run, print the plan."""
+    """Train under `settings` and write the run's report; or for a dry run, print the plan.
+
+    Under torchrun, one rank's error ends every process (`ending_together`).
+    """
     from megatron_opdv.training import loop
 
     rank = int(os.environ.get("RANK", "0"))
@@ -99,7 +102,10 @@ def _dry_run(settings: Settings, rank: int) -> None:
 
 
 def _write_report(settings: Settings) -> None:
-    """Once a run stops, write report.html and store how it prompts its model. A failure only warns."""
+    """Once a run stops, write report.html and store how it prompts its model. A failure only warns.
+
+    It also writes the page of changed held-out answers. It does nothing if no step has recorded its rollouts.
+    """
     from megatron_opdv.inference.usage import store_usage
     from megatron_opdv.report import write_report
 

@@ -1,4 +1,9 @@
-"""`megatron_opdv.tune`, which `opdv tune` also runs."""
+"""`megatron_opdv.tune`, which `opdv tune` also runs.
+
+The "recipe" is the set of trainer flags that a tuning starts from. The "choices" are those flags after they
+are fitted to the rows and the machine, with the teacher's view. `given` is the user's own flags, which win
+over both.
+"""
 
 from __future__ import annotations
 
@@ -82,6 +87,7 @@ def run_tuning(options: TuneOptions, trainer_flags: Flags) -> TuneResult:
 
 
 def _check_request(options: TuneOptions, given: Flags) -> None:
+    """Raise UserError for a bad source, for --data-path or --save, or if torchrun started several ranks."""
     from megatron_opdv.tuning.rows import check_source
 
     check_source(options)
@@ -96,7 +102,11 @@ def _check_request(options: TuneOptions, given: Flags) -> None:
 
 
 def _prepare(options: TuneOptions, given: Flags) -> tuple[Settings, Choices]:
-    """Return the run's settings and the choices in them, which are made now or were stored."""
+    """Return the run's settings and the choices in them, which are made now or were stored.
+
+    It first makes the rows, if the source has none. A --recipe file is taken as it is. A run that has taken a
+    step keeps its choices. Otherwise they are made, and stored unless this is a dry run.
+    """
     from megatron_opdv.run.start import lock
     from megatron_opdv.tuning.choices import Choices, choices_of_begun_run, choose, has_begun
     from megatron_opdv.tuning.recipe import starting_flags
@@ -111,6 +121,7 @@ def _prepare(options: TuneOptions, given: Flags) -> tuple[Settings, Choices]:
 
     with lock(run):
         rows = data_flags(options, merge_flags(recipe, given))
+        # `merge_flags` drops switches that are False. `| given` puts them back, to turn off the recipe's.
         fixed = {"save": run} | merge_flags(rows, given) | given
         if options.recipe:
             choices = Choices(recipe)
@@ -124,7 +135,10 @@ def _prepare(options: TuneOptions, given: Flags) -> tuple[Settings, Choices]:
 
 
 def _finish(settings: Settings, choices: Choices) -> TuneResult:
-    """Write the result and its page, export the model, and say what it is worth."""
+    """Write the result and its page, export the model, and say what it is worth.
+
+    Raises RunError if no held-out row was scored both before and after training.
+    """
     from megatron_opdv.evaluation.before_after import compare_run, open_held_out
     from megatron_opdv.report import before_after
     from megatron_opdv.run.start import lock

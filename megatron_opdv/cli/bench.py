@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 from megatron_opdv.quiet import quiet_megatron
 
+# The "embedded sampler" is the in-process generation engine. Its "floor" is the time that reading the bytes
+# it needs would take at the memory's bandwidth.
 BENCHMARKS = {
     "step": "a training step, beside a plain transformers implementation",
     "save": "how long a save holds training up, with and without --async-save",

@@ -20,7 +20,10 @@ _MAX_DEFAULT_WORKERS = 16
 
 
 def main(argv: Sequence[str]) -> None:
-    """Run the sub-command of `opdv data` that `argv` names."""
+    """Run the sub-command of `opdv data` that `argv` names.
+
+    An OSError is reported as a UserError that names the file.
+    """
     args = _parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII terminal cannot print every column name
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -100,7 +103,10 @@ def _fetch(args: argparse.Namespace) -> None:
 
 
 def _check(args: argparse.Namespace) -> None:
-    """Run `opdv data check`, with those of the trainer's flags that the user gave."""
+    """Run `opdv data check`, with those of the trainer's flags that the user gave.
+
+    Raises UserError if a flag that only affects prompts' lengths comes without --hf-model.
+    """
     from megatron_opdv.api.data_check import check_data
 
     trainer_flags = flags_of(Settings)

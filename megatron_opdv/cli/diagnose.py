@@ -1,4 +1,7 @@
-"""`opdv diagnose`: before training, measure whether the crops carry signal."""
+"""`opdv diagnose`: before training, measure whether the crops carry signal.
+
+That is, whether the model answers better on a zoomed crop than on the whole image, and so could teach itself.
+"""
 
 import argparse
 from collections.abc import Sequence

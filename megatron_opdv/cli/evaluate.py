@@ -1,4 +1,7 @@
-"""`opdv eval`: score models on benchmarks, or on data files."""
+"""`opdv eval`: score models on benchmarks, or on data files.
+
+A response is "unread" if the scoring rule finds no single clear answer in it.
+"""
 
 import argparse
 from collections.abc import Sequence

@@ -31,6 +31,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
+    """Return the parser of tune's own flags. Those that it leaves over are the trainer's."""
     parser = argparse.ArgumentParser(
         prog="opdv tune",
         usage="%(prog)s SOURCE --output DIR [--prompt TEXT] [trainer flags]",
@@ -45,7 +46,10 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _keep_freed_memory() -> None:
-    """Stop glibc from handing each large tensor back to the kernel, which costs a CPU a tenth of its time."""
+    """Stop glibc from handing each large tensor back to the kernel, which costs a CPU a tenth of its time.
+
+    Blocks of under 32 MiB then come from the heap and not from `mmap`, and the heap keeps up to 1 GiB free.
+    """
     with suppress(AttributeError):  # another C library
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 2**25)

@@ -18,7 +18,10 @@ _SERVER_FLAGS = ("rollout_url", "colocate_rollouts")
 
 
 def check_combination(settings: Settings) -> None:
-    """Raise UserError if two flags contradict each other, or if one would have no effect."""
+    """Raise UserError if two flags contradict each other, or if one would have no effect.
+
+    It also raises if --load-in-4bit or --wandb-project lacks its package.
+    """
     given = settings.given
     if settings.split is not None:
         split_shares(settings.split)
@@ -61,7 +64,7 @@ def _flags_that_the_method_ignores(settings: Settings) -> dict[str, str]:
     if not method.has_teacher:
         names.add("teacher_hf_model")
     if method.teacher_responds:
-        # The teacher responds once, greedily, in the embedded sampler and in the student's own modules.
+        # The teacher responds once, greedily, in the in-process engine and in the student's own modules.
         names |= rollout_flags - {"replay_rollouts"}
         names |= {*_SERVER_FLAGS, "teacher_hf_model"}
     if not method.samples:

@@ -25,6 +25,7 @@ def dependent_defaults(given: Mapping[str, Any], declared: Mapping[str, Any]) ->
         defaults["lr"] = ADAPTER_LR_FACTOR * defaults.get("lr", declared["lr"])
     if given.get("student_view") == "degrade":
         defaults["positive_view"] = "original"  # the teacher sees the clean image, so rows need no box
+    # A user who sets the interval keeps every checkpoint. At the default one, they would fill the disk.
     if "save_interval" not in given:
         defaults.setdefault("keep_checkpoints", 2)
     if "feature_cache_mb" not in given and _gains_from_feature_cache(given):

@@ -36,6 +36,9 @@ class ConfigEntry(NamedTuple):
 def read_entries(path: Path, switches: Collection[str]) -> Iterator[ConfigEntry]:
     """Yield the keys of a config file that have a value.
 
+    Raises UserError, with the line, for a key that is repeated, for `config` or `help`, and for a nested
+    value.
+
     Args:
         path: A YAML file with one flag a line.
         switches: The flags that take no value on the command line, with their dashes.
@@ -62,6 +65,7 @@ def read_entries(path: Path, switches: Collection[str]) -> Iterator[ConfigEntry]
 
 def flag_words(flag: str, values: list[str]) -> list[str]:
     """Spell a flag and its values as command-line words. A single value may start with a dash."""
+    # After "=", argparse does not take a value that starts with a dash for another flag.
     if len(values) == 1:
         return [f"{flag}={values[0]}"]
     return [flag, *values]
@@ -115,7 +119,11 @@ def _is_path(name: str, value: Any) -> bool:
 
 
 def _read_mapping(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
-    """Return the top-level key and value nodes of a YAML file."""
+    """Return the top-level key and value nodes of a YAML file.
+
+    An empty file has none. Raises UserError if it cannot be read, is over MAX_BYTES, or is not a YAML
+    mapping.
+    """
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)

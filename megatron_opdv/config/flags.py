@@ -62,7 +62,10 @@ class Flag:
 
     @property
     def value_type(self) -> type:
-        """The type of the value, or of each item where the flag takes several."""
+        """The type of the value, or of each item where the flag takes several.
+
+        It is the first of _TYPES_BY_NAME whose name occurs in the annotation's text, and else `str`.
+        """
         for type_name, value_type in _TYPES_BY_NAME.items():
             if type_name in self.annotation:
                 return value_type

@@ -1,4 +1,7 @@
-"""How a model is spread over processes, and in which precision and with which kernels it runs."""
+"""How a model is spread over processes, and in which precision and with which kernels it runs.
+
+A pack is a packed micro-batch.
+"""
 
 from __future__ import annotations
 
@@ -100,6 +103,7 @@ class Layout:
         counts[-1] = self.decoder_last_pipeline_num_layers
         unsized_stages = counts.count(None)
         unassigned_layers = layers - sum(count or 0 for count in counts)
+        # These add up to `unassigned_layers`, differ by at most one, and have the larger ones last.
         even_counts = ((unassigned_layers + index) // unsized_stages for index in range(unsized_stages))
 
         stages = []
@@ -114,6 +118,9 @@ class Layout:
 
 def layout_of(given: Mapping[str, Any], has_engine: bool) -> Layout:
     """Build a layout from the flags that the user gave.
+
+    Raises UserError for a value that is out of range, an unsupported --recompute-modules, or a
+    --transformer-impl that cannot run.
 
     Args:
         given: Flags by name. Those that are not the layout's are ignored.

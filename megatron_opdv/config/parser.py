@@ -1,4 +1,7 @@
-"""Reads the trainer's flags from a command line or from Python keywords, and from the --config files."""
+"""Reads the trainer's flags from a command line or from Python keywords, and from the --config files.
+
+A "switch" is a flag that takes no value.
+"""
 
 from __future__ import annotations
 
@@ -77,6 +80,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
     """Return the flags of one YAML file. A mistake is reported with its line."""
     flags: dict[str, Any] = {}
     for entry in read_entries(path.expanduser(), _switches()):
+        # A switch that is turned off is kept as False, so that it overrides an earlier file's.
         if not entry.words:
             flags[entry.flag.removeprefix("--").replace("-", "_")] = False
             continue
@@ -100,6 +104,10 @@ def with_config_files(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _merge(*levels: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge sets of flags, of which the later ones win, and keep the switches that are False.
+
+    A level that has one of two _ALTERNATIVES removes both from the levels before it.
+    """
     merged: dict[str, Any] = {}
     for level in levels:
         for alternatives in _ALTERNATIVES:
@@ -110,7 +118,10 @@ def _merge(*levels: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _parse_keyword(name: str, value: Any) -> dict[str, Any]:
-    """Parse one Python keyword as if it were on the command line, and return the flags that it gives."""
+    """Parse one Python keyword as if it were on the command line, and return the flags that it gives.
+
+    Raises UserError if a switch gets anything but a bool, or a flag that takes a value gets a bool.
+    """
     flag = dashed(name)
     if flag in _switches():
         if not isinstance(value, bool):
@@ -145,6 +156,7 @@ def _switches() -> frozenset[str]:
 
 @cache
 def _megatron_parser() -> argparse.ArgumentParser:
+    """Return a parser with all of Megatron's flags. Ours borrows some, and recognises the rest by it."""
     from megatron.training.arguments import add_megatron_arguments  # this loads torch
 
     return add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False))

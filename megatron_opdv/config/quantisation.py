@@ -21,7 +21,11 @@ class QuantisationSettings:
 
 
 def check_four_bit_flags(server_flags: Collection[str]) -> None:
-    """Raise UserError if --load-in-4bit lacks its package, or if any `server_flags` came with it."""
+    """Raise UserError if --load-in-4bit lacks its package, or if any `server_flags` came with it.
+
+    The caller has seen that --load-in-4bit is set. `server_flags` names the given flags that ask for vLLM
+    servers.
+    """
     if server_flags:
         raise UserError(
             f"--load-in-4bit does not work with {dashed(min(server_flags))}: the servers would draw from "

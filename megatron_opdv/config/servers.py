@@ -1,4 +1,8 @@
-"""The flags that say how to reach vLLM servers."""
+"""The flags that say how to reach vLLM servers.
+
+A "push" sends the student's new weights to the servers. A "colocated" server is one that the trainer starts
+on its own GPUs.
+"""
 
 from __future__ import annotations
 
@@ -67,6 +71,8 @@ def add_server_arguments(parser: Any) -> None:
 def server_options(given: Mapping[str, Any]) -> ServerOptions | None:
     """Build validated server options from the flags that the user gave.
 
+    Raises UserError for a bad or repeated address, an unknown --weight-push, or a flag that has no effect.
+
     Returns:
         None if no servers are used. With --colocate-rollouts, `urls` is empty until the servers start.
     """
@@ -92,7 +98,10 @@ def server_options(given: Mapping[str, Any]) -> ServerOptions | None:
 
 
 def _colocated_values(values: dict[str, Any]) -> dict[str, Any]:
-    """Return the field values with the defaults of servers that share the trainer's GPUs."""
+    """Return the field values with the defaults of servers that share the trainer's GPUs.
+
+    Their weights go by disk. Raises UserError for --rollout-url or --weight-push nccl.
+    """
     if "urls" in values:
         raise UserError("--rollout-url does not go with --colocate-rollouts; remove one.")
     push = values.get("push", "auto")  # how new weights reach the servers
@@ -106,7 +115,10 @@ def _colocated_values(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _base_url(text: str) -> str:
-    """Normalise a server's address, which may lack its scheme, or end in a slash or /v1."""
+    """Normalise a server's address, which may lack its scheme, or end in a slash or /v1.
+
+    Raises UserError if it has a password or a query, or is not one http or https address.
+    """
     if "@" in text or "?" in text:  # not echoed, as it may hold a secret
         raise UserError(f"--rollout-url takes no password or query: put the key in {API_KEY_VARIABLE}")
     url = text.strip()

@@ -106,7 +106,12 @@ def add_trainer_flags(parser: Any, *names: str) -> None:
 
 
 def _resolve(given: dict[str, Any]) -> dict[str, Any]:
-    """Return the value of every field of `Settings`, from the flags that the user gave."""
+    """Return the value of every field of `Settings`, from the flags that the user gave.
+
+    A given value wins over a default that depends on other flags, and that over the declared default. It also
+    runs the --plugin files, as they may register the method or a view. Raises UserError for a flag that is
+    unknown, missing or out of range.
+    """
     known_names = []
     for settings_class in (Settings, Layout, ServerOptions):
         known_names += [declared.name for declared in flags_of(settings_class).values()]

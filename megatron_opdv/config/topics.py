@@ -1,4 +1,8 @@
-"""The trainer's flags, a class for each topic. Each field declares the flag of its name."""
+"""The trainer's flags, a class for each topic. Each field declares the flag of its name.
+
+A view is the text and images that a model is shown. A pack is a packed micro-batch, and a group is one prompt
+with its responses. The "embedded engine" generates in the trainer's own process.
+"""
 
 from __future__ import annotations
 
@@ -75,6 +79,8 @@ class ChatOptions:
 
 def split_shares(text: str) -> tuple[float, float, float]:
     """Parse Megatron's --split, such as "95,5" or "90,5,5".
+
+    Raises UserError unless there are two or three numbers, of which the first is above 0.
 
     Returns:
         The shares of the rows for training, for validation and for neither. They sum to 1.

@@ -1,7 +1,9 @@
 """Context parallelism, as in Ulysses.
 
-Each rank holds an equal, contiguous shard of a row's tokens. Before an attention or recurrent layer, ranks
+Each rank holds an equal, contiguous shard of a packed sequence. Before an attention or recurrent layer, ranks
 exchange their token shards for shards of the heads, so that the layer sees whole segments.
+
+A segment is one prompt or one response within that sequence.
 """
 
 import math
@@ -81,7 +83,10 @@ class ContextParallel:
         return tensor_parallel.all_to_all(self.group, self._split_heads(x, served)).flatten(0, 1)
 
     def to_tokens(self, x: Tensor, heads: int) -> Tensor:
-        """Exchange [all tokens, local heads, ...] for [local tokens, `heads`, ...]: undo `to_heads`."""
+        """Exchange [all tokens, local heads, ...] for [local tokens, `heads`, ...]: undo `to_heads`.
+
+        The heads of zeros that `to_heads` added as padding are cut off.
+        """
         if not self.group:
             return x
         by_rank = tensor_parallel.all_to_all(self.group, x.unflatten(0, (self.size, -1)))

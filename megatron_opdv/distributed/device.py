@@ -74,7 +74,10 @@ def _prepare_cpu() -> torch.device:
 
 
 def _torch_for_cpu() -> ModuleType:
-    """A copy of the `torch` module whose CUDA devices and streams are the CPU's."""
+    """A copy of the `torch` module whose CUDA devices and streams are the CPU's.
+
+    On a processor with AVX-512 its `matmul` is `_onednn_matmul`, unless OPDV_ONEDNN is 0.
+    """
     cuda = _overlay(
         torch.cuda,
         current_device=lambda: "cpu",
@@ -131,7 +134,10 @@ def _onednn_matmul(x: Tensor, y: Tensor, **options: Any) -> Tensor:
     PyTorch's own leaves AVX-512 unused on AMD's processors.
     """
     is_large = y.dim() == 2 and x.numel() * y.shape[1] >= _ONEDNN_MIN_MULTIPLICATIONS
+    # A linear layer passes the transpose of its weight as `y`.
     is_large_linear = is_large and y.T.is_contiguous()
+    # The oneDNN operator has no backward pass. Megatron's linear layer multiplies inside an autograd
+    # function, where gradients are off.
     if is_large_linear and x.dtype == torch.float32 and not options and not torch.is_grad_enabled():
         # The last four arguments mean no bias and no fused activation.
         return torch.ops.mkldnn._linear_pointwise(x, y.T, None, "none", [], "")

@@ -1,4 +1,7 @@
-"""This process's group in each kind of parallelism."""
+"""This process's group in each kind of parallelism.
+
+A pack is a packed micro-batch.
+"""
 
 from __future__ import annotations
 

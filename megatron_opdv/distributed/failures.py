@@ -23,7 +23,10 @@ _EXIT_STATUS = "opdv/exit"
 
 
 def follow_launcher() -> None:
-    """Exit when torchrun dies. Its workers would otherwise outlive it and keep the run folder locked."""
+    """Exit when torchrun dies. Its workers would otherwise outlive it and keep the run folder locked.
+
+    It starts a thread that watches the parent's process id. Outside torchrun it does nothing.
+    """
     launcher = os.getppid()
 
     def watch() -> None:
@@ -64,7 +67,11 @@ def explaining_out_of_memory() -> Iterator[None]:
 
 
 def show_once(error: Exception) -> int:
-    """Show the error of the first rank to fail, as the others' follow from it. Return the exit status."""
+    """Show the error of the first rank to fail, as the others' follow from it. Return the exit status.
+
+    A rank that is not the first to fail prints nothing. One that expects rank 0 to show the same error waits
+    first, and shows it only if no other rank has by then.
+    """
     if isinstance(error, OpdvError):
         status = error.exit_status
         text = f"error: {error}"

@@ -13,6 +13,8 @@ def host_copy(tensor: Tensor, device: torch.device) -> Tensor:
     """Return the tensor in host memory, pinned if `device` is a GPU, which can then read it by itself.
 
     A copy from the GPU is asynchronous, so the host must not read the result: only upload it again.
+
+    If no more memory can be pinned, it warns once and makes an ordinary copy.
     """
     if device.type != "cuda":
         return tensor

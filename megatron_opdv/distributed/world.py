@@ -20,7 +20,11 @@ from megatron_opdv.errors import OpdvError, RunError, UserError
 
 
 def join_processes(timeout: timedelta) -> torch.device:
-    """Join the processes that torchrun started, or be the only one. Return this process's device."""
+    """Join the processes that torchrun started, or be the only one. Return this process's device.
+
+    If they have joined already, it only selects the device. Raises UserError if the node has more processes
+    than GPUs.
+    """
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     gpus = torch.cuda.device_count()
     if torch.cuda.is_available() and local_ranks > gpus:

@@ -1,4 +1,7 @@
-"""The files that tell an export's user how to ask it: its usage, and its model card."""
+"""The files that tell an export's user how to ask it: its usage, and its model card.
+
+The usage is a JSON file with training's question, system prompt and response length.
+"""
 
 from pathlib import Path
 
@@ -24,6 +27,7 @@ def write_notes(folder: Path, checkpoint: Checkpoint, limits: ImageLimits, *, as
         return
     run_usage = usage.usage_of_run(run)
     USAGE.write(folder / usage.FILE, run_usage.as_record())
+    # An export of adapters alone has no config.json, and has a README.md already.
     if not (folder / "config.json").exists():
         return
 

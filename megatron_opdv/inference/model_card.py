@@ -1,4 +1,8 @@
-"""The README.md of an exported model: how it was trained, what it scored, and how to ask it."""
+"""The README.md of an exported model: how it was trained, what it scored, and how to ask it.
+
+A `Usage` is how the run asked its model: the question, the system prompt, and whether images had a red box
+drawn on them.
+"""
 
 import json
 import re
@@ -154,6 +158,10 @@ def _metadata(base_model: str) -> str:
 
 
 def _results(scores: BeforeAfter, in_4bit: bool) -> str:
+    """Return the card's Results section: the held-out scores before and after training, with caveats.
+
+    `in_4bit` is whether the run trained adapters on 4-bit weights.
+    """
     if not scores.scores:
         return "These weights were not scored on held-out rows under these pixel limits."
     lines = [f"- {score}" for score in scores.scores]
@@ -165,6 +173,7 @@ def _results(scores: BeforeAfter, in_4bit: bool) -> str:
 
 
 def _prompt(usage: Usage) -> str:
+    """Return the card's Prompt section: training's question, whether all rows asked it, any system prompt."""
     if usage.prompt is None:
         paragraphs = ["The training rows' questions are not known, or had several images or turns."]
     elif usage.prompt_is_shared:
@@ -181,6 +190,7 @@ def _prompt(usage: Usage) -> str:
 
 
 def _images(usage: Usage, limits: ImageLimits) -> str:
+    """Return the card's Images section: the export's pixel limits, and whether to draw a red box."""
     lines = []
     if limits.max_pixels:
         lines.append(f"- An image has at most {limits.max_pixels} pixels. The processor here scales it.")

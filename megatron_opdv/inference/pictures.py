@@ -60,7 +60,10 @@ def find_pictures(names: Iterable[ImagePath]) -> list[Picture]:
 
 
 def parse_box(box: str | Sequence[float]) -> Box:
-    """Return --box as four numbers. It may be the text "X1,Y1,X2,Y2"."""
+    """Return --box as four numbers. It may be the text "X1,Y1,X2,Y2".
+
+    Raises UserError unless they are finite, with X1 < X2 and Y1 < Y2.
+    """
     mistake = UserError(f"--box must be X1,Y1,X2,Y2 in pixels, with X1 < X2 and Y1 < Y2; not {box!r}.")
     try:
         x1, y1, x2, y2 = map(float, box.split(",") if isinstance(box, str) else box)
@@ -83,7 +86,10 @@ def with_red_box(image: Image.Image, box: Box, where: str) -> Image.Image:
 
 
 def _files_of(name: str) -> list[str]:
-    """Return the name itself or, for a folder, those of the images and PDFs in it and below it."""
+    """Return the name itself or, for a folder, those of the images and PDFs in it and below it.
+
+    Hidden files and folders are skipped. Raises UserError if a folder has no image or PDF.
+    """
     folder = Path(name).expanduser()
     if not folder.is_dir():
         return [name]
@@ -98,6 +104,7 @@ def _files_of(name: str) -> list[str]:
 
 
 def _pictures_in(name: str) -> list[Picture]:
+    """Return the one picture of an image file, or one for each page of a PDF. No pixels are decoded yet."""
     path = Path(name).expanduser()
     if not _is_pdf(path):
         image_size(path)  # raises if the file is missing or is no image

@@ -1,4 +1,8 @@
-"""How a model was asked in training, and so how to ask it now. Runs and exports keep this in one file."""
+"""How a model was asked in training, and so how to ask it now. Runs and exports keep this in one file.
+
+The "image mark" is the `<image>` placeholder in a question, and `row.problem` is that question. A "red box"
+is an outline drawn on an image, to show which region the question is about.
+"""
 
 from collections import Counter
 from contextlib import suppress
@@ -68,6 +72,11 @@ def store_usage(run: Path) -> None:
 
 
 def _describe(run: Path) -> Usage:
+    """Work out a run's `Usage` from its stored settings and a sample of its training file's rows.
+
+    The prompt is the commonest pair of system prompt and question, among rows with one image and no earlier
+    turn but a system one. If the rows are gone, only what the settings say is known.
+    """
     config = read_run_config(run)
     defaults = {name: flag.default for name, flag in flags_of(DataSettings).items()}
     settings = defaults | config.get("settings", {})
@@ -85,6 +94,7 @@ def _describe(run: Path) -> Usage:
         system_prompt, prompt = max(questions, key=lambda question: questions[question])
     return Usage(
         prompt=prompt,
+        # There is one question, and every row counted towards it.
         prompt_is_shared=list(questions.values()) == [len(rows)],
         system_prompt=system_prompt,
         enable_thinking=settings["enable_thinking"],

@@ -1,6 +1,9 @@
 """What a method decides: which views the teacher sees, and how scores become token weights and a loss.
 
 The settings consult the methods before torch loads, so this package imports torch only inside functions.
+
+A view is the text and images that a model is shown. The positive view shows the teacher more than the student
+sees, such as a zoomed crop. The teacher's "first glance" is its own greedy answer on its first view.
 """
 
 from __future__ import annotations

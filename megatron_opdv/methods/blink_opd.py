@@ -1,4 +1,8 @@
-"""BlinkOPD: the target is the teacher on its positive view, moved away from what it says with eyes closed."""
+"""BlinkOPD: the target is the teacher on its positive view, moved away from what it says with eyes closed.
+
+"Eyes open" is the positive view, such as a zoomed crop, and "eyes closed" is the same prompt with its visual
+tokens dropped. The teacher's "first glance" is its own greedy answer with eyes open.
+"""
 
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -28,12 +32,17 @@ class BlinkOpd(VisionOpd):
     def teacher_views(self, sample: Sample, step: int) -> list[View]:
         """Return the positive view, and the same with every visual token left out."""
         (eyes_open,) = super().teacher_views(sample, step)
+        # With no image to drop, both views are the same, and the contrast cancels.
         if not eyes_open.images:
             return [eyes_open, eyes_open]
         return [eyes_open, replace(eyes_open, drop_fraction=1.0)]
 
     def view_coefficients(self, scores: Scores) -> list[list[float]]:
-        """Return each response's coefficients: 1 + gain for the view with images, -gain for that without."""
+        """Return each response's coefficients: 1 + gain for the view with images, -gain for that without.
+
+        The gain is --contrast-gain, times --first-glance-gain if the response disagrees with the teacher's
+        own answer. If no glance was taken, every response counts as agreeing.
+        """
         agreements = scores.agrees_with_glance or [True] * len(scores.lengths)
         coefficients = []
         for agrees in agreements:

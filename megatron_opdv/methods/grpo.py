@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
     from megatron_opdv.loss import HeadOutput
 
+# PPO's ratio is clipped to [1 - CLIP_BELOW, 1 + CLIP_ABOVE]. The wider upper side is DAPO's "clip-higher".
 CLIP_BELOW = 0.2
 CLIP_ABOVE = 0.28
 

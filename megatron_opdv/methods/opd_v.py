@@ -1,4 +1,9 @@
-"""OPD-V: learn from the Positive Teacher where it likes a token better than the Negative Teacher does."""
+"""OPD-V: learn from the Positive Teacher where it likes a token better than the Negative Teacher does.
+
+Both are one model on different views. The positive view shows more than the student sees, such as a zoomed
+crop. The negative view is by default that image with a part masked. A token's margin is its log-probability
+on the first less that on the second.
+"""
 
 from __future__ import annotations
 

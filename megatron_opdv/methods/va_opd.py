@@ -1,4 +1,7 @@
-"""VA-OPD: reverse KL, weighted towards the responses and tokens that need the image's detail."""
+"""VA-OPD: reverse KL, weighted towards the responses and tokens that need the image's detail.
+
+The positive view is the text and images that the teacher is shown: by default, the student's own.
+"""
 
 from __future__ import annotations
 
@@ -32,6 +35,8 @@ class VaOpd(Method):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
+        # With either flag, the teacher may see more pixels, or be loaded with other weights than the
+        # student's.
         teacher_may_differ = settings.teacher_max_pixels or settings.load
         if settings.positive_view == "original" and not teacher_may_differ:
             log.warning(
@@ -66,7 +71,10 @@ class VaOpd(Method):
 
 
 def _weights_by_rank(advantage: Tensor) -> Tensor:
-    """Return token weights [length] with mean 1, half of whose sum goes to the most advantaged tokens."""
+    """Return token weights [length] with mean 1, half of whose sum goes to the most advantaged tokens.
+
+    Those are the top one in TOP_ONE_IN. A response of one token has no others, and gets the weight 1.
+    """
     length = len(advantage)
     top_count = math.ceil(length / TOP_ONE_IN)
     if length == top_count:

@@ -1,4 +1,7 @@
-"""Vision-OPD: the Positive Teacher alone, on every token."""
+"""Vision-OPD: the Positive Teacher alone, on every token.
+
+That is the teacher on its positive view, which shows more than the student sees, such as a zoomed crop.
+"""
 
 from megatron_opdv.data.types import View
 from megatron_opdv.data.views import Sample, positive_view

@@ -1,4 +1,8 @@
-"""Saves and loads the state of optimizer and teacher. With --async-save, a thread writes a copy of it."""
+"""Saves and loads the state of optimizer and teacher. With --async-save, a thread writes a copy of it.
+
+A state maps each kind of tensor ("student", "teacher", and Adam's two moments) to one tensor for each shard.
+A shard is this rank's part of a trained parameter's float32 values.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -25,7 +29,11 @@ log = logging.getLogger(__name__)
 
 
 def manifest_of(plan: Plan) -> Record:
-    """Return the entries that the manifests of all of a run's checkpoints have in common."""
+    """Return the entries that the manifests of all of a run's checkpoints have in common.
+
+    They are what a resume must not change (`identity`), the rows that the order of training skips
+    (`left_out`), the pixel limits, and any adapters' settings.
+    """
     manifest = {
         "identity": plan.identity,
         "left_out": plan.data.schedule.left_out,
@@ -71,6 +79,9 @@ class Checkpointer:
 
         With --async-save it returns once the state is copied to host memory.
 
+        It first waits for the previous background save. Step 0 holds only the student, and is always written
+        before this returns.
+
         Args:
             best: The step that --keep-best-checkpoint keeps, if any.
         """
@@ -104,7 +115,10 @@ class Checkpointer:
             background_save.result()
 
     def load(self, checkpoint: Checkpoint) -> None:
-        """Set the student's weights, the optimizer's state and the teacher's from a checkpoint."""
+        """Set the student's weights, the optimizer's state and the teacher's from a checkpoint.
+
+        Only the kinds that the checkpoint has are read. One of step 0, for example, has only the student.
+        """
         log.info("%s from %s.", "Resuming" if checkpoint.step else "Starting", checkpoint.path)
         state = {kind: tensors for kind, tensors in self._state_dict().items() if kind in checkpoint.kinds}
         store.load(checkpoint.path, self._blocks(state, self._optimizer.shards))

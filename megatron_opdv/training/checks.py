@@ -1,6 +1,9 @@
 """Scores the student on the held-out rows and on the probe, and knows its best step and any decline.
 
 The probe is a few training rows, answered again at intervals, to show a model that is getting worse.
+
+A row that has no answer is scored by agreement with its reference: what the starting model said when it was
+shown more detail, such as a crop. A "start" is one launch of the run, which may have been resumed.
 """
 
 from functools import partial
@@ -80,7 +83,11 @@ class AccuracyChecks:
         return max(sorted(candidates), key=lambda step: self._scores[step], default=None)
 
     def lacks_step_zero(self) -> bool:
-        """Whether the starting model must be scored again, as after the held-out rows have changed."""
+        """Whether the starting model must be scored again, as after the held-out rows have changed.
+
+        That is so if the probe's first answers, step 0's held-out score, or the checkpoint of step 0 that
+        --keep-best-checkpoint needs is missing.
+        """
         return self._lacks_probe() or self._lacks_validation(0) or self.lacks_checkpoint(0)
 
     def lacks_checkpoint(self, step: int) -> bool:
@@ -101,7 +108,11 @@ class AccuracyChecks:
             self._write_probe(step, records)
 
     def score_resumed(self, step: int) -> None:
-        """Score the checkpoint that a run resumes from, if that is due and was not done."""
+        """Score the checkpoint that a run resumes from, if that is due and was not done.
+
+        It is due at a validation step, or if the present held-out rows have no score at all. The scores are
+        added to that step's metrics. The probe is not run.
+        """
         is_due = self._validates_at(step) or self._held_out_never_scored
         if is_due and self._lacks_validation(step):
             scores = self._validate(step)
@@ -198,4 +209,5 @@ def _ranking_score(validation: list[Record]) -> float:
 
 
 def _references_of(probe_records: list[Record]) -> _References:
+    """Return, by row index, the text that a probe row's responses are compared with, or None."""
     return {record["row"]: record["reference"] for record in probe_records}

@@ -1,4 +1,8 @@
-"""The teacher that is an exponential moving average of the student."""
+"""The teacher that is an exponential moving average of the student.
+
+A shard is this rank's part of a trained parameter's float32 values. A group is one row's prompt, its
+responses, and its views: the texts and images on which the teacher scores them.
+"""
 
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -44,17 +48,19 @@ class EmaTeacher:
         self._shards = student.optimizer.shards
         self._all_gathers: list[Any] = []  # those in flight
         # For each shard: the whole parameter in the model's dtype, and this rank's part of it in float32.
+        # `to(shard.master)` takes the master's dtype and device, so offloading moves the average too.
         self._weights, self._buffers = self._allocate()
         self._average = [
             shard.slice_of(weight).to(shard.master)
             for shard, weight in zip(self._shards, self._weights, strict=True)
         ]
-        self.loaded(kinds=())
+        self.loaded(kinds=())  # start as a copy of the student
         with self.in_model():
             self.head_weight = self.model.head_weight.detach() if self.model.post_process else None
 
     def score(self, groups: list[Group], distilled_views: int) -> Scored:
         """Score each group's responses after each view. The first `distilled_views` keep hidden states."""
+        # `holding_adapters` fuses each layer's LoRA matrices once for all the passes.
         with self.in_model(), torch.no_grad(), holding_adapters(self.model):
             return score_views(self.model, groups, distilled_views, self._settings, self.vision, self._meter)
 
@@ -104,7 +110,10 @@ class EmaTeacher:
             shard.parameter.data = weight
 
     def _write_weights(self) -> None:
-        """Cast this rank's float32 average into the teacher's weights, and all-gather the other ranks'."""
+        """Cast this rank's float32 average into the teacher's weights, and all-gather the other ranks'.
+
+        With --overlap-param-gather it returns before they have arrived; `_wait` waits for them.
+        """
         self._updates = self._optimizer.updates  # the student's updates that the average includes
         write_shards(self._shards, self._average, self._weights)
         for group, buckets in self._buffers:

@@ -1,4 +1,8 @@
-"""Counts the floating-point operations of a step, for its model FLOPs utilisation."""
+"""Counts the floating-point operations of a step, for its model FLOPs utilisation.
+
+A pack is a packed micro-batch. `model.flops.passes` is the cost of a forward and a backward pass together, in
+units of the forward one.
+"""
 
 from collections.abc import Sequence
 
@@ -33,6 +37,7 @@ class FlopCounter:
         for pack in packs:
             if pack.jobs:
                 self._flops += model.flops.decoder(pack.segments, trains)
+            # A teacher's head runs on every response token.
             if not trains:
                 self._flops += model.flops.head(len(pack.labels))
 

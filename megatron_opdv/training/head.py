@@ -1,4 +1,8 @@
-"""The student's output head over one pack, as a method's `loss` gets it."""
+"""The student's output head over one pack, as a method's `loss` gets it.
+
+A pack is a packed micro-batch of groups, and a group is one prompt with its responses. A view is one prompt
+on which the teacher scored those responses.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -36,13 +40,20 @@ class PackHead:
     options: dict[str, Any]
 
     def distill(self, top_k: int, alpha: float) -> HeadOutput:
-        """Return the weighted top-k divergence from the teacher's target."""
+        """Return the weighted top-k divergence from the teacher's target.
+
+        `top_k` of the student's likeliest tokens are compared one by one. `alpha` is the teacher's share of
+        the Jensen-Shannon mixture. Raises UserError if there is no teacher, or some group has no teacher's
+        states.
+        """
         hidden = [target.teacher_hidden for target in self.targets if target.teacher_hidden is not None]
         lse = [target.teacher_lse for target in self.targets if target.teacher_lse is not None]
         if self.teacher_weight is None or len(hidden) != len(self.targets):
             raise UserError("a method that distils must have a teacher, and give it a view of every row.")
         hidden = [states.to(self.hidden.device, non_blocking=True) for states in hidden]
         coefficients = None
+        # A teacher that caps its logits keeps each view's states apart, and the loss mixes their logits. All
+        # groups are then given the shape [response tokens, views, hidden].
         if any(target.teacher_coefficients is not None for target in self.targets):
             hidden = [states.view(len(states), -1, states.shape[-1]) for states in hidden]
             coefficients = torch.cat([self._coefficients_of(target) for target in self.targets])

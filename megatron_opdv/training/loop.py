@@ -1,4 +1,9 @@
-"""The training loop. Start reading at `Trainer.step`."""
+"""The training loop. Start reading at `Trainer.step`.
+
+The "sampler" or "engine" draws responses: vLLM servers, or the embedded engine, which decodes in this process
+with the student's own modules. The teacher's "glances" are its own greedy answers, which BlinkOPD compares
+with the student's. A pack is a packed micro-batch.
+"""
 
 import logging
 from collections.abc import Callable
@@ -54,6 +59,9 @@ def train(
 
     Every rank calls this. A process may call it again, with any model and layout, and from any thread; but
     only one run at a time, as Megatron's process groups are global. Signal handlers are left as they were.
+
+    A run that already has all its steps only says so. Under --positive-view search, each row's crop is found
+    first (`search_crops`).
 
     Args:
         cache: The frozen encoder's features, for runs of one model in one process to share.
@@ -128,7 +136,12 @@ class Trainer:
         self._load_start(engine)
 
     def step(self, step: int) -> None:
-        """Draw responses, have the teacher score them, update the student, and record the step."""
+        """Draw responses, have the teacher score them, update the student, and record the step.
+
+        After the update, a moving-average teacher follows the student, and the engine gets the new weights.
+        The held-out rows and a few training rows are scored if that is due. It raises RunError if the
+        engine's log-probabilities were further from the student's than --max-logprob-gap.
+        """
         self.meter.restart()
         batch = self.rollouts.generate(step)
         targets = make_targets(self.plan.method, self.teacher, batch)
@@ -150,7 +163,11 @@ class Trainer:
         self.recording.write(lambda recorder: recorder.write_metrics(metrics))
 
     def run(self) -> None:
-        """Take the steps that are left, saving and stopping as the outcome decides."""
+        """Take the steps that are left, saving and stopping as the outcome decides.
+
+        A run that reaches its last step is marked as finished, unless no step ever updated the weights, which
+        raises.
+        """
         last_step = self.settings.train_iters
         self._score_before_training()
         steps = range(self.plan.start_step + 1, last_step + 1)
@@ -175,7 +192,11 @@ class Trainer:
         self.checkpointer.save(step, self.checks.best_step)
 
     def _step_or_save_previous(self, step: int) -> None:
-        """Take a step. If it fails, save the one before where that is still possible, and re-raise."""
+        """Take a step. If it fails, save the one before where that is still possible, and re-raise.
+
+        `Outcome.saves_previous_step` decides, from the error and from whether this step has already changed
+        the weights.
+        """
         updates = self.student.optimizer.updates
         try:
             self.step(step)
@@ -291,7 +312,12 @@ class Trainer:
         )
 
     def _load_start(self, engine: TrainingEngine | None) -> None:
-        """Load the checkpoint that the run starts from, if any, and give the engine the student's weights."""
+        """Load the checkpoint that the run starts from, if any, and give the engine the student's weights.
+
+        A resumed run may lack the scores of step 0, as after its held-out rows have changed. They are made
+        first, while the student still has the starting weights. With --load it never has those, so they are
+        not made.
+        """
         # Until its checkpoint is loaded, the student is the model that the run began with.
         if self.plan.resumes and not self.settings.load and self.checks.lacks_step_zero():
             if engine:
@@ -315,7 +341,10 @@ def _is_complete(plan: Plan) -> bool:
 
 
 def _report_complete(plan: Plan, outcome: Outcome) -> None:
-    """Say that a run which has all its steps is not trained again, and mark it as finished."""
+    """Say that a run which has all its steps is not trained again, and mark it as finished.
+
+    It raises instead if none of those steps updated the weights, and warns of flags that have changed since.
+    """
     assert plan.start
     outcome.require_an_update(plan.start.updates)
     log.info("Nothing to do: %s has all %d steps.", plan.start.path, plan.settings.train_iters)

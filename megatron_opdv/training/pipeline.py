@@ -1,4 +1,8 @@
-"""Runs packs through a model with Megatron's pipeline schedule."""
+"""Runs packs through a model with Megatron's pipeline schedule.
+
+A pack is a packed micro-batch. A job is one prompt, the student's or a teacher's, with the responses that
+follow it.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -92,6 +96,7 @@ def _visual_features(
     features = vision.features(model, pack.prompts_to_encode)
     if next_pack:
         vision.upload_ahead(model, next_pack.prompts_to_encode)
+    # Leave out the visual tokens that a view drops, and those in other context ranks' shards.
     if features is not None and pack.visual_kept is not None:
         features = features[:, pack.visual_kept]
     return features

@@ -1,4 +1,9 @@
-"""Turns a step of all ranks into rollout records and metrics, which rank 0 writes to the run folder."""
+"""Turns a step of all ranks into rollout records and metrics, which rank 0 writes to the run folder.
+
+A rollout is one response, and a group is one prompt with its responses. A token's margin is the teacher's
+log-probability of it on the positive view less that on the negative. The "trust fraction" is the share of
+response tokens with a non-zero loss weight.
+"""
 
 import resource
 from collections.abc import Callable
@@ -27,6 +32,9 @@ _TRAINER_PHASES = ("vision", "teacher", "student", "optimizer")  # those that "m
 
 def open_run_folder(plan: Plan, stack: ExitStack) -> Recorder:
     """Store the plan's settings, model files and split in the run folder. Only rank 0 calls this.
+
+    It also brings stored held-out scores up to date: `refresh_scores` scores them again, or moves them aside
+    if they are of other rows.
 
     Returns:
         The writer of the folder's records, which `stack` closes.
@@ -95,6 +103,7 @@ class Recording:
     def _write_rollouts(self, recorder: Recorder, batch: Batch, records: list[Record]) -> None:
         """Write all the step's responses, and for its first few prompts a sample for the report."""
         recorder.write_rollouts(batch.step, records)
+        # This is 0 on most steps. The samples come from rank 0's replica alone.
         samples = rows_to_keep(batch.step, self._settings.train_iters)
         for group in batch.groups[:samples]:
             views = [prompt.view for prompt in (group.prompt, *group.views)]

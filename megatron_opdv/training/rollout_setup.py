@@ -1,4 +1,8 @@
-"""Builds the loader and the rollout engine that a run's plan calls for."""
+"""Builds the loader and the rollout engine that a run's plan calls for.
+
+An "embedded" engine generates in this process, with the model's own modules. A "colocated" vLLM server runs
+on the trainer's GPUs. A group is one prompt with its responses.
+"""
 
 import math
 from contextlib import ExitStack, closing
@@ -94,13 +98,17 @@ def embed_teacher_engine(plan: Plan, teacher: Teacher, cache_bytes: float) -> En
         plan.teacher.source if plan.teacher else plan.source,
         shape.layout,
         cache_bytes,
+        # Features from decoding can be used again for scoring only if the teacher's encoder is frozen.
         keeps_features=bool(plan.teacher) or not plan.trainable.encoder,
         decoding=teacher.decoding,
     )
 
 
 def max_sequences(workload: Workload, free_bytes: float) -> int:
-    """Return how many responses, in whole groups, a colocated server with this memory can draw at once."""
+    """Return how many responses, in whole groups, a colocated server with this memory can draw at once.
+
+    It is at least one group, unless that exceeds the cap MAX_SEQUENCES. On a CPU, `free_bytes` is infinite.
+    """
     if not math.isfinite(free_bytes):
         return MAX_SEQUENCES
     needs = sampler_needs(workload, stage=0)

@@ -1,4 +1,8 @@
-"""The model that learns, and its training step."""
+"""The model that learns, and its training step.
+
+A pack is a packed micro-batch of groups, and a group is one prompt with its responses. The sampler is the
+engine that drew those: vLLM, or the "embedded" one that generates in this process.
+"""
 
 import math
 from collections import Counter
@@ -109,6 +113,7 @@ class Student:
         sums = self._sum_over_ranks(head_sums)
         # The mean absolute difference between the sampler's log-probabilities and the student's.
         gap = sums["gap"] / sums["gap_tokens"] if sums["gap_tokens"] else None
+        # Replayed responses were drawn by other weights, so a gap is expected there.
         drifted = gap is not None and gap > settings.max_logprob_gap and not settings.replay_rollouts
         applies = batch.responses > 0 and not drifted
         lr = self.optimizer.lr

@@ -1,4 +1,9 @@
-"""Has the method turn the teacher's scores into a weight and a target for each response token."""
+"""Has the method turn the teacher's scores into a weight and a target for each response token.
+
+A group is one prompt with its responses. A view is the text and images on which the teacher scores those, and
+the "distilled" views are the first few, whose logits make up the target. A token's margin is its
+log-probability on the first view less that on the second.
+"""
 
 import torch
 from torch import Tensor
@@ -27,6 +32,8 @@ def _target(method: Method, group: Group, views: list[ViewScores]) -> Target:
     """Return one group's loss weights, and the teacher's hidden states from which the loss makes logits.
 
     `views` has the teacher's scores after each of the prompts that it was shown.
+
+    Raises UserError if the method does not give one weight for each token.
     """
     logprobs = [list(view.logprobs.split(group.lengths)) for view in views]
     scores = Scores(group.row, group.texts, group.lengths, logprobs, group.agrees_with_glance)
@@ -64,6 +71,7 @@ def _distilled_states(
             "`distilled_views`."
         )
     temperature = method.settings.teacher_temperature
+    # The usual case: one view as it is, whose log-sum-exp the teacher has already computed.
     if temperature == 1 and all(of_response == [1] for of_response in coefficients):
         return states[0], views[0].lse, None
 

@@ -1,4 +1,9 @@
-"""What the loop needs of a teacher, how a model of ours scores views, and the teachers that do not learn."""
+"""What the loop needs of a teacher, how a model of ours scores views, and the teachers that do not learn.
+
+A group is one row's prompt, its responses, and its views: the texts and images on which the teacher scores
+them. The "distilled" views are the first few, whose logits make up the student's target. A pack is a packed
+micro-batch, and a job in it is one view with the group's responses.
+"""
 
 from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext

@@ -1,4 +1,9 @@
-"""Gives each pass its images' features, with a frozen encoder running once for each image of a step."""
+"""Gives each pass its images' features, with a frozen encoder running once for each image of a step.
+
+An encoder's output is reused in two ways. It is "kept" from generation for the later passes of the same step,
+and it is "cached" from step to step, by a hash of the pixels. "Levels" are the encoder's last output and
+DeepStack's earlier ones. A "sharp" view shows the whole image at a higher resolution than the student's.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -33,6 +38,9 @@ class FeatureCache:
 
     def get(self, owner: bytes, prompt: KeyedPrompt, encode: Callable[[], Tensor]) -> Tensor:
         """Return the prompt's cached features, on the host; else call `encode`, and cache those if they fit.
+
+        A prompt whose pixels will not come again (`recurs` is False) is never cached. New features are
+        returned on the device that made them.
 
         Args:
             owner: Identifies the encoder.
@@ -104,6 +112,7 @@ class Vision:
         for prompt in prompts:
             if prompt in self._kept:
                 self._uploads[prompt] = Upload({_ENCODED: self._kept[prompt]}, model.device)
+            # With a cache, the pixels may not be needed at all.
             elif prompt.pixels and self._cache is None:
                 self._uploads[prompt] = Upload(device_inputs(prompt), model.device)
 

@@ -1,4 +1,9 @@
-"""All that `opdv tune` chooses for a run. It is stored in tune.json, so that the same command resumes."""
+"""All that `opdv tune` chooses for a run. It is stored in tune.json, so that the same command resumes.
+
+The "recipe" is the default set of trainer flags, and `given` is the user's. Choosing a "teacher" means
+choosing --positive-view: what the same model is shown in order to teach. The "trial" has the starting model
+answer a sample of the training rows, to decide that and the response length.
+"""
 
 import hashlib
 import json
@@ -64,7 +69,11 @@ def has_begun(run: Path) -> bool:
 
 
 def choices_of_begun_run(run: Path, recipe: Flags, given: Flags) -> Choices:
-    """Return the choices of a run that has begun. One that has stored none keeps its teacher's view."""
+    """Return the choices of a run that has begun. One that has stored none keeps its teacher's view.
+
+    A run with no tune.json gets `recipe`, with the --positive-view of its stored settings. If `given` names
+    another method, the bare recipe is returned.
+    """
     settings = read_run_config(run).get("settings", {})
     method = settings.get("method")
     if given.get("method", method) != method:
@@ -80,12 +89,15 @@ def choices_of_begun_run(run: Path, recipe: Flags, given: Flags) -> Choices:
 def choose(recipe: Flags, given: Flags) -> Choices:
     """Fit the recipe to the rows and the machine, and choose the teacher. An earlier, equal call is reused.
 
+    It chooses, in order, the number of steps, the response length, the teacher's view, and the flags that fit
+    the GPU's memory. The caller stores the result.
+
     Args:
         recipe: The flags to start from.
         given: The flags that stay as they are: the user's, the rows, the folder and the precision.
 
     Raises:
-        NothingToTeach: If that is clear of every teacher.
+        NothingToTeach: If the trial shows clearly that no view would teach the student anything.
     """
     flags = merge_flags(recipe, given)
     settings = Settings(**flags)
@@ -122,7 +134,7 @@ def choose(recipe: Flags, given: Flags) -> Choices:
 
 
 def _choose_teacher(trial: Trial, data: TrainingData, limit: int) -> Choice:
-    """Like `choose_teacher`, whose refusal gets the ways to train all the same."""
+    """Call `choose_teacher`. If it finds nothing to teach, add to its error how to train all the same."""
     try:
         return choose_teacher(trial, data, limit)
     except NothingToTeach as error:
@@ -133,7 +145,11 @@ def _choose_teacher(trial: Trial, data: TrainingData, limit: int) -> Choice:
 
 
 def _response_limit(trial: Trial, settings: Settings, data: TrainingData, has_trial: bool) -> int:
-    """Return the recipe's limit on a response's tokens, or the higher one that these rows need."""
+    """Return the recipe's limit on a response's tokens, or the higher one that these rows need.
+
+    It looks at the rows' answers. If the model may be loaded (`has_trial`) and the method samples responses,
+    it also looks at the model's own replies.
+    """
     limit = limit_for_answers(trial.rows, data.prompts, settings.max_response_length)
     if has_trial and METHODS[settings.method].samples:
         return limit_for_replies(trial.first_rows, limit, trial.ask_student)
@@ -147,6 +163,7 @@ def _takes_any_teacher(settings: Settings, given: Flags) -> bool:
 
 
 def _log_changes(flags: Flags, chosen: Flags, given: Flags) -> None:
+    """Log those of the `chosen` flags that differ from `flags`, and that the user did not give."""
     words = []
     for name, value in chosen.items():
         if name not in given and flags.get(name) != value:

@@ -1,4 +1,7 @@
-"""Keeps a tuning's `hf/` at its last checkpoint, and never loses a file that the user put there."""
+"""Keeps a tuning's `hf/` at its last checkpoint, and never loses a file that the user put there.
+
+An "own" file is one of the user's. "Our card" is the README.md that an export writes.
+"""
 
 import hashlib
 import logging
@@ -66,6 +69,7 @@ def _copy_own_files(earlier: Path, new: Path) -> None:
 
 
 def _is_own_readme(path: Path) -> bool:
+    """Whether this is a README.md that the user wrote: one without the signature of our model card."""
     if path.name != model_card.FILE or not path.is_file():
         return False
     return model_card.SIGNATURE.encode() not in path.read_bytes()

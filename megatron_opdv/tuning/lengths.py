@@ -1,4 +1,7 @@
-"""Makes room for responses that are longer than the recipe's, such as JSON or a transcript."""
+"""Makes room for responses that are longer than the recipe's, such as JSON or a transcript.
+
+The recipe is the set of trainer flags that `opdv tune` starts from.
+"""
 
 import logging
 import math
@@ -29,6 +32,9 @@ def limit_for_answers(rows: Sequence[Row], prompts: PromptBuilder, limit: int) -
 def limit_for_replies(rows: Sequence[Row], limit: int, ask_student: Ask) -> int:
     """Return `limit`, or a higher one if it cuts most of the model's responses, and those do end later.
 
+    A few of the cut rows are asked again with _GENEROUS_LIMIT. If most then end, the limit fits the longest,
+    with headroom. Otherwise it warns, and keeps `limit`.
+
     Args:
         ask_student: Returns the model's replies to some rows, under a limit.
     """
@@ -50,4 +56,5 @@ def limit_for_replies(rows: Sequence[Row], limit: int, ask_student: Ask) -> int:
 
 
 def _with_headroom(length: int) -> int:
+    """Return _HEADROOM times `length`, rounded up to a multiple of _LENGTH_STEP."""
     return _LENGTH_STEP * math.ceil(_HEADROOM * length / _LENGTH_STEP)

@@ -16,9 +16,10 @@ _SMALL_PACK = 2048  # tokens
 
 
 def flags_that_fit(flags: Flags, given: Flags, model: HfModel) -> Flags:
-    """Return the fewest further flags with which the run fits the GPU, or the one of --gpu-memory-gb.
+    """Return the further flags with which the run fits the GPU, or one of --gpu-memory-gb.
 
-    A CPU needs none. If nothing fits, they are all that is tried, and the trainer says what else would help.
+    It adds `_savings` one after another until the estimate fits. If it never does, all are returned, and the
+    trainer says what else would help. A CPU needs none.
 
     Args:
         flags: All the run's flags so far.
@@ -42,7 +43,11 @@ def flags_that_fit(flags: Flags, given: Flags, model: HfModel) -> Flags:
 
 
 def _savings(flags: Flags, model: HfModel) -> list[Flags]:
-    """Return the ways to save memory. Those that leave the result as it is come first."""
+    """Return the ways to save memory. Those that leave the result as it is come first.
+
+    They are recomputation, smaller packed micro-batches, and adapters. The first and the last are left out if
+    `flags` already settles them.
+    """
     savings: list[Flags] = []
     if not any(name.startswith("recompute_") for name in flags):
         savings.append({"recompute_as_needed": True})

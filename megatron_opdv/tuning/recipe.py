@@ -1,4 +1,7 @@
-"""The flags that a tuning starts from, and how a model and its rows change them."""
+"""The flags that a tuning starts from, and how a model and its rows change them.
+
+The "recipe" is that set of trainer flags, read from a YAML file. `given` is the user's own flags.
+"""
 
 import math
 from pathlib import Path
@@ -27,7 +30,11 @@ _MAX_STEPS_ON_CPU = 160
 
 
 def starting_flags(given: Flags) -> Flags:
-    """Return the recipe for the method and the model that the user's flags name. Those are not in it."""
+    """Return the recipe for the method and the model that `given` names, without merging `given` into it.
+
+    The pixel limit is dropped if the model's processor cannot keep to it. A model of over a billion
+    parameters, or one in 4 bits, gets adapters, and any run with adapters gets a learning rate for them.
+    """
     recipe = _recipe_for_method(given)
     model = find_model(given.get("hf_model") or recipe["hf_model"])
     if not _takes_limits(model, recipe):
@@ -45,7 +52,10 @@ def adapter_flags(model: HfModel) -> Flags:
 
 
 def steps_for(rows: int, steps: int, batch_size: int, on_gpu: bool) -> int:
-    """Return the recipe's `steps`; or where they would draw under half of the rows, about one pass."""
+    """Return the recipe's `steps`; or where they would draw under half of the rows, about one pass.
+
+    That one pass over the `rows` training rows is capped, lower on a CPU, but is never fewer than `steps`.
+    """
     if rows <= 2 * steps * batch_size:
         return steps
     limit = _MAX_STEPS_ON_GPU if on_gpu else _MAX_STEPS_ON_CPU
@@ -53,7 +63,11 @@ def steps_for(rows: int, steps: int, batch_size: int, on_gpu: bool) -> int:
 
 
 def _recipe_for_method(given: Flags) -> Flags:
-    """Return the recipe; or for a --method other than its own, the budget at which methods are compared."""
+    """Return the flags of recipe.yaml, if the user's --method is the recipe's or is not given.
+
+    Any other method gets those of bench/methods.yaml, with which `opdv bench methods` compares methods. The
+    user's plug-ins are loaded first, as one may define it. Raises UserError if it is unknown.
+    """
     recipe = read_config_file(RECIPE_FILE)
     name = given.get("method", recipe["method"])
     if name == recipe["method"]:

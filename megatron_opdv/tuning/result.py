@@ -1,4 +1,9 @@
-"""What a tuning achieved: its result.json, and the same in sentences."""
+"""What a tuning achieved: its result.json, and the same in sentences.
+
+"Before" is the starting model and "after" the trained one, on the held-out rows. Rows with answers are scored
+by accuracy. The others are scored by "agreement" with what the starting model said when shown more detail. A
+"teacher" is a value of --positive-view. "Fields" are those of answers that are JSON objects.
+"""
 
 from contextlib import suppress
 from pathlib import Path
@@ -125,12 +130,14 @@ def _has_unused_answers(settings: Settings) -> bool:
 
 
 def _interval(score: Score | None) -> list[float] | None:
+    """Return the 95% interval of a score's gain from before to after, or None if there is no such score."""
     if not score:
         return None
     return [score.change.low, score.change.high]
 
 
 def _mean_visual_tokens(settings: Settings, limits: ImageLimits, rows: list[Row]) -> int:
+    """Return the mean tokens that a row's images take under `limits`, or 0 if no row can be read."""
     prompts = load_prompt_builder(find_model(settings.hf_model).folder, limits, settings.chat)
     counts = []
     for row in rows:

@@ -1,4 +1,8 @@
-"""Turns the SOURCE of `opdv tune` into the trainer's flags for its training rows and its held-out ones."""
+"""Turns the SOURCE of `opdv tune` into the trainer's flags for its training rows and its held-out ones.
+
+SOURCE is a file of rows, a folder with train.jsonl and test.jsonl, or annotations or images to make rows
+from. A "region" is a box on an image that a row asks about. "Bare" images have no annotations.
+"""
 
 import logging
 from pathlib import Path
@@ -45,6 +49,8 @@ def check_source(options: TuneOptions) -> None:
 def data_flags(options: TuneOptions, flags: Flags) -> Flags:
     """Return the flags that name the rows, after making those from annotations or images if need be.
 
+    A single file of rows is split 90 to 10 into training and held-out rows.
+
     Args:
         flags: The trainer's flags so far. They give the model that labels regions which have no label.
     """
@@ -64,7 +70,10 @@ def _is_file_of_rows(source: Path) -> bool:
 
 
 def _make_rows(options: TuneOptions, flags: Flags) -> Path:
-    """Make rows in the output folder, or find them made, and return their folder."""
+    """Make rows in the output folder, or find them made, and return their folder.
+
+    It does what `opdv data make` does, and logs its notes. Raises UserError if no row is held out.
+    """
     folder = options.output / MADE_ROWS_FOLDER
     question = options.prompt or options.question
     whole_images = _asks_of_whole_images(options, question)
@@ -101,7 +110,10 @@ def _make_rows(options: TuneOptions, flags: Flags) -> Path:
 
 
 def _asks_of_whole_images(options: TuneOptions, question: str | None) -> bool:
-    """Whether the source is bare images, and the question is about each of them as it is."""
+    """Whether the source is bare images, and the question is about each of them as it is.
+
+    That needs a question which does not speak of a drawn box (DRAWN_BOX), and no --regions.
+    """
     if question is None or options.regions or DRAWN_BOX.search(question):
         return False
     return not Source(options.source, options.images, options.ignore_labels).annotated

@@ -1,4 +1,10 @@
-"""Tries teachers on a sample of the training rows, and takes one or finds that none has anything to teach."""
+"""Tries teachers on a sample of the training rows, and takes one or finds that none has anything to teach.
+
+A "teacher" here is the starting model on one value of --positive-view. `zoom` shows a row's crop, and
+`framed` shows it on a white square. `sharp` shows the whole image at a higher resolution, and `search` a crop
+that the model finds. `auto` is `zoom` for a row with a crop, and else `sharp`. `limit` is the most tokens in
+a response.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -67,6 +73,7 @@ def candidate_views(data: TrainingData) -> list[str]:
         return ["sharp"]
     if row_views != {"zoom"}:
         return ["auto"]  # each row takes the view that it allows
+    # Other processors stretch an image to a square, which distorts a crop unless it is framed first.
     if data.prompts.sizing.keeps_aspect_ratio:
         return ["zoom", "framed"]
     return ["framed", "zoom"]
@@ -75,12 +82,15 @@ def candidate_views(data: TrainingData) -> list[str]:
 def choose_teacher(trial: Trial, data: TrainingData, limit: int) -> Choice:
     """Take the usual teacher for these rows, unless another is clearly better.
 
+    The usual one is the first of `candidate_views` with no evidence against it. `search` is tried only if
+    `sharp` is the one candidate, and fails.
+
     Args:
         data: The rows, checked under --positive-view auto.
         limit: The most tokens in a response.
 
     Raises:
-        NothingToTeach: If that is clear of every teacher.
+        NothingToTeach: If there is clear evidence against every view that was tried.
     """
     views = candidate_views(data)
     verdicts = [_try_view(trial, data, view, limit) for view in views]
@@ -103,7 +113,10 @@ def choose_teacher(trial: Trial, data: TrainingData, limit: int) -> Choice:
 
 
 def _try_view(trial: Trial, data: TrainingData, view: str, limit: int) -> _Verdict:
-    """Try a view on the sample's first rows, and on all of them if it looks useless there."""
+    """Try a view on the sample's first rows, and on all of them if it looks useless there.
+
+    `sharp` is rejected without asking the model if it would show no more than the student's view.
+    """
     objection = _why_no_sharper(data) if view == "sharp" else None
     if objection:
         return _Verdict(view, None, objection)
@@ -125,13 +138,17 @@ def _try_search(trial: Trial, data: TrainingData, limit: int) -> _Verdict:
         if not with_crops:
             continue
         teacher = _compare(trial, data, "search", with_crops, limit)
+        # Some answer changed, other than by making a right one wrong.
         if teacher.differing > teacher.breaks:
             return _Verdict("search", teacher, None)
     return _Verdict("search", teacher, f"no crop improves the answer on any of {len(rows)} training rows")
 
 
 def _compare(trial: Trial, data: TrainingData, view: str, rows: Sequence[Row], limit: int) -> Tried:
-    """Return the replies to a teacher's view of these rows, beside the student's."""
+    """Return the replies to a teacher's view of these rows, beside the student's.
+
+    Only rows with a reply on both views count. Raises UserError if there is none.
+    """
     student = trial.ask_student(rows, limit)
     replies = trial.ask(view, data.teacher_prompts, partial(positive_view, view), rows, limit)
     both = [row for row in rows if row.index in student and row.index in replies]

@@ -1,4 +1,8 @@
-"""Has the starting model answer a few training rows, on the student's view and on the teachers'."""
+"""Has the starting model answer a few training rows, on the student's view and on the teachers'.
+
+A view is the text and images that the model is shown. A "teacher" here is the same model on a view with more
+detail, such as a zoomed crop.
+"""
 
 import gc
 import logging
@@ -79,7 +83,11 @@ class Trial:
 
     @property
     def engine(self) -> Engine:
-        """The starting model, in the precision of training."""
+        """The starting model, in the precision of training.
+
+        It is the in-process generation engine, loaded on first use. Raises UserError if it does not fit the
+        GPU.
+        """
         if self._engine is None:
             log.info("Loading the starting model, to try it on a few training rows.")
             if self._bf16:
@@ -99,7 +107,9 @@ class Trial:
     def ask(
         self, name: str, builder: PromptBuilder, view_of: ViewOf, rows: Sequence[Row], limit: int
     ) -> dict[int, Reply]:
-        """Return the reply to a view of each row, by the row's index. Training will report a row that is bad.
+        """Return the model's greedy reply to `view_of` each row, by the row's index.
+
+        A row that cannot be read is left out; training will report it.
 
         Args:
             name: Of the view. What was asked under it before is not asked again.
@@ -141,6 +151,7 @@ class Trial:
     def _ask_batch(
         self, builder: PromptBuilder, view_of: ViewOf, rows: Sequence[Row], limit: int
     ) -> dict[int, Reply]:
+        """Generate one greedy reply to each row's view, by row index. An unreadable row is left out."""
         requests = []
         for row in rows:
             try:

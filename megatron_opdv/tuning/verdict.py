@@ -2,6 +2,9 @@
 
 A sample of a few dozen rows is noisy, so each decision needs clear evidence. That a teacher differs from the
 student does not make it better: a worse one differs more. Its confidence in its own reply does tell.
+
+A "teacher" is the starting model on one value of --positive-view, such as a zoomed crop. A reply's confidence
+is the mean probability of its tokens. `row.problem` is a row's question.
 """
 
 from collections.abc import Mapping
@@ -83,7 +86,11 @@ def describe(record: Record) -> str:
 
 
 def is_clearly_better(other: Tried, usual: Tried) -> bool:
-    """Whether `other` beats the `usual` teacher beyond chance: by the answers, or else by its confidence."""
+    """Whether `other` beats the `usual` teacher beyond chance: by the answers, or else by its confidence.
+
+    The answers decide if at least half of the rows have them. `usual` is the teacher that is taken by
+    default.
+    """
     rows = [row for row in other.rows if row.index in usual.replies]
     answered = [row for row in rows if row.answers]
     if not rows:
@@ -100,7 +107,10 @@ def is_clearly_better(other: Tried, usual: Tried) -> bool:
 
 
 def may_teach_nothing(teacher: Tried) -> bool:
-    """Whether the sample hints that a teacher is useless, so that a larger one is worth its cost."""
+    """Whether the sample hints that a teacher is useless, so that a larger one is worth its cost.
+
+    The hints are that it seldom differs from the student, or that the student is seldom wrong.
+    """
     if teacher.differing < _NEGLIGIBLE_SHARE * len(teacher.rows):
         return True
     answered = teacher.answered
@@ -110,11 +120,16 @@ def may_teach_nothing(teacher: Tried) -> bool:
 def why_nothing_to_teach(teacher: Tried, is_every_row: bool) -> str | None:
     """Return the clear evidence that a teacher has nothing to teach, or None if there is no such evidence.
 
+    The evidence is that it almost always answers as the student does. If at least half of the rows have
+    answers, it may also be that the student is almost always right, or that the teacher is significantly
+    worse.
+
     Args:
         is_every_row: Whether the sample is all the training rows, so that its counts are exact.
     """
 
     def is_negligible(count: int, total: int) -> bool:
+        """Whether a share is negligible even at the top of its confidence interval, or is 0 of all rows."""
         if total < _MIN_ROWS_TO_STOP:
             return False
         _, at_most = wilson(count, total)
@@ -136,6 +151,7 @@ def why_nothing_to_teach(teacher: Tried, is_every_row: bool) -> str | None:
 
 
 def _student_mistakes(teacher: Tried) -> int:
+    """Return how many of the rows with answers the student gets wrong on its own view."""
     return _marks(teacher.student, teacher.answered).count(False)
 
 
@@ -145,4 +161,5 @@ def _marks(replies: Mapping[int, Reply], answered: list[Row]) -> list[bool]:
 
 
 def _change(first: Mapping[int, Reply], second: Mapping[int, Reply], answered: list[Row]) -> Paired:
+    """Compare two sets of replies row by row, on rows with answers. A gain is from `first` to `second`."""
     return paired(_marks(first, answered), _marks(second, answered))

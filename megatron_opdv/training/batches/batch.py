@@ -1,4 +1,9 @@
-"""What flows through a step."""
+"""What flows through a step.
+
+A view is the text and images that a model is shown, and a prompt is a view as token ids and pixels. The
+teacher's positive view shows more than the student's, such as a zoomed crop; its negative view hides that.
+The teacher's first glance is its own greedy answer on the positive view.
+"""
 
 import hashlib
 from dataclasses import dataclass, field

@@ -1,4 +1,8 @@
-"""Starts a vLLM server on the GPUs of each tensor-parallel group."""
+"""Starts a vLLM server on the GPUs of each tensor-parallel group.
+
+Such a colocated server sleeps while the trainer works, and so frees its memory. Only --colocate-rollouts
+starts one.
+"""
 
 import logging
 import os

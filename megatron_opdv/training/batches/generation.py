@@ -1,4 +1,8 @@
-"""Gives each step its batch: decoded groups with responses that are drawn, replayed, or the rows' answers."""
+"""Gives each step its batch: decoded groups with responses that are drawn, replayed, or the rows' answers.
+
+A group is one row's prompt, the teacher's views of it, and its responses. The teacher's first glance is its
+own greedy answer to a row, which BlinkOPD compares with the student's responses.
+"""
 
 import logging
 import random
@@ -83,6 +87,9 @@ class Generation:
 
         With --overlap-rollouts, the responses were drawn during the last step, and those of the next
         step are submitted now.
+
+        If that early draw has failed, they are drawn here. Colocated servers are then put to sleep. If the
+        method takes glances, each response is also marked with whether it agrees with the teacher's answer.
         """
         prepared = self._next
         self._next = None
@@ -110,7 +117,11 @@ class Generation:
         return Batch(step, groups, response_count, token_count, is_stale)
 
     def update_weights(self, student: Student) -> None:
-        """Collect the draw that is under way, if any, then give the engine the student's weights."""
+        """Collect the draw that is under way, if any, then give the engine the student's weights.
+
+        A failure is not raised here: `outcome` holds it until the step is saved. After one, no weights are
+        sent.
+        """
         with self._outcome.deferring_failure():
             self._collect_next()
             if self._engine and not self._outcome.failed:
@@ -174,6 +185,7 @@ class Generation:
         requests = []
         for group in groups:
             generator = random.Random(f"rollout/{self._settings.seed}/{step}/{group.slot}")
+            # 62 bits leave room below the limit of a signed 64-bit seed.
             seed = generator.getrandbits(62)
             requests.append(Request(group.prompt, seed, group.row.index, step, group.slot))
         return requests

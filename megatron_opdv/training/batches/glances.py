@@ -1,4 +1,9 @@
-"""The teacher's first glance: its greedy answer to a row on its first view, taken once a run."""
+"""The teacher's first glance: its greedy answer to a row on its first view, taken once a run.
+
+BlinkOPD distils a response more strongly if its answer differs from that one. A view is the text and images
+that the teacher is shown. A group is one row's prompt, views and responses, and `row.problem` is its
+question.
+"""
 
 from functools import partial
 from pathlib import Path
@@ -75,6 +80,7 @@ class FirstGlances:
 
 
 def _key_of(group: Group) -> _Key:
+    """Return what a group's glance is stored under: its row, and the length of the teacher's prompt."""
     return _Key(group.row.index, len(group.views[0].token_ids))
 
 

@@ -1,4 +1,9 @@
-"""Decodes this replica's rows into groups, in threads, ahead of the step that needs them."""
+"""Decodes this replica's rows into groups, in threads, ahead of the step that needs them.
+
+A group is one row's student prompt, teacher prompts and responses. A view is the text and images that a model
+is shown, and a prompt is a view as token ids and pixels. A slot is a row's index within its step. The
+teacher's first view is its positive one, such as a zoomed crop.
+"""
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -82,6 +87,9 @@ class Loader:
     def build(self, builder: PromptBuilder, view: View, recurs: bool = True) -> Prompt:
         """Turn a view into a prompt that is ready for this rank's part of the model.
 
+        Later pipeline stages get empty placeholders for the pixels. On the first, the pixels are cast to the
+        model's dtype, hashed if there is a feature cache, prepared for the family's encoder, and pinned.
+
         Args:
             builder: The student's or the teacher's.
             recurs: Whether the same pixels may come again, so that their features are worth caching.
@@ -131,7 +139,10 @@ class Loader:
         self._loading[step] = futures
 
     def _wait_for(self, step: int) -> tuple[list[Group], dict[int, str]]:
-        """Wait for the rows of `step`. Return the groups that loaded, and each bad row's error by index."""
+        """Wait for the rows of `step`. Return the groups that loaded, and each bad row's error by index.
+
+        Under --on-bad-row error, the first bad row raises RowError instead.
+        """
         row_of_slot = dict(self._data.schedule.rows(step))
         groups = []
         faults = {}
@@ -148,7 +159,11 @@ class Loader:
         return groups, faults
 
     def _load_group(self, step: int, slot: int, row_index: int) -> Group:
-        """Read a row, and build the student's prompt and the teacher's views. It runs in a thread."""
+        """Read a row, and build the student's prompt and the teacher's views. It runs in a thread.
+
+        If the method samples no responses (SFT), the row's answer becomes the one response. Raises RowError
+        if the row cannot be read, or a prompt is too long.
+        """
         checked = self._data.schedule.checked
         prompts = self._data.prompts
         sample = Sample(checked.rows[row_index])
@@ -173,6 +188,7 @@ class Loader:
                 reusable.append(student_prompt)  # the same builder makes the same prompt of the same view
             prompt = _reused_prompt(view, reusable)
             if prompt is None:
+                # Only the first view is cached: a later one, such as a random mask, may change with the step.
                 is_positive_view = not prompts
                 prompt = self.build(builder, view, recurs=is_positive_view)
             row_check.require_length(len(prompt.token_ids), teacher=True)
@@ -191,6 +207,7 @@ def _reused_prompt(view: View, built: list[Prompt]) -> Prompt | None:
     for prompt in built:
         if prompt.view == view:
             return prompt
+    # A view that only drops visual tokens has the same ids and pixels: packing drops them later.
     without_drop = replace(view, drop_fraction=0.0, drop_seed=0)
     for prompt in built:
         if prompt.view == without_drop:

@@ -2,6 +2,9 @@
 
 A pack is one long sequence: all its prompts, then the distinct responses of each prompt, then padding. A
 "row" here is one token's index in that sequence.
+
+A group is one data row's prompt, teacher views and responses. A view is the text and images of a prompt. It
+may ask for a share of its visual tokens to be dropped (`drop_fraction`), to hide the image from the teacher.
 """
 
 from collections.abc import Sequence
@@ -34,7 +37,10 @@ class Job:
 
     @property
     def inputs(self) -> list[TokenIds]:
-        """The distinct sequences to feed after the prompt."""
+        """The distinct sequences to feed after the prompt.
+
+        Each is a response without its last token. Equal responses are fed once.
+        """
         return list(dict.fromkeys(_input_ids(response) for response in self.group.responses))
 
     @property
@@ -118,6 +124,7 @@ def make_packs(jobs: list[Job], model: VisionLanguageModel, settings: Settings) 
     bins = fill_bins(jobs, settings)
     (pack_count,) = model.all_reduce_max(max(1, len(bins)))
     empty_bins: list[list[Job]] = [[] for _ in range(pack_count - len(bins))]
+    # Sequence parallelism splits a pack's tokens evenly over the tensor ranks.
     multiple = model.dims.tensor.size() if model.config.sequence_parallel else 1
     return [
         make_pack(bin_jobs, model.family, multiple, model.device, model.dims.context)
@@ -251,7 +258,10 @@ def _keep_mask(view: View, is_visual: Tensor) -> Tensor:
 
 
 def _input_ids(response: Response) -> TokenIds:
-    """Return the tokens of a response that are fed to the model: all but the last, which predicts nothing."""
+    """Return the tokens of a response that are fed to the model: all but the last, which predicts nothing.
+
+    A response of one token would leave nothing, so it gets one dummy token.
+    """
     return response.token_ids[:-1] or _DUMMY_INPUT
 
 

@@ -3,6 +3,9 @@
 A row with an answer is marked `correct`. One without is marked twice. It `agrees` if the student says what
 the starting model said with the teacher's view. It is `sound` if the response ends, and is not one that the
 student gives whatever the image.
+
+A view is the text and images that a model is shown. A sharp view is the whole image at a higher resolution
+than the student's. `row.problem` is a row's question.
 """
 
 import math
@@ -32,7 +35,9 @@ type Answer = Callable[[Sequence[int], ViewOf], dict[int, Response]]
 def is_due(settings: Settings, step: int) -> bool:
     """Return whether the probe, a few training rows that show if the student gets worse, runs after `step`.
 
-    A short run is probed ten times. A long one is probed once for every 20 * PROBE_ROWS training prompts.
+    A short run is probed about ten times. A long one is probed once for every 20 * PROBE_ROWS training
+    prompts, so that it answers one row for every 20 that train. To bound the cost, the interval is at least
+    two steps. The last step is always probed.
     """
     short_run_interval = math.ceil(settings.train_iters / 10)
     long_run_interval = math.ceil(20 * PROBE_ROWS / settings.global_batch_size)
@@ -48,6 +53,7 @@ def probe_rows(data: TrainingData, train_iters: int) -> list[int]:
     if data.replay or train_iters < _MIN_STEPS:
         return []
     in_order = []
+    # PROBE_ROWS steps are enough even if each has only one row.
     for step in range(1, min(train_iters, PROBE_ROWS) + 1):
         in_order += [row for _, row in data.schedule.rows(step)]
     distinct = list(dict.fromkeys(in_order))
@@ -118,7 +124,7 @@ def _teacher_view(data: TrainingData, method: Method, sample: Sample) -> View | 
         return None
     view = views[0].with_context(sample.row.context)
     longest = data.longest_prompt
-    if not method.settings.servers:  # the embedded sampler is planned for sharp prompts too
+    if not method.settings.servers:  # the in-process engine's memory is planned for sharp prompts too
         longest = max(longest, data.longest_sharp_prompt)
     is_too_long = data.prompts.length(view) > longest
     if is_too_long or view == original_view(sample):

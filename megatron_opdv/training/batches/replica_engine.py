@@ -1,4 +1,7 @@
-"""The embedded engine on the student's or the teacher's modules, with prompts divided among context ranks."""
+"""The embedded engine on the student's or the teacher's modules, with prompts divided among context ranks.
+
+The embedded engine is the in-process generation engine, which a run uses in place of vLLM servers.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager

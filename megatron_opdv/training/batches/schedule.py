@@ -1,4 +1,8 @@
-"""Which rows each step trains on. That depends on the seed and the step alone, so a resume needs no state."""
+"""Which rows each step trains on. That depends on the seed and the step alone, so a resume needs no state.
+
+A mixture is a --data-path with several weighted parts. A draw is one place in the run's endless order of
+rows. A fault is the reason why a row is bad.
+"""
 
 import math
 from bisect import bisect_left
@@ -178,6 +182,9 @@ class Schedule:
 
         A resume passes the checkpoint's list, so that its order is the same even if rows have turned bad
         or good since.
+
+        Raises UserError if a part has no row left. A replay only stores the list, as its saved rollouts
+        decide the rows.
         """
         self.left_out = left_out
         if self._replay:
@@ -199,7 +206,10 @@ class Schedule:
         return [(slot, row) for slot, row in enumerate(rows) if row in self.checked.lengths]
 
     def _check_replayed_rows(self, replay: ReplayEngine, training: np.ndarray) -> None:
-        """Check the rows that saved rollouts answer, none of which may be held out."""
+        """Check the rows that saved rollouts answer, none of which may be held out.
+
+        Raises UserError if one is not among the `training` indices.
+        """
         distinct: set[int] = set()
         for step in replay.steps:
             distinct.update(replay.rows(step))
@@ -248,6 +258,7 @@ def draws_between(weights: Sequence[float], start: int, stop: int) -> list[tuple
         return (draw + 0.5) / weights[part]
 
     # Skip ahead to a time by which at most `start` draws were due.
+    # By time t, each part is less than one draw from its share of t, so one draw a part is margin enough.
     time = max(0, start - len(weights))
     parts = range(len(weights))
     counts = [bisect_left(range(time + 1), float(time), key=partial(due_time, part)) for part in parts]

@@ -1,4 +1,9 @@
-"""Draws from vLLM servers through each replica's first rank, and keeps their weights those of the student."""
+"""Draws from vLLM servers through each replica's first rank, and keeps their weights those of the student.
+
+A push sends the student's weights to the servers. A colocated server shares the trainer's GPUs, and sleeps
+while the trainer works. A server that has restarted has lost what was pushed, and a request then raises
+StaleWeights.
+"""
 
 import logging
 from collections import deque
@@ -69,7 +74,11 @@ class ServerEngine(TrainingEngine):
         self.release_memory()
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> Rollouts:
-        """Return the responses to this replica's requests. Servers that restarted get the weights again."""
+        """Return the responses to this replica's requests. Servers that restarted get the weights again.
+
+        It first wakes colocated servers, and leaves them awake. After _MAX_REPEATED_PUSHES pushes, a further
+        StaleWeights is raised.
+        """
         self._wake()
         for _ in range(_MAX_REPEATED_PUSHES):
             try:
@@ -126,6 +135,8 @@ class ServerEngine(TrainingEngine):
 
         Without LoRA they go as they are. With it, the adapters go alone if the servers take adapters, and
         are otherwise merged into the base weights.
+
+        `sync_weights` must have been called before, as it stores the student.
         """
         model = self._student.gathered()
         lora = self._trainable.lora
@@ -145,7 +156,10 @@ class ServerEngine(TrainingEngine):
             self._send(update_adapters, gather_tensors(model, is_adapter))
 
     def _send(self, update: Callable[[VllmEngine, Weights], None], weights: Weights) -> None:
-        """Call `update` on rank 0. `weights` gathers as it is read, so every rank must read it to its end."""
+        """Call `update` on rank 0. `weights` gathers as it is read, so every rank must read it to its end.
+
+        `in_form` first names and cuts the experts' tensors as the model's own files do.
+        """
         with self._world.failing_together():
             try:
                 if self._client and self._world.rank == 0:

@@ -1,4 +1,9 @@
-"""The student's greedy answers: to the held-out rows, and to any others."""
+"""The student's greedy answers: to the held-out rows, and to any others.
+
+A view is the text and images that a model is shown. A held-out row with no answer is scored by agreement with
+a reference: the starting model's response to the row's sharpest view, which is its crop, or else its whole
+images at a higher resolution. `row.problem` is a row's question.
+"""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -53,6 +58,8 @@ class Answerer:
 
     def held_out_references(self) -> dict[int, str]:
         """Return the response to the sharpest view of each held-out row that has no answer, by row index.
+
+        It answers with the engine's present weights, so the caller asks at the run's first validation.
 
         Raises:
             RowError: A row cannot be read, under --on-bad-row error.
@@ -202,13 +209,21 @@ class Answerer:
 
 
 def _sharpest_view(teachers_view: str, sample: Sample) -> View:
-    """Return a row's crop, as the teacher's view has crops; or if it has none, its whole images, sharper."""
+    """Return the view of a row that shows the most detail.
+
+    With a crop, that is `teachers_view` (the run's --positive-view) if it shows crops, and else `zoom`. With
+    none, it is `sharp`: the whole images at a higher resolution than the student's.
+    """
     if not sample.row.has_crop:
         return positive_view("sharp", sample)
     return positive_view(teachers_view if teachers_view in CROP_VIEWS else "zoom", sample)
 
 
 def _scored_by_answer(row: Row, text: str) -> Record:
+    """Return the record of the response `text` to a row that has an answer.
+
+    `verdicts_of` adds `correct` and, for a JSON answer, `fields`. `exact` is the stricter match of the text.
+    """
     return {
         "row": row.index,
         "text": text,
@@ -219,6 +234,7 @@ def _scored_by_answer(row: Row, text: str) -> Record:
 
 
 def _scored_by_agreement(row: Row, text: str, reference: str) -> Record:
+    """Return the record of a response to a row with no answer: whether it says what `reference` says."""
     return {
         "row": row.index,
         "text": text,

@@ -1,4 +1,8 @@
-"""Megatron's optimizers, with their state beside the parameters. Experts have one of their own."""
+"""Megatron's optimizers, with their state beside the parameters. Experts have one of their own.
+
+A shard is this rank's part of a trained parameter, and its master is the optimizer's float32 copy of that
+part.
+"""
 
 from itertools import chain
 from typing import Any
@@ -28,6 +32,7 @@ class DeviceAdam:
         ]
         self._adams = [wrapper.optimizer for wrapper in self._wrappers]
         for wrapper in self._wrappers:
+            # Allocate the moments now, so that a checkpoint can be loaded into them before any step.
             wrapper.init_state_fn(wrapper.optimizer, wrapper.config)
             for group in wrapper.optimizer.param_groups:  # Megatron leaves this to its scheduler
                 group["weight_decay"] = settings.weight_decay * group["wd_mult"]
@@ -42,7 +47,11 @@ class DeviceAdam:
         return [state[shard.master][name] if shard.master.numel() else shard.master for shard in self.shards]
 
     def set_updates(self, updates: int) -> None:
-        """Set the number of updates so far, which the bias correction reads."""
+        """Set the number of updates so far, which the bias correction reads.
+
+        It also switches PyTorch's own Adam to its fused kernel, which keeps each count on its parameter's
+        device.
+        """
         for adam in self._adams:
             for group in adam.param_groups:
                 if not isinstance(adam, torch.optim.Adam | torch.optim.AdamW):

@@ -2,6 +2,8 @@
 
 Megatron's own offloading needs CUDA streams and Transformer Engine, and first makes its float32 weights on
 the GPU. Here those never exist there: each gradient comes to the host, and its new values go back.
+
+A shard is this rank's part of a trained parameter, and its master is the float32 copy of that part.
 """
 
 from typing import Any
@@ -49,6 +51,7 @@ class HostAdam:
             self._update(shard, self._moments["exp_avg"][index], self._moments["exp_avg_sq"][index], lr)
         self._updates += 1
         layout = self._settings.layout
+        # All-gather the other ranks' shards. With --overlap-param-gather, `Optimizer.step` starts that.
         if layout.use_distributed_optimizer and not layout.overlap_param_gather:
             self._ddp.start_param_sync()
 

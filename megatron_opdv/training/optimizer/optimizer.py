@@ -1,4 +1,8 @@
-"""Megatron's DDP and learning-rate schedule, and AdamW, around the parameters that train."""
+"""Megatron's DDP and learning-rate schedule, and AdamW, around the parameters that train.
+
+A shard is this rank's part of a trained parameter, and its master weights are the float32 values of that
+part.
+"""
 
 import math
 from types import SimpleNamespace
@@ -108,7 +112,11 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self) -> float:
-        """Clip the gradient and apply it, unless it is not finite. Return its norm, the same on all ranks."""
+        """Clip the gradient and apply it, unless it is not finite. Return its norm, the same on all ranks.
+
+        An applied step also advances the learning rate. With --overlap-param-gather it starts the all-gather
+        of the new weights, which `wait` ends.
+        """
         shards = [shard for shard in self.shards if shard.master.numel()]
         # The norm is over all ranks, so a shard that another rank also holds must count only once.
         counted = [shard.gradient for shard in shards if not shard.is_copy]
@@ -147,14 +155,16 @@ def _wrap_in_ddp(model: VisionLanguageModel, layout: Layout) -> Any:
         )
     ddp = DistributedDataParallel(model.config, config, model, full_param_layout=buffer_layout)
     if layout.overlap_param_gather:
-        # DDP would wait for each weight in a forward hook. The loss reads the head with none, so we wait.
+        # DDP would wait for each weight's all-gather in its module's forward hook. But the loss reads the
+        # head's weight without calling that module, so no hook would run. `Optimizer.wait` waits instead.
         ddp.disable_forward_pre_hook(param_sync=False)
     return ddp
 
 
 def _bucket_size(layout: Layout, dims: ParallelDims) -> int | None:
     """The elements of a gradient bucket, by default as in Megatron; or None for a single bucket."""
-    # Only a first stage has several buckets: the others have time to spare as it finishes.
+    # As in Megatron, only the first pipeline stage has several buckets. The others end their backward
+    # passes earlier, and reduce their gradients while it is still working.
     if not layout.overlap_grad_reduce or not dims.first_stage:
         return None
     return layout.ddp_bucket_size or max(40_000_000, 1_000_000 * dims.data_and_context.size())
@@ -168,6 +178,7 @@ def _lr_schedule(settings: Settings) -> OptimizerParamScheduler:
         max_lr=settings.lr,
         min_lr=settings.lr if settings.lr_decay_style == "constant" else settings.min_lr,
         lr_warmup_steps=settings.warmup_steps,
+        # Megatron requires the decay to end after the warm-up.
         lr_decay_steps=max(settings.lr_decay_iters or settings.train_iters, settings.warmup_steps + 1),
         lr_decay_style=settings.lr_decay_style,
         start_wd=settings.weight_decay,

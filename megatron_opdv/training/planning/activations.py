@@ -1,6 +1,10 @@
 """The memory that a pack takes besides weights and state, and how many layers to recompute to fit it.
 
 Sizes are counted in elements of the model's dtype, and turned into bytes at the end.
+
+A pack is a packed micro-batch. A "level" is one set of visual features: the encoder's last, and one more for
+each layer that DeepStack feeds. The "carried" tensor passes from layer to layer beside the hidden states: in
+Gemma 4 it holds per-layer embeddings and shared keys and values, and most models have none.
 """
 
 import math
@@ -107,6 +111,8 @@ class Activations:
         levels = 1 + self._family.deepstack_levels
         encoder = 0.0
         if self._is_first_stage:
+            # Allowed for each patch: two tensors of the MLP's width, four hidden states, and two more a
+            # level.
             mlp = 2 * vision.intermediate_size / self._encoder_ranks
             encoder = patches * ((4 + 2 * levels) * vision.hidden_size + mlp)
         # A layer's working memory is taken as 70% of what it would save for a backward pass.
@@ -136,6 +142,7 @@ class Activations:
         mlp = 3 * family.mlp_width(layer) + self._saved_by_experts(layer)
         # Each of the two norms saves its input and output. Post-norms add their own two inputs.
         residuals = 6 if family.decoder_settings.post_norms else 4
+        # What a layer saves to take in its per-layer embedding (Gemma 4). It is sharded like the residual.
         own_input = family.layer_input_activation_elements() * self._residual / family.text.hidden_size
         return residuals * self._residual + own_input + (attention + mlp) / self._ranks
 
@@ -154,10 +161,13 @@ class Activations:
             return 0
         # A choice of an expert has two int64 indices, and its probability in float32 and in our dtype.
         per_choice = (2 * 8 + FLOAT32_BYTES) / self._element_bytes + 1
+        # The expert's gate and up projections.
         per_choice += 2 * experts.width
         # With adapters the experts are frozen, so their matrix products save no inputs.
         if not self._workload.settings.has_adapters:
             per_choice += experts.width + experts.hidden
+        # Whatever it chooses, a token is allowed four values for each expert's routing, and two hidden
+        # states.
         return experts.chosen * per_choice + 4 * experts.count + 2 * experts.hidden
 
     def _mlp_gradient_elements(self, layers: range) -> float:
@@ -177,6 +187,7 @@ class Activations:
         if experts is None or self._workload.settings.has_adapters:
             return 0
         local_experts = experts.count / self._layout.expert_model_parallel_size
+        # The larger stack holds the gate and up projections: two matrices for each expert.
         return local_experts * 2 * experts.width * experts.hidden
 
     def _saved_by_vision_layer(self) -> float:
@@ -186,6 +197,7 @@ class Activations:
     def _saved_by_vision(self, tokens: float, patches: float, recomputed_layers: int) -> float:
         """Return the elements that the encoder, the projector and the visual features save for one pack."""
         vision = self._family.vision
+        # Each level's features are allowed two hidden states for each of the pack's tokens.
         per_level = 2 * tokens * self._family.text.hidden_size
         if self._trains_projector:
             visual_tokens = patches / self._family.patches_per_token
@@ -193,6 +205,7 @@ class Activations:
         elements = (1 + self._family.deepstack_levels) * per_level
         if self._trains_encoder:
             saving_layers = vision.num_hidden_layers - recomputed_layers
+            # A recomputed layer saves only its input. Six hidden states are allowed outside the layers.
             elements += patches * (6 + recomputed_layers) * vision.hidden_size
             elements += patches * saving_layers * self._saved_by_vision_layer()
         return elements
@@ -204,8 +217,10 @@ class Activations:
         vocabulary_shard = self._family.text.vocab_size / self._ranks
         all_logits = min(tokens, self._response_tokens) * vocabulary_shard
         if self._family.decoder_settings.logit_cap:
-            all_logits *= 2  # each has its slope beside it, in a chunk of half as many
+            all_logits *= 2  # the cap's derivative is stored beside each logit, within the same chunk size
         workload = self._workload
+        # The teacher's scoring pass gave the log-sum-exp of its logits. Mixing views or a temperature changes
+        # that, and the loss must then make a chunk of the teacher's logits too.
         knows_teacher_lse = (
             workload.method.distilled_views == 1 and workload.settings.teacher_temperature == 1
         )
@@ -213,7 +228,10 @@ class Activations:
         return chunks * FLOAT32_BYTES * min(CHUNK_LOGITS["cuda"], all_logits)
 
     def _teacher_state_elements(self, tokens: float) -> float:
-        """Return the elements of the teacher's states for one pack's loss: as uploaded, and joined."""
+        """Return the elements of the teacher's states for one pack's loss: as uploaded, and joined.
+
+        They count twice, as each prompt's hidden states are uploaded, and `torch.cat` then copies them.
+        """
         workload = self._workload
         if not (self._is_last_stage and workload.method.has_teacher):
             return 0
@@ -225,7 +243,8 @@ class Activations:
         if not self._is_first_stage or self._workload.settings.has_adapters:
             return 0
         text = self._family.text
-        per_layer_embedding = self._family.carried_width(0, self._layout)  # the two gradients take turns
+        # Gemma 4 has a second table, of per-layer embeddings. The two gradients never exist at once.
+        per_layer_embedding = self._family.carried_width(0, self._layout)
         return text.vocab_size / self._ranks * max(text.hidden_size, per_layer_embedding)
 
 
@@ -258,7 +277,10 @@ class RecomputeAsNeeded:
 
 
 def _local_patches(model: VisionLanguageModel, pack: Pack) -> float:
-    """Return how many of a pack's patches this rank encodes."""
+    """Return how many of a pack's patches this rank encodes.
+
+    A sharded encoder splits them over the context ranks. Any other encodes all of them on every rank.
+    """
     if not model.pre_process:
         return 0
     patches = 0

@@ -1,4 +1,9 @@
-"""Finds the flags with which a run would fit its GPUs. Each suggestion is checked against the estimate."""
+"""Finds the flags with which a run would fit its GPUs. Each suggestion is checked against the estimate.
+
+A pack is a packed micro-batch. A workload is what the estimate reads of a run, and a layout is its
+parallelism, precision and recomputation. A "sharp" view shows the teacher the whole image at a higher
+resolution than the student's.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -41,6 +46,7 @@ _RESPONSE_LENGTHS = (4096, 2048, 1024, 512, 256, 128)
 def fits(workload: Workload, free_memory: Sequence[float]) -> bool:
     """Whether each stage's fullest pack fits in the bytes that `free_memory` gives for that stage."""
     for stage, free in enumerate(free_memory):
+        # With `free_memory=0`, the generation engine's cache is counted at its least: one prompt's.
         sizes = footprint.estimate(workload, stage, free_memory=0)
         if footprint.peak(sizes) > free:
             return False
@@ -48,7 +54,11 @@ def fits(workload: Workload, free_memory: Sequence[float]) -> bool:
 
 
 def advise(workload: Workload, data: TrainingData, free: float) -> str:
-    """Return what to tell a user whose run needs more than the `free` bytes of a GPU."""
+    """Return what to tell a user whose run needs more than the `free` bytes of a GPU.
+
+    It looks for flags that keep the kind of training, and for flags with LoRA. Only if neither fits does it
+    try 4 bits.
+    """
     # Adapters change what is learnt, so they come second.
     same = _flags_that_fit(workload, data, free, adapters={})
     adapted = None
@@ -101,6 +111,7 @@ def _flags_that_fit(workload: Workload, data: TrainingData, free: float, adapter
         layouts.append((flags, candidate))
 
     packs = _lower_values(workload.settings, "max_tokens_per_pack", _PACK_SIZES)
+    # No limit is suggested that saved rollouts would exceed.
     shortest_response = data.replay.longest if data.replay else 0
     lengths = [length for length in _RESPONSE_LENGTHS if length >= shortest_response]
     responses = _lower_values(workload.settings, "max_response_length", lengths)
@@ -130,7 +141,11 @@ def _lower_values(settings: Settings, name: str, values: Sequence[int]) -> list[
 
 
 def _image_sizes(settings: Settings, data: TrainingData) -> Iterator[tuple[Flags, int]]:
-    """The images as they are, then ever smaller: the flag for each size, and the longest prompt with it."""
+    """The images as they are, then ever smaller: the flag for each size, and the longest prompt with it.
+
+    A size is skipped if it does not shorten the longest prompt, or if a teacher's prompt would then be too
+    long.
+    """
     yield {}, data.longest_prompt
     for max_pixels in data.prompts.limits_to_suggest():
         longest = max(data.prompts.length_with(shape, max_pixels) for shape in data.shapes())
@@ -159,6 +174,7 @@ def _layouts(workload: Workload) -> Iterator[tuple[Flags, Workload]]:
     given = {name: value for name, value in vars(settings.layout).items() if name in settings.given}
     family = workload.student.family
     teacher_family = workload.teacher.family if workload.teacher else None
+    # Adapters cannot be used with Transformer Engine's layers.
     has_engine = settings.layout.transformer_engine and not settings.has_adapters
     combinations = product(*_choices(workload, given))
     for combination in sorted(combinations, key=_slowdown):
@@ -169,6 +185,7 @@ def _layouts(workload: Workload) -> Iterator[tuple[Flags, Workload]]:
         layout = try_fit_layout(wanted, family, world_size(settings), teacher_family)
         if not layout:
             continue
+        # Tensor parallelism must not cut through a block of 4-bit weights that share a scale.
         if not settings.load_in_4bit or blocks_stay_whole(family, layout.tensor_model_parallel_size):
             yield flags, workload.with_settings(layout=layout)
 
@@ -180,6 +197,7 @@ def _slowdown(choices: Sequence[_Choice]) -> float:
 def _choices(workload: Workload, given: Flags) -> list[list[_Choice]]:
     """For each way to save memory, its alternatives: no change, then those that leave `given` flags alone."""
     ways = []
+    # Only a GPU that is known to lack bf16 rules it out. A dry run or a CPU may plan for another machine.
     may_suggest_bf16 = workload.settings.dry_run or prefers_bf16() or not has_gpu()
     if may_suggest_bf16:
         ways.append([_BF16])

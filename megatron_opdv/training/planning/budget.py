@@ -1,4 +1,9 @@
-"""Whether a run fits its GPUs, and how it divides their memory between activations and the sampler."""
+"""Whether a run fits its GPUs, and how it divides their memory between activations and the sampler.
+
+The sampler draws the responses. It is "embedded" if it is the in-process generation engine, and "colocated"
+if it is a vLLM server on the trainer's GPUs. "State" is all that stays allocated throughout a step. A pack is
+a packed micro-batch.
+"""
 
 import gc
 import logging
@@ -53,6 +58,8 @@ def budget_memory(workload: Workload, data: TrainingData, world: World) -> Memor
     recompute = None
     if settings.layout.recompute_as_needed:
         recompute = RecomputeAsNeeded(Activations(workload.student, workload, stage), free_after_state)
+    # A server's share covers its weights too. The embedded sampler's is only its cache: what its working
+    # memory leaves, or a fixed default on a CPU, where `free` is infinite.
     if settings.colocate_rollouts:
         sampler_bytes = free_after_state
     elif free == math.inf:
@@ -100,6 +107,7 @@ def _free_memory(settings: Settings, device: torch.device) -> float:
     gc.collect()  # reference cycles may still hold the tensors of an earlier run in this process
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     unused, _ = torch.cuda.mem_get_info(device)
+    # Less a share for the allocator's fragmentation, and NCCL's and cuBLAS's buffers.
     return USABLE * (unused + cached) - RESERVED
 
 
@@ -119,6 +127,7 @@ def _check_gpu(workload: Workload, data: TrainingData, stage: int, free: float) 
         f"for weights and state, and the GPU has room for {max(0, free) / GIB:.1f}. "
         f"{advise(workload, data, free)}"
     )
+    # Undo `_free_memory`'s safety margins, so that only a run which is sure to fail is refused.
     free_without_margins = (free + RESERVED) / USABLE
     cannot_fit = state > free_without_margins
     if workload.settings.dry_run or cannot_fit:
@@ -127,7 +136,10 @@ def _check_gpu(workload: Workload, data: TrainingData, stage: int, free: float) 
 
 
 def _check_host(workload: Workload, stage: int) -> None:
-    """Refuse a run whose ranks on this node would keep more in host memory than it has."""
+    """Refuse a run whose ranks on this node would keep more in host memory than it has.
+
+    Only --optimizer-cpu-offload and --async-save keep such state there.
+    """
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     needed = footprint.host_bytes(workload, stage) * local_ranks
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

@@ -1,4 +1,9 @@
-"""Opens and checks a run's rows, and its saved rollouts."""
+"""Opens and checks a run's rows, and its saved rollouts.
+
+A prompt's "shape" is what decides its length without any pixels: its text's tokens and its images' sizes. A
+"sharp" view shows the teacher the whole image at a higher resolution than the student's. A "dialect" is how
+an earlier release read rows, which a run that it began must keep.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -79,6 +84,7 @@ class TrainingData:
     def scale_to(self, target_length: int | None) -> None:
         """Scale images to fit prompts of `target_length` tokens from now on, and update the rows' lengths."""
         self.prompts.scale_to(target_length)
+        # A teacher with a pixel limit of its own has no target length, and keeps that limit.
         if self.teacher_prompts.target_length is not None:
             self.teacher_prompts.scale_to(target_length)
         for rows in self.checked_sets:
@@ -88,6 +94,8 @@ class TrainingData:
 
     def start_after(self, start: Checkpoint | None, last_step: int) -> None:
         """Keep the order of rows that the run of `start` had.
+
+        `start` is the checkpoint that this run starts from, if any. It lists the rows that its run skipped.
 
         Raises:
             UserError: If the saved rollouts lack one of the steps up to `last_step` that are still to do.
@@ -118,6 +126,7 @@ def open_data(
     """
     reading = (settings.box_format, settings.column, settings.box_padding)
     rows = open_set(settings.data_path, *reading)
+    # A continued run keeps its way of reading rows, its teacher's view, and its scaling of images.
     dialect = row_dialect(settings, rows.fingerprint)
     if dialect != STANDARD:
         rows = open_set(settings.data_path, *reading, dialect=dialect)
@@ -129,7 +138,8 @@ def open_data(
     teacher_prompts = teacher_prompts or prompts
     length, scaling_is_settled = target_length(settings, rows.fingerprint)
     scale_to_fit(settings, prompts, teacher_prompts, length)
-    if teacher_prompts is not prompts:  # the student answers sharp views too, as references for its checks
+    # The student answers sharp views too, to score rows that have no answer. So it needs their resolution.
+    if teacher_prompts is not prompts:
         prompts.sharpen(prompts, settings.teacher_max_pixels, settings.max_prompt_length)
 
     split = choose_split(settings, rows, world)
@@ -158,7 +168,10 @@ def open_data(
 def _check_held_out(
     rows: RowSet, indices: list[int], prompts: PromptBuilder, settings: Settings, world: World | None
 ) -> CheckedRows | None:
-    """Check that the rows at `indices` can be scored. Return None if there are no indices."""
+    """Check that the rows at `indices` can be scored. Return None if there are no indices.
+
+    Raises UserError if none is good, or under --on-bad-row error if any is bad.
+    """
     if not indices:
         return None
     check = RowCheck(prompts=prompts, max_prompt_length=settings.max_prompt_length)

@@ -1,4 +1,9 @@
-"""An estimate of the memory that one rank of each pipeline stage needs."""
+"""An estimate of the memory that one rank of each pipeline stage needs.
+
+A pack is a packed micro-batch, and a group is one prompt with its responses. The sampler draws the responses:
+it is "embedded" if it is the in-process generation engine, and "colocated" if it is a vLLM server on the
+trainer's GPUs. A "sharp" prompt shows the teacher the whole image at a higher resolution than the student's.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -172,6 +177,7 @@ def _activation_bytes(workload: Workload, stage: int) -> float:
     student = workload.student
     patches = _patches(student.family, visual_tokens) / context_ranks
     student_bytes = Activations(student, workload, stage).least_bytes(tokens, patches)
+    # The student's own modules, on prompts like its own and with no gradient, need less than training does.
     if not workload.frozen_teacher and not workload.longest_sharp_prompt:
         return student_bytes
 
@@ -203,7 +209,7 @@ def _embedded_sampler_needs(
 ) -> SamplerNeeds:
     """Estimate the in-process sampler's memory on one rank, with `responses` for each prompt.
 
-    It uses the student's own weights, and context ranks each draw for a share of the prompts.
+    It uses the weights that `model` already has, and context ranks each draw for a share of the prompts.
     """
     settings = workload.settings
     longest = max(workload.longest_prompt, workload.longest_sharp_prompt)  # it also answers teachers' views
@@ -238,6 +244,7 @@ def _parameters_by_stage(model: ModelShape, ranks: int) -> list[_ParameterCounts
     stages = layout.stages(model.family.text.num_hidden_layers)
     by_stage = [_ParameterCounts() for _ in stages]
     for name, rule in model.trainable.rules(tensor_ranks).items():
+        # On a single stage a tied head is the embedding itself. A separate last stage has a copy.
         if name == HEAD and model.tied and len(stages) == 1:
             continue
         counts = by_stage[stage_of(name, stages)]

@@ -35,6 +35,7 @@ def schedule_warning(settings: Settings) -> str | None:
         return f"the warm-up, {warmup:g} steps, is as long as the run, which so never reaches --lr. {fix}"
     decay_end = settings.lr_decay_iters or steps
     decays_to_zero = not settings.min_lr and settings.lr_decay_style in ("linear", "cosine")
+    # One last step at a rate of 0 is not worth a warning.
     if decays_to_zero and decay_end + 1 < steps:
         return f"the learning rate is 0 after step {decay_end}. Raise --lr-decay-iters or --min-lr."
     return None
@@ -42,6 +43,8 @@ def schedule_warning(settings: Settings) -> str | None:
 
 def check_disk(plan: Plan) -> None:
     """Log how much disk the run's checkpoints will take, and how much is free.
+
+    It also counts the run folder's copy of the frozen weights, except in a dry run.
 
     Raises:
         UserError: If they do not fit. A dry run only warns, as it may plan for another machine.

@@ -1,4 +1,9 @@
-"""Chooses a run's held-out rows, and makes sure that none that is scored has been trained on."""
+"""Chooses a run's held-out rows, and makes sure that none that is scored has been trained on.
+
+A key is a hash that identifies an image, so that copies of one image are recognised. A row's "side" is
+training or held-out. A split "by content" chooses it by the row's keys, so that copies of an image share a
+side. A run's "identity" is the record of what a resume must not change.
+"""
 
 import hashlib
 import json
@@ -168,6 +173,7 @@ def _record_split(
     reachable |= split.keys.known.keys() & set(split.sides.training.tolist())
     for keys in split.keys.read(reachable - rows_with_keys).values():
         trained.update(keys)
+    # The rows on neither side: the third share of --split.
     unused = np.setdiff1d(np.arange(len(rows)), np.concatenate(split.sides))
     return StoredSplit(
         split.sides.held_out.tolist(), unused.tolist(), sorted(trained), sorted(rows_with_keys | reachable)
@@ -192,7 +198,11 @@ def _earlier_runs(settings: Settings) -> Iterator[tuple[Path, Record]]:
 
 
 def _keys_of_loaded_run(settings: Settings, start: Checkpoint, rows: RowSet) -> set[str]:
-    """The keys of the images that the run of --load trained on, where its folder does not list them."""
+    """The keys of the images that the run of --load trained on, where its folder does not list them.
+
+    They are computed from that run's data file. If that has changed or is gone, it warns and returns none; or
+    raises UserError if this run applies --split to a file of the same path.
+    """
     run = start.path.parent
     keys = trained_keys(run, start.identity, rows)
     if keys is not None:
@@ -213,10 +223,12 @@ def _reachable_rows(settings: Settings, schedule: Schedule, has_held_out: bool) 
     With held-out rows, all that were checked count, so that a longer run mostly scores the same ones.
     """
     checked = schedule.checked.lengths
+    # A dry run stores nothing, so with no held-out rows to compare, the keys would have no use.
     if settings.dry_run and not has_held_out:
         return set()
     draws = settings.train_iters * settings.global_batch_size
-    may_move_up = settings.positive_view == "search"  # in place of the rows that the search leaves out
+    # The search for crops may leave rows out, and rows from later in the order then take their places.
+    may_move_up = settings.positive_view == "search"
     if has_held_out or settings.replay_rollouts or may_move_up or draws >= len(checked):
         return set(checked)
     drawn: set[int] = set()

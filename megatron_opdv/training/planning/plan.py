@@ -1,4 +1,8 @@
-"""All that is known before any weights load: model, layout, data, image sizes, and where the run starts."""
+"""All that is known before any weights load: model, layout, data, image sizes, and where the run starts.
+
+A run's "identity" is the record of what a resume must not change. A "colocated" vLLM server runs on the
+trainer's GPUs. A "sharp" teacher sees the whole image at a higher resolution than the student does.
+"""
 
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -118,7 +122,12 @@ def plan_run(settings: Settings, stack: ExitStack) -> tuple[Plan, World]:
 
 
 def _plan(settings: Settings, models: _Models, world: World | None, stack: ExitStack | None) -> Plan:
-    """Open the data, find the checkpoint to start from, and size the images. A dry run has no `world`."""
+    """Open the data, find the checkpoint to start from, and size the images. A dry run has no `world`.
+
+    A real run also locks its folder and checks the models' files. Held-out rows whose images are trained on
+    are left unscored (`separate`). Raises UserError if every row's teacher is a sharp one that would see no
+    more than the student.
+    """
     teacher_prompts = models.teacher.prompts if models.teacher else None
     method, data, split = open_data(settings, models.source, world, teacher_prompts)
     settings = method.settings
@@ -161,7 +170,10 @@ def _plan(settings: Settings, models: _Models, world: World | None, stack: ExitS
 
 
 def _find_models(settings: Settings) -> tuple[Settings, _Models]:
-    """Read the models' configs. The settings come back with the layout and the adapters that those imply."""
+    """Read the models' configs. The settings come back with the layout and the adapters that those imply.
+
+    Raises UserError for flags that do not suit the models, such as a layout that they cannot be split into.
+    """
     source = find_model(settings.hf_model)
     family = family_of(source.config)
     teacher = find_teacher(settings, source)
@@ -180,7 +192,10 @@ def _find_models(settings: Settings) -> tuple[Settings, _Models]:
 
 
 def _check_colocated_precision(settings: Settings, family: Family) -> None:
-    """Refuse float32 for adapters and for Gated DeltaNet, as vLLM's GPU kernels for those take none."""
+    """Refuse float32 for adapters and for Gated DeltaNet, as vLLM's GPU kernels for those take none.
+
+    It applies only to --colocate-rollouts on a GPU, where the server takes the trainer's dtype.
+    """
     if settings.layout.bf16 or not settings.colocate_rollouts or not has_gpu():
         return
     if settings.has_adapters or family.recurrent_layers:
@@ -204,6 +219,8 @@ def _with_loaded_adapters(settings: Settings, trainable: Trainable) -> Settings:
     """Return the settings with the rank, alpha and targets of --lora-init's adapters, if it is given.
 
     Checkpoints then record those. Adapters in the vision encoder also make that a trained one.
+
+    That turns the feature cache off, and raises UserError if the user asked for a shared encoder.
     """
     lora = trainable.lora
     if not lora or not settings.lora_init:
@@ -222,6 +239,7 @@ def _collective_timeout(settings: Settings) -> timedelta:
     """How long a rank waits for the others, which may themselves be waiting for a vLLM server."""
     seconds: float = 60 * settings.distributed_timeout_minutes
     if settings.servers:
+        # `longest_wait` is only about the longest that a request with all its retries takes, so double it.
         seconds = max(seconds, 2 * settings.servers.longest_wait)
     return timedelta(seconds=seconds)
 
@@ -248,7 +266,10 @@ def _identity(settings: Settings, models: _Models, data: TrainingData, world: Wo
 
 
 def _verify_start(start: Checkpoint, source: HfModel, fingerprint: str, world: World | None) -> None:
-    """Check the checkpoint's files, each on one rank, and that its run began with `source`'s weights."""
+    """Check the checkpoint's files, each on one rank, and that its run began with `source`'s weights.
+
+    `fingerprint` is the hash of those weights. A dry run has no `world`, and checks only the files.
+    """
     if world is None:
         start.verify()
         return

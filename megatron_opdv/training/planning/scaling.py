@@ -23,6 +23,9 @@ _LENGTH_STEP = 256
 def fit_images(workload: Workload, data: TrainingData, world: World | None) -> Settings:
     """Settle the size of the run's images, in `data`. Every rank calls this; a dry run has no `world`.
 
+    Nothing changes if scaling is off, as under --max-pixels. A resumed run keeps the size that it began with
+    (`scaling_is_settled`), whatever its GPU.
+
     Returns:
         The run's settings. If the student's images are scaled, their `max_pixels` is the largest that the
         student sees, which is how exports and `opdv eval` learn of it.

@@ -1,4 +1,8 @@
-"""The text that describes a planned run to its user."""
+"""The text that describes a planned run to its user.
+
+A pack is a packed micro-batch. A "sharp" prompt shows the teacher the whole image at a higher resolution than
+the student's.
+"""
 
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.data.sharpness import describe_views

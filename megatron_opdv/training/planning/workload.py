@@ -1,4 +1,8 @@
-"""The facts about a run that decide its memory. They hold no rows, so a search can vary them cheaply."""
+"""The facts about a run that decide its memory. They hold no rows, so a search can vary them cheaply.
+
+A "sharp" prompt or view shows the teacher the whole image at a higher resolution than the student's. The
+teacher's "first glance" is its own greedy answer to a row, which BlinkOPD compares with the student's.
+"""
 
 import math
 import os
@@ -92,7 +96,7 @@ class Workload:
 
     @property
     def state_bytes(self) -> int:
-        """Float32 state per trained parameter: its value, Adam's two moments, and any moving average."""
+        """The bytes of a trained parameter's float32 value, Adam's two moments, and any moving average."""
         return 16 if self.has_ema_teacher else 12
 
     @property
@@ -106,7 +110,10 @@ class Workload:
         return replace(self, settings=replace(self.settings, **changes))
 
     def with_longest_prompt(self, length: int) -> Self:
-        """Return a copy in which no prompt of the student's is longer than `length` tokens."""
+        """Return a copy in which no prompt of the student's is longer than `length` tokens.
+
+        The teacher's sharp prompts shrink with them, unless --teacher-max-pixels fixes their size.
+        """
         longest_sharp_prompt = self.longest_sharp_prompt
         if not self.settings.teacher_max_pixels:
             longest_sharp_prompt = min(longest_sharp_prompt, _MOST_SHARP_RATIO * length)

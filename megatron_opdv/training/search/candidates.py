@@ -1,4 +1,8 @@
-"""The crops that the search tries on an image: grid cells, lines of text, and the model's own grounding."""
+"""The crops that the search tries on an image: grid cells, lines of text, and the model's own grounding.
+
+"Grounding" is asking the model for the box of a region. A "text layer" is a PDF page's own lines of text with
+their boxes. "Ink" is the pixels that differ from their surroundings, by which lines are found without one.
+"""
 
 import re
 from collections.abc import Sequence
@@ -56,6 +60,7 @@ def text_layer_crops(lines: Sequence[TextLine], question: str, response: str) ->
     for word in sorted(_words(f"{question} {response}")):
         holders = [index for index, words in enumerate(words_by_line) if word in words]
         for index in holders:
+            # A word counts for less the more lines have it.
             scores[index] += 1 / len(holders)
     ranked = sorted(range(len(lines)), key=lambda index: -scores[index])
 
@@ -71,7 +76,10 @@ def text_layer_crops(lines: Sequence[TextLine], question: str, response: str) ->
 
 
 def line_bands(image: Image.Image) -> list[Candidate]:
-    """Return up to MAX_TEXT_CROPS bands of whole lines, in an image of text that has no text layer."""
+    """Return up to MAX_TEXT_CROPS bands of whole lines, in an image of text that has no text layer.
+
+    There are none if the image has fewer than _MIN_INK_LINES lines.
+    """
     lines = _ink_lines(image)
     if len(lines) < _MIN_INK_LINES:
         return []
@@ -113,6 +121,7 @@ def _ink_lines(image: Image.Image) -> list[Box]:
     """Return the box of each run of pixel rows that hold ink, from the top."""
     grey = image.convert("L")
     grey.thumbnail((_INK_SIDE, _INK_SIDE))
+    # A blur gives the local background, so that light ink on a dark page is found too.
     surroundings = grey.filter(ImageFilter.BoxBlur(8))
     ink = np.asarray(ImageChops.difference(grey, surroundings)) > _INK_CONTRAST
     scale = image.height / grey.height
@@ -139,6 +148,7 @@ def _around(boxes: Sequence[Box]) -> Box:
 
 
 def _with_margin(box: Box) -> Box:
+    """Grow a box on each side by _MARGIN of its size. `usable` clips it to the image later."""
     x1, y1, x2, y2 = box
     x_margin = _MARGIN * (x2 - x1)
     y_margin = _MARGIN * (y2 - y1)

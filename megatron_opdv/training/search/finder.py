@@ -1,4 +1,12 @@
-"""Chooses a row's crop among the candidates, by what each does to the model's own answer (after CVPD)."""
+"""Chooses a row's crop among the candidates, by what each does to the model's own answer (after CVPD).
+
+The model first answers on the whole image: that is its "reading". A crop passes if, shown in the image's
+place, it moves the distribution of that answer and makes its first word more certain. `Crop.score` adds those
+two effects, and subtracts how far erasing the region moves the answer. So the best crop tells the model much
+that it missed in the whole image.
+
+A view is the text and images that the model is shown, and `row.problem` is a row's question.
+"""
 
 import gc
 import math
@@ -76,6 +84,9 @@ class CropFinder:
 
         The row's own boxes and answer are not read.
 
+        Only the _FINALISTS best crops that pass are tried with their region erased. Raises RunError if the
+        model's output is NaN.
+
         Raises:
             RowError: If the row's images cannot be decoded, or the processor refuses it.
         """
@@ -102,6 +113,7 @@ class CropFinder:
         self._model = None
 
     def _read(self, view: View) -> Reading:
+        """Answer `view` greedily, and return that answer's start with the distribution before each token."""
         prefill = Prefill(self._model, self._prompts.build(view))
         token_ids = prefill.answer(self._source, ANSWER_TOKENS).token_ids
         logprobs = prefill.distributions(token_ids)
@@ -112,7 +124,11 @@ class CropFinder:
         return Reading(token_ids, logprobs, 0)
 
     def _candidates(self, sample: Sample, view: View, reading: Reading) -> list[Candidate]:
-        """Return the crops to try on the row's first image."""
+        """Return the crops to try on the row's first image.
+
+        They are crops around matching lines of a PDF's text, or else bands of lines found in the pixels; the
+        box that the model itself points at, if its family can do that; and the cells of grids.
+        """
         row = sample.row
         image = sample.images[0]
         question = row.problem.replace(IMAGE_MARK, "").strip()
@@ -128,7 +144,10 @@ class CropFinder:
         return candidates.usable(found + candidates.grid_cells(image.size), image.size)
 
     def _measure(self, sample: Sample, candidate: Candidate, reading: Reading) -> Crop | None:
-        """Compare the reading with that of a crop, as the teacher would see it. None if it is too long."""
+        """Return how far showing only this crop moves the model's answer, and how much surer it makes it.
+
+        The crop is shown as the teacher would see it. The result is None if its prompt would be too long.
+        """
         view = positive_view("search", sample.with_row(sample.row.with_found_crop(candidate.box)))
         if self._crop_prompts.length(view) > self._max_prompt_length:
             return None
@@ -161,7 +180,8 @@ def open_finder(
     """
     finder = None
     try:
-        with torch.random.fork_rng(devices=[]):  # loading may draw numbers, and a resume may not search
+        # Loading may draw random numbers. A resume that skips the search must have the same generator state.
+        with torch.random.fork_rng(devices=[]):
             model = load_model(source.folder, str(device), dtype)
         finder = CropFinder(model, source, prompts, crop_prompts, max_prompt_length)
         del model

@@ -1,4 +1,10 @@
-"""The search as a part of a run: which rows are searched, by which rank, and what becomes of each."""
+"""The search as a part of a run: which rows are searched, by which rank, and what becomes of each.
+
+The search looks for a crop of each row's image to show the teacher. A "finding" is its result for one row: a
+crop; or none, so that the teacher takes the "sharp" view, the whole image at a higher resolution; or that the
+row is left out, as neither would help. The "journal" is the run folder's file of findings, and its "basis" is
+the settings that they depend on.
+"""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -62,7 +68,10 @@ class _Search:
         self._findings = world.from_first_rank(self._open_journal)
 
     def run(self, stop_requested: Callable[[], bool]) -> bool:
-        """Search until every row of the steps is done. A row that is left out lets a later one move up."""
+        """Search until every row of the steps is done. A row that is left out lets a later one move up.
+
+        Return False if `stop_requested` ended it early, and else True.
+        """
         ranks = self._world.size
         self._apply_findings()
         if self._unsearched_rows():  # a run that cannot fit is refused now, and not hours later
@@ -110,6 +119,12 @@ class _Search:
         world.from_first_rank(partial(found_crops.add_findings, self._settings.save, findings))
 
     def _search_row(self, index: int) -> Finding:
+        """Search one row on this rank.
+
+        The row is left out if it gets no crop, its sharp view shows no more than the student's, and the
+        teacher is not another model. A bad row raises RowError under --on-bad-row error, and else gets no
+        crop.
+        """
         try:
             crop = self._open_finder().find(self._checked.rows[index])
         except RowError as error:
@@ -127,6 +142,7 @@ class _Search:
             opened = open_finder(
                 self._plan.source,
                 data.prompts,
+                # The student's model searches, and cannot read prompts that are built for another model.
                 data.prompts if self._plan.teacher else data.teacher_prompts,
                 self._settings.max_prompt_length,
                 self._world.device,
@@ -136,7 +152,10 @@ class _Search:
         return self._finder
 
     def _apply_findings(self) -> None:
-        """Give the rows their crops, and take those that have no teacher out of the order."""
+        """Give the rows their crops, and take those that have no teacher out of the order.
+
+        Raises UserError if that leaves no row to train on.
+        """
         findings = self._findings.values()
         self._checked.rows.found_crops = {
             finding.row: finding.crop.box for finding in findings if finding.crop
