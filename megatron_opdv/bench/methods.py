@@ -20,6 +20,7 @@ from megatron_opdv.training.vision import FeatureCache
 
 type Validation = dict[int, Record]  # one validation's records, by row
 
+# A "budget" is the training flags that all runs share. A "validation" is one pass over the held-out rows.
 _DEMO_FLAGS = """--hf-model HuggingFaceTB/SmolVLM-256M-Instruct --max-pixels 262144 --max-response-length 8
 --train-iters 6 --global-batch-size 3 --lr 4e-5 --lr-warmup-iters 0 --lr-decay-style linear"""
 _BUDGET_FILE = Path(__file__).with_name("methods.yaml")  # `opdv tune` reads it too
@@ -113,7 +114,12 @@ def _recipe(name: str, own_data: bool) -> list[str]:
 
 
 def _train_once(run: Path, flags: list[str], cache: FeatureCache) -> None:
-    """Train to the end in the folder `run`, unless it has finished, and delete its checkpoints."""
+    """Train to the end in the folder `run`, unless it has finished, and delete its checkpoints.
+
+    A run that stops early raises RunError and keeps its checkpoints, to resume from. A finished run that
+    was trained on other data raises UserError. `cache` keeps the frozen encoder's image features between
+    runs.
+    """
     settings = parse_settings(flags)
     if (run / "finished").exists():
         # A finished run is reused, so it must have been trained on these rows.

@@ -67,7 +67,10 @@ def main(argv: Sequence[str]) -> None:
 
 
 def measure_speed(model: Path, images: Sequence[ImageSize], length: int = RESPONSE_LENGTH) -> Speed:
-    """Time the embedded sampler and transformers' `generate`.
+    """Time the embedded sampler (our in-process generation engine) and transformers' `generate`.
+
+    It also computes the floor: the bytes that one decoding pass reads and writes, over the measured memory
+    bandwidth.
 
     Args:
         model: A Hugging Face folder.

@@ -25,7 +25,7 @@ from megatron_opdv.verify.cases import Case, random_responses, write_case
 from megatron_opdv.verify.plain import PlainTrainer
 from megatron_opdv.verify.random_models import write_random_model
 
-# The paper's responses to one prompt, and their tokens.
+# In OPD-V's paper: the responses to one prompt, and the tokens of each.
 RESPONSES = 8
 RESPONSE_LENGTH = 141
 QUESTION = "<image>What is it?"
@@ -49,7 +49,10 @@ def main(argv: Sequence[str]) -> None:
 
 @contextmanager
 def trainer_for(case: Case, run: Path, *flags: str) -> Iterator[Trainer]:
-    """Give a trainer that is ready to step through `case`, with its run folder at `run` and further flags."""
+    """Give a trainer that is ready to step through `case`, with its run folder at `run` and further flags.
+
+    A case is a model, data rows and fixed responses on disk. The trainer is closed when the block ends.
+    """
     settings = parse_settings([*case.flags(run), *flags])
     with ExitStack() as stack:
         yield Trainer(*plan_run(settings, stack), stack)
@@ -57,6 +60,9 @@ def trainer_for(case: Case, run: Path, *flags: str) -> Iterator[Trainer]:
 
 def measure(family: str, encoder: str, repeats: int, profile: bool) -> dict[str, Any]:
     """Time our step and the plain implementation's, in turns on the same responses.
+
+    The plain implementation is `PlainTrainer`: the same method in transformers alone. The "trust fraction"
+    is the share of response tokens that have a non-zero loss weight.
 
     Args:
         family: The name of a registered family.

@@ -38,11 +38,15 @@ def run_checks(*, full: bool, require_gpu: bool, loss_only: bool, deadline: floa
 
 
 def _all_groups(loss_only: bool, deadline: float) -> Iterator[Finding]:
-    """Run every group of checks, the most important first, each in a process of its own."""
+    """Run every group of checks, the most important first, each in a process of its own.
+
+    A group may take half of the time that is left now, and must end by `deadline`, a `time.monotonic()`.
+    With `loss_only`, or without Megatron or transformers, only the loss's two groups run.
+    """
     group_timeout = (deadline - time.monotonic()) / 2  # so that one that hangs leaves time for the others
 
     def run_group(name: str, function: str, ranks: int = 1) -> Iterator[Finding]:
-        """Run `function`, which is "MODULE.FUNCTION" of this package."""
+        """Yield the findings of `function`, a "MODULE.FUNCTION" of this package, run in `ranks` processes."""
         arguments = ["-m", "megatron_opdv.doctor", function]
         if ranks > 1:
             arguments = [*_TORCHRUN, f"--nproc-per-node={ranks}", *arguments]

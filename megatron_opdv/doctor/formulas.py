@@ -15,7 +15,7 @@ def on_packed_row(formula: Callable[..., tuple[Tensor, Any]], *tensors: Tensor) 
     Args:
         formula: Takes one sequence's part of each of `tensors`, and then the keys or state of the tokens
             before it, or None. Returns its output, and the keys or state after it.
-        tensors: [tokens, ...], laid out as the kernels' small problems are: PROMPTS, then RESPONSES.
+        tensors: [tokens, ...], all prompts (of the lengths in PROMPTS), then all responses (RESPONSES).
 
     Returns:
         The outputs of all sequences, joined in the same layout.

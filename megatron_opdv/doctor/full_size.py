@@ -1,4 +1,10 @@
-"""The speed of a random model as wide as Qwen3-VL-4B, at the paper's shape. On a CPU, a small rehearsal."""
+"""The speed of a random model as wide as Qwen3-VL-4B, at the paper's shape. On a CPU, a small rehearsal.
+
+"The paper's shape" is that of OPD-V's paper: prompts of about 3,366 tokens, each with eight responses of
+about 141. The "embedded sampler" is the in-process generation engine. Its "floor" is a lower bound on the
+time of one decoding pass: the bytes of weights and caches that it reads, over the memory bandwidth. A
+`Case` is a model, data rows and fixed responses on disk, which both trainers can replay.
+"""
 
 import gc
 import random
@@ -46,7 +52,7 @@ _MFU_GOAL = 0.4
 _SPEEDUP_GOAL = 6.0  # over transformers
 _SAMPLER_GOAL = 3.0  # a decoding pass's time over its floor, the time to read its weights and caches
 
-# Of about the paper's 3,366 tokens on average, and no two alike.
+# Eight (width, height) in pixels, no two alike. Their prompts average about the paper's 3,366 tokens.
 _GPU_IMAGES = [(2144 - 64 * index, 1600 + 32 * (index % 3) + 32 * index) for index in range(-4, 4)]
 _CPU_IMAGES = [(64, 64), (48, 64)]
 _CPU_RESPONSE_LENGTH = 12
@@ -55,7 +61,11 @@ _GIB = 2**30
 
 
 def step() -> Iterator[Finding]:
-    """Measure a training step's speed and, on a GPU, its memory. Then time the same step in transformers."""
+    """Measure a training step's speed and, on a GPU, its memory. Then time the same step in transformers.
+
+    The step fails if its gradient is not finite, or its peak memory is 5% or more above the planner's
+    estimate. A missed goal for speed is only a NOTE.
+    """
     device = prepare()
     on_gpu = device.type == "cuda"
     size = _deepest_that_fits(_free_bytes(device)) if on_gpu else Size()
@@ -86,9 +96,10 @@ def step() -> Iterator[Finding]:
 
 
 def sampler() -> Iterator[Finding]:
-    """Time the embedded sampler beside transformers, and beside its floor from the memory's bandwidth.
+    """Time the embedded sampler, and compare it with transformers' `generate` and with its floor.
 
-    A GPU draws 128 responses, with all 36 layers where that leaves memory for the baseline too.
+    A GPU decodes 16 prompts with 8 responses each. With under 40 GiB free the model gets 12 of its 36
+    layers, to leave memory for transformers' run. A missed goal is a NOTE, not a failure.
     """
     device = prepare()
     size = Size()
@@ -98,6 +109,7 @@ def sampler() -> Iterator[Finding]:
         size = _QWEN3_VL_4B
         if _free_bytes(device) < 40 * _GIB:
             size = replace(size, layers=12, vision_layers=3, deepstack=(0, 1, 2))
+        # The list of eight sizes, twice: 16 prompts, as many as `opdv bench rollout` has by default.
         images = 2 * _GPU_IMAGES
         length = RESPONSE_LENGTH
     with tempfile.TemporaryDirectory() as scratch:
@@ -122,6 +134,7 @@ def _deepest_that_fits(free_bytes: int) -> Size:
     parameters_per_layer = 0.11e9  # with its share of the encoder's layers
     max_parameters = 0.6 * free_bytes / bytes_per_parameter
     layers = int((max_parameters - parameters_outside_layers) / parameters_per_layer)
+    # Five layers give three encoder layers, the fewest in which the three DeepStack indices differ.
     layers = min(_QWEN3_VL_4B.layers, max(5, layers))
     vision_layers = layers * 2 // 3
     deepstack = (0, vision_layers // 2, vision_layers - 1)  # the encoder layers that also feed the decoder

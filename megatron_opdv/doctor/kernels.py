@@ -1,4 +1,8 @@
-"""The models' kernels against float64 formulas, at the real models' head sizes."""
+"""The models' kernels against float64 formulas, at the real models' head sizes.
+
+"The paper's shape" is one prompt of 3,366 tokens with eight responses of 140, as in OPD-V's paper.
+`chosen` records which kernels this process uses, and the `self_check.choose_*` functions set it.
+"""
 
 import os
 from collections.abc import Iterator
@@ -51,7 +55,10 @@ def others() -> Iterator[Finding]:
 
 
 def _check_attention(name: str, device: torch.device) -> CheckResult:
-    """Compare attention with float64, and time it. On a GPU, `name` is the kernel's OPDV_ATTENTION."""
+    """Compare attention with float64, and time it. On a GPU, `name` is the kernel's OPDV_ATTENTION.
+
+    The verdict is NOTE if that kernel is missing or fails training's own check, so that another is chosen.
+    """
     if device.type == "cuda":
         os.environ["OPDV_ATTENTION"] = name
         shapes = TEXT_SHAPES + ENCODER_SHAPES
@@ -62,13 +69,17 @@ def _check_attention(name: str, device: torch.device) -> CheckResult:
         shapes = ENCODER_SHAPES[:1]
         choice = "PyTorch's"
 
-    # Choosing has compared a sliding window with the CPU's. It calls the same kernels as the others.
+    # The float64 formula has no sliding window. `choose_attention` has compared that shape with the CPU.
     verdict, detail = _judge([_attention_error(shape, device) for shape in shapes if not shape.sliding])
     return verdict, f"{choice}: {detail}; {_attention_speed(device)}"
 
 
 def _attention_error(shape: AttentionShape, device: torch.device) -> float:
-    """The largest relative error, against float64, of the kernel that was chosen for this head size."""
+    """Return the largest relative error, against float64, of attention's output and gradients.
+
+    It runs the kernel that `self_check.choose_attention` picked for this head size, or else the default
+    one.
+    """
     kernel = chosen.attention.get(shape.head_size)
     if isinstance(kernel, CudnnAttention):
         kernel = CudnnAttention(min_work=0)  # or it would leave these short spans to FlashAttention 2

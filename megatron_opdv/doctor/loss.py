@@ -1,4 +1,8 @@
-"""The checks of the loss: its path, its accuracy, whether it repeats, and its speed. They need only torch."""
+"""The checks of the loss: its path, its accuracy, whether it repeats, and its speed. They need only torch.
+
+The loss's "path" is the implementation that runs: our CUDA kernels, or PyTorch. A `Case` describes one set
+of random inputs; its `rows` names how each token's logits are distributed.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -59,7 +63,7 @@ def _device() -> torch.device:
 
 
 def _check_path(device: torch.device, verdict_without_kernels: str) -> CheckResult:
-    """OK unless `device` is a GPU on which the loss has fallen back from its CUDA kernels to PyTorch."""
+    """Return OK, or `verdict_without_kernels` if `device` is a GPU whose loss has fallen back to PyTorch."""
     fell_back = device.type == "cuda" and not isinstance(ops_for(device), Kernels)
     verdict = verdict_without_kernels if fell_back else OK
     return verdict, describe_path(device)
@@ -87,9 +91,10 @@ def _check_accuracy(cases: list[Case], device: torch.device) -> CheckResult:
 
 
 def _check_repeats(device: torch.device) -> CheckResult:
-    """Look for races, by running one input three times.
+    """Look for races: three runs of the loss on one input must give the same bits, gradients included.
 
-    Races show under load, so a GPU gets many rows, and a run on a second stream too.
+    Races show under load, so a GPU gets many tokens. It also gets a fourth run on another CUDA stream,
+    which must agree within 1%.
     """
     on_gpu = device.type == "cuda"
     case = Case(vocab=151936, tokens=3000 if on_gpu else 6, size=64, rows="rising", dtype=torch.bfloat16)

@@ -1,4 +1,9 @@
-"""Training steps of small random models against plain transformers, in one process and in several."""
+"""Training steps of small random models against plain transformers, in one process and in several.
+
+The "embedded sampler" is the in-process generation engine. A `Case` is a model, data rows and fixed
+responses on disk, which both our trainer and the plain one (`PlainTrainer`) can replay. A "family" is a
+supported model architecture.
+"""
 
 import os
 import tempfile
@@ -129,9 +134,11 @@ def _check_float32(family: str, *flags: str, wider_teacher: bool = False) -> Che
 
 
 def _check_bf16(family: str) -> CheckResult:
-    """Check that our bf16 gradients are about as close to float32's as transformers' bf16 gradients are.
+    """Check that our bf16 gradients have under 1.5 times the error of transformers' bf16 gradients.
 
-    It uses vision-opd: in bf16, OPD-V's margins change a few tokens' weights, which hides other errors.
+    Both errors are against transformers in float32. The method is Vision-OPD, which weights all tokens
+    alike. OPD-V weights a token by the difference of two teachers' log-probabilities. Rounding to bf16
+    changes a few of those weights, which would hide other errors.
     """
     device = "cuda" if torch.cuda.is_available() else "cpu"
     with _shared_case(family, parity.wide_case) as (case, run):
@@ -145,7 +152,11 @@ def _check_bf16(family: str) -> CheckResult:
 
 
 def _check_sampler(family: str, *flags: str) -> CheckResult:
-    """Train two bf16 steps on the embedded sampler's responses. The trainer raises if the sampler drifts."""
+    """Train two bf16 steps on responses that the embedded sampler draws, not on the case's fixed ones.
+
+    It always returns OK, with the larger of the steps' mean gaps between the sampler's and the trainer's
+    log-probabilities. The check itself is in the trainer, which raises if that gap is too large.
+    """
     with _shared_case(family, parity.wide_case) as (case, run):
         case_flags = [flag for flag in case.flags(run) if not flag.startswith("--replay")]
         sizes = ["--train-iters=2", "--global-batch-size=4", "--max-response-length=8"]

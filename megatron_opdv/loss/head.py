@@ -170,7 +170,11 @@ class _AttachGradients(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, ...]:
-        """Return the kept gradients, times the scalar `loss_grad`, in their inputs' types."""
+        """Return the kept gradients, times the scalar `loss_grad`, in their inputs' types.
+
+        If the weight's gradient is already in its `main_grad`, the weight gets zeros, and `loss_grad` must
+        be 1, because what was added can no longer be scaled.
+        """
         hidden_grad, weight_grad = ctx.saved_tensors
         if hidden_grad is not None:
             hidden_grad = _scaled(hidden_grad, loss_grad, ctx.hidden_dtype)

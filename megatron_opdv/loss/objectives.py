@@ -5,6 +5,8 @@ and the hidden states' gradient included. With `sequence_parallel`, rank r passe
 the hidden states and gets that part's gradient; per-token arguments and results still cover all tokens.
 
 In shapes, T counts tokens, H is the hidden size and V the vocabulary.
+
+A "view" is one prompt that the teacher is given, such as the question with a crop of the image.
 """
 
 import torch

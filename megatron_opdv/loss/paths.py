@@ -57,7 +57,12 @@ def _choose(device: torch.device) -> _Choice:
 
 
 def check_kernels(kernels: Ops, device: torch.device) -> None:
-    """Run each kernel beside its PyTorch form on the same input, and raise RuntimeError if they differ."""
+    """Run each kernel beside its PyTorch form on the same input, and raise RuntimeError if they differ.
+
+    `kernels` has the five operations of `Ops`. Each is fed PyTorch's results of the earlier ones, as in
+    the loss on two shards of the vocabulary. The "buckets" of a token are its top k logits and one for all
+    other ids.
+    """
     generator = torch.Generator().manual_seed(0)  # leaves the run's random state alone
     compare = functools.partial(_compare_with_pytorch, kernels)
 

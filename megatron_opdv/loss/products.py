@@ -84,7 +84,11 @@ def add_weight_gradient(out: Tensor, gradient: Tensor, hidden: Tensor, factor: f
 
 
 def accumulate_product(out: Tensor, left: Tensor, right: Tensor) -> None:
-    """Add `left @ right` to the float32 `out`, with no temporary where the device can do that."""
+    """Add `left @ right` to the float32 `out`, with no temporary where the device can do that.
+
+    The decoder's linear layers use it for their weight gradients. Unlike `_add_product`, its fallback
+    rounds the product to the inputs' dtype.
+    """
     if left.dtype == out.dtype:
         torch.addmm(out, left, right, out=out)
     elif _supports_float32_output(out.device, left.dtype, addmm=True):

@@ -1,4 +1,8 @@
-"""One rank's rows of the output layer, and the collectives that join them."""
+"""One rank's rows of the output layer, and the collectives that join them.
+
+A "chunk" is a run of tokens whose logits exist at one time. In the shapes of logits, `rows` counts a
+chunk's tokens and `width` this rank's part of the vocabulary.
+"""
 
 import math
 from typing import NamedTuple
@@ -87,7 +91,7 @@ class VocabShard:
             return []
         max_logits = CHUNK_LOGITS.get(self.weight.device.type, 2**25)
         if self.logit_cap:
-            max_logits //= 2  # each has its slope beside it
+            max_logits //= 2  # `cap_slopes` makes a second tensor of the logits' size
         max_rows = max(1, max_logits // self.padded_rows)
         chunk_count = math.ceil(rows / max_rows)
         chunk_rows = math.ceil(rows / chunk_count)

@@ -1,4 +1,9 @@
-"""Whether a model can be split across ranks as a layout asks."""
+"""Whether a model can be split across ranks as a layout asks.
+
+A `Layout` holds the parallel sizes, and a `Family` describes one model's architecture. DeepStack adds
+image features to the first `deepstack_levels` decoder layers. Only the first pipeline stage has those
+features, so it must hold all of those layers.
+"""
 
 from dataclasses import replace
 
@@ -42,7 +47,7 @@ def fit_layout(layout: Layout, family: Family, world_size: int, teacher: Family 
 
 
 def try_fit_layout(layout: Layout, family: Family, world_size: int, teacher: Family | None) -> Layout | None:
-    """Like `fit_layout`, but return None in place of its slow search for other layouts."""
+    """Like `fit_layout`, but return None if the models do not fit, and leave out `_check_experts`."""
     completed = _with_implied_settings(layout, family, teacher)
     if _find_problem(completed, family, teacher, world_size):
         return None

@@ -1,7 +1,8 @@
 """The arithmetic that a forward pass needs, and the most that a GPU can do: the two sides of MFU.
 
 Only matrix products count, at two operations for each multiply-add. A backward pass costs two forward ones,
-but one through a frozen weight. Recomputation and adapters count for nothing.
+but only one through a frozen weight, which needs no gradient. Recomputation and adapters are not counted.
+A "pack" is a micro-batch of prompts and responses, whose lengths `Segments` gives.
 """
 
 import math
@@ -109,7 +110,11 @@ class Flops:
 
 
 def _count_active_weights(family: Family) -> Counter[str]:
-    """Count the weights by which one token is multiplied, by the first word of their rules' names."""
+    """Count the weights by which one token is multiplied, by the first word of their rules' names.
+
+    That word is the component, such as "encoder", "projector" or "decoder". Vectors and lookup tables are
+    left out, and of a layer's experts only as many count as one token takes.
+    """
     counts: Counter[str] = Counter()
     for name, rule in family.rules(ranks=1).items():
         is_vector = len(rule.parts[0].shape) <= 1

@@ -53,7 +53,11 @@ class HfModel:
 
     @cached_property
     def end_ids(self) -> tuple[int, ...]:
-        """The tokens that end a response; the first is the chat template's own."""
+        """The tokens that end a response; the first is the chat template's own.
+
+        They are gathered, without repeats, from the family's end-of-turn token, the tokenizer,
+        generation_config.json and the model's config.
+        """
         from transformers import AutoTokenizer
 
         tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
@@ -200,7 +204,11 @@ class _NoProgressBar(tqdm):
 
 
 def _download(name: str, patterns: list[str], **options: Any) -> Path:
-    """Download the files of the hub's model `name` that match `patterns`, and return their folder."""
+    """Download the files of the hub's model `name` that match `patterns`, and return their folder.
+
+    It raises UserError if `name` looks like a path or is not owner/model, or if the hub does not give the
+    files.
+    """
     looks_like_path = name.startswith((".", "/", "~")) or Path(name).exists()
     if looks_like_path or name.count("/") != 1:
         raise UserError(

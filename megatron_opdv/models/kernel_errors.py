@@ -1,4 +1,8 @@
-"""Small problems for kernels. Each function returns a device's largest relative error against the CPU."""
+"""Small test inputs for kernels, and functions that return a device's largest relative error on them.
+
+The reference is computed on the CPU. A "packed row" is one long sequence of all its prompts, then all
+their responses, each of which continues its prompt. `Segments` gives their lengths.
+"""
 
 from functools import partial
 from typing import NamedTuple

@@ -1,6 +1,9 @@
 """Tries each of a GPU's kernels against the CPU's tested form, and chooses the fastest that is right.
 
 Compiled functions and CUDA graphs check themselves when they are first used.
+
+`chosen` records the choice for the whole process. A "measure" runs a kernel on a small input and returns
+its relative error, and a "fault" is the words that say how it failed. fla is flash-linear-attention.
 """
 
 import logging
@@ -115,7 +118,11 @@ def choose_attention(shapes: Sequence[AttentionShape], dtype: torch.dtype, devic
 
 
 def choose_decoding(shapes: Sequence[AttentionShape], dtype: torch.dtype, device: torch.device) -> None:
-    """Check FlashAttention 2 on a decoding KV cache, and set `chosen.flash_decoding` if it is right."""
+    """Check FlashAttention 2 on a decoding KV cache, and set `chosen.flash_decoding` if it is right.
+
+    If it is wrong, or the dtype is float32, the plain PyTorch form is checked. RunError is raised if that
+    fails.
+    """
     # The measures run whichever kernel `chosen` names at the time.
     measures = [partial(kernel_errors.decoding, shape, dtype, device) for shape in shapes]
     chosen.flash_decoding = dtype != torch.float32
@@ -134,6 +141,9 @@ def choose_delta_rule(
     """Set `chosen.fla_steps` and `chosen.fla_chunks`: whether flash-linear-attention's two kernels are used.
 
     Each is used if it is installed and right on all `shapes`. With `training`, gradients are compared too.
+
+    The chunked kernel takes no float32. If it is not used, the PyTorch form must be right, or RunError is
+    raised.
     """
     has_fla = bool(fla_kernel())
     chosen.fla_steps = has_fla

@@ -1,4 +1,7 @@
-"""Which parameters train, and so are optimized, averaged by the teacher, saved and sent to vLLM."""
+"""Which parameters train, and so are optimized, averaged by the teacher, saved and sent to vLLM.
+
+A `Rule` describes one of our parameters, and says which Hugging Face tensors (its `parts`) it holds.
+"""
 
 import math
 from collections.abc import Iterable

@@ -1,4 +1,9 @@
-"""One rank's share of a vision-language model: a pipeline stage, sharded over the tensor-parallel group."""
+"""One rank's share of a vision-language model: a pipeline stage, sharded over the tensor-parallel group.
+
+A `Family` describes the architecture. The "weight map" has a `Rule` for each parameter, which says which
+Hugging Face tensors it holds. A replica is the ranks that work on the same micro-batches ("packs").
+DeepStack adds further "levels" of image features to the outputs of the first decoder layers.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -108,7 +113,11 @@ class VisionLanguageModel(MegatronModule):
 
     @property
     def vocabulary(self) -> dict[str, Any]:
-        """The loss's arguments about the head: its unpadded rows, its ranks, and the cap on logits."""
+        """The keyword arguments that describe the LM head to the loss's functions.
+
+        They are the vocabulary's size without padding, the group that shards it, and the soft cap on
+        logits.
+        """
         vocab_size = self.family.text.vocab_size
         return {"vocab_size": vocab_size, "group": self.dims.tensor, "logit_cap": self.logit_cap}
 
@@ -121,14 +130,21 @@ class VisionLanguageModel(MegatronModule):
 
     @property
     def shares_experts(self) -> bool:
-        """Whether other replicas hold some of its experts, so that all must make the same passes."""
+        """Whether other replicas hold some of its experts, so that all must make equally many passes.
+
+        That is so in a model with experts, unless each expert-parallel group lies within one tensor group.
+        """
         if self.family.experts is None:
             return False
         expert_group_fits_in_tensor_group = self.dims.tensor.size() % self.dims.expert.size() == 0
         return not expert_group_fits_in_tensor_group
 
     def all_reduce_max(self, *counts: int) -> list[int]:
-        """Return the maximum of each count over all replicas if they share experts, and else the counts."""
+        """Return the maximum of each count over all replicas if they share experts, and else the counts.
+
+        Replicas use it to agree on how many passes to run, as every pass through shared experts is a
+        collective.
+        """
         if not self.shares_experts:
             return list(counts)
         largest = torch.tensor(counts).to(self.device, non_blocking=True)
@@ -207,7 +223,11 @@ class VisionLanguageModel(MegatronModule):
 
     @cached_property
     def parameters_by_stage(self) -> list[list[tuple[str, torch.dtype]]]:
-        """For each stage, its parameters' rule names and dtypes. All stages must first ask together."""
+        """For each pipeline stage, its parameters' rule names and dtypes.
+
+        The first access is a collective over the pipeline group, so every stage must make it at the same
+        point.
+        """
         pipeline = self.dims.pipeline
         local = [(rule.name, parameter.dtype) for rule, parameter in self.mapped_parameters()]
         by_stage = [local] * pipeline.size()
@@ -323,7 +343,11 @@ class VisionLanguageModel(MegatronModule):
 
 
 def stage_of(name: str, stages: list[range]) -> int:
-    """Return the pipeline stage that holds a parameter, given its rule's name and each stage's layers."""
+    """Return the pipeline stage that holds a parameter, given its rule's name and each stage's layers.
+
+    The head and the final norm are on the last stage. All else outside the decoder's layers is on the
+    first.
+    """
     match = _DECODER_LAYER.fullmatch(name)
     if match:
         layer = int(match["index"])
@@ -368,7 +392,10 @@ def _language_config(family: Family, layout: Layout) -> TransformerConfig:
 
 
 def _uneven_pipeline_layout(stages: list[range]) -> str | None:
-    """Return Megatron's layout string, such as "Ettt|tL", or None if all stages have equally many layers."""
+    """Return Megatron's layout string, such as "Ettt|tL", or None if all stages have equally many layers.
+
+    In it E is the embedding, t a transformer layer, L the loss, and | the end of a stage.
+    """
     if len({len(stage) for stage in stages}) == 1:
         return None
     layers = "|".join("t" * len(stage) for stage in stages)

@@ -82,7 +82,7 @@ class Rule:
     example, a fused QKV weight has the parts q, k and v, and a group for each key head.
     """
 
-    name: str  # Megatron's, with local layers; layers count through the whole model
+    name: str  # as in Megatron without Transformer Engine; layers count through the whole model
     parts: tuple[Part, ...]
     dim: int | None = None  # along which ranks shard it; None where each has it all
     groups: int | None = None  # by default, one a rank
@@ -222,6 +222,10 @@ def gated_mlp_rules(name: str, hf_name: str, hidden_size: int, width: int) -> li
 
 
 def local_name(name: str) -> str:
-    """Return a parameter's name with local layers, given its name with those or with Transformer Engine's."""
+    """Return a parameter's name as Megatron's local layers have it. The weight map uses those names.
+
+    Transformer Engine holds a norm inside the linear layer after it, so such a norm's name is changed. Any
+    other name is returned as it is.
+    """
     name = re.sub(r"self_attention\.(linear_qkv|in_proj)\.layer_norm_", "input_layernorm.", name)
     return name.replace("mlp.linear_fc1.layer_norm_", "pre_mlp_layernorm.")

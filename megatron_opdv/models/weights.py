@@ -1,4 +1,9 @@
-"""Moves weights between ranks' shards and whole Hugging Face tensors. No rank ever holds the whole model."""
+"""Moves weights between ranks' shards and whole Hugging Face tensors. No rank ever holds the whole model.
+
+A `Rule` says which Hugging Face tensors (its `parts`) one of our parameters holds, and how ranks shard it.
+A `Block` is a rectangle of such a tensor, with the view of local memory that holds it. `source` is the
+model's Hugging Face files.
+"""
 
 from collections.abc import Callable, Iterator
 
@@ -21,7 +26,11 @@ _COMPARED_ROWS = 64  # of a stored head and the embedding that it is tied to
 
 
 def process_groups(rule: Rule, dims: ParallelDims) -> tuple[ProcessGroup, ProcessGroup]:
-    """Return the ranks that shard a parameter, if any do; and those that hold this rank's shard too."""
+    """Return a parameter's two process groups: the one that shards it, and the one that copies a shard.
+
+    Experts are sharded over the expert-parallel ranks, and all else over the tensor-parallel ones, if at
+    all.
+    """
     if rule.is_expert:
         return dims.expert, dims.expert_data
     return dims.tensor, dims.data_and_context
@@ -34,7 +43,11 @@ def local_blocks(rule: Rule, flat: Tensor, dims: ParallelDims, start: int = 0) -
 
 
 def check_tensors(family: Family, source: HfModel) -> None:
-    """Raise a UserError if a model's files do not hold the tensors that its config describes."""
+    """Raise a UserError if a model's files do not hold the tensors that its config describes.
+
+    If the config ties the head to the embedding and the files hold both, their first rows must be equal
+    too.
+    """
     rules = family.rules(ranks=1)
     for rule in rules.values():
         for part in rule.parts:
@@ -98,7 +111,11 @@ def read_initial_values(
 
 @torch.no_grad()
 def load_weights(model: VisionLanguageModel, source: HfModel) -> None:
-    """Fill all of this rank's parameters from a Hugging Face model, and start any adapters."""
+    """Fill all of this rank's parameters from a Hugging Face model, and start any adapters.
+
+    Each is zeroed first, as a padded vocabulary's last rows are in no file. 4-bit layers are quantised
+    here.
+    """
     four_bit_layers = {
         module.weight: module for module in model.modules() if isinstance(module, FourBitLinear)
     }

@@ -27,7 +27,11 @@ def load_model(folder: Path, device: str, dtype: torch.dtype) -> Any:
 
 
 def model_inputs(model: Any, prompt: Prompt) -> dict[str, Tensor]:
-    """Return a prompt as the keyword arguments of transformers' forward pass, with a batch size of 1."""
+    """Return a prompt as the keyword arguments of transformers' forward pass, with a batch size of 1.
+
+    It also resets the M-RoPE offset that the model keeps from its last prompt. Models that take token type
+    ids get 1 for an image token and 0 for text.
+    """
     inputs = {"input_ids": prompt.token_ids[None], **prompt.pixels}
     if hasattr(model.model, "rope_deltas"):
         # The model keeps the last prompt's M-RoPE offset, and would apply it to a prompt with no image.
@@ -66,7 +70,11 @@ class Prefill:
 
     @torch.no_grad()
     def answer(self, hf_model: HfModel, max_tokens: int) -> Response:
-        """Decode the greedy response. An engine would have to encode the images again to give it."""
+        """Decode the greedy response from a copy of the cache, until an end token or `max_tokens`.
+
+        `hf_model` names the end tokens, and the tokens that are never drawn. Reusing this prefill saves
+        encoding the images again in a rollout engine.
+        """
         cache = copy.deepcopy(self._cache)
         hidden = self._last_hidden
         ids = []

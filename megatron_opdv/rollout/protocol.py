@@ -1,4 +1,8 @@
-"""The one interface between the trainer, or an evaluation, and whatever draws responses."""
+"""The one interface between the trainer, or an evaluation, and whatever draws responses.
+
+To "push" is to send the student's new weights to vLLM servers. A "ban" keeps a token, such as an image
+placeholder, from being drawn.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Saved rollouts as an engine: they decide each step's rows, and are given back in place of new responses."""
+"""Saved rollouts as an engine: they decide each step's rows, and are given back in place of new responses.
+
+A line holds one response: its `step`, its data `row`, its `response_ids`, and optionally a `group` number,
+which tells apart several uses of a row in one step. A group is the responses to one prompt, and a "slot"
+is a prompt's index within its step. A "mark" is the first DATA_MARK characters of the data's fingerprint.
+"""
 
 import json
 from collections.abc import Sequence

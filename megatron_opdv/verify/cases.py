@@ -1,4 +1,8 @@
-"""Made-up rows and rollouts that both the trainer and the plain implementation can train on."""
+"""Made-up rows and rollouts that both the trainer and the plain implementation can train on.
+
+The plain implementation is `PlainTrainer`, the same method in transformers alone. A row's `problem` is its
+question. Its positive and negative crops are the two sets of images that the teacher is shown.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

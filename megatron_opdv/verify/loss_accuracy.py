@@ -118,7 +118,12 @@ def _edge_cases() -> list[Case]:
 
 
 def draw_inputs(case: Case) -> LossInputs:
-    """Draw a case's inputs on the CPU, from its seed. The teacher is the student plus noise."""
+    """Draw a case's inputs on the CPU, from its seed. The teacher is the student plus noise.
+
+    `case.rows` shapes each token's logits: their standard deviation is 2 for "plain", 12 for "peaked" and
+    0.01 for "flat"; "tied" makes many of them equal; and "rising" sorts the vocabulary by the first
+    token's logits.
+    """
     generator = torch.Generator().manual_seed(case.seed)
 
     def normal(rows: int, columns: int = case.size) -> Tensor:
@@ -249,6 +254,7 @@ def _float64_results(case: Case, inputs: LossInputs) -> tuple[dict[str, Tensor],
     if case.loss == "sft":
         losses = -token_weights * logprobs
     elif case.loss == "ppo":
+        # The bounds are those of the `clip=(0.2, 0.28)` in `_our_results`.
         losses = -torch.minimum(token_weights * ratio, token_weights * ratio.clamp(0.8, 1.28))
     else:
         ranked_ids = logits.detach().argsort(dim=1, descending=True, stable=True)

@@ -1,4 +1,8 @@
-"""Compares a few steps of the trainer with the plain implementation, by what the run folder holds."""
+"""Compares a few steps of the trainer with the plain implementation, by what the run folder holds.
+
+The plain implementation is `PlainTrainer`, the same method in transformers alone. A `Case` is a model,
+data rows and fixed responses on disk, which both can replay.
+"""
 
 import json
 import warnings
@@ -109,7 +113,7 @@ def run_outcome(run: Path) -> Outcome:
     first = read_checkpoint(run / "iter_0000001")
     last = read_checkpoint(run / f"iter_{len(metrics):07d}")
 
-    # After one step, Adam's first moment is a tenth of the gradient.
+    # After one step, Adam's first moment is a tenth of the gradient, as beta1 is 0.9.
     tensors = {"gradient": {name: moment * 10 for name, moment in first["exp_avg"].items()}}
     for kind in ("student", "teacher"):
         if kind in last:

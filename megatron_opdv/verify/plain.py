@@ -2,6 +2,10 @@
 
 It imports nothing of ours. Each response is a sequence of its own, with no padding, and logits are
 made at response positions only.
+
+OPD-V distils a teacher that sees the "positive" images (`teacher_images`, such as a crop of the evidence)
+into the student, on the tokens that the teacher finds likelier with those than with the "negative" images.
+A row's `problem` is its question, with `<image>` where each image goes.
 """
 
 import copy

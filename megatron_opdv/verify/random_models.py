@@ -58,7 +58,11 @@ def write_random_model(
 
 @torch.no_grad()
 def _randomise(model: nn.Module) -> None:
-    """Draw every stored tensor. Default norms and biases are constants, which would hide a misplaced one."""
+    """Draw every stored tensor. Default norms and biases are constants, which would hide a misplaced one.
+
+    Matrices get a standard deviation of 1 / sqrt(fan-in), and vectors and stored buffers get noise added.
+    `A_log` and `dt_bias` are Gated DeltaNet's decay parameters.
+    """
     for name, weight in model.named_parameters():
         if name.endswith(("A_log", "dt_bias")):
             weight.uniform_(-4.0, -1.5)  # a slow decay, so that a response still feels the image

@@ -1,4 +1,8 @@
-"""What every vision encoder does, and the part that those on Megatron's layers share."""
+"""What every vision encoder does, and the part that those on Megatron's layers share.
+
+DeepStack feeds the outputs of inner encoder layers, as further "levels", to the first decoder layers. A
+"segment" is the patches that attend to each other: one image, tile or window.
+"""
 
 from abc import ABC, abstractmethod
 from typing import Any

@@ -1,4 +1,7 @@
-"""Gemma 4's encoders and its projector. They drop the padding that the processor gives an image."""
+"""Gemma 4's encoders and its projector. They drop the padding that the processor gives an image.
+
+The "unified" model is the 12B, which has no vision transformer. `pixels` holds a prompt's image tensors.
+"""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,8 @@
-"""The encoder and projector of Qwen2.5-VL. In most of its layers a patch attends only within its window."""
+"""The encoder and projector of Qwen2.5-VL. In most of its layers a patch attends only within its window.
+
+A "row" of patches is all the images' patches as one long sequence, and a "segment" is a part of it that
+attends only to itself. `context` is the context-parallel ranks, which each take an equal shard of it.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -53,7 +57,7 @@ class Qwen25VlEncoder(MegatronEncoder):
     """Encodes each image alone, with a two-dimensional RoPE, RMSNorm and a gated MLP.
 
     The layers get the visual tokens window by window, so that each window is one segment and no mask is
-    built. The output has them row by row again.
+    built. The output has them in the image's raster order again.
 
     Args:
         vision: The Hugging Face vision config.

@@ -1,4 +1,9 @@
-"""The encoder and projector of Qwen3-VL and Qwen3.5, which take an image at its own resolution."""
+"""The encoder and projector of Qwen3-VL and Qwen3.5, which take an image at its own resolution.
+
+The encoder's "levels" are its last layer's output, then those of the inner layers that DeepStack feeds to
+the decoder. `pixels` has each prompt's image tensors, with the position tables that `Family.prepare` adds.
+`context` is the context-parallel ranks, which each take an equal shard of the patches.
+"""
 
 from typing import Any
 

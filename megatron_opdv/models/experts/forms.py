@@ -46,7 +46,7 @@ def form_of(shapes: Mapping[str, Shape], hidden: int) -> Form:
             stacks[match["projections"]] = shape
     if not stacks:
         return "separate"
-    # One of a layer's two stacks may be square, so both are checked.
+    # One of a layer's two stacks may be square, which looks the same transposed. So both are checked.
     gate_up_inputs = stacks.get("gate_up", ())[2:]
     down_outputs = stacks.get("down", ())[1:2]
     if gate_up_inputs == down_outputs == (hidden,):

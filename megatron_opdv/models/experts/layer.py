@@ -1,4 +1,7 @@
-"""Megatron's MoELayer, with a router that knows padding, and a rank's experts in one grouped product."""
+"""Megatron's MoELayer, with a router that knows padding, and a rank's experts in one grouped product.
+
+A "pack" is a micro-batch, described by `Segments`. The "load" is how many tokens chose each expert.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -83,7 +86,11 @@ class Router(router.Router):
     def forward(
         self, hidden: Tensor, *_: Any, packed_seq_params: AttentionContext, **__: Any
     ) -> tuple[Tensor, Tensor]:
-        """From `hidden`, [tokens, 1, hidden], to what `routing` returns. Training also counts the load."""
+        """From `hidden`, [tokens, 1, hidden], to what `routing` returns.
+
+        A training pass with gradients also adds its tokens, without padding, to `load`. If the pack has a
+        `balance_weight`, it attaches the load-balancing loss to the probabilities, for the backward pass.
+        """
         logits = self.gating(hidden).view(-1, self.num_experts)
         probabilities, routing_map = self.routing(logits)
 

@@ -1,4 +1,7 @@
-"""The sizes of a model's experts, for Megatron and for the weight map."""
+"""The sizes of a model's experts, for Megatron and for the weight map.
+
+The weight map is a list of `Rule`s, which say which Hugging Face tensors (`Part`s) each parameter holds.
+"""
 
 from dataclasses import dataclass
 from typing import Any

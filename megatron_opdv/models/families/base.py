@@ -2,6 +2,11 @@
 
 Commands that load no weights import a family's file for its image sizing and its token ids. So such a file
 must import Megatron, and with it the kinds of layer and the encoders, only in the methods that build them.
+
+A family is one architecture. Its "weight map" has a `Rule` for each of our parameters, which says which
+Hugging Face tensors it holds. DeepStack adds further "levels" of image features to the first decoder
+layers. The "carried" tensor is a second one that each layer hands to the next, beside the hidden states.
+The counts of activation elements feed the memory estimate that is made before weights load.
 """
 
 from __future__ import annotations
@@ -195,17 +200,22 @@ class Family(ABC):
         return None
 
     def layer_input_activation_elements(self) -> float:
-        """Return the activation elements that a layer saves per token to take in an input of its own."""
+        """Return the activation elements per token that a layer saves for any per-layer embedding."""
         return 0
 
     def encoder_layer_activation_elements(self, layout: Layout) -> float:
         """Return the activation elements that one encoder layer saves per patch, on one rank."""
         ranks = layout.tensor_model_parallel_size if self.encoder_is_sharded else 1
+        # Tensor ranks shard q, k, v, attention's output, and the MLP's values before and after its
+        # activation. Each holds the inputs and outputs of the two norms whole.
         sharded = 4 * self.vision.hidden_size + 2 * self.vision.intermediate_size
         return 4 * self.vision.hidden_size + sharded / ranks
 
     def frozen_encoder_elements(self, layout: Layout) -> float:
-        """Return the most elements per patch that exist at once in an encoder's pass with no gradient."""
+        """Return the most elements per patch that exist at once in an encoder's pass with no gradient.
+
+        It is an estimate: one and a half times what one layer would save for a backward pass.
+        """
         return 1.5 * self.encoder_layer_activation_elements(layout)
 
     def projector_activation_elements(self) -> float:
@@ -265,7 +275,10 @@ class Family(ABC):
         return replace(prompt, pixels=prompt.pixels | tables)
 
     def sharded_sizes(self) -> dict[str, int]:
-        """Return the sizes that the tensor-parallel size must divide, by their names in error messages."""
+        """Return the sizes that the tensor-parallel size must divide, by their names in error messages.
+
+        Where layers differ in a size, their greatest common divisor stands for all.
+        """
         sizes: dict[str, int] = {}
         # Attention comes first: it has the fewest heads, so its limit is the one to report.
         for kind in sorted(self.layers, key=lambda kind: kind.is_recurrent):

@@ -49,7 +49,10 @@ class Gemma(Family):
         )
 
     def projector_activation_elements(self) -> float:
-        """Its input is pooled already, so it has no part for each patch."""
+        """Return the activation elements that a trained projector saves per visual token.
+
+        The encoder has already averaged a token's patches, so their number is no factor.
+        """
         return 4 * self.vision.hidden_size
 
     def window(self, layer: int) -> int | None:
@@ -57,7 +60,11 @@ class Gemma(Family):
         return self.text.sliding_window if self.text.layer_types[layer] == _SLIDING else None
 
     def rope(self, layer: int, head_dim: int) -> Rope:
-        """Return the rotary embedding of the layer with this index, whose heads are `head_dim` wide."""
+        """Return the rotary embedding of the layer with this index, whose heads are `head_dim` wide.
+
+        "linear" RoPE divides positions by the config's factor. "proportional" RoPE also rotates only the
+        first `partial_rotary_factor` of the channel pairs.
+        """
         parameters = self.text.rope_parameters[self.text.layer_types[layer]]
         theta = parameters["rope_theta"]
         if parameters["rope_type"] == "default":

@@ -1,4 +1,7 @@
-"""Gemma 3: SigLIP over one square, and a language model in which most layers have a sliding window."""
+"""Gemma 3: SigLIP over one square, and a language model in which most layers have a sliding window.
+
+The "weight map" says which Hugging Face tensors each of our parameters holds.
+"""
 
 from __future__ import annotations
 
@@ -62,7 +65,7 @@ class Gemma3(gemma.Gemma):
 
     @property
     def decoder_settings(self) -> DecoderSettings:
-        """Its norms scale by 1 + their weight."""
+        """Gemma's shared settings, but with norms that scale by 1 + their weight."""
         return replace(super().decoder_settings, zero_centred_norms=True)
 
     def layer_kind(self, layer: int) -> LayerKind:
@@ -111,7 +114,7 @@ class Gemma3(gemma.Gemma):
 
     @classmethod
     def vllm_name(cls, name: str) -> str:
-        """Return the name with the level that vLLM's SigLIP has, and transformers' no longer does."""
+        """Return a tensor's name for vLLM, whose SigLIP names have an extra `vision_model.` level."""
         return name.replace("model.vision_tower.", "model.vision_tower.vision_model.")
 
     @property
@@ -120,7 +123,7 @@ class Gemma3(gemma.Gemma):
 
     @classmethod
     def small_model(cls, size: Size) -> tuple[Any, Any]:
-        """Return a model whose layers without a window have linearly scaled RoPE, as the real ones do."""
+        """Return a small config and processor. Its full layers have linearly scaled RoPE, like Gemma's."""
         marks = {
             "boi_token": "<start_of_image>",
             "eoi_token": "<end_of_image>",

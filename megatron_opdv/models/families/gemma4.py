@@ -2,6 +2,9 @@
 
 E2B and E4B give each layer an input of its own, and their later layers reuse earlier keys and values. Audio
 towers are in no weight map, so they are never loaded, and an export copies them.
+
+A layer's "input of its own" is its per-layer embedding of each token. A "source" is the layer whose keys
+and values later ones reuse. The "weight map" says which Hugging Face tensors each of our parameters holds.
 """
 
 from __future__ import annotations
@@ -58,7 +61,12 @@ class Gemma4(gemma.Gemma):
     hf_projector: ClassVar[str] = "model.embed_vision.embedding_projection"
 
     def check_config(self) -> None:
-        """Also refuse experts, and the draft models, which have no images or keys of their own."""
+        """Run Gemma's shared checks, and raise UserError for other configs that we cannot train.
+
+        Those have experts, no vision config, bidirectional attention over text, a per-layer vocabulary of
+        another size, or layers that reuse keys which no layer makes, as the draft models for speculative
+        decoding do.
+        """
         super().check_config()
         text = self.text
         if self.vision is None:
@@ -74,7 +82,12 @@ class Gemma4(gemma.Gemma):
     # The language model.
 
     def layer_kind(self, layer: int) -> Gemma4Attention:
-        """Return attention whose sizes depend on its window. Images attend both ways only within one."""
+        """Return the attention of the layer with this index. Sliding and full layers have different sizes.
+
+        Only in a sliding layer may an image's tokens attend both ways, and only in a full one may one
+        projection give both keys and values. `key_source` is set in a source and in the layers that reuse
+        its keys.
+        """
         from megatron_opdv.models.kernels.patterns import Pattern
         from megatron_opdv.models.layers.gemma4_attention import Gemma4Attention
 
@@ -265,7 +278,10 @@ class Gemma4(gemma.Gemma):
         return count_patches(pixels)
 
     def encoder_layer_activation_elements(self, layout: Layout) -> float:
-        """transformers' layer has seven unfused norms, which each keep up to two tensors in float32."""
+        """Return the activation elements that one encoder layer saves per patch, for the memory estimate.
+
+        transformers' layer has seven unfused norms, which each keep up to two tensors in float32.
+        """
         hidden_size = self.vision.hidden_size
         mlp_width = self.vision.intermediate_size
         norms = 13 * hidden_size * FLOAT32_BYTES / element_bytes(layout)
@@ -275,11 +291,14 @@ class Gemma4(gemma.Gemma):
         return elements
 
     def frozen_encoder_elements(self, layout: Layout) -> float:
-        """Return the temporaries of the MLP and of one norm. With no gradient, the norms keep nothing."""
+        """Return the most elements per patch that exist at once in an encoder's pass with no gradient.
+
+        They are the temporaries of the MLP and of one norm, as the norms then save nothing.
+        """
         return 18 * self.vision.hidden_size + 4 * self.vision.intermediate_size
 
     @classmethod
     def small_model(cls, size: Size) -> tuple[Any, Any]:
-        """Return a model that has the special parts of E2B, E4B and 31B all at once."""
+        """Return the config and processor of a small model with the special parts of E2B, E4B and 31B."""
         tokenizer = cls.small_tokenizer(small_gemma4.MARKS)
         return small_gemma4.with_encoder(size, tokenizer, cls.turn_end_token)

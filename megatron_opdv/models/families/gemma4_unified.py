@@ -62,22 +62,29 @@ class Gemma4Unified(Gemma4):
         return 1
 
     def encoder_layer_activation_elements(self, layout: Layout) -> float:
-        """With no layers, this counts only as the size of a pass's temporaries."""
+        """Return the elements per patch that the memory estimate counts for the embedder's temporaries.
+
+        The embedder has no layers, so no layer saves these for a backward pass.
+        """
         return 4 * self.vision.hidden_size
 
     @classmethod
     def vllm_name(cls, name: str) -> str:
-        """Return the name that the published files have, which is the only one that vLLM knows."""
+        """Return a tensor's name for vLLM, given its name in transformers' model.
+
+        vLLM knows only the names of the published files, so this undoes `hf_renamed_prefixes`.
+        """
         if name.startswith(cls.hf_projector):
             return name.replace(".multimodal_embedder.", ".")
         return name.replace(_HF_EMBEDDER, "model.vision_embedder")
 
     @property
     def _input_width(self) -> int:
+        """The width of a per-layer embedding: 0, as this model has none."""
         return 0
 
     @classmethod
     def small_model(cls, size: Size) -> tuple[Any, Any]:
-        """Return a model like the 12B, with no per-layer inputs and no shared keys."""
+        """Return a small config and processor like the 12B's: no per-layer embeddings, and no shared keys."""
         tokenizer = cls.small_tokenizer(small_gemma4.MARKS)
         return small_gemma4.unified(size, tokenizer, cls.turn_end_token)

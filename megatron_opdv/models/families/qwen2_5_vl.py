@@ -1,6 +1,9 @@
 """Qwen2.5-VL: an encoder that attends within windows, M-RoPE in sections, and biases on Q, K and V.
 
 It shares Qwen3-VL's image processor and its positions of tokens.
+
+The "merger" is the projector's MLP. The "weight map" says which Hugging Face tensors each of our
+parameters holds. A "small model" has random weights, for tests, `opdv doctor` and `opdv bench`.
 """
 
 from __future__ import annotations
@@ -181,6 +184,7 @@ class Qwen25Vl(Qwen3Vl):
         fields = small_models.text_config(size)
         del fields["head_dim"]
         pairs = size.head_dim // 2
+        # The real models give 24 of their 64 pairs to the row, and 24 to the column.
         pairs_per_side = pairs * 3 // 8
         fields["rope_parameters"] = {
             "rope_type": "default",

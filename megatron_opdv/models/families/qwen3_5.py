@@ -36,7 +36,11 @@ class Qwen35(Qwen3Vl):
     )
 
     def check_config(self) -> None:
-        """Also refuse other gates than Qwen3.5's. vLLM obeys these settings; transformers ignores them."""
+        """Run Qwen3-VL's checks, and also refuse output gates other than Qwen3.5's.
+
+        vLLM obeys these two settings and transformers ignores them, so other values would make the two
+        disagree.
+        """
         super().check_config()
         require_setting("output_gate_type", getattr(self.text, "output_gate_type", "silu"), ["silu", "swish"])
         require_setting("attn_output_gate", getattr(self.text, "attn_output_gate", True), [True])

@@ -1,4 +1,9 @@
-"""Qwen3-VL: a native-resolution encoder that feeds DeepStack, interleaved M-RoPE, and QK norm."""
+"""Qwen3-VL: a native-resolution encoder that feeds DeepStack, interleaved M-RoPE, and QK norm.
+
+DeepStack adds the outputs of inner encoder layers, as further "levels", to the first decoder layers. A
+"merger" is the MLP that projects one level. The "weight map" says which Hugging Face tensors each of our
+parameters holds. A "small model" has random weights, for tests, `opdv doctor` and `opdv bench`.
+"""
 
 from __future__ import annotations
 

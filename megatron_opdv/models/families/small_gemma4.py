@@ -20,7 +20,11 @@ MARKS = {
 
 
 def with_encoder(size: Size, tokenizer: Any, end_token: str) -> tuple[Any, Any]:
-    """Return a model that has the special parts of E2B, E4B and 31B all at once."""
+    """Return the config and processor of a small model with the special parts of E2B, E4B and 31B at once.
+
+    Those include per-layer embeddings, shared keys and values, double-wide MLPs, and clipped linear
+    layers.
+    """
     config = transformers.Gemma4Config(
         text_config={
             **_text_config(size, tokenizer),
@@ -63,7 +67,7 @@ def with_encoder(size: Size, tokenizer: Any, end_token: str) -> tuple[Any, Any]:
 
 
 def unified(size: Size, tokenizer: Any, end_token: str) -> tuple[Any, Any]:
-    """Return a model like the 12B."""
+    """Return the config and processor of a small model like the 12B, which has no vision transformer."""
     config = transformers.Gemma4UnifiedConfig(
         text_config=_text_config(size, tokenizer),
         vision_config={
@@ -99,7 +103,10 @@ def _text_config(size: Size, tokenizer: Any) -> dict[str, Any]:
 
 
 def _budget(size: Size) -> int:
-    """Return the visual tokens of an image: the largest choice within the size's pixels, or the smallest."""
+    """Return the most visual tokens that an image may take: one of the processor's TOKEN_BUDGETS.
+
+    It is the largest of them that fits within `size.max_pixels`, or else the smallest.
+    """
     most_tokens = size.max_pixels // (size.patch * size.pooling) ** 2
     return max((budget for budget in TOKEN_BUDGETS if budget <= most_tokens), default=TOKEN_BUDGETS[0])
 

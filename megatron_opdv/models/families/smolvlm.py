@@ -1,4 +1,8 @@
-"""SmolVLM: a SigLIP encoder over square tiles, a pixel shuffle, one linear projector, and a Llama."""
+"""SmolVLM: a SigLIP encoder over square tiles, a pixel shuffle, one linear projector, and a Llama.
+
+The pixel shuffle joins each square of patches into one visual token. The "weight map" says which Hugging
+Face tensors each of our parameters holds.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Weight maps that families' encoders share."""
+"""Weight maps that families' encoders share.
+
+A weight map has a `Rule` for each of our parameters, which says which Hugging Face tensors (`Part`s) it
+holds and how tensor ranks shard it.
+"""
 
 from collections.abc import Container
 from typing import Any, NamedTuple

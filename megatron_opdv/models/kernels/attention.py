@@ -1,4 +1,9 @@
-"""Shared-prefix attention with no mask: each segment attends to itself, and a response to its prompt too."""
+"""Shared-prefix attention with no mask: each segment attends to itself, and a response to its prompt too.
+
+A "packed row" is one long sequence of all its prompts, then all their responses; each is a "segment".
+`segments.groups` has one span for each prompt, over all of its responses. `lse` is the log-sum-exp of a
+query's scores.
+"""
 
 from typing import Any
 

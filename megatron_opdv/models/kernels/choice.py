@@ -1,4 +1,8 @@
-"""Which optional kernels this process uses on its GPU. The start-up check sets it."""
+"""Which optional kernels this process uses on its GPU. The start-up check sets it.
+
+That check is `self_check.check_kernels`. A "packed row" is several sequences joined into one, and its
+"spans" are those sequences.
+"""
 
 from dataclasses import dataclass, field
 from typing import Protocol

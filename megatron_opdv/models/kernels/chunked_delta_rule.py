@@ -2,6 +2,8 @@
 
 Within a chunk, the tokens' effects on each other are a triangular system, which is solved for all chunks at
 once. Only the state passes from chunk to chunk: step i of a loop advances every span by its i-th chunk.
+
+A "span" is one of the sequences that are packed end to end along the token axis.
 """
 
 import math

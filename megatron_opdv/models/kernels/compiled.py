@@ -76,6 +76,9 @@ class Compiled:
         """Apply the function to `rows`, tensors of [tokens, ...], compiled if possible. No autograd.
 
         It is compiled and checked once for each combination of shapes, dtypes and constants.
+
+        If the compiler raises anything but an out-of-memory error, a warning is logged, and this and all
+        other functions run in their plain (eager) form from then on.
         """
         if self._switch in state.switched_off or not compiles_on(rows[0].device):
             with torch.no_grad():
@@ -156,7 +159,10 @@ def _signature(rows: tuple[Tensor, ...], constants: dict[str, Any]) -> Hashable:
 
 
 def _random_rows(rows: tuple[Tensor, ...]) -> list[Tensor]:
-    """Short random tensors with the strides of `rows`. Real values could hide a fault, as many are zero."""
+    """Return random tensors like `rows`, with the same strides and at most CHECKED_TOKENS rows.
+
+    They are for checking a compiled function. Real values could hide a fault, as many are zero.
+    """
     generator = torch.Generator().manual_seed(0)
     samples = []
     for tensor in rows:

@@ -1,4 +1,9 @@
-"""Gated DeltaNet's short causal convolution, with its SiLU. A weight is [channels, taps]."""
+"""Gated DeltaNet's short causal convolution, with its SiLU. A weight is [channels, taps].
+
+A "packed row" is one long sequence of all its prompts, then all their responses; each is a "segment". A
+segment's "history" is the taps - 1 tokens before it: zeros for a prompt, and its prompt's last for a
+response.
+"""
 
 import torch
 from torch import Tensor

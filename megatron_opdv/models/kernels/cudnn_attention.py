@@ -7,6 +7,8 @@ ladder of sizes, one span at a time, and the result is still exact:
 - Under a causal mask, keys are padded too, as no real query sees them.
 - With no mask, a padding key would take a share of the attention. So cuDNN gets the keys up to the last size
   that they fill, FlashAttention 2 gets the few that are left, and the two results are merged.
+
+A "span" is one of the sequences that are packed end to end along the token axis.
 """
 
 from collections.abc import Iterator
@@ -106,7 +108,10 @@ class CudnnAttention:
         sizes_per_doubling = SELF_ATTENTION_SIZES if queries is keys else CROSS_ATTENTION_SIZES
 
         def index_if_long(index: int) -> int | None:
-            """None for every short span, so that neighbours among those form one group."""
+            """Return the key by which spans are grouped: a long span's own index, or None for a short one.
+
+            So each long span is a group of its own, and neighbouring short ones form one group.
+            """
             work = queries.lengths[index] * keys.lengths[index] * heads * head_size
             if causal:
                 work //= 2

@@ -2,6 +2,10 @@
 
 The query heads that share a key head are folded into as many tokens, so that each key is read once.
 Nothing here depends on a length that the host knows and that changes from token to token.
+
+A "row" is one response in the batch. A prompt's keys are cached once for all its responses, so attention
+to the prompt and to the response are two calls, merged by their log-sum-exps (`lse`). `reach` is for a
+sliding window, whose cache holds each prompt's keys last first, so that those in the window come first.
 """
 
 from typing import NamedTuple
@@ -156,6 +160,7 @@ def _attend_to_responses(
 
 
 def _uses_flash(queries: Tensor) -> bool:
+    """Return whether FlashAttention 2 passed the start-up check for decoding, and takes these queries."""
     return chosen.flash_decoding and flash_attention.can_use_flash(queries)
 
 

@@ -8,6 +8,9 @@ and k scaled to unit length. Throughout this module:
 - A state is float32 [sequences, value heads, key size, value size].
 
 A GPU uses the kernels of flash-linear-attention (fla), if they passed the start-up check.
+
+A "packed row" is one long sequence: all its prompts, then all their responses. `Segments` gives their
+lengths, and `Spans` the lengths of consecutive sequences. `chosen` records which kernels passed the check.
 """
 
 import importlib

@@ -1,4 +1,7 @@
-"""FlashAttention 4, from the optional package flash-attn-4. One compiled kernel takes spans of any length."""
+"""FlashAttention 4, from the optional package flash-attn-4. One compiled kernel takes spans of any length.
+
+A "span" is one of the sequences that are packed end to end along the token axis.
+"""
 
 import importlib
 from importlib import metadata

@@ -4,6 +4,8 @@ This module is the `AttentionKernel` that runs wherever no other was chosen, and
 gives the shapes. 16-bit tensors on a GPU take one call of FlashAttention 2 for all spans. Others, and heads
 too wide for it, take one call for each span: of the memory-efficient kernel on a GPU, and of PyTorch's flash
 kernel on a CPU.
+
+A "row" is several sequences packed end to end along the token axis, and its "spans" are those sequences.
 """
 
 import torch
@@ -49,7 +51,11 @@ def attend_backward(
     keys: Spans,
     causal: bool,
 ) -> tuple[Tensor, ...]:
-    """Return the gradients of q, k and v. `out` and `lse` may cover more keys; these then get their share."""
+    """Return the gradients of q, k and v, given `grad`, the gradient of `attend`'s output.
+
+    `out` and `lse` may be merged from attention to more keys than `k`. The results are then the part of
+    the gradients that comes through these keys.
+    """
     if can_use_flash(q):
         seed = torch.zeros(2, dtype=torch.uint64, device=q.device)  # required, though there is no dropout
         unused = q.new_empty(0)

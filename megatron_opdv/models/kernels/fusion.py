@@ -2,6 +2,9 @@
 
 Only the function's inputs are kept for the backward pass, which computes the rest again. So a layer keeps the
 same tensors whether or not anything is compiled, and the memory estimate holds for both.
+
+"Rows" are a function's positional tensors, which have one row per token, and "weights" are the tensors
+among its keyword arguments. The "plain" form of a function is its uncompiled one.
 """
 
 from collections.abc import Callable, Sequence

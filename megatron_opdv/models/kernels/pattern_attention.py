@@ -1,4 +1,8 @@
-"""Shared-prefix attention with a sliding window, or with images whose tokens attend both ways."""
+"""Shared-prefix attention with a sliding window, or with images whose tokens attend both ways.
+
+A "packed row" is one long sequence of all its prompts, then all their responses. A `Pattern` says which
+keys a token sees, and `calls_for` cuts that into kernel calls that need no mask. "Rows" are token indices.
+"""
 
 from typing import Any
 

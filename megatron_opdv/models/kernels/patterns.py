@@ -2,6 +2,10 @@
 
 A kernel computes two shapes of scores: a rectangle, and the causal half of a square. Every pattern here is
 cut into those. Where a query sees the later keys of a square, and not the earlier ones, both are reversed.
+
+A "pack" is one long sequence of all its prompts, then all their responses. A "segment" is one prompt or
+response, and a response's "parent" is its prompt. "Rows" are token indices in the pack. A "block" is one
+rectangle or causal square of scores, and a "span" is a block's queries, or its keys, within a call.
 """
 
 from dataclasses import dataclass
@@ -161,7 +165,7 @@ class _Planner:
             return
         queries = queries[:reach]
         keys = keys[-reach:]
-        spare_reach = reach - len(keys)  # so many queries see all the keys before the edge meets them
+        spare_reach = reach - len(keys)  # the window's edge has not reached `keys` for so many queries
         self._rectangles.add([queries[:spare_reach]], keys)
 
         at_edge = queries[spare_reach:]

@@ -1,4 +1,8 @@
-"""Activations, gates and norms, each as one fused function."""
+"""Activations, gates and norms, each as one fused function.
+
+`@fused` compiles a function's forward and backward pass on a GPU, and keeps at most its inputs for the
+backward pass. Its `switch` is the NAME of the --no-NAME-fusion flag that turns the compiling off.
+"""
 
 from typing import Literal
 

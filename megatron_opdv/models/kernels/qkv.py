@@ -90,6 +90,9 @@ def split_and_norm_all(
     """Like `split_norm_and_rotate`, but the values get an RMSNorm too, and the scores are not to be scaled.
 
     With `values_from_keys`, `qkv` holds no value: that is the key before its norm and RoPE.
+
+    This is Gemma 4's form. The values' norm has no weight. The attention kernels always divide scores by
+    sqrt(size), so the queries are multiplied by that here.
     """
     query_heads = qkv.shape[2] - (1 if values_from_keys else 2)
     queries = qkv[:, :, :query_heads].flatten(1, 2)
@@ -104,7 +107,11 @@ def split_and_norm_all(
 
 @fused(switch="rope")
 def norm_and_rotate_unscaled(queries: Tensor, rotation: Tensor, *, weight: Tensor, eps: float) -> Tensor:
-    """Do to `queries`, [tokens, heads, size], what `split_and_norm_all` does to its own."""
+    """Apply RMSNorm and RoPE to `queries`, [tokens, heads, size], and multiply them by sqrt(size).
+
+    That cancels the kernels' scale, as Gemma 4 does not scale its scores. It is for a layer that reuses an
+    earlier layer's keys and values, and so projects only queries.
+    """
     return _unscaled_queries(queries, rotation, weight, eps)
 
 

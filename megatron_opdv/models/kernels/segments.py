@@ -1,4 +1,9 @@
-"""How a pack's tokens are divided into sequences: all its prompts first, then all their responses."""
+"""How a pack's tokens are divided into sequences: all its prompts first, then all their responses.
+
+A pack is a micro-batch, as one long sequence in which each prompt comes once. A segment is one prompt or
+response in it. Context ranks are those of context parallelism, and routers those of mixture-of-experts
+layers.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property, lru_cache

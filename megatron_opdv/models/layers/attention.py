@@ -1,4 +1,9 @@
-"""Softmax attention, whole or within a sliding window: its description and its Megatron modules."""
+"""Softmax attention, whole or within a sliding window: its description and its Megatron modules.
+
+A "pack" is a training micro-batch: one long sequence of all its prompts, then all their responses. The
+"attention context", passed as `packed_seq_params`, says whether a pass trains on a pack (`Segments`),
+prefills or decodes. The "weight map" says which Hugging Face tensors (`Part`s) each parameter holds.
+"""
 
 import copy
 import math
@@ -164,7 +169,10 @@ class Attention(SelfAttention):
         return self.linear_proj(out)
 
     def _split_heads(self, qkv: Tensor, rotation: Tensor | None) -> tuple[Tensor, ...]:
-        """Return queries, keys, values and any gates, each [tokens, heads, size], normed and rotated."""
+        """Return queries, keys, values and any gates, each [tokens, heads, size], normed and rotated.
+
+        With no `rotation`, as in SigLIP, they are only split. Gates and QK norms come only with RoPE.
+        """
         if rotation is None:
             return split_qkv(qkv)
         if self._rope_pairs is not None:

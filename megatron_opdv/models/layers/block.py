@@ -48,6 +48,9 @@ class Layer(TransformerLayer):
     ) -> tuple[Tensor, Tensor | None]:
         """Return the layer's output, and what is carried on to later layers.
 
+        DeepStack adds image features from the encoder's inner layers to the outputs of the first decoder
+        layers, one level each. `carried` is None once they are used up, and in a model without them.
+
         Args:
             hidden: [tokens, 1, hidden].
             carried: DeepStack's features, [levels, tokens, 1, hidden]. Each layer takes the first level.
@@ -69,7 +72,10 @@ class Layer(TransformerLayer):
 
 
 def _get_residual_add(_training: bool, _fused: bool, norm: nn.Module | None = None) -> Callable[..., Tensor]:
-    """Stand in for Megatron's `get_bias_dropout_add`. No model of ours has dropout."""
+    """Stand in for Megatron's `get_bias_dropout_add`. No model of ours has dropout.
+
+    It returns the function that adds a module's output to the residual, after `norm` if one is given.
+    """
     if norm is None:
         return _add_to_residual
     return partial(_norm_and_add_to_residual, norm)

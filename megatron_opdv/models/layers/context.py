@@ -7,6 +7,9 @@
 | `DecodeContext`  | runs one token of each response, and extends those caches   |
 
 Megatron hands it to every layer, recomputed or not, as `packed_seq_params`.
+
+A "pack" is a training micro-batch. A "row" is one sequence of the decoding batch. To "fork" a row is to
+copy it, so that several responses continue one prompt.
 """
 
 from abc import ABC, abstractmethod

@@ -1,4 +1,10 @@
-"""Gated DeltaNet, Qwen3.5's recurrent layer: its description, its Megatron module, and its cached state."""
+"""Gated DeltaNet, Qwen3.5's recurrent layer: its description, its Megatron module, and its cached state.
+
+A "pack" is a training micro-batch: one long sequence of all its prompts, then all their responses. A
+response "forks" from its prompt: it starts from the prompt's last state and convolution inputs. In the
+cache, a "row" is one sequence of the decoding batch. The "weight map" says which Hugging Face tensors
+(`Part`s) each parameter holds. `pad_tokens` restores the padding that sequence parallelism adds.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -2,6 +2,8 @@
 
 A layer dequantises its weight for each product, forward or backward, and frees it after. That launches one
 kernel and reads nothing back, so a CUDA graph can replay it.
+
+A `Rule` describes one parameter: its name, its role, and the `dim` along which tensor ranks shard it.
 """
 
 import logging

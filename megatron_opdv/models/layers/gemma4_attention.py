@@ -46,11 +46,16 @@ class Gemma4Attention(FullAttention):
         return ModuleSpec(Gemma4SelfAttention, params=params)
 
     def rules(self, name: str, hf_layer: str, hidden_size: int) -> list[Rule]:
-        """Return the weight map of the projections and norms that this layer has."""
+        """Return the weight map of the projections and norms that this layer has.
+
+        The weight map says which Hugging Face tensors each parameter holds. `name` is this module's name
+        in our model, and `hf_layer` the whole layer's in Hugging Face's.
+        """
         hf_name = f"{hf_layer}.self_attn"
         query_width = self.num_heads * self.head_dim
         key_shape = (self.key_width, hidden_size)
-        # vLLM holds a projection that gives both twice, and would add its adapter to the keys alone.
+        # Where k_proj gives the values too, vLLM holds two copies of it, and would add a LoRA adapter only to
+        # the keys' copy. So it takes no adapter there.
         keys = Part(f"{hf_name}.k_proj", key_shape, adaptable=not self.values_from_keys)
         values = Part(f"{hf_name}.v_proj", key_shape)
         parts = [Part(f"{hf_name}.q_proj", (query_width, hidden_size))]
@@ -137,7 +142,11 @@ class Gemma4SelfAttention(nn.Module):
         return output, KeysAndValues(k, v)
 
     def _heads(self, qkv: Tensor, rotation: Tensor, shared: Tensor | None) -> tuple[Tensor, ...]:
-        """Return queries, keys and values, each [tokens, its heads, size], normed and rotated."""
+        """Return queries, keys and values, each [tokens, its heads, size], normed and rotated.
+
+        `shared` is None in a layer that makes its own keys and values. Otherwise it holds an earlier
+        layer's, already normed and rotated, and `qkv` holds only queries.
+        """
         if shared is None:
             return split_and_norm_all(
                 qkv,

@@ -3,6 +3,8 @@
 Beside the hidden states, a layer hands the next one tensor, [this rank's tokens, 1, width]. Its columns are
 the inputs of the layers still to come, and then each set of shared keys and values made so far. So
 recomputation and the pipeline carry those, and their gradients, as they carry the hidden states.
+
+The code calls that tensor `carried`. A layer's "input" is its per-layer embedding of each token.
 """
 
 import copy

@@ -1,4 +1,9 @@
-"""What an attention layer remembers while responses are drawn."""
+"""What an attention layer remembers while responses are drawn.
+
+A "row" is one sequence of the decoding batch, and its "capacity" the response tokens that it can hold. A
+`Pattern` gives the layer's sliding window, if any. Prompts are prefilled in one or more "passes". Inputs
+may end in padding for sequence parallelism, which is cut off, and given back as zeros by `pad_tokens`.
+"""
 
 import torch
 from torch import Tensor

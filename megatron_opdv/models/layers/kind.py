@@ -1,4 +1,8 @@
-"""What the rest of the package may ask about a kind of layer."""
+"""What the rest of the package may ask about a kind of layer.
+
+A "weight map" is a list of `Rule`s, which say which Hugging Face tensors each parameter holds. A "pack" is
+a micro-batch of prompts and responses, whose lengths `Segments` gives.
+"""
 
 from __future__ import annotations
 

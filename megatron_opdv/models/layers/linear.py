@@ -1,4 +1,7 @@
-"""Converters, which change a built model's linear layers: to add adapters, or to store weights otherwise."""
+"""Converters, which change a built model's linear layers: to add adapters, or to store weights otherwise.
+
+The "weight map" has a `Rule` for each parameter, by name, which says which Hugging Face tensors it holds.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import cache

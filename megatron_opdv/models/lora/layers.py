@@ -1,4 +1,9 @@
-"""Adapters on Megatron's tensor-parallel linear layers. The frozen weights are never changed."""
+"""Adapters on Megatron's tensor-parallel linear layers. The frozen weights are never changed.
+
+A `Rule` says which Hugging Face tensors (its `parts`) one parameter holds, and along which `dim` it is
+sharded. A "module" is one Hugging Face linear layer; Megatron fuses several into one weight, such as q, k
+and v.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -158,10 +163,12 @@ class _AddProduct(torch.autograd.Function):
 
 
 def require_input_gradients(block: nn.Module) -> None:
-    """Make the input of a block that has adapters or experts require a gradient.
+    """Make the input of a block that has adapters or experts require a gradient, by a forward pre-hook.
 
-    A recomputed layer runs no backward pass unless its input wants a gradient, and ours may be frozen.
-    Ranks that share experts must all run it, even those whose pack met no adapter before.
+    Under activation recomputation, a layer runs no backward pass unless its input requires a gradient, and
+    all that comes before the block may be frozen. With experts, the backward pass has collectives, so
+    every rank that shares them must run it, even one whose micro-batch has passed through no adapter so
+    far.
     """
 
     def require_gradient(_block: nn.Module, inputs: tuple[Tensor | None, ...]) -> None:

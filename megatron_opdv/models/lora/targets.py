@@ -1,4 +1,8 @@
-"""Which Hugging Face modules get adapters, and how those are sharded like the layers that they adapt."""
+"""Which Hugging Face modules get adapters, and how those are sharded like the layers that they adapt.
+
+A "weight map" has a `Rule` for each of our parameters. A rule says which Hugging Face tensors (its
+`parts`) the parameter holds, and along which `dim` it is sharded over the tensor-parallel ranks.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -70,6 +74,9 @@ def linear_modules(rules: Iterable[Rule], *components: str) -> Iterator[str]:
 
 def choose_lora(settings: Settings, rules: dict[str, Rule]) -> Lora | None:
     """Return the adapters that a run's flags ask for, or None if it trains the weights themselves.
+
+    By default every linear layer of the decoder is adapted, and with a trained encoder those of the
+    encoder and the projector too. --lora-targets selects among those, and may always name the projector's.
 
     Args:
         settings: The run's flags.

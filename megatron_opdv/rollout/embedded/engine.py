@@ -1,4 +1,8 @@
-"""Draws responses: the scheduler forms batches, and a runner decodes each."""
+"""Draws responses: the scheduler forms batches, and a runner decodes each.
+
+This is the "embedded sampler": the generation engine that runs in the trainer's own process. A replica is
+the ranks that work on the same prompts; with expert parallelism, replicas use each other's experts.
+"""
 
 import gc
 import logging
@@ -84,7 +88,13 @@ class EmbeddedEngine(Engine):
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> Rollouts:
-        """Return `sampling.n` responses for each request, in order. None depends on the other requests."""
+        """Return `sampling.n` responses for each request, in order. None depends on the other requests.
+
+        The requests are decoded in batches whose caches fit the budget. A request that is preempted starts
+        again in a later batch. With CUDA graphs, the first call also checks a replayed graph against a
+        plain pass. At the end, this replica runs dummy passes until the replicas that need its experts
+        have finished too.
+        """
         prompt_lengths = [len(request.prompt.token_ids) for request in requests]
         scheduler = Scheduler(prompt_lengths, sampling, self._size, self._budget)
         earlier_captures = self.graphs.captures
@@ -136,7 +146,11 @@ class EmbeddedEngine(Engine):
         return [list(group) for group in batched(responses, sampling.n)]
 
     def _is_check_due(self, runner: Runner) -> bool:
-        """Return whether to read back which responses have ended, before the next pass."""
+        """Return whether to read back which responses have ended, before the next pass.
+
+        That is a host sync, so a GPU does it only every EOS_CHECK_INTERVAL passes, after the second token,
+        and when the cache is full and must grow.
+        """
         if runner.is_full:
             return True
         if runner.length == 2:  # so that short answers are done before a CUDA graph is captured
@@ -161,7 +175,10 @@ class EmbeddedEngine(Engine):
         return Response(tuple(token_ids), tuple(logprobs), truncated=True)
 
     def _check_graphs(self, request: Request, sampling: Sampling) -> None:
-        """Decode a few tokens with and without a CUDA graph, and stop using graphs if the two differ."""
+        """Decode a few tokens with and without a CUDA graph, and stop using graphs if the two differ.
+
+        `generate` calls it once, with its first request, and only if graphs are enabled.
+        """
 
         def decode(graphs: Graphs) -> tuple[Tensor, Tensor]:
             short = replace(sampling, max_tokens=_GRAPH_CHECK_TOKENS)
@@ -191,6 +208,8 @@ def load_engine(
     four_bit: bool = False,
 ) -> EmbeddedEngine:
     """Load a model in this one process, and return an engine for it.
+
+    It sets up the process groups, and checks the model's files and the device's kernels first.
 
     Args:
         bf16: Whether to run in bfloat16, and not in float32.

@@ -124,7 +124,10 @@ class Runner:
         return token_ids, logprobs
 
     def close(self) -> None:
-        """Drop the graph. The pass refers back to this runner, which would keep the cache alive."""
+        """Drop the pass and its CUDA graph.
+
+        The pass refers back to this runner, and that reference cycle would keep the cache's memory alive.
+        """
         self._pass = None
 
     def _draw(self, hidden: Tensor) -> None:

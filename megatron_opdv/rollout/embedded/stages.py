@@ -1,4 +1,9 @@
-"""Runs a pass through all of a model's pipeline stages, outside Megatron's training schedule."""
+"""Runs a pass through all of a model's pipeline stages, outside Megatron's training schedule.
+
+A replica is the ranks that work on the same prompts. With expert parallelism, replicas hold different
+experts, so all must run the same number of passes. Of the "levels" of image features, the first replaces
+the image tokens' embeddings, and any others are added to the first layers' outputs (DeepStack).
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -113,6 +118,7 @@ def _through_stages(
     pipeline = model.dims.pipeline
     count = len(token_ids)
     sequence_shards = model.dims.tensor.size() if model.config.sequence_parallel else 1
+    # Sequence parallelism splits the tokens evenly over the tensor ranks, so pad them to a multiple.
     padding = -count % sequence_shards
     if padding:
         token_ids = functional.pad(token_ids, (0, padding))

@@ -1,4 +1,4 @@
-"""The push of adapters alone, as a PEFT folder."""
+"""Sends new LoRA adapters to running vLLM servers as a PEFT folder. The base weights stay as they are."""
 
 from contextlib import suppress
 from pathlib import Path

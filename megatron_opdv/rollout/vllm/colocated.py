@@ -90,7 +90,7 @@ class ColocatedServer:
         raise RunError(f"--colocate-rollouts: vLLM did not start. The last lines of {self._log}:\n{tail}")
 
     def close(self) -> None:
-        """Kill the server and its workers, and wait for it to exit."""
+        """Kill the server and its workers by closing the watchdog's pipe, and wait for the server to exit."""
         self._watchdog.communicate()
         self._process.wait()
 

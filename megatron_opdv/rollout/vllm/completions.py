@@ -179,7 +179,11 @@ def _to_response(choice: _Choice, url: str, model: HfModel, prompt_length: int, 
 
 
 def _explain_mismatch(ours: list[int], theirs: list[int], model: HfModel, prompts: PromptBuilder) -> str:
-    """Return the likely cause, and the fix, of a server's token ids for a prompt that differ from ours."""
+    """Return the likely cause, and the fix, of a server's token ids for a prompt that differ from ours.
+
+    If the numbers of image tokens differ, the server resizes images differently. Otherwise the message
+    shows both prompts from the first token that differs, and blames the chat template or the tokenizer.
+    """
     our_image_tokens = ours.count(model.config.image_token_id)
     their_image_tokens = theirs.count(model.config.image_token_id)
     if our_image_tokens != their_image_tokens:

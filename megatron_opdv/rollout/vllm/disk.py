@@ -1,4 +1,8 @@
-"""The weight push through a folder that the servers can read."""
+"""The weight push through a folder that the servers can read.
+
+To push is to send the student's new weights to running vLLM servers. A "stamp" is the unique string that a
+push leaves in their weight version. A bucket is a list of tensors of a limited total size.
+"""
 
 import secrets
 import shutil

@@ -79,6 +79,10 @@ class VllmEngine(Engine):
     def check(self, prompt: Prompt, max_length: int | None = None) -> None:
         """Check every server's settings, and have each answer `prompt` with one token.
 
+        It also sets `needs_frozen` and `lora_rank`, and under --weight-push auto it chooses NCCL if we
+        have a GPU and every server offers it. A server whose last push broke off is still paused, so it
+        gets no prompt.
+
         Args:
             max_length: The most tokens of prompt and response that will be asked for.
 
@@ -178,7 +182,12 @@ class VllmEngine(Engine):
             self._transport = None
 
     def _require_suitable(self, url: str, info: ServerInfo, max_length: int | None) -> None:
-        """Raise UserError if what a server reports rules out this engine's use of it."""
+        """Raise UserError if what a server reports rules out this engine's use of it.
+
+        That is a context shorter than `max_length`, or no NCCL where it was asked for. An engine that
+        pushes nothing also refuses a half-finished push and, unless --weight-push is off, any pushed
+        weights.
+        """
         if max_length and info.max_length and info.max_length < max_length:
             raise UserError(
                 f"{url} takes {info.max_length} tokens. Start it with "
@@ -234,6 +243,8 @@ class VllmEngine(Engine):
         stamp = await push.read_stamp(server)
         if not stamp.startswith(push.STAMP_PREFIX):
             raise StaleWeights(f"{server.url} lacks the current weights; it has probably started again")
+        # `_stamp` is None in an engine that has not pushed, as when another rank does. Any stamp will do
+        # then.
         if self._stamp not in (None, stamp):
             raise RunError(
                 f"another run has pushed its weights to {server.url}; give each run its own servers"

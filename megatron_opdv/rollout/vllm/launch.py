@@ -1,4 +1,7 @@
-"""The command that starts a vLLM server which the trainer can use."""
+"""The command that starts a vLLM server which the trainer can use.
+
+To "push" is to send the student's new weights, or its LoRA adapters, to a running server.
+"""
 
 import os
 import shlex

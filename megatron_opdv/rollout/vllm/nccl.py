@@ -2,6 +2,9 @@
 
 vLLM cannot be imported beside the trainer's torch, so we follow its protocol for outside peers: we send a
 unique id over HTTP, then all-reduce one float. After that each tensor is one broadcast.
+
+To push is to send the student's new weights to running servers. A "stamp" is the unique string that a push
+leaves in their weight version, which is LOADING during a push and after one that broke off.
 """
 
 import asyncio

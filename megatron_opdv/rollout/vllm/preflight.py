@@ -1,4 +1,8 @@
-"""What a server must be before a run starts, and what it reports of itself."""
+"""What a server must be before a run starts, and what it reports of itself.
+
+To "push" is to send the student's new weights to a running vLLM server. A "stamp" is the unique string
+that a push leaves in the server's weight version.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path

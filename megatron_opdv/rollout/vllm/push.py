@@ -2,6 +2,8 @@
 
 Each server carries a stamp in vLLM's weight version. It is taken off before the first tensor changes and
 put on after the caches are reset, and a restart loses it. So a server with a stamp has had a whole push.
+
+To push is to send the student's new weights to a running server. A stamp is a unique string for one push.
 """
 
 from __future__ import annotations

@@ -71,6 +71,8 @@ class Servers:
             server.in_flight += 1
             server.assigned += 1
             try:
+                # After an error, check the health first: a dead server then counts as unreachable, which
+                # uses up no retries.
                 if retries.errors:
                     await server.require_health()
                 return await job(server)
