@@ -44,7 +44,10 @@ class RunError(OpdvError):
 
 @contextmanager
 def as_row_error(where: str) -> Iterator[None]:
-    """Re-raise any OpdvError of the block as a RowError of the row at `where` (its file and line)."""
+    """Re-raise an OpdvError of the block as a RowError of the row at `where` (its file and line).
+
+    A RowError passes unchanged, as its message already names a row.
+    """
     try:
         yield
     except RowError as error:

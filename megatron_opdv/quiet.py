@@ -13,10 +13,11 @@ log = logging.getLogger(__name__)
 
 
 def quiet_megatron() -> None:
-    """Prepare the process for importing Megatron. Call this first.
+    """Prepare the process for importing Megatron. Call this before that import.
 
     It silences Megatron's notes on a missing GPU, Transformer Engine or Apex, as the run's own log says what
-    is used.
+    is used. It also sets CUDA_DEVICE_MAX_CONNECTIONS to 1 unless it is set, and makes a Transformer Engine
+    that cannot load look absent.
     """
     warnings.filterwarnings("ignore", module=r"megatron\..*")
     warnings.filterwarnings("ignore", message="Triton is not supported on current platform")
@@ -28,7 +29,9 @@ def quiet_megatron() -> None:
     logging.getLogger("torch.utils.cpp_extension").addFilter(
         lambda record: "No CUDA runtime" not in record.getMessage()
     )
-    logging.basicConfig(format="%(name)s: %(message)s")  # or Megatron would show every library's notes
+    # Configure the root logger first, at its default level. Else Megatron would make every library's notes
+    # show.
+    logging.basicConfig(format="%(name)s: %(message)s")
     _hide_broken_transformer_engine()
 
 

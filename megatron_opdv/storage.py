@@ -156,7 +156,11 @@ def write_whole(path: Path, text: str) -> None:
 
 
 def copy_whole(source: Path, target: Path) -> None:
-    """Copy a file atomically, into a file that has no other hard link. `source` may be `target` itself."""
+    """Copy a file atomically, into a file that has no other hard link. `source` may be `target` itself.
+
+    In that case a file that is hard-linked elsewhere (`st_nlink` above 1) is replaced by a copy of its own,
+    so that a later write through the other name cannot change it. Any other file is left alone.
+    """
     if source.resolve() == target.resolve() and target.stat().st_nlink == 1:
         return
     with replacing(target) as partial:
@@ -164,7 +168,10 @@ def copy_whole(source: Path, target: Path) -> None:
 
 
 def lock_or_refuse(file: BinaryIO, refusal: str) -> None:
-    """Lock a file until it is closed. If another process holds the lock, raise `UserError(refusal)`."""
+    """Lock a file until it is closed. If another process holds the lock, raise `UserError(refusal)`.
+
+    On a file system that has no locks, it returns with the file unlocked.
+    """
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -1,4 +1,9 @@
-"""From a checkpoint of any layout to a Hugging Face folder, in one process."""
+"""From a checkpoint of any layout to a Hugging Face folder, in one process.
+
+A layout is a choice of parallel sizes. The "source" is the model that the run began with, of which the run
+keeps a copy in `model/`. The teacher is the moving average of the student's weights. Adapters are LoRA
+weights, and "limits" bound the pixels of an image.
+"""
 
 import json
 import logging

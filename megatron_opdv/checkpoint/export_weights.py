@@ -1,4 +1,9 @@
-"""Writes a checkpoint's weights as safetensors files, named and shaped as the source model's were."""
+"""Writes a checkpoint's weights as safetensors files, named and shaped as the source model's were.
+
+The "source" is the model that the run began with, of which the run keeps a copy in `model/`. A checkpoint
+stores each trained tensor as a matrix under `<kind>/<name>`, where `kind` is "student", or "teacher" for the
+student's moving average. Adapters are LoRA weights.
+"""
 
 import json
 import math
@@ -37,6 +42,7 @@ def write_weights(folder: Path, checkpoint: Checkpoint, kind: str, dtype: torch.
     weight_map = {name: entry["file"] for name, entry in reader.entries.items()}
     metadata = {"format": "pt"}
     if "data_path" in checkpoint.identity:  # an imported model has trained on nothing
+        # The --split whose held-out rows these weights have not trained on, which `opdv eval` checks.
         metadata[EXPORT_SPLIT_KEY] = checkpoint.identity[EXPORT_SPLIT_KEY]
 
     total_bytes = 0
@@ -125,6 +131,7 @@ class _WeightReader:
 
     def _read_frozen(self, file_name: str, names: list[str]) -> dict[str, Tensor]:
         """Read tensors from the run's copy of the source, and merge any adapters into them."""
+        # With adapters the copy has all of the source's files. Otherwise it has one, of the frozen tensors.
         path = self._copy_folder / (file_name if self._lora else model_copy.UNTRAINED)
         tensors = {}
         with safe_open(path, "pt") as file:

@@ -1,4 +1,8 @@
-"""The checkpoints of a run folder as files: which there are, whether they are whole, and which may go."""
+"""The checkpoints of a run folder as files: which there are, whether they are whole, and which may go.
+
+A checkpoint's "manifest" is its opdv.json. The "tracker" is the run's file that names the step to resume
+from. A checkpoint is "partial" while it is being written, under a hidden name.
+"""
 
 from __future__ import annotations
 
@@ -197,7 +201,11 @@ def _tracked_step(run: Path) -> int | None:
 
 
 def _prune(run: Path, newest: int, retention: Retention) -> None:
-    """Delete the checkpoints up to step `newest` that `retention` does not keep."""
+    """Delete the checkpoints up to step `newest` that `retention` does not keep.
+
+    Step 0, the spared steps, the best step and whatever the link `best` points at always stay. Of the steps
+    that are neither 0 nor spared, the newest `retention.latest` stay; if that is 0, all do.
+    """
     if not retention.latest:
         return
     steps = [step for step in saved_steps(run) if 0 < step <= newest and step not in retention.spared]

@@ -1,4 +1,9 @@
-"""From a Hugging Face model to a Megatron checkpoint of step 0, which any layout can load."""
+"""From a Hugging Face model to a Megatron checkpoint of step 0, which any layout can load.
+
+A layout is a choice of parallel sizes. The "source" is the Hugging Face model. Each "rule" of its family's
+weight map says which `Part`s (Hugging Face tensors) one Megatron parameter holds. A "block" is a rectangle of
+such a tensor, viewed as a matrix.
+"""
 
 from datetime import timedelta
 from pathlib import Path

@@ -1,4 +1,9 @@
-"""A run folder's `model/`: all that an export needs besides a checkpoint, so that the source may go away."""
+"""A run folder's `model/`: all that an export needs besides a checkpoint, so that the source may go away.
+
+The "source" is the --hf-model that the run began with, and the "copy" is this folder. Its "index"
+(opdv_tensors.json) describes the source's tensors and lists the copy's checksums. A fingerprint is a hash of
+a model's config and weights. Adapters are LoRA weights.
+"""
 
 import shutil
 from collections.abc import Collection
@@ -37,6 +42,8 @@ def write_copy(run: Path, source: HfModel, trainable: Trainable, fingerprint: st
 
     The source may be the copy itself, and the only one left. So files are replaced one at a time, and
     the folder is never emptied.
+
+    An intact copy of the same model is kept; only its hard links to the source are replaced by real files.
 
     Args:
         run: The run folder.
@@ -92,7 +99,11 @@ def bytes_to_copy(run: Path, source: HfModel, trainable: Trainable) -> int:
 
 
 def differs_from_copy(run: Path, source: HfModel, fingerprint: str) -> bool:
-    """Return whether a run's `model/` folder shows that `source` is not the model that it began with."""
+    """Return whether a run's `model/` folder shows that `source` is not the model that it began with.
+
+    It is for a checkpoint of an earlier release, whose fingerprint covers only a part of the weights.
+    `fingerprint` is the source's. A run with no copy gives False.
+    """
     folder = run / FOLDER
     if not (folder / INDEX).exists():
         return False
@@ -133,7 +144,11 @@ def copy_assets(source: Path, target: Path) -> list[str]:
 
 
 def _lowest_version(tensors: Record) -> int:
-    """Return the earliest version of the copy's format that can describe these tensors."""
+    """Return the earliest version of the copy's format that can describe these tensors.
+
+    Writing that version lets as many earlier releases as possible read it. An entry's `parameter` (a tensor
+    that transformers renames) came with version 3, and `part_of` (a piece of stacked MoE experts) with 2.
+    """
     if any("parameter" in entry for entry in tensors.values()):
         return 3
     if any("part_of" in entry for entry in tensors.values()):
@@ -157,10 +172,12 @@ def _damaged(path: Path) -> UserError:
 
 
 def _source_files(source: HfModel) -> list[Path]:
+    """Return the source model's weight files, each once."""
     return sorted(set(source.tensor_files.values()))
 
 
 def _weight_files(folder: Path, index: Record) -> list[Path]:
+    """Return the weight files of the copy in `folder`, as its `index` lists them."""
     return [folder / name for name in index["files"] if name.endswith(".safetensors")]
 
 
@@ -177,7 +194,12 @@ def _describe_tensors(source: HfModel, trainable: Trainable) -> tuple[Record, li
 
     Frozen here means that only adapters or a trained vision encoder can change the tensor. So the copy is
     the same whether or not the encoder trains, and a new start can keep it.
+
+    An entry has the tensor's `file`, `shape` and `dtype`. It also has `parameter` if transformers' model has
+    another name for it, `same_as` if it is an output head tied to the embedding, and `part_of` if it is a
+    piece of MoE experts that checkpoints store as one stacked tensor.
     """
+    # What a run with no adapters and a frozen encoder trains, cut into tensors as the source's files are.
     always_trained = {}
     for name, shape in Trainable(trainable.family).tensors().items():
         for piece in stored_as(Part(name, shape), source.expert_form):

@@ -2,6 +2,8 @@
 
 Megatron's own save reaches all ranks through the trainer's process group, so it cannot run beside training,
 and it leaves the files to be read back. This gives the same format from PyTorch's writer.
+
+A "block" is the rectangle of a weight matrix that one rank holds, with its offset in the whole.
 """
 
 import io
@@ -77,6 +79,7 @@ class _EntryPlanner(dcp.DefaultSavePlanner):
         self._data = {entry.item.index: entry.data for entry in entries}
 
     def resolve_data(self, write_item: WriteItem) -> torch.Tensor | io.BytesIO:
+        """Return the tensor or the bytes that the writer is to store for this item."""
         return self._data[write_item.index]
 
 
@@ -101,6 +104,7 @@ def write_rank_files(folder: Path, blocks: Blocks, rank: int) -> Written:
     items: list[WriteItem] = []
     results: list[WriteResult] = []
     for file_index, entries in enumerate(_entries_by_file(blocks, rank)):
+        # PyTorch appends "0.distcp", so a rank's first file has the usual name, `__RANK_0.distcp`.
         prefix = f"__{rank}_{file_index}" if file_index else f"__{rank}_"
         storage_data = replace(empty_plan.storage_data, prefix=prefix)
         plan = dcp.SavePlan([entry.item for entry in entries], storage_data)

@@ -117,7 +117,10 @@ def padded(box: Box, share: float, size: Size, where: str, margin: float = 0) ->
 
 
 def usable_size(size: Size) -> Size:
-    """Return the smallest size that holds `size` and that every image processor accepts."""
+    """Return the smallest size that holds `size` and that every image processor accepts.
+
+    Each side is at least MIN_SIDE, and at least the longer side divided by MAX_ASPECT.
+    """
     width, height = size
     min_side = max(MIN_SIDE, math.ceil(max(size) / MAX_ASPECT))
     return max(width, min_side), max(height, min_side)

@@ -1,4 +1,9 @@
-"""The check of a row that training and `opdv data check` share, and a way to run it on many rows."""
+"""The check of a row that training and `opdv data check` share, and a way to run it on many rows.
+
+A view is the text and images that a model is shown. The student sees the row as it is, and the teacher sees
+the "positive view", such as a crop (`zoom`) or the whole image at a higher resolution (`sharp`). A prompt's
+"shape" is its text length and image sizes, from which its tokens are counted without decoding an image.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -77,6 +82,7 @@ class RowCheck:
         for source in row.negative_images:
             image_size(source, row.where)  # raises if the file is missing or is no image
         view_name = self._view_name(row)
+        # Empty if there is no positive view, or it is a plug-in's, whose sizes cannot be predicted.
         teacher_sizes = positive_sizes(view_name, row, sizes)
         if self.needs_answer and row.answer is None:
             raise RowError(f"{row.where}: {NO_ANSWER}")
@@ -226,6 +232,7 @@ def map_rows[T](
     try:
         for start in range(0, len(indices), batch):
             pending.append(pool.submit(apply_to_batch, indices[start : start + batch]))
+            # Enough batches to keep the threads busy, and few enough to bound the results in memory.
             if len(pending) > 2 * threads:
                 yield from wait_for_oldest_batch()
         while pending:

@@ -1,4 +1,8 @@
-"""How the Gemmas' image processors resize images. Both enlarge a small image, as they shrink a large one."""
+"""How the Gemmas' image processors resize images. Both enlarge a small image, as they shrink a large one.
+
+"Limits" are --max-pixels and the like, and `kwargs` are the processor's arguments that apply them. A "budget"
+is the most visual tokens that Gemma 4 gives one image.
+"""
 
 import math
 from typing import Any
@@ -116,4 +120,5 @@ class BudgetSizing(ImageSizing):
 
     @property
     def _pixels_per_token(self) -> int:
+        """The pixels that become one visual token: a square of patches that are pooled into one."""
         return (self.image_processor.patch_size * self.image_processor.pooling_kernel_size) ** 2

@@ -1,4 +1,8 @@
-"""The edits that the built-in views make to a decoded image. None changes the image that it is given."""
+"""The edits that the built-in views make to a decoded image. None changes the image that it is given.
+
+A view is what a model is shown of a row. Zooming and framing make the positive teacher's, which should be
+easier to read. Masking and pixelating make degraded ones.
+"""
 
 import math
 import random

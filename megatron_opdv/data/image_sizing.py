@@ -1,4 +1,10 @@
-"""How a model's image processor resizes images, and how --max-pixels and its kin change that."""
+"""How a model's image processor resizes images, and how --max-pixels and its kin change that.
+
+"Limits" are those flags' values, and a single "limit" is a value of --max-pixels. `kwargs` are the
+processor's arguments that apply them. A "sharp" view shows a teacher the student's images at a higher
+resolution. "Scaling" lowers the limit for one prompt until that fits a target length in tokens. A "round"
+limit is one of `limits_to_suggest`.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -185,12 +191,15 @@ class AreaSizing(ImageSizing):
         return min(1.0, math.sqrt(max_pixels / math.prod(size)))
 
     def sharp_limits(self, max_pixels: int) -> ImageLimits:
-        """Keep the run's lower limit, so that a small image is enlarged no further than for the student."""
+        """Return the limits for a teacher's higher-resolution view of up to `max_pixels`.
+
+        The run's fewest pixels stay, so that a small image is enlarged no further than for the student.
+        """
         min_pixels = min(max_pixels, self._size_setting(self.kwargs)["shortest_edge"])
         return replace(self.limits, max_pixels=max_pixels, min_pixels=min_pixels)
 
     def lowest_limit_that_holds(self, sizes: Sequence[Size], lowest_allowed: int) -> int | None:
-        """Return None, as an upper limit makes this processor enlarge nothing."""
+        """Return None: this processor does not enlarge an image up to its limit, so none lower is needed."""
         return None
 
     def limits_to_try(self, target_length: int) -> list[int]:
@@ -241,6 +250,7 @@ class TileSizing(ImageSizing):
     """
 
     def __init__(self, processor: Any, limits: ImageLimits) -> None:
+        """Note the sides of a tile and of a visual token, before `limits` are applied to the processor."""
         self._tile_side = processor.image_processor.max_image_size["longest_edge"]
         # The side, in pixels, of the square that becomes one visual token.
         # It is read now, as a limit below one tile changes image_seq_len.
@@ -290,7 +300,10 @@ class TileSizing(ImageSizing):
         return self._seen_side(self.kwargs) ** 2
 
     def sharp_limits(self, max_pixels: int) -> ImageLimits:
-        """Allow tiles even under --no-image-splitting: a sharper image needs several."""
+        """Return the limits for a teacher's higher-resolution view of up to `max_pixels`.
+
+        They allow tiles even under --no-image-splitting, as an image with more pixels needs several.
+        """
         return replace(self.limits, max_pixels=max_pixels, splitting=True)
 
     def limits_to_try(self, target_length: int) -> list[int]:

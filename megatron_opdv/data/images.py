@@ -95,7 +95,10 @@ def naming_memory_errors(source: ImageSource, where: str = "") -> Iterator[None]
 
 @contextmanager
 def _open_image(source: ImageSource, where: str) -> Iterator[ImageFile.ImageFile]:
-    """Open an image and check its header. Any error in that, or in the `with` block, becomes a RowError."""
+    """Open an image and check its header. An error in that, or in the `with` block, becomes a RowError.
+
+    A MemoryError alone becomes a UserError. `where`, the location of the image's row, starts either message.
+    """
     Image.init()  # loads every format's plug-in, which fills Image.OPEN
     with naming_memory_errors(source, where):
         try:

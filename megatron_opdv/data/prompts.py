@@ -1,4 +1,11 @@
-"""Turns a view into token ids and pixels with the model's own chat template and processor."""
+"""Turns a view into token ids and pixels with the model's own chat template and processor.
+
+A view is the text and images that a model is shown, with a "mark" (`<image>`) in the text for each image. A
+"sharp" view is a teacher's: the same images at a higher resolution than the student's, built by a second
+builder with higher limits. A "limit" is the most pixels of one image, and the "sizing" knows how the
+processor resizes under it. To "scale to fit" is to lower the limit for one prompt until it has at most
+`target_length` tokens. A prompt's "shape" is its text length and image sizes.
+"""
 
 from __future__ import annotations
 
@@ -58,6 +65,7 @@ class PromptBuilder:
         limits: ImageLimits | None = None,
         chat: ChatOptions | None = None,
     ) -> None:
+        """Load the processor, apply the limits to it, and check the chat options against its template."""
         from transformers import AutoProcessor
 
         try:
@@ -81,7 +89,7 @@ class PromptBuilder:
             raise UserError("--system-prompt cannot hold an image's mark. Put that in the rows' questions.")
 
     def _use_sizing(self, sizing: ImageSizing) -> None:
-        """Resize images as `sizing` does, with no scaling to fit."""
+        """Resize images as `sizing` does. This resets scaling to fit, the cached lengths and sharp views."""
         self.sizing = sizing
         self.processor = sizing.processor
         self.processor_kwargs = sizing.kwargs  # for images that are not scaled to fit
@@ -195,7 +203,10 @@ class PromptBuilder:
         self._sharp = sharp
 
     def _builder_for(self, sharp: bool) -> PromptBuilder:
-        """Return the builder whose limits apply to a view: this one, unless the view is `sharp`."""
+        """Return the builder whose limits apply to a view: this one, unless the view is `sharp`.
+
+        If `sharpen` has not been called, the sharp builder is made now, with this builder as the student.
+        """
         if not sharp:
             return self
         if self._sharp is None:
@@ -229,6 +240,7 @@ class PromptBuilder:
         """
         self.target_length = target_length
         self._pixel_limits = self.sizing.limits_to_try(target_length) if target_length else []
+        # Sharp views that are scaled to fit follow the new length.
         if target_length and self._sharp and self._sharp.target_length:
             self._sharp.scale_to(target_length)
 
@@ -250,6 +262,7 @@ class PromptBuilder:
         # The limits descend, so `fits` is False and then True: search for the first True.
         first_fit = bisect_left(self._pixel_limits, True, key=fits)
         limit = self._pixel_limits[min(first_fit, len(self._pixel_limits) - 1)]
+        # A limit that saves no token is not applied.
         if self.length_with(shape, limit) >= unscaled_length:
             return None
         return limit
@@ -309,6 +322,7 @@ class PromptBuilder:
         turn = {"role": "assistant", "content": [{"type": "text", "text": answer}]}
         conversation = self._apply_template([*self.messages(view), turn])
         prompt = self._render(view)
+        # Some templates write the prompt differently once an answer follows. The bare answer is then used.
         text = conversation.removeprefix(prompt) if conversation.startswith(prompt) else answer
         before_end = takewhile(lambda token: token not in end_ids, self.encode(text))
         return [*before_end, end_ids[0]]

@@ -1,4 +1,8 @@
-"""Open a data file of any supported format as a lazy sequence of rows."""
+"""Open a data file of any supported format as a lazy sequence of rows.
+
+A record is one row as its file holds it, and a `Row` is that record parsed. A column is "ignored" if it
+stands for no field of a row. A fingerprint is a hash of a file's content.
+"""
 
 import hashlib
 import math

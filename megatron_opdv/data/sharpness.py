@@ -1,4 +1,9 @@
-"""Which positive view a run's rows take, and whether a sharp teacher sees more than the student."""
+"""Which positive view a run's rows take, and whether a sharp teacher sees more than the student.
+
+The "positive view" is what the teacher is shown of a row. The `sharp` one is the whole image at a higher
+resolution than the student gets. It adds nothing if the student already sees all of the image's pixels. A
+"kept share" is the share of each side of an image that is left after the processor's resizing.
+"""
 
 import logging
 from collections import Counter
@@ -81,7 +86,11 @@ def _fix(check: RowCheck, rows: Sequence[CheckedRow]) -> str:
 
 
 def _lower_limit(prompts: PromptBuilder, rows: Sequence[CheckedRow]) -> int | None:
-    """Return a round --max-pixels that about halves the student's resolution, or else that lowers it."""
+    """Return a round --max-pixels that lowers the student's median resolution on these rows, or None.
+
+    It is the largest that about halves each side. If none does, it is the largest that lets the teacher see
+    MIN_GAIN times as much.
+    """
     sizing = prompts.sizing
     current = median(min(prompts.kept_shares(row.shape)) for row in rows if row.shape)
     for share in _SUGGESTED_SHARES:

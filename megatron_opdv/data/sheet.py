@@ -1,4 +1,8 @@
-"""A contact sheet: a few rows' views side by side, to see at a glance that the boxes are right."""
+"""A contact sheet: a few rows' views side by side, to see at a glance that the boxes are right.
+
+A view is the text and images that a model is shown. A row has up to three: the student's, the positive
+teacher's (such as a crop) and the negative teacher's (a degraded copy).
+"""
 
 import math
 import shutil

@@ -1,4 +1,8 @@
-"""`opdv data check`: run training's row check, build every view, and collect statistics and notes."""
+"""`opdv data check`: run training's row check, build every view, and collect statistics and notes.
+
+A view is the text and images that a model is shown. A row has the student's, the positive teacher's (such as
+a crop) and the negative teacher's (a degraded copy). A `Sample` is a row with its decoded images.
+"""
 
 import re
 from array import array

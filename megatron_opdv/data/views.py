@@ -1,4 +1,11 @@
-"""What the student and the two teachers are shown of one row."""
+"""What the student and the two teachers are shown of one row.
+
+A view is text and images, with a "mark" (`<image>`) in the text for each image. The student sees the row's
+own. The Positive Teacher sees an easier view, such as a crop (`zoom`) or the images at a higher resolution
+(`sharp`). The Negative Teacher sees a degraded copy of that. A token's "margin" is its log-probability on the
+positive view minus that on the negative one. The "search" looks for a helpful crop of each row before
+training.
+"""
 
 import random
 from collections.abc import Callable, Iterable

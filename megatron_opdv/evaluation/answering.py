@@ -1,4 +1,8 @@
-"""Has an engine answer the questions that a journal lacks."""
+"""Has an engine answer the questions that a journal lacks.
+
+An engine generates responses: the "embedded" one in this process, or else vLLM servers. A journal is the file
+of one model's responses to one question set, a line for each row, from which a command resumes.
+"""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -139,7 +143,10 @@ class Answerer:
             journal.add(record)
 
     def _wait_for(self, batch: Sequence[Future[Request]]) -> list[Request]:
-        """Return a batch's requests once they are built, without those of skipped rows."""
+        """Return a batch's requests once they are built, without those of skipped rows.
+
+        A row whose prompt cannot be built is passed to `skip`. Without `skip`, its RowError is raised.
+        """
         requests = []
         for future in batch:
             try:

@@ -1,4 +1,9 @@
-"""Compares a run's answers to its held-out rows before training with those after it."""
+"""Compares a run's answers to its held-out rows before training with those after it.
+
+A validation record is one held-out row's response at one step, with its verdict. A row that has no answer is
+scored by whether the response agrees with the starting model's on the row's "sharpest view": its crop, or
+else its whole image at a higher resolution.
+"""
 
 import re
 from dataclasses import dataclass
@@ -98,7 +103,10 @@ class BeforeAfter:
 
 
 def compare_run(run: Path, step: int | None = None) -> BeforeAfter:
-    """Compare a run's first validation with that of `step`, or by default with its last."""
+    """Compare a run's first validation with that of `step`, or by default with its last.
+
+    The result has no scores if `step` was not validated, or is the first validated step.
+    """
     steps = checked_steps(run, HELD_OUT)
     if step is None:
         step = max(steps, default=0)

@@ -1,4 +1,8 @@
-"""The paper's six benchmarks and MMStar: where each is published, and how its records become questions."""
+"""The paper's six benchmarks and MMStar: where each is published, and how its records become questions.
+
+Each `_parse_*` function takes a parquet record and a `style` from PROMPT_STYLES. Only HR-Bench's wording
+depends on the style.
+"""
 
 import re
 from collections.abc import Callable

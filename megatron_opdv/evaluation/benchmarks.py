@@ -65,6 +65,7 @@ def open_benchmark(name: str, copy: Path | None = None, style: str = "authors") 
     return QuestionSet(
         name=name,
         title=benchmark.title,
+        # hrbench-4k and hrbench-8k share questions, and so their errors are not taken as independent.
         suite=name.partition("-")[0],
         questions=questions,
         fingerprint=digest([file_sizes, *texts]),
@@ -177,6 +178,7 @@ def _read_text_columns(path: Path, name: str) -> list[Record]:
             columns = file.schema_arrow.names
             if image_column not in columns:
                 raise _not_this_benchmark(path, name, f"column {image_column!r} is missing")
+            # `crop_image` is ZoomBench's second column of images, which is not used.
             text_columns = [column for column in columns if column not in (image_column, "crop_image")]
             return file.read(text_columns).to_pylist()
     except (OSError, pa.ArrowException) as error:

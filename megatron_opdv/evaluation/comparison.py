@@ -1,4 +1,9 @@
-"""The work of `opdv eval`: each model answers each question set, and the answers are graded and compared."""
+"""The work of `opdv eval`: each model answers each question set, and the answers are graded and compared.
+
+A question set is a benchmark or a data file. A journal is the file of one model's responses to one set. A
+response is "unread" if no single answer can be told from it. A "run" is the folder of a training run, and its
+adapters are LoRA weights.
+"""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
@@ -54,7 +59,10 @@ def compare_models(options: EvalOptions) -> Comparison:
 
 
 def _open_sets(options: EvalOptions) -> list[QuestionSet]:
-    """Open the benchmarks, and then each --data-path as a set of its own."""
+    """Open the benchmarks, and then each --data-path as a set of its own.
+
+    With --split, all the paths give one set instead: their held-out rows that no model has trained on.
+    """
     sets = [open_benchmark(name, copy, options.prompts) for name, copy in options.benchmarks.items()]
     if options.split:  # it divides all the paths together, as in training, so they make one set
         rows = options.open_rows(options.data_path, TRAINING)
@@ -75,6 +83,7 @@ def _evaluate(
 ) -> tuple[Path, list[Graded]]:
     """Have the model `name` answer every set. Return the folder of its responses, and each set's verdicts."""
     # Rounding a merged model to 4 bits would lose most of what its adapters have learnt.
+    # So under --load-in-4bit a run's base model is opened, and its adapters are applied unmerged.
     adapters = loading.adapter_checkpoint(name) if options.load_in_4bit else None
     opened: AbstractContextManager[HfModel]
     if adapters:

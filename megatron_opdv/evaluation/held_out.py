@@ -1,4 +1,8 @@
-"""`opdv eval --split`: the held-out rows that none of the models has trained on."""
+"""`opdv eval --split`: the held-out rows that none of the models has trained on.
+
+A "run" is the folder of a training run, and an "export" is a Hugging Face model made from one. A row's keys
+are hashes of its content that copies of its images share. A run stores the keys of its training rows.
+"""
 
 import sys
 from collections.abc import Iterable, Sequence

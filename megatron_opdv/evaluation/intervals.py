@@ -85,6 +85,7 @@ def score_interval(scores: Sequence[float], rows: int) -> tuple[float, float]:
     variance = pvariance(scores)
     effective_size: float = len(scores)
     if variance:
+        # The number of independent right-or-wrong trials whose mean would vary as much as this mean does.
         effective_size = min(rows, len(scores) * mean * (1 - mean) / variance)
     return wilson(mean * effective_size, effective_size)
 

@@ -1,4 +1,8 @@
-"""Asks a model behind an OpenAI-compatible API about the responses that the scoring rule leaves open."""
+"""Asks a model behind an OpenAI-compatible API about the responses that the scoring rule leaves open.
+
+That model is the "judge". The rule is `scoring.answers.grade`, and a response is "unread" if the rule can
+tell no single answer from it. An open answer is free text, not a choice among options.
+"""
 
 import json
 import os

@@ -1,4 +1,9 @@
-"""Opens a model for inference: a hub name, a model folder, a run folder or one of its checkpoints."""
+"""Opens a model for inference: a hub name, a model folder, a run folder or one of its checkpoints.
+
+A run folder is the --save of a training run, and each `iter_` folder in it is a checkpoint. To "export" one
+is to write it as a Hugging Face model. Adapters are LoRA weights, and a run's "source" is the model that it
+began with. The "embedded" engine generates in this process.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -99,7 +104,8 @@ def max_prompt_length(model: HfModel, max_response_length: int) -> int:
 def device_and_dtype() -> tuple[str, Any]:
     """Return the device's name and the torch dtype for inference.
 
-    That is bfloat16 on a GPU that has it: in float32, torch's grouped-query attention forms the whole matrix.
+    That is bfloat16 on a GPU that has it, and else float32. bfloat16 saves memory: in float32, torch's
+    grouped-query attention has no fused kernel, and forms the whole attention matrix.
     """
     import torch
 

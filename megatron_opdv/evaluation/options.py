@@ -1,4 +1,8 @@
-"""The options of `opdv eval` and `opdv diagnose`. They check themselves, and each field is a flag."""
+"""The options of `opdv eval` and `opdv diagnose`. They check themselves, and each field is a flag.
+
+A "run" is the folder of a training run, or one of its checkpoints, given as --hf-model. A benchmark's "copy"
+is a local download of its files. The "embedded" engine generates in this process.
+"""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -178,6 +182,7 @@ class DiagnoseOptions(ModelOptions):
     teacher_max_pixels: int | None = None
 
     def __post_init__(self) -> None:
+        """Raise UserError if a shared option is wrong, or a count is not a whole number above 0."""
         super().__post_init__()
         for name in ("limit", "rollouts_per_prompt", "bins"):
             _require_count(name, getattr(self, name))

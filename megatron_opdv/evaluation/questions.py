@@ -108,6 +108,7 @@ def from_rows(
             f"no row of {rows.name} can be scored; run `opdv data check`, and give each an `answer`"
         )
     if not has_images:
+        # Raises if the images seem to be in a column that is not read. Rows of plain text are accepted.
         rows.refuse_without_images(always=False)
 
     path = Path(rows.name).absolute()

@@ -1,4 +1,9 @@
-"""Collects one model's responses for `opdv eval`: their folder, and the engine that gives them."""
+"""Collects one model's responses for `opdv eval`: their folder, and the engine that gives them.
+
+The engine is the "embedded" one, which generates in this process, or else a client of vLLM servers. A journal
+is the file of the responses to one question set. The "identity" is every setting and hash that a response
+depends on. A "run" is the folder of a training run.
+"""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -62,6 +67,8 @@ class Responder:
         batch_size = servers.concurrency * len(servers.urls) if servers else EMBEDDED_BATCH_SIZE
         identity = self._identity()
         self.folder = self._folder_of(identity)
+        # An earlier release hashed other keys, so its responses to this command lie under another name. If it
+        # answered one row at a time, so does this command, as batching can change a response.
         if not self.folder.exists():
             earlier = find_earlier_responses(name, identity, self._folder_of, self._weight_files)
             if earlier:
@@ -162,6 +169,7 @@ class Responder:
         push = bool(self._options.runs) and servers.push != "off"
         if push:
             base_name = loading.run_settings(self._name).get("hf_model", self._model.name)
+            # The servers are checked against the base model, which they were started with.
             engine = VllmEngine(servers, find_model(base_name), self._builder, push_dir=self._options.output)
         else:
             engine = VllmEngine(servers, self._model, self._builder)

@@ -1,4 +1,10 @@
-"""Turns verdicts on responses into scores, and compares models."""
+"""Turns verdicts on responses into scores, and compares models.
+
+A verdict is True, False or None ("unread": no single answer could be told). It comes from "the rule"
+(`scoring.answers.grade`) or from "the judge" (an optional LLM). The journal is the file of a model's
+responses to one question set. An open question has no options. A benchmark may ask one question in several
+rows, with its options in different orders.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence

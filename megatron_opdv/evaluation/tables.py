@@ -1,4 +1,8 @@
-"""The Markdown tables that `opdv eval` and `opdv diagnose` print."""
+"""The Markdown tables that `opdv eval` and `opdv diagnose` print.
+
+`summary` is what results.json holds. A "set" is a benchmark or a data file, and its "parts" are its
+categories or the fields of its JSON answers. A response is "unread" if no single answer can be told from it.
+"""
 
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,4 +1,8 @@
-"""Puts a photo's annotations on its upright pixels, and leaves out those that can give no row."""
+"""Puts a photo's annotations on its upright pixels, and leaves out those that can give no row.
+
+A camera may store the pixels turned and say so in EXIF: "stored" is the image as in the file, and "upright"
+is it after that turn. A row is one training example, and a `Remark` tells the user why something gives none.
+"""
 
 import math
 from collections import defaultdict

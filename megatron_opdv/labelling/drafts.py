@@ -1,4 +1,10 @@
-"""One photo's regions, each with its marked copy of the image: rows that lack only a question."""
+"""One photo's regions, each with its marked copy of the image: rows that lack only a question.
+
+A row is one training example. A region is a place in a photo that is asked about: the student (the model in
+training) sees the whole photo with a red box there, and the teacher sees a crop of it. A `Draft` holds a
+photo's regions before they get questions. A `Remark` tells the user what was left out, or is worth noting. A
+"bare" image has no annotations.
+"""
 
 import math
 import random
@@ -86,6 +92,8 @@ class Drafter:
     def draft(self, index: int, entry: Entry) -> Draft:
         """Find the regions to ask about in a source's entry, and save a copy with a red box for each.
 
+        An entry that is a remark, has no box or cannot be read gives a draft with only a remark.
+
         Args:
             index: The entry's position in the source, by which its images are named.
         """
@@ -141,7 +149,10 @@ class Drafter:
         labels, left_out = labelled_boxes(photo, image.size, orientation, small_only=self.for_model)
         draft.left_out += left_out
         for box, label in labels.items():
+            # The box in whole pixels, as training would crop it.
             crop = crop_box(box, image.size, photo.where)
+            # The labelling model is asked about "the red box" on the crop of `bbox` alone, with no margin. So
+            # `bbox` itself must take in the line.
             if self.for_model:
                 yield _place_with_line(image, crop, label)
                 continue

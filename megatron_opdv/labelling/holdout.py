@@ -1,4 +1,9 @@
-"""Decides which photos are held out. The source's own split comes first, and then each photo's content."""
+"""Decides which photos are held out. The source's own split comes first, and then each photo's content.
+
+Held-out photos go to test.jsonl and the others to train.jsonl. The source's "own split" is the train,
+validation or test part in which its annotations put a photo. A "source key" is a hash of a photo's content
+that all its copies share, so that they are held out together.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence

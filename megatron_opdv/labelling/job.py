@@ -1,4 +1,10 @@
-"""Takes a source's photos through regions and questions into the output folder."""
+"""Takes a source's photos through regions and questions into the output folder.
+
+A region is a place in a photo that is asked about; it gets its own copy of the photo, with a red box. A
+`Draft` holds one photo's regions, and a row is one training example. The journal has a line for each finished
+entry of the source (a photo, or a "remark" on something left out), so that a job can resume. The labeller is
+the model that writes questions and answers.
+"""
 
 from __future__ import annotations
 
@@ -83,6 +89,9 @@ class Job:
 
         A labelling model gives them if there is one; else the user's question or the default one is asked,
         and the region's label is the answer. A `problem` is a question with its image placeholder.
+
+        Under --no-red-box, a photo whose answers differ loses its rows. The image of each region that is left
+        with no row is deleted.
         """
         regions = [region for draft in drafts for region in draft.regions]
         if self.labeller:

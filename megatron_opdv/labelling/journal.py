@@ -1,4 +1,9 @@
-"""The journal of an unfinished job: a line for each entry of the source that is done."""
+"""The journal of an unfinished job: a line for each entry of the source that is done.
+
+The job is `opdv data make`, and the source is its input. An entry is a photo, or a `Remark` on something left
+out. A `Draft` holds a photo's regions (the places that are asked about) and remarks. A row is one training
+example.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -40,7 +45,7 @@ class Journal:
             self.done += 1
 
     def add(self, draft: Draft, rows: list[Record]) -> None:
-        """Append the line of the source's next entry."""
+        """Append and flush the line of the source's next entry: its `rows`, and all its draft's remarks."""
         left_out = list(draft.left_out)
         for region in draft.regions:
             left_out += region.left_out

@@ -1,4 +1,10 @@
-"""Has a model write questions on each crop, and keeps those that it answers consistently there."""
+"""Has a model write questions on each crop, and keeps those that it answers consistently there.
+
+A region is a place in a photo, marked by a red box, and its crop is that part of the photo enlarged. A
+`problem` is a question with an `<image>` placeholder. A row is one training example, and a `Remark` tells the
+user why a question gave none. The engine generates text: the "embedded" one in this process, or else vLLM
+servers.
+"""
 
 import random
 import re
@@ -206,7 +212,10 @@ def open_labeller(
 
 
 def _usable_questions(region: Region, replies: Sequence[str | None]) -> list[str]:
-    """Return the replies that are questions about the red box, and add remarks on the rest to the region."""
+    """Return the model's replies that are questions about the red box, each with ANSWER_BRIEFLY appended.
+
+    Each other reply adds a remark to `region.left_out`.
+    """
     questions = []
     for reply in replies:
         match = _WRITTEN_QUESTION.match(answer_text(reply or ""))
@@ -219,7 +228,11 @@ def _usable_questions(region: Region, replies: Sequence[str | None]) -> list[str
 
 
 def _agreed_answer(responses: Sequence[str | None]) -> str | None:
-    """Return the first answer that at least MIN_AGREEING_ANSWERS of the responses give, or None."""
+    """Return the first answer that at least MIN_AGREEING_ANSWERS of the responses give, or None.
+
+    A response that is None (it was cut off), or has no letter or digit, gives no answer. `answer_text` drops
+    any thinking, and takes the content of an answer tag or box.
+    """
     answers = []
     for response in responses:
         stated = _ANSWER_HEADING.sub("", answer_text(response or ""))
@@ -232,7 +245,11 @@ def _agreed_answer(responses: Sequence[str | None]) -> str | None:
 
 
 def _rejection(query: _Query, answer: str | None, responses: Sequence[str | None]) -> Remark | None:
-    """Return why a question and the answer that its responses agree on give no row, or None if they do."""
+    """Return why a question gives no row, or None if it gives one.
+
+    `answer` is what its `responses` on the crop agree on, or None. A question is also rejected if it holds
+    its answer, or if its region already has a row with that answer.
+    """
     question = query.problem.replace(IMAGE_MARK, "").strip()
     detail = f"{query.region.where}: {question!r}"
     if answer is None:

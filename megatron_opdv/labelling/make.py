@@ -1,4 +1,10 @@
-"""`make_rows`: all that `opdv data make` does, as one call."""
+"""`make_rows`: all that `opdv data make` does, as one call.
+
+A row is one training example: an image, a question and perhaps an answer. The source is the input:
+annotations, "bare" images (which have none) or PDFs. Each question is about a region, which a red box marks
+on the row's image. A "tally" is the count and the first case of one reason for a note or for leaving
+something out.
+"""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -109,6 +115,7 @@ def _stored_settings(options: MakeOptions, source: Source, hf_model: str | None)
         "--question": options.question,
         "--no-red-box": options.no_red_box,
         "--held-out": options.held_out,
+        # 0 stands for --whole-images.
         "--regions": 0 if options.whole_images else options.regions or DEFAULT_REGIONS,
         "--seed": options.seed,
         "--boxes-on": options.boxes_on,
@@ -116,6 +123,7 @@ def _stored_settings(options: MakeOptions, source: Source, hf_model: str | None)
         "--max-pixels": options.limits.max_pixels,
         "--min-pixels": options.limits.min_pixels,
         "--no-image-splitting": not options.limits.splitting,
+        # These two are hashes. Their keys complete the message "holds rows made with other ...".
         "images or boxes": source.fingerprint,
         "splits": source.split_fingerprint,
     }
@@ -136,6 +144,7 @@ def _closing_notes(counts: Record, held_out: float, hf_model: str | None, has_an
         notes.append(f"the rows are model-labelled, by {hf_model}; an answer can be consistent and wrong")
     if not has_answers:
         notes.append("the rows have no answers. Training needs none, and scores them by agreement")
+    # Only a make.json of an earlier release has `advice`: its note on the split, as text.
     last_note = counts.get("advice") or _split_note(counts, held_out)
     if last_note:
         notes.append(last_note)

@@ -1,4 +1,8 @@
-"""The red box that shows the student where to look."""
+"""The red box that shows the student where to look.
+
+The student is the model in training, which sees the whole photo with this box drawn on it. "Ink" is any pixel
+that stands out from the background's colour, such as text. A background is "plain" if little of it is ink.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,7 +41,10 @@ class Frame:
 
 
 def line_width(size: Size) -> int:
-    """Return the red line's width on an image: still two pixels once it is scaled down to 512."""
+    """Return the red line's width in pixels on an image of this size: at least 3.
+
+    It grows with the image, so that it is still two pixels once the longer side is scaled down to 512.
+    """
     return max(3, round(max(size) / 256))
 
 
@@ -58,10 +65,11 @@ def frame_around(image: Image.Image, box: Box) -> Frame:
 
     "Ink" is any pixel that stands out from the background's colour.
 
-    The line stands a little off the box, or a last `l` would pass for a part of it. On a plain background
-    each side moves into the blank gap before the next word or line, and gets thinner if that is narrow.
+    The line stands a little off the box, so that a letter such as "l" cannot merge with it. On a plain
+    background each side moves into the blank gap before the next word or line, and gets thinner if that is
+    narrow. Nothing is drawn here: `draw_line` does that.
     """
-    box = grow_box(box, 0, image.size)
+    box = grow_box(box, 0, image.size)  # only rounds it, and clips it to the image
     x1, y1, x2, y2 = box
     width = line_width(image.size)
     short_side = min(x2 - x1, y2 - y1)
@@ -140,6 +148,8 @@ class _SidePlacer:
                 if start <= self.slack and end - start >= self.thinnest:
                     gaps.append((start, end - start))
             if gaps:
+                # The full line, and a free pixel on each side. Of equal gaps, `max` takes the first and
+                # nearest.
                 wide_enough = self.width + 2
                 return max(gaps, key=lambda gap: min(gap[1], wide_enough))
         return None
@@ -198,7 +208,7 @@ def _ink_mask(image: Image.Image, background: np.ndarray) -> np.ndarray:
 
 
 def drawn_boxes(image: Image.Image) -> list[Box]:
-    """Return the red boxes that the image has already, with their lines."""
+    """Find the red rectangles that are already drawn on an image. Each box includes its red line."""
     other_channels = ImageChops.lighter(image.getchannel("G"), image.getchannel("B"))
     redness = ImageChops.subtract(image.getchannel("R"), other_channels)
     is_red = np.asarray(redness) > _MIN_REDNESS

@@ -94,6 +94,7 @@ class MakeOptions:
             raise UserError("--output is the source itself. Name a new folder, which may lie inside it.")
 
     def _check_whole_images(self) -> None:
+        """For --whole-images, raise UserError if --question is missing, or an option has no effect."""
         if self.question is None:
             raise UserError('--whole-images needs a --question, such as "What is the total?"')
         if self.regions or self.hf_model:

@@ -1,4 +1,10 @@
-"""The output folder: its files, which are made from the journal at the end, and its record."""
+"""The output folder: its files, which are made from the journal at the end, and its record.
+
+The journal has a line for each photo of the source, with the rows (training examples) made from it. The
+record is make.json: the job's settings and, once it has finished, its counts. A "remark" is a reason and a
+detail, on something left out or worth noting. A photo's `source_key` is a hash that its copies share. The
+source's "own split" is the train, validation or test part in which its annotations put a photo.
+"""
 
 import shutil
 from collections.abc import Iterator
@@ -63,8 +69,12 @@ def finish(folder: Path, journal: Journal, settings: Record, share: float, seed:
 
 
 def _write_rows(folder: Path, journal: Journal, holdout: Holdout) -> Record:
-    """Write the training, the test and the left-out file, and return their counts."""
+    """Write the training, the test and the left-out file, and return their counts.
+
+    It also deletes the images of the rows that are dropped here.
+    """
     counts: Record = {"rows": {TRAIN: 0, TEST: 0}, "photos": {TRAIN: 0, TEST: 0}, "left_out": {}, "notes": {}}
+    # One key for each journal entry that has rows, in the journal's order.
     source_keys = iter(holdout.source_keys)
     with ExitStack() as stack:
         files = {name: stack.enter_context(_atomic_writer(folder / name)) for name in (TRAIN, TEST, LEFT_OUT)}
@@ -119,7 +129,10 @@ def _kept_rows(entry: Record, source_key: str, holdout: Holdout) -> list[Record]
 
 
 def _remove_unused_images(folder: Path, drafted: list[Record], kept: list[Record]) -> None:
-    """Delete the images that only dropped rows name, and never a file outside the folder's images."""
+    """Delete the images that a photo's `drafted` rows name and its `kept` rows do not.
+
+    A file outside the output folder's images/ is never deleted.
+    """
     drafted_images = {row["images"][0] for row in drafted}
     kept_images = {row["images"][0] for row in kept}
     for name in drafted_images - kept_images:

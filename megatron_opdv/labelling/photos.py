@@ -1,4 +1,7 @@
-"""What every source gives: photos, with their labelled boxes where it has any."""
+"""What every source gives: photos, with their labelled boxes where it has any.
+
+A source is the input of `opdv data make`: annotations, "bare" images (which have none) or PDFs.
+"""
 
 import math
 import unicodedata

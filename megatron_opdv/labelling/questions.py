@@ -1,4 +1,9 @@
-"""The text of a question: the default one, the user's own, and the rule against giving the answer away."""
+"""The text of a question: the default one, the user's own, and the rule against giving the answer away.
+
+A row is one training example, and its `problem` is the question with an `<image>` placeholder. A `Draft` is
+one photo with its regions: the places that are asked about, each normally marked by a red box on its own copy
+of the photo. A `Remark` in `left_out` tells the user why something gave no row.
+"""
 
 import re
 from collections.abc import Sequence
@@ -65,7 +70,11 @@ def gives_away(problem: str, answer: str) -> bool:
 
 
 def ask_fixed(regions: Sequence[Region], problem: str) -> None:
-    """Give each region one row with `problem`. Its answer is the region's label, if it has one."""
+    """Add a row with the question `problem` to each region. Its answer is the region's label, if any.
+
+    This is used when no model writes the answers. A region whose label the question gives away gets a remark
+    instead of a row.
+    """
     for region in regions:
         if not region.label:
             region.rows.append({"problem": problem})
@@ -76,15 +85,17 @@ def ask_fixed(regions: Sequence[Region], problem: str) -> None:
 
 
 def drop_conflicting_rows(draft: Draft) -> None:
-    """Drop all of a photo's rows if their answers differ.
+    """Drop all of a photo's rows, and add a remark to `draft`, if their answers differ.
 
-    Without red boxes the rows have the same image and the same question, so no student could learn them all.
+    Call it only under --no-red-box. Then all of a photo's rows have the same unmarked image and the same
+    question, so no model could learn two answers. Rows without an answer conflict with none.
     """
     rows = [row for region in draft.regions for row in region.rows]
     answers = [str(row["answer"]) for row in rows if "answer" in row]
     others = [answer for answer in answers if not exact_match(answer, answers[0])]
     if not others:
         return
+    # A draft without a photo has no regions, and so has returned above.
     assert draft.photo
     draft.left_out.append(Remark(SEVERAL_ANSWERS, f"{draft.photo.where}: {answers[0]!r} and {others[0]!r}"))
     for region in draft.regions:

@@ -1,6 +1,8 @@
 """Proposes regions on a bare image: small patches of fine detail that stand apart from their background.
 
 An array of boxes is [boxes, 4], with x1, y1, x2, y2 in pixels.
+
+A "bare" image has no annotations. A region is a box that a question will be asked about.
 """
 
 import math
@@ -24,7 +26,11 @@ _MIN_SPACE = 0.12  # between words, as a share of the height of their line
 
 
 def propose_regions(image: Image.Image, count: int) -> list[Box]:
-    """Return up to `count` boxes that do not overlap, the most detailed first. A blank image has none."""
+    """Return up to `count` boxes that do not overlap, the most detailed first. A blank image has none.
+
+    Candidates are found at three thresholds of edge strength and ranked by `_scores`. The boxes are in pixels
+    of `image`, though a large one is searched at a reduced size.
+    """
     reduction = math.ceil(max(image.size) / _MAX_IMAGE_SIDE)
     grey = np.asarray(image.convert("L").reduce(reduction))
     edges = _edge_strength(grey)
@@ -32,6 +38,7 @@ def propose_regions(image: Image.Image, count: int) -> list[Box]:
     if not above_noise.size:
         return []
 
+    # A percentile, so that a few extreme pixels do not set the thresholds.
     strongest = np.percentile(above_noise, 95)
     thresholds = [max(_NOISE, level * strongest) for level in _EDGE_LEVELS]
     boxes = np.concatenate([_patches(edges > threshold) for threshold in thresholds])
@@ -92,7 +99,10 @@ def _patches(mask: np.ndarray) -> np.ndarray:
 
 
 def _joined_blobs(mask: np.ndarray) -> np.ndarray:
-    """Return the boxes of a mask's blobs, with those side by side joined, as letters are to a word."""
+    """Return the boxes of a mask's blobs, with those side by side joined, as letters are to a word.
+
+    A blob is a connected group of true pixels. There are no boxes if all are under `_MIN_SIDE` pixels high.
+    """
     letters = blob_boxes(mask)
     heights = _sizes(letters)[:, 1]
     heights = heights[heights >= _MIN_SIDE]
@@ -143,6 +153,7 @@ def _scores(edges: np.ndarray, boxes: np.ndarray) -> np.ndarray:
         up_to_top = summed_area_table[y1, x2] - summed_area_table[y1, x1]
         return up_to_bottom - up_to_top, (x2 - x1) * (y2 - y1)
 
+    # "Around" is a ring outside the box, a third as wide as the box's shorter side.
     margins = _sizes(boxes).min(axis=1, keepdims=True) // 3
     inner_sums, inner_areas = sums_and_areas(boxes)
     outer_sums, outer_areas = sums_and_areas(boxes + margins * (-1, -1, 1, 1))

@@ -1,4 +1,9 @@
-"""Reads a source: annotations in any of the formats, bare images or PDFs."""
+"""Reads a source: annotations in any of the formats, bare images or PDFs.
+
+A source is the input of `opdv data make`. It gives entries: each is a `Photo` (an image or a PDF page, with
+any boxes) or a `Remark` (why something is left out). A "bare" image has no annotations. A photo's file is
+"guessed" if it is only the nearest match for the name that its annotation gives.
+"""
 
 import hashlib
 import os
@@ -83,7 +88,11 @@ class Source:
             yield entry
 
     def _store(self, entries: Iterator[Entry]) -> None:
-        """Write the entries to the temporary file, and set the attributes that sum them up."""
+        """Write the entries to the temporary file, and set the attributes that sum them up.
+
+        A photo with no split gets the one that a folder above it is named after. Files to which several names
+        lead are noted for `__iter__`.
+        """
         digest = hashlib.sha256()
         split_digest = hashlib.sha256()
         first_names: dict[int, int] = {}  # each file's first name; hashes take less memory than paths
@@ -177,7 +186,10 @@ class Source:
         return read_yolo(paths[0], Folders(paths[0].parent, self._images))
 
     def _read_coco(self, paths: list[Path]) -> Iterator[Entry]:
-        """Yield the photos of several COCO files, each once."""
+        """Yield the photos of several COCO files, each once.
+
+        If the files lie in a folder named `annotations`, `self._folders` is moved up to that folder's parent.
+        """
         folder = self._folders.source
         if is_annotations_folder(folder):  # the images lie beside that folder
             if not folder.name:  # "." has no parent

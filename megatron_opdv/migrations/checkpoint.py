@@ -1,4 +1,8 @@
-"""A checkpoint's manifest, opdv.json. The tensors beside it have had one format."""
+"""A checkpoint's manifest, opdv.json. The tensors beside it have had one format.
+
+Its `identity` is the flags and hashes that a resume must share, `left_out` the bad rows that the run dropped,
+and `image_limits` the bounds on an image's pixels that it was trained with.
+"""
 
 from dataclasses import asdict
 from pathlib import Path

@@ -1,4 +1,8 @@
-"""Output folders of `opdv data make` that earlier releases wrote."""
+"""Output folders of `opdv data make` that earlier releases wrote.
+
+make.json records a job's settings and counts. An unfinished job also has a journal, with an entry for each
+photo: its rows, and its `keys`, which are hashes that copies of the photo share.
+"""
 
 from __future__ import annotations
 
@@ -71,5 +75,6 @@ def upgrade_journal_entry(
     line_width = max(3, round(max(image.size) / 256))  # of the red box that the earlier release drew
     for row in entry["rows"]:
         if photo.annotations and "model_labelled" not in row:
+            # The pixels by which the crop exceeds the box, so that it shows the red line.
             row["bbox_margin"] = 2 * line_width
     return entry | {"keys": image_keys(image, photo.path.name), "split": photo.split}

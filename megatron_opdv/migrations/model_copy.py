@@ -1,4 +1,8 @@
-"""A run folder's `model/`: one that has no checksums, shares files with the source, or is hashed in part."""
+"""A run folder's `model/`: one that has no checksums, shares files with the source, or is hashed in part.
+
+That folder is the run's "copy" of the "source", the --hf-model that it began with. Its "index" is
+opdv_tensors.json. Each function here serves a copy that an earlier release wrote.
+"""
 
 import json
 from collections.abc import Callable, Iterable
@@ -12,7 +16,7 @@ from megatron_opdv.models.hub import load_prompt_builder
 from megatron_opdv.storage import Record, copy_whole
 
 _UNTRAINED = "untrained.safetensors"
-_BYTE_TOKENS = 256
+_BYTE_TOKENS = 256  # a tokenizer with no more tokens than one for each byte has lost its vocabulary
 
 
 def upgrade_index(index: Record) -> Record:
@@ -65,6 +69,7 @@ def end_hard_links(weight_files: Iterable[Path]) -> None:
 
 def explain_hard_link(path: Path) -> str | None:
     """Return the error message for a changed file of a run's `model/`, or None if it is no hard link."""
+    # A link count of 1 means that no other name leads to this file.
     if not path.is_file() or path.stat().st_nlink == 1:
         return None
     return (

@@ -1,4 +1,8 @@
-"""How the first release read rows. A run that it began must keep its prompts, and its bad rows."""
+"""How the first release read rows. A run that it began must keep its prompts, and its bad rows.
+
+A `Dialect` is a set of rules for turning records into rows. A run's "identity" is its stored flags and
+hashes; `real_chats` there is false for a run that the first release began.
+"""
 
 from megatron_opdv.data.dialect import STANDARD, Dialect
 from megatron_opdv.storage import Record

@@ -1,4 +1,9 @@
-"""A run folder's config.json, a run's identity, and validations that have no basis.json."""
+"""A run folder's config.json, a run's identity, and validations that have no basis.json.
+
+The "identity" is what a resume must not change: the flags declared `fixed`, and hashes of the model and the
+data. A validation is a file of the held-out rows' responses at one step, and basis.json says which rows and
+which scoring rule the validations belong to.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress

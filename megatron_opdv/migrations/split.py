@@ -1,4 +1,7 @@
-"""The --split of runs that were begun before rows were split by content. Such a run keeps its split."""
+"""The --split of runs that were begun before rows were split by content. Such a run keeps its split.
+
+Today a hash of each row's images decides its side. Those runs shuffled groups of rows with a fixed seed.
+"""
 
 import os
 from pathlib import Path

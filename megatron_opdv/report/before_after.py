@@ -1,4 +1,9 @@
-"""The page of a run's held-out rows before and after training, with the answers that changed."""
+"""The page of a run's held-out rows before and after training, with the answers that changed.
+
+A record is one held-out row's response at one validation. A score's criterion is the key of its verdict
+there: "correct", or for a row with no answer "agrees". That means agreement with the starting model's
+response (`reference`) on the "sharpest view": the row's crop, or else its image at a higher resolution.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -64,6 +69,10 @@ def write_before_after(scores: BeforeAfter, rows: RowSource, output: Path, notes
 
 
 def _changed_rows(score: Score) -> list[_Group]:
+    """Group the rows whose response changed by their verdicts before and after, as `_TITLES` lists them.
+
+    Rows that pass both times are in no group.
+    """
     groups = []
     for verdicts, title in _TITLES[score.criterion].items():
         pairs = []
@@ -76,6 +85,7 @@ def _changed_rows(score: Score) -> list[_Group]:
 
 
 def _card(rows: RowSource, criterion: str, old: Record, new: Record) -> Card:
+    """Return the card that shows one row: its images, any reference response, and those before and after."""
     row = rows[new["row"]]
     replies = []
     if "reference" in new:

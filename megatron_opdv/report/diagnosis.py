@@ -1,4 +1,8 @@
-"""The page of `opdv diagnose`."""
+"""The page of `opdv diagnose`.
+
+A card shows one data row with its images and responses. `crop_view` is the --positive-view by which the
+teacher's crop was made.
+"""
 
 from pathlib import Path
 

@@ -1,4 +1,9 @@
-"""The page of `opdv eval`: before and after, by category and field; rows broken, fixed and still wrong."""
+"""The page of `opdv eval`: before and after, by category and field; rows broken, fixed and still wrong.
+
+A set is a benchmark or a data file, and a field is a key of its answers that are JSON objects. A row is
+"broken" if the first model has it right and a later one wrong, and "fixed" the other way round. A card shows
+one row with its images and responses.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass

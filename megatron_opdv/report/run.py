@@ -115,6 +115,7 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
 
 
 def _values(run: Run, key: str) -> list[float]:
+    """Return the logged values of the metric `key` in the order of their steps, without the steps."""
     return [value for _, value in run.series(key)]
 
 
@@ -125,6 +126,7 @@ def _headlines(run: Run) -> list[Headline]:
         series = run.series(key)
         if not series:
             continue
+        # A held-out score is shown as it is. For the others, the two windows must not overlap.
         window = 1 if key.startswith("eval/") else max(1, min(WINDOW, len(series) // 2))
         headlines.append(_start_and_end(CURVES[key], series, window))
 
@@ -206,7 +208,10 @@ def _charts(runs: list[Run], metrics: Mapping[str, Metric]) -> list[tuple[str, s
 
 
 def _phase_bars(runs: list[Run]) -> dict[str, list[PhaseBar]]:
-    """Return, by the title of each phase of a step, a bar for each run that spends time in it."""
+    """Return, by the title of each phase of a step, a bar for each run that spends time in it.
+
+    "Other" is the part of the step's time that no phase accounts for.
+    """
     bars: dict[str, list[PhaseBar]] = {title: [] for title in [*PHASES.values(), "Other"]}
     for index, run in enumerate(runs):
         step_times = _values(run, "time/step")

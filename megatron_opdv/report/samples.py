@@ -1,4 +1,8 @@
-"""Reads the few rows that a run keeps with their views and the margin of each token."""
+"""Reads the few rows that a run keeps with their views and the margin of each token.
+
+They are in samples/step_N/ROW/ of the run folder. A view is the image that the student or a teacher saw. A
+token's margin is the Positive Teacher's log-probability of it minus the Negative Teacher's.
+"""
 
 import base64
 import re
@@ -68,6 +72,7 @@ def read_samples(run: Run) -> list[tuple[int, list[ShownRow]]]:
     Returns:
         Each step's number and rows, the newest step first.
     """
+    # Samples beyond the last logged step belong to a step that did not finish, and are not shown.
     last_step = run.metrics[-1]["step"] if run.metrics else 0
     folders = _numbered_folders(run.folder / "samples", prefix="step_")
     steps = sorted((step for step in folders if step <= last_step), reverse=True)

@@ -1,6 +1,9 @@
 """Whether a run's model is clearly worse than the one that it began with, by the answers in its folder.
 
 The same rows are answered at the start and later, so the test is on the rows that changed: a sign test.
+
+A "check" is one step's answers, either to the held-out rows or to the "probe": a few fixed training rows. A
+"criterion" is a key of an answer's record that says whether its row passed; see `_MEANINGS`.
 """
 
 import math
@@ -145,7 +148,10 @@ def advice(run: Path, step: int) -> str:
 
 
 def _held_out_declined(change: Change, to_stop: bool) -> bool:
-    """Whether held-out accuracy has clearly fallen. `to_stop` asks for the evidence that ends a run."""
+    """Whether held-out accuracy has clearly fallen, by the sign test.
+
+    `to_stop` asks for the lower p-value that ends a run. Otherwise a net loss of half of all rows counts too.
+    """
     if to_stop:
         return change.p_value <= _SIGNIFICANT_TO_STOP
     # With very few rows no change could be significant, so the loss of half of them counts too.

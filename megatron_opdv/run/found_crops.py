@@ -1,4 +1,10 @@
-"""A run folder's search/: what --positive-view search has found for each row so far."""
+"""A run folder's search/: what --positive-view search has found for each row so far.
+
+For each row, the search tries candidate crops, and keeps one on which the model answers differently and with
+more certainty. The teacher is then shown that crop. The `sharp` view, which is the fallback, is the whole
+image at a higher resolution. The "basis" (search.json) is the settings that the search depends on, and the
+journal (crops.jsonl) has a line for each row that was searched.
+"""
 
 import os
 from collections.abc import Iterable

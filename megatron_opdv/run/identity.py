@@ -1,4 +1,8 @@
-"""What makes a run the same run: its fixed flags, and the content of its model, template and rows."""
+"""What makes a run the same run: its fixed flags, and the content of its model, template and rows.
+
+Together these are the run's "identity". A fixed flag is one that a resume may not change, and a fingerprint
+is a hash of content.
+"""
 
 import textwrap
 from collections.abc import Collection
@@ -80,6 +84,7 @@ def _is_same(name: str, stored: Any, current: Any) -> bool:
     if name in _FINGERPRINT_CHANGES and current is None:  # a dry run does not know it
         return True
     if name in ("hf_model", "teacher_hf_model"):
+        # Earlier releases stored only the first part of a model's fingerprint. If that matches, it counts.
         stored = upgrade_fingerprint(stored, current)
     return bool(stored == current)
 

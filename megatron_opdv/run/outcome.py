@@ -1,4 +1,9 @@
-"""Decides, after each step, whether the run goes on, saves or stops, and with which error."""
+"""Decides, after each step, whether the run goes on, saves or stops, and with which error.
+
+The "sampler" is the engine that generates the responses, and the student is the model in training. A step is
+"skipped" if it made no update. A "decline" is a clear fall in accuracy since the start of the run. The stop
+file is a file named `stop` that the user puts in the run folder.
+"""
 
 import logging
 import signal
@@ -79,7 +84,10 @@ class Outcome:
 
     @contextmanager
     def deferring_failure(self) -> Iterator[None]:
-        """Hold back an error that the block raises on all ranks, until this step's work is saved."""
+        """Catch an error that the block raises on all ranks, for `end` to raise once this step is saved.
+
+        Only the first such error is kept. One that is not raised on all ranks passes through.
+        """
         try:
             yield
         except OpdvError as error:
@@ -130,6 +138,9 @@ class Outcome:
     def after(self, step: int, decline: Change | None = None, is_best: bool = False) -> Decision:
         """Decide whether to save and whether to stop after `step`. Every rank must call this.
 
+        A run stops at its last step, after a held-back error, on any rank's request, or for a decline under
+        --on-worse stop. It saves when it stops, at each --save-interval, and at a best step.
+
         Args:
             decline: A fall in accuracy that has lasted long enough to stop the run, if there is one.
             is_best: Whether --keep-best-checkpoint wants this step.
@@ -155,8 +166,10 @@ class Outcome:
     def end(self, decision: Decision) -> None:
         """Raise the error that ends the run, or log why it stops early. Call it once the step is on disk.
 
-        `decision.decline` is a clear fall in accuracy. An error that was held back during the step is raised
-        here.
+        The first of these that applies counts. A decline raises RunError. A request to stop before the last
+        step is logged. An error that `deferring_failure` or `count_step` has held back is raised; after the
+        last step it is only a warning, unless too many steps in a row were skipped or the run has held-out
+        rows to score.
         """
         step = decision.step
         is_last = step == self._settings.train_iters

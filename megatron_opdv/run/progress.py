@@ -31,6 +31,7 @@ class _AboveTheBar(logging.Handler):
     """Prints log records without breaking a progress bar. Warnings go to stderr, and the rest to stdout."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Print one record through tqdm, which redraws any bar below it."""
         message = record.getMessage()
         stream = sys.stdout
         if record.levelno >= logging.WARNING:

@@ -1,4 +1,9 @@
-"""Reads a run folder, which may still be growing."""
+"""Reads a run folder, which may still be growing.
+
+A validation is the list of records of the held-out rows' responses at one step. A record has `correct` if its
+row has an answer. Otherwise it has `agrees`: whether the response agrees with the starting model's on the
+row's "sharpest view", which is its crop, or else its image at a higher resolution.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -86,7 +91,7 @@ def accuracy(validation: Sequence[Record]) -> float | None:
 
 
 def agreement(validation: Sequence[Record]) -> float | None:
-    """Return the share of its other rows that agree with the starting model's sharpest view, or None."""
+    """Return the share of a validation's rows without answers that have `agrees` true, or None if none."""
     return _share(validation, "agrees")
 
 
@@ -138,6 +143,7 @@ def first_and_last_validation(folder: Path) -> tuple[dict[int, Record], dict[int
 
 
 def _share(validation: Sequence[Record], criterion: str) -> float | None:
+    """Return the share of true values of the key `criterion`, among the records that have it, or None."""
     verdicts = [record[criterion] is True for record in validation if criterion in record]
     if not verdicts:
         return None

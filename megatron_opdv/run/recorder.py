@@ -1,4 +1,11 @@
-"""Writes a run's settings, metrics, rollouts and bad rows into its folder."""
+"""Writes a run's settings, metrics, rollouts and bad rows into its folder.
+
+A rollout is one response sampled from the student. The "probe" is a few training rows that are answered now
+and then, to notice a model that gets worse. A "glance" is the teacher's own greedy answer on its view of a
+row, which some methods compare with the rollouts. The "identity" is the flags and hashes that a resume must
+not change. "Spared" checkpoints are those that --keep-checkpoints must never delete. A row's "sharpest view"
+is its crop, or else its image at a higher resolution.
+"""
 
 import logging
 import re
@@ -94,7 +101,7 @@ class Recorder:
         self._write_check(PROBE, step, records)
 
     def write_glances(self, step: int, records: list[Record]) -> None:
-        """Store the teacher's first glances at the rows that are new in `step`."""
+        """Store the teacher's own greedy answers (its "first glances") to the rows that are new in `step`."""
         self._write_check(GLANCES, step, records)
 
     def write_faults(self, faults: dict[int, str]) -> None:
@@ -115,6 +122,7 @@ class Recorder:
         self._step_log.show(metrics)
 
         self._history.append(metrics)
+        # `find_warnings` reads only the first and the last WINDOW steps.
         del self._history[WINDOW:-WINDOW]
         for kind, message in find_warnings(self._history).items():
             if kind not in self._warnings_shown:
@@ -150,12 +158,15 @@ class Recorder:
             self._trackers.close()
 
     def _write_check(self, kind: str, step: int, records: list[Record]) -> None:
-        """Store the answers after `step` to the held-out rows or to a few training rows, as `kind` says."""
+        """Write one step's answers to `KIND/step_N.jsonl`. `kind` is HELD_OUT, PROBE or GLANCES."""
         lines = [RUN_FOLDER.stamp({"step": step, **record}) for record in records]
         write_records(check_path(self._folder, kind, step), lines)
 
     def _forget_after(self, done: int) -> list[Record]:
-        """Delete the records of the steps after `done`, which are taken again. Return the metrics left."""
+        """Delete the records of the steps after `done`, which are taken again. Return the metrics left.
+
+        It also removes the files `finished` and `stop`, so that an old request does not stop this launch.
+        """
         kept = [metrics for metrics in read_records(self._metrics_path) if metrics["step"] <= done]
         write_records(self._metrics_path, kept)
         for name in _FOLDERS_BY_STEP:

@@ -1,4 +1,9 @@
-"""Keeps a few rows of a few steps with their images and tokens, for the report."""
+"""Keeps a few rows of a few steps with their images and tokens, for the report.
+
+A view is the text and images that the student or a teacher is shown, and a rollout is one response sampled
+from the student. Its `margins` are, for each token, the Positive minus the Negative Teacher's
+log-probability.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -62,6 +62,7 @@ def _model_to_serve(name: str, dry_run: bool, show: Callable[[str], None]) -> Hf
     """Return the model `name`. For a run folder, that is the Hugging Face export of its last checkpoint.
 
     The export is made once for each checkpoint, and not in a dry run. `show` gets a line of progress.
+    It raises UserError if the run's last checkpoint is clearly worse than the model that it began with.
     """
     run = Path(name)
     checkpoint = latest(run) if run.is_dir() else None
@@ -69,6 +70,7 @@ def _model_to_serve(name: str, dry_run: bool, show: Callable[[str], None]) -> Hf
         return find_model(name)
 
     refuse_worse_model(run)
+    # The manifest lists the files' checksums, so a step that is trained again gets a new export.
     manifest_checksum = checksum(checkpoint.path / MANIFEST)
     folder = checkpoint.path.with_name(f"hf_{checkpoint.step:07d}_{manifest_checksum:08x}")
     if not folder.exists() and not dry_run:

@@ -1,4 +1,8 @@
-"""Keeps all the held-out scores of a run folder comparable: of one set of rows, and by one scoring rule."""
+"""Keeps all the held-out scores of a run folder comparable: of one set of rows, and by one scoring rule.
+
+A validation is a file of the held-out rows' responses and verdicts at one step. The "rule" is the code that
+decides whether a response is right, and has a version. The "basis" is a hash of the rows and that version.
+"""
 
 import logging
 from collections.abc import Mapping
@@ -73,6 +77,7 @@ def _are_of_these_rows(run: Path, paths: list[Path], scored: ScoredRows) -> bool
     """Return whether the validation files `paths` answer the rows that are scored now."""
     if basis := _read_basis(run):
         return basis.get("rows") == scored.fingerprint
+    # An earlier release stored no basis, so compare the rows' indices, answers and file times.
     answers = [(index, scored.rows[index].answer) for index in scored.indices]
     return validations_match(paths, answers, scored.modified)
 
@@ -92,6 +97,7 @@ def _score_again(path: Path, rows: Mapping[int, Row]) -> Record:
     records = read_records(path)
     for record in records:
         row = rows[record["row"]]
+        # The row has no answer, and is scored against the starting model's stored response.
         if "reference" in record:
             record["agrees"] = same_answer(record["text"], record["reference"], row.problem)
         else:

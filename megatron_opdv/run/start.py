@@ -1,4 +1,10 @@
-"""Takes a run folder for one job, and decides whether that job starts, resumes or is refused."""
+"""Takes a run folder for one job, and decides whether that job starts, resumes or is refused.
+
+The run folder is --save. A run's "identity" is what a resume must not change: its fixed flags, and the
+fingerprints (hashes) of its model and data. `config` is the folder's config.json. The tracker file
+(`folders.TRACKER`) names the step of the checkpoint to go on from. The folder's model/ is the run's own copy
+of the "source", the --hf-model that it began with.
+"""
 
 import errno
 import fcntl
@@ -24,6 +30,8 @@ log = logging.getLogger(__name__)
 
 def lock(folder: Path) -> IO[bytes]:
     """Make the run folder if it is new, and lock it until the returned file is closed or this process dies.
+
+    On a file system that has no locks, it warns and returns the file unlocked.
 
     Raises:
         UserError: If the folder cannot be written, or another job holds it.
@@ -111,7 +119,11 @@ def continued_identity(settings: Settings, data: str) -> Record | None:
 
 
 def row_dialect(settings: Settings, data: str) -> Dialect:
-    """Return how to read the rows whose fingerprint is `data`: as the run that is continued read them."""
+    """Return the `Dialect`, the rules for parsing records, for the data whose fingerprint is `data`.
+
+    A run that an earlier release began goes on under that release's rules, so that its rows do not change.
+    Any other run gets today's, STANDARD.
+    """
     stored = continued_identity(settings, data)
     return dialect_of(stored) if stored else STANDARD
 
@@ -129,6 +141,7 @@ def with_stored_view(settings: Settings, data: str) -> Settings:
         return settings
     stored = continued_identity(settings, data)
     metrics = settings.save / "metrics.jsonl"
+    # A run that has taken steps but saved no checkpoint has its identity only in config.json.
     if stored is None and metrics.exists() and metrics.stat().st_size:
         stored = read_run_config(settings.save).get("identity")
     if stored and stored.get("positive_view") == "zoom":
@@ -137,9 +150,10 @@ def with_stored_view(settings: Settings, data: str) -> Settings:
 
 
 def spared_steps(settings: Settings) -> list[int]:
-    """Return the steps of the checkpoints that an earlier launch meant to keep, and this one must too.
+    """Return the steps of the checkpoints that are "spared": --keep-checkpoints must never delete them.
 
-    If --keep-checkpoints is lower than in the run's previous launch, all existing checkpoints are spared.
+    If that flag is lower than in the run's previous launch, all existing checkpoints are spared, as the user
+    had asked to keep them. Otherwise those that config.json already lists as spared stay so.
     """
     config = read_run_config(settings.save)
     if not config:
@@ -153,7 +167,11 @@ def spared_steps(settings: Settings) -> list[int]:
 
 
 def _lost_its_checkpoint(run: Path, config: Record, latest: Checkpoint | None) -> bool:
-    """Return whether the run's rollouts show that it once had a later checkpoint than `latest`."""
+    """Return whether the run's rollouts show that it once had a later checkpoint than `latest`.
+
+    Each step leaves a file in rollouts/. Steps beyond the last checkpoint are normal after a crash, so they
+    count only if the run had finished, or should have saved once and has no checkpoint at all.
+    """
     if (run / folders.TRACKER).exists():  # it names the step to go on from, and the user may set it
         return False
     steps_taken = len(list(run.glob("rollouts/step_*.jsonl")))

@@ -1,6 +1,10 @@
 """A run folder's split.json: which rows the run holds out, and which images its weights are trained on.
 
 An image is known by its keys, which its copies share; see data/collection/image_identity.py.
+
+A run's "identity" is the record of its fixed flags and of the fingerprints (hashes) of its model and data.
+Today a row's content decides its side of the split; earlier releases split "by order", shuffling the rows'
+groups.
 """
 
 from __future__ import annotations
@@ -52,6 +56,8 @@ class StoredSplit:
 
 def stored_row_split(run: Path, identity: Record, rows: RowSet, split: str | None) -> RowSplit | None:
     """Return the rows that a stored run trains on and holds out; None if it had other rows or shares.
+
+    The split comes from the run's split.json. Without that file, it is computed as the run computed it.
 
     Args:
         run: Its folder.

@@ -1,4 +1,8 @@
-"""Signs that a run is going wrong, read from its metrics."""
+"""Signs that a run is going wrong, read from its metrics.
+
+The "sampler" is the engine that generates the responses, in this process or on vLLM servers. Its "gap" is the
+mean difference between its log-probabilities and the trainer's. A step is "skipped" if it made no update.
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -98,7 +102,10 @@ def _empty_trust_region(recent: Steps) -> str | None:
 
 
 def _entropy_collapse(metrics: Steps) -> str | None:
-    """Return a warning if the student's entropy has fallen to a small share of its start, and else None."""
+    """Return a warning if the student's entropy has fallen to a small share of its start, and else None.
+
+    It compares the means of the first and the last WINDOW steps, and so waits until those do not overlap.
+    """
     if len(metrics) < 2 * WINDOW:
         return None
     first = _mean(metrics[:WINDOW], "entropy")

@@ -1,4 +1,8 @@
-"""Whether a response is right: the one rule behind `accuracy`, GRPO's reward and `opdv eval`."""
+"""Whether a response is right: the one rule behind `accuracy`, GRPO's reward and `opdv eval`.
+
+A `problem` is a question's text, with any options that it lists. An "open" answer is free text, not a choice
+among options, and a "structured" one is a JSON object or array.
+"""
 
 import json
 import re
@@ -139,7 +143,10 @@ def exact_match(response: str, answer: str) -> bool:
 
 
 def _stated_answer(response: str) -> str:
-    """Return what follows a response's last "the answer is", or else all of its answer text."""
+    """Return what follows a response's last "the answer is", or else all of its answer text.
+
+    `answer_text` first drops any thinking, and keeps only the last tagged or boxed answer if there is one.
+    """
     text = answer_text(response)
     statements = _STATED_ANSWER.findall(text)
     return statements[-1] if statements else text

@@ -79,6 +79,8 @@ def extract_choice(response: str, options: Mapping[str, str]) -> str | None:
         The key, or None if the response chose no option, several, or unclearly.
     """
     options = {key: _clean_option(option) for key, option in options.items() if key}
+    # `with_answer_tags` drops the thinking and LaTeX's formatting, and rewrites each tagged or boxed answer
+    # as "<answer>B", which `_DECLARATION` then finds.
     text = _MARKUP.sub("", with_answer_tags(response)).strip()
     key = _whole_option(text, options)
     if key:
@@ -170,7 +172,11 @@ def _closing_letter(text: str, options: Mapping[str, str]) -> str | None:
 
 
 def _predicate_option(text: str, options: Mapping[str, str]) -> str | None:
-    """Return the key of the option that ends a lone sentence such as "The car is blue."."""
+    """Return the key of the option that ends a lone sentence such as "The car is blue.", or None.
+
+    The words before the option must not deny or doubt it. An option's text that has a digit or is one letter
+    does not count. A bare option letter counts only after "It is".
+    """
     if text.startswith("不是"):  # "not this, but that"
         text = text.rpartition("而")[2]
     subject = _SUBJECT_AND_VERB.match(text)

@@ -1,4 +1,8 @@
-"""How near a response is to an open answer, by Levenshtein's edit distance: ANLS and character errors."""
+"""How near a response is to an open answer, by Levenshtein's edit distance: ANLS and character errors.
+
+An open answer is free text, not a choice among options. Of a response only `answer_text` is compared: what
+follows any thinking, or its last tagged or boxed answer.
+"""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,7 @@
-"""Reads the options of a multiple-choice question from its text."""
+"""Reads the options of a multiple-choice question from its text.
+
+A `problem` is that text. A "label" is a match of `_OPTION_LABEL`, such as "A." or "(B)".
+"""
 
 import re
 from string import ascii_uppercase

@@ -1,4 +1,9 @@
-"""Grades a response that gives an open answer among other words, as "The sign says STOP." does."""
+"""Grades a response that gives an open answer among other words, as "The sign says STOP." does.
+
+An open answer is free text, not a choice among options. Tokens here are the lower-case words and numbers of
+`tokenize`, not a model's. A response is "unread" (None) if no single answer can be told from it. "Neutral"
+words propose no answer: they are fillers, or repeat the question.
+"""
 
 import re
 from itertools import pairwise
@@ -110,6 +115,8 @@ def _asserts(text: str, answer: str, question: list[str], neutral_words: set[str
     is_name = not answer.islower() and not after_answer.islower()
     if is_name or not _ASKS_FOR_TEXT.isdisjoint(question):
         return False
+    # Words may follow the answer only as a phrase such as "of hearts", which names no other candidate of the
+    # question and starts no second statement.
     signs_of_another_answer = (_offered_alternatives(question) - _FILLERS) | _LINKING_VERBS
     return detail[0] in _PREPOSITIONS and signs_of_another_answer.isdisjoint(detail)
 
@@ -162,5 +169,6 @@ def _offered_alternatives(question: list[str]) -> set[str]:
     alternatives: set[str] = set()
     for index, token in enumerate(question):
         if token in ("or", "或", "还"):
+            # One token before the "or", and three after it, as in "red or a dark blue".
             alternatives.update(question[max(0, index - 1) : index + 4])
     return alternatives

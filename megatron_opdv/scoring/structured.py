@@ -1,4 +1,7 @@
-"""Compares answers that are JSON objects or arrays as parsed values, not as text."""
+"""Compares answers that are JSON objects or arrays as parsed values, not as text.
+
+Such an answer is called "structured".
+"""
 
 import ast
 import json
@@ -121,6 +124,7 @@ def _fields(value: Any) -> _Fields:
 
 
 def _unfenced(answer: str) -> str:
+    """Return an answer without any thinking, answer tag or box, or Markdown code fence around it."""
     return _CODE_FENCE.sub("", verbatim_answer(answer)).strip()
 
 
@@ -133,6 +137,7 @@ def _parse(text: str, allow_python: bool) -> dict[Any, Any] | list[Any] | None:
     if not text.startswith(("{", "[")):
         return None
     try:
+        # Decimal compares fractions exactly, and NaN is kept as text so that it equals itself.
         return json.loads(
             text, parse_float=Decimal, parse_constant=str, object_pairs_hook=_dict_of_unique_keys
         )

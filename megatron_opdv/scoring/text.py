@@ -60,7 +60,10 @@ def verbatim_answer(response: str) -> str:
 
 
 def with_answer_tags(response: str) -> str:
-    """Return the visible text, with each tagged or boxed answer as `<answer>`, its text and a line break."""
+    """Strip a response's thinking, LaTeX formatting and special tokens, and mark its answers in one way.
+
+    Each tagged or boxed answer becomes `<answer>`, its text and a line break, with no closing tag.
+    """
 
     def as_tag(match: re.Match[str]) -> str:
         content = "".join(match.groups("")).strip()

@@ -1,6 +1,7 @@
 """Words that keep a text from committing to an answer, in English and Chinese.
 
-They only ever make a response unread. A word too many costs little; a word too few gives a wrong score.
+They only ever make a response "unread": no answer is taken from it. So a word too many costs little, and a
+word too few gives a wrong score.
 """
 
 import re

@@ -56,6 +56,7 @@ def group_by_keys(items: Iterable[Keys]) -> list[int]:
     first_with_key: dict[str, int] = {}
 
     def find_root(index: int) -> int:
+        """Return the first item of the group that the item at `index` is in so far."""
         while parents[index] != index:
             parents[index] = parents[parents[index]]  # shortens the path for next time
             index = parents[index]

@@ -1,4 +1,8 @@
-"""The rows of all the files that --data-path names, as one sequence."""
+"""The rows of all the files that --data-path names, as one sequence.
+
+A "part" is one path with its weight in a mixture. The "source" holds a row out if the data itself says so, by
+a `split` column or by a file's name.
+"""
 
 import hashlib
 import logging
@@ -168,7 +172,10 @@ def open_set(
 
 
 def _parse_weighted_paths(words: Sequence[str]) -> tuple[list[float], list[str]]:
-    """Split the words of --data-path into the weights, which are empty if none is given, and the paths."""
+    """Split the words of --data-path into the weights, which are empty if none is given, and the paths.
+
+    It raises UserError unless the words are all paths, or alternate between a weight above 0 and a path.
+    """
     numbers = [_parse_weight(word) for word in words]
     if all(number is None for number in numbers):
         return [], list(words)

@@ -142,10 +142,12 @@ def _list_data_files(folder: Path, column: Iterable[str] | None) -> list[Path]:
 
 
 def _is_data_file_name(name: str) -> bool:
+    """Return whether a name has a data file's suffix, and is not one of those known to hold no rows."""
     return name.lower().endswith(_DATA_SUFFIXES) and not _NOT_DATA.fullmatch(name)
 
 
 def _is_run_folder(folder: Path) -> bool:
+    """Return whether a folder is the --save of a training run, whose JSON files are no data."""
     return (folder / "config.json").exists() and (folder / "metrics.jsonl").exists()
 
 

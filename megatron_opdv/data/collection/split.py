@@ -1,4 +1,8 @@
-"""--split: which rows are held out. A row's content decides, and rows that share an image stay together."""
+"""--split: which rows are held out. A row's content decides, and rows that share an image stay together.
+
+A row's "keys" are hashes of its images' pixels and of the photo that it was made from. Rows that share a key
+count as the same. A row's "side" is whether it is trained on or held out.
+"""
 
 import json
 import os
@@ -131,7 +135,11 @@ def split_rows(keys: Sequence[Keys], split: str) -> RowSplit:
 
 
 def _source_keys(row: Row, by_source_name: bool) -> list[str]:
-    """Return the keys of the photo that a row was made from, by its `source_key` or else its `source`."""
+    """Return the keys of the photo that a row was made from; none if the row does not name one.
+
+    They come from its `source_key`, or else, with `by_source_name`, from the file name in `source`. A
+    `source` that is named as Roboflow names its augmented copies also gives the key of their original.
+    """
     keys = original_keys(row.source or "")
     if row.source_key:
         return [make_key("source key", ascii(row.source_key).encode()), *keys]

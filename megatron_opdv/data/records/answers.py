@@ -1,4 +1,7 @@
-"""A record's accepted answers. A bad one raises ValueError."""
+"""A record's accepted answers. A bad one raises ValueError.
+
+A record is one row as its file holds it, and `fields` are its filled columns under their known names.
+"""
 
 import json
 import re

@@ -1,4 +1,9 @@
-"""A record's boxes, in pixels. A bad one raises ValueError or RowError."""
+"""A record's boxes, in pixels. A bad one raises ValueError or RowError.
+
+A record is one row as its file holds it, and `fields` are its filled columns under their known names. A
+--box-format is a layout (xyxy, xywh or cxcywh), and perhaps units: "-1" or "-1000" for coordinates from 0 to
+that number.
+"""
 
 import re
 import reprlib

@@ -1,6 +1,10 @@
 """A record's question as chat turns and a reply. A bad one raises ValueError.
 
 Plain questions are read, and chats in the spellings of OpenAI, Hugging Face, verl, ShareGPT and Alpaca.
+
+A record is one row as its file holds it, and `fields` are its filled columns under their known names.
+`problem` is the field of the question. A "mark" is the `<image>` placeholder. A "printed" chat is a list of
+messages that was written into one cell as text.
 """
 
 import json
@@ -153,7 +157,11 @@ def _parse_printed_chat(text: str) -> list[Any]:
 
 
 def _read_messages(messages: list[Any]) -> Chat:
-    """Read a list of messages. A final message of the assistant becomes the reply."""
+    """Read a list of messages. A final message of the assistant becomes the reply.
+
+    Consecutive user or system messages are joined. It raises ValueError if the roles do not alternate, or a
+    message before the reply is empty; an empty system message is dropped.
+    """
     if not messages:
         raise ValueError("the chat has no message; put the question in it")
     if len(messages) > MAX_TURNS:

@@ -1,4 +1,8 @@
-"""The column names that each field of a row may have, and --column, which adds one."""
+"""The column names that each field of a row may have, and --column, which adds one.
+
+A column's "plain name" is its name in lower case with underscores. `problem` is the field of the question,
+and `teacher_images` are ready-made crops that the teacher sees in place of a crop of `bbox`.
+"""
 
 import math
 import re
@@ -104,7 +108,7 @@ class Columns:
     def __init__(
         self, pairs: Iterable[str] = (), ignored: Iterable[str] = (), image_folder: bool = False
     ) -> None:
-        """Raises UserError for a malformed pair.
+        """Parse the values of --column. Raises UserError for a malformed one.
 
         Args:
             pairs: The `FIELD=NAME` values of --column. Such a field's usual names are then ignored.

@@ -1,4 +1,9 @@
-"""Builds a Row from one record, accepting the many names and shapes that users' files have."""
+"""Builds a Row from one record, accepting the many names and shapes that users' files have.
+
+A record is one row as its file holds it, and `fields` are its filled columns under their known names.
+`problem` is the question, and a "mark" is its `<image>` placeholder. A "dialect" holds the narrower rules by
+which an earlier release read records, for the runs that it began.
+"""
 
 import re
 import reprlib
@@ -109,6 +114,7 @@ def _build_row(
     refuse_option_indices(answers, choices)
 
     teacher_images = read_replacements(fields, "teacher_images", len(images), options.folder)
+    # `teacher_images` are shown in place of crops of the boxes, so a bad box then does no harm.
     boxes = _boxes(fields, images, where, options, ignore_errors=bool(teacher_images))
     uses_several_boxes = len(boxes) > 1 and not teacher_images
     has_multiple = len(turns) > 1 or len(answers) > 1 or uses_several_boxes
@@ -135,7 +141,7 @@ def _build_row(
 
 
 def _refuse_other_media(fields: Fields) -> None:
-    """Raise ValueError if the record has a video or audio column."""
+    """Raise ValueError if the record has a video or audio column. It is called for rows with no image."""
     for name in OTHER_MEDIA:
         if name in fields:
             raise ValueError(f"`{name}` is not supported, only images are; remove the row, or give a frame")

@@ -1,4 +1,8 @@
-"""A record's images, as paths or bytes. A bad one raises ValueError."""
+"""A record's images, as paths or bytes. A bad one raises ValueError.
+
+A record is one row as its file holds it, and `fields` are its filled columns under their known names. The
+student is the model in training; the teachers may be shown other images.
+"""
 
 import base64
 import json

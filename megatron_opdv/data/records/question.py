@@ -1,4 +1,8 @@
-"""Adds options and image marks to a question, and checks its text. A bad one raises ValueError."""
+"""Adds options and image marks to a question, and checks its text. A bad one raises ValueError.
+
+`problem` is the question's text, and a "mark" is the `<image>` placeholder in it. `fields` are a record's
+filled columns under their known names.
+"""
 
 import ast
 import re
@@ -75,7 +79,10 @@ def with_options(problem: str, options: list[str]) -> str:
 
 
 def with_image_marks(problem: str, image_count: int) -> str:
-    """Return the question with exactly one IMAGE_MARK for each image. If it has none, they go before it."""
+    """Return the question with exactly one IMAGE_MARK for each image. If it has none, they go before it.
+
+    Numbered marks such as `<image 1>` are converted. It raises ValueError if the marks do not fit the images.
+    """
     numbers = [int(digits) for digits in _NUMBERED_MARK.findall(checked_text(problem))]
     if numbers and IMAGE_MARK not in problem:
         return _replace_numbered_marks(problem, list(dict.fromkeys(numbers)), image_count)

@@ -92,6 +92,7 @@ def _archive_parts(folder: Path, name: str) -> list[Path]:
         if number:
             parts.append(file)
             numbers.add(int(number[0]))
+    # Parts are numbered from 0. A missing last part shows only when the archive is unpacked.
     missing = set(range(len(parts))) - numbers
     if missing:
         raise UserError(f"{folder} lacks part {min(missing):02} of {name}.tar.gz; download it")

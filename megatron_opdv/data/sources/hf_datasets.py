@@ -43,6 +43,7 @@ class DatasetRecords:
         row = self._table.fast_slice(index, 1)
         row.validate(full=True)  # raises a ValueError where a damaged file would crash the process
         record = decoded(row.to_pylist()[0], self._features)
+        # Only the samples of a WebDataset shard have this column.
         if "__key__" in record:
             return _webdataset_record(record)
         return record

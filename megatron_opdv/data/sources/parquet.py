@@ -3,6 +3,8 @@
 Parquet can only be read from the start of a row group. A small group is read whole, as one piece. A large
 one is copied once to a temporary file, in small pieces that can be read in any order. That file is not
 memory-mapped, because every page that is read would then count in the process's memory.
+
+A column's "meaning" is the field of a row that it stands for, or None if it is ignored.
 """
 
 import os

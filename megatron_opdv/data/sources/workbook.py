@@ -1,6 +1,8 @@
 """Excel workbooks. A sheet can only be read from its start, so its rows are copied to a temporary file.
 
 They are read with openpyxl, which gives each cell's number format, as faster readers such as calamine do not.
+
+A column's "meaning" is the field of a row that it stands for, or None if it is ignored.
 """
 
 import datetime
@@ -165,7 +167,11 @@ def _header_of_sheet(sheet: Any, columns: Columns) -> _Header | None:
 
 
 def _read_rows(header: _Header, columns: Columns) -> Iterator[tuple[int, _RecordOrError]]:
-    """Yield the number and the record of each row below the header, skipping empty rows and its repeats."""
+    """Yield the number and the record of each row below the header, skipping empty rows and its repeats.
+
+    A hidden row, or one with an unreadable cell, gives a message in place of its record. A cell that is
+    merged over several rows counts for each of them.
+    """
     layout = _read_layout(header.sheet)
     meanings = [columns.meaning(name) for name in header.names]
     merged: dict[int, tuple[int, Any]] = {}  # by column: the last row of a merged cell, and that cell

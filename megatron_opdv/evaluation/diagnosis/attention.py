@@ -61,6 +61,7 @@ class Prefill(hf_decoding.Prefill):
     """A prefilled prompt that also scores responses, and measures their attention."""
 
     def __init__(self, model: Any, prompt: Prompt) -> None:
+        """Run `prompt` through transformers' `model`, keep its cache, and mark its image tokens."""
         super().__init__(model, prompt)
         is_visual = prompt.token_ids == model.config.image_token_id
         self._is_visual = is_visual.to(model.device)  # [prompt tokens]

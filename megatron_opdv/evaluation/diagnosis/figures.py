@@ -1,4 +1,11 @@
-"""Whether the views carry signal: margins, attention ratios and accuracy on the student's responses."""
+"""Whether the views carry signal: margins, attention ratios and accuracy on the student's responses.
+
+One model scores each response after three views of its row: the student's (the full image), the Positive
+Teacher's (such as a crop) and the Negative Teacher's (a degraded one). A token's margin is its
+log-probability after the positive view minus that after the negative one. OPD-V weighs a token's loss by its
+margin, so only the "trust region", the tokens with a margin above 0, is trained on. The attention ratio is a
+response's attention on image tokens over that on all others.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass

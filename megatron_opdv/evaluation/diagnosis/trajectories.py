@@ -1,4 +1,11 @@
-"""The work of `opdv diagnose`: samples responses, scores them after each view, and answers on two views."""
+"""The work of `opdv diagnose`: samples responses, scores them after each view, and answers on two views.
+
+A view is the text and images that the model is shown. A row has three, by role: the "student" sees the full
+image, the "positive" teacher a better view such as a crop, and the "negative" teacher a degraded one. All
+three are the same model. A token's margin is its log-probability after the positive view minus that after the
+negative one. The attention ratio is a response's attention on image tokens over that on all others. The
+"embedded" engine generates in this process.
+"""
 
 import math
 import random
@@ -46,6 +53,7 @@ def diagnose_model(options: DiagnoseOptions) -> tuple[Record, RowSource]:
     indices = sorted(random.Random(options.seed).sample(range(len(rows)), sample_size))
     with suppress(RowError):  # a bad row is reported later, when its responses are sampled
         if not any(rows[index].images for index in indices):
+            # Raises UserError: attention ratios need images.
             rows.refuse_without_images(always=True)
     make_output(options.output)
     from megatron_opdv.evaluation.diagnosis import attention  # loads torch, so only after the quick checks
@@ -108,7 +116,10 @@ class _Diagnoser:
         require_sharper_teacher(check, [result for result in results if not isinstance(result, Fault)])
 
     def search_crops(self, indices: Sequence[int]) -> dict[int, Box]:
-        """Search the rows at `indices` as training does, and return the crops that pass, by row index."""
+        """For --positive-view search, have the model look for a crop that helps on each row at `indices`.
+
+        The search is that of training. Returns the box of each row for which it accepts one, by row index.
+        """
         from megatron_opdv.training.search.finder import search_rows
 
         rows = []
@@ -186,7 +197,11 @@ class _Diagnoser:
                 skip(error)
 
     def _prompts(self, row: Row) -> dict[str, Prompt]:
-        """Return a row's prompts for the "student", the "positive" teacher and the "negative" teacher."""
+        """Return a row's prompts for the "student", the "positive" teacher and the "negative" teacher.
+
+        It raises RowError for a row with no image or a prompt that cannot be built, and UserError for a view
+        that drops visual tokens.
+        """
         if not row.images:
             raise RowError(f"{row.where}: it has no image, so no attention ratio; pass --on-bad-row skip")
         options = self._options

@@ -1,4 +1,10 @@
-"""The verdict that opens a diagnosis: whether zooming helps, and on which rows it does not."""
+"""The verdict that opens a diagnosis: whether zooming helps, and on which rows it does not.
+
+Each row is answered twice: on the student's view (the full image) and on the Positive Teacher's (normally a
+crop of it, which is the "zoom"). The "gain" is the accuracy on the crop minus that on the full image.
+Training weighs a token by how much likelier it is on the crop than on a degraded view, the Negative
+Teacher's; there is no "signal" if the two score alike.
+"""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass

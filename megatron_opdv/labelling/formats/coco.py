@@ -1,4 +1,7 @@
-"""COCO's JSON, streamed into a temporary database: its boxes come in any order, and can be millions."""
+"""COCO's JSON, streamed into a temporary database: its boxes come in any order, and can be millions.
+
+A `Remark` is yielded in place of a photo, and tells the user why something is left out.
+"""
 
 import re
 import sqlite3
@@ -79,7 +82,11 @@ def _annotations_of(image_id: str, database: sqlite3.Connection) -> tuple[Annota
 
 
 def _load(path: Path, database: sqlite3.Connection) -> None:
-    """Copy a COCO file's `images`, `annotations` and `categories` into new tables of those names."""
+    """Copy a COCO file's `images`, `annotations` and `categories` into new tables of those names.
+
+    It raises UserError for an item that lacks a field or repeats an id, and for a file that lacks a list that
+    it needs.
+    """
     database.executescript(_CREATE_TABLES)
     counts = dict.fromkeys(LISTS, 0)
     for table, item in list_items(path):

@@ -1,4 +1,8 @@
-"""Tells which annotations a file or a folder holds. A folder with labels is never taken for bare images."""
+"""Tells which annotations a file or a folder holds. A folder with labels is never taken for bare images.
+
+"Bare" images have no annotations. YOLO means a set with a data.yaml, and YOLO_FOLDER one with only the label
+files.
+"""
 
 import re
 from contextlib import suppress
@@ -94,7 +98,10 @@ def find_annotations(files: list[Path], folders: Folders) -> dict[str, list[Path
 
 
 def refuse_unread_labels(files: list[Path], folders: Folders) -> None:
-    """Refuse a folder whose other files seem to label its images, in a format that is not read."""
+    """Raise UserError if a folder's other files seem to label its images, in a format that is not read.
+
+    Call it when `find_annotations` has found nothing, before the images are read without labels.
+    """
     images = [file for file in files if is_image(file)]
     if not images:
         return

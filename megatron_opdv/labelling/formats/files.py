@@ -45,7 +45,10 @@ class Folders:
         return path
 
     def walk(self, folder: Path) -> Iterator[Path]:
-        """Yield the files below a folder in order, without hidden ones and earlier output folders."""
+        """Yield the files below a folder in order, without hidden ones and earlier output folders.
+
+        It raises UserError if a subfolder is a link out of both allowed folders. Files are not checked.
+        """
         for parent, subfolders, names in os.walk(self.require_inside(folder), onerror=_raise):
             if RECORD in names:  # an output folder of `opdv data make`
                 subfolders.clear()
@@ -150,7 +153,11 @@ class Folders:
         return [*folders, beside / "JPEGImages", beside / "images", self.images]
 
     def _find_by_last_parts(self, parts: tuple[str, ...], bases: Sequence[Path]) -> Path | None:
-        """Drop a path's first parts until its folder exists below a base, and look for its file there."""
+        """Find the file of a path that may come from another machine, or return None.
+
+        Leading `parts` are dropped one by one until the remaining folders exist below one of `bases`. The
+        file is looked for there only: "C:/old/images/a.jpg" matches images/a.jpg.
+        """
         for start in range(len(parts)):
             *parents, name = parts[start:]
             if ".." in parts[start:]:
@@ -184,4 +191,5 @@ def _names_by_key(folder: Path) -> dict[str, str]:
 
 
 def _raise(error: OSError) -> None:
+    """Raise the error that `os.walk` passes, which would otherwise skip an unreadable folder silently."""
     raise error

@@ -26,7 +26,10 @@ _OPEN_SHAPES = ("point", "points", "line", "linestrip")
 
 
 def read_labelme(files: list[Path], folders: Folders) -> Iterator[Entry]:
-    """Yield the photo of each JSON file. Every closed shape gives the upright box around it."""
+    """Yield the photo of each JSON file. Every closed shape gives the upright box around it.
+
+    A point, a line or a missing image gives a `Remark`, which tells the user that it is left out.
+    """
     for path in files:
         content = _parse(path, folders)
         annotations = []

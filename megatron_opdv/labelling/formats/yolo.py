@@ -1,4 +1,7 @@
-"""YOLO with a data.yaml, which names the classes and each split's images."""
+"""YOLO with a data.yaml, which names the classes and each split's images.
+
+A `Remark` is yielded in place of a photo, and tells the user why something is left out.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -20,7 +23,10 @@ _YAML_NULLS = ("", "null", "~")
 
 
 def read_yolo(path: Path, folders: Folders) -> Iterator[Entry]:
-    """Yield each photo that a data.yaml lists, once, and remarks on what is missing."""
+    """Yield each photo that a data.yaml lists, once, with the boxes of its label file, if it has one.
+
+    Remarks are yielded for images and folders that are missing, and for label files of no listed image.
+    """
     settings = read_settings(path, folders)
     class_names = _class_names(path, settings)
     has_keypoints = "kpt_shape" in settings

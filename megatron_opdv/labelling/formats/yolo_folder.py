@@ -35,7 +35,11 @@ def is_label_file(path: Path) -> bool:
 
 
 def read_yolo_folder(files: list[Path], folders: Folders) -> Iterator[Entry]:
-    """Yield each image with the boxes of its label file. `files` are all those of the source."""
+    """Yield each image with the boxes of its label file. `files` are all those of the source folder.
+
+    An image with no label file has no boxes. A label file with no image gives a `Remark`, which tells the
+    user that it is left out.
+    """
     images = list(filter(is_image, folders.walk(folders.images)))
     label_files = list(filter(is_label_file, files))
     names_files = [file for file in files if _NAMES_FILE.fullmatch(file.name)]
@@ -86,7 +90,8 @@ def _nearest_names_file(label_file: Path, names_files: list[Path]) -> Path:
 def _read_names(folders: Folders, path: Path) -> dict[str, str]:
     """Return each class's name by its number as text, from a file with one name a line.
 
-    Label Studio's notes.json, if it lies beside that file, is read in its place.
+    Label Studio's notes.json, if it lies beside that file, is read in its place. A blank line before the last
+    name is a UserError.
     """
     notes = path.with_name("notes.json")
     if notes.exists():
