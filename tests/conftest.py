@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from functools import cache
 
 import numpy as np
@@ -10,8 +9,6 @@ import pytest
 from PIL import Image
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-# PEFT imports bitsandbytes, which on some CPUs would download and run code through this package.
-sys.modules["kernels"] = None
 
 FAMILIES = ("smolvlm", "qwen3_vl", "qwen3_5")
 EXPERT_FAMILIES = ("qwen3_vl_moe", "qwen3_5_moe")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 _PREFIX = ".export-"
 _NAME = re.compile(r"\.export-[a-z0-9_]{8}")
-_OUR_CONTENTS = ("hf", "model")  # the names that callers give to what they put in it
+_OUR_CONTENTS = ("hf", "model", "peft")  # the names that callers give to what they put in it
 # `read` returns when our end of the pipe closes, which it does after kill -9 too.
 _REMOVE_WHEN_PIPE_CLOSES = 'trap "" HUP INT TERM; read -r _; rm -rf -- "$0"'
 

@@ -35,7 +35,7 @@ def test_it_goes_when_its_process_is_killed(tmp_path, number):
 
 
 def test_an_abandoned_one_goes_but_not_one_in_use_or_a_users(tmp_path):
-    for name in ".export-a1b2c3d4/hf", ".export-settings/mine", ".export-old/hf":
+    for name in ".export-a1b2c3d4/hf", ".export-e5f6g7h8/peft", ".export-settings/mine", ".export-old/hf":
         (tmp_path / name).mkdir(parents=True)
     with scratch_folder(tmp_path) as in_use:
         (in_use / "hf").mkdir()

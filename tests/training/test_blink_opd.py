@@ -7,7 +7,6 @@ from functools import cache
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForImageTextToText
 
 from megatron_opdv.config.parser import parse_settings
@@ -18,6 +17,7 @@ from megatron_opdv.verify import parity
 from megatron_opdv.verify.cases import random_responses
 from megatron_opdv.verify.plain import PlainTrainer
 from tests.conftest import FAMILIES
+from tests.peft_names import LoraConfig, get_peft_model
 from tests.processes import Forked, lines, train_each
 from tests.rollout.conftest import fake_server  # noqa: F401
 from tests.run.test_resume import assert_same_run

@@ -53,7 +53,7 @@ def write_dequantised(source, folder):
 
 def write_adapter(model, folder):
     """Have PEFT write adapters for the blocks. Their B is not zero, so A has a gradient too."""
-    from peft import LoraConfig, get_peft_model
+    from tests.peft_names import LoraConfig, get_peft_model
 
     torch.manual_seed(0)
     targets = r".*(text|language)_model\.layers.*proj\w*"

@@ -6,7 +6,6 @@ from functools import cache
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText
 
@@ -17,6 +16,7 @@ from megatron_opdv.errors import UserError
 from megatron_opdv.training.planning.plan import plan_dry_run
 from megatron_opdv.verify import parity
 from tests.conftest import FAMILIES
+from tests.peft_names import LoraConfig, PeftModel, get_peft_model
 from tests.processes import Forked, lines, train_each
 from tests.run.test_resume import assert_same_run
 from tests.training.layouts import CP, EP, FULL, OVERLAP, PP, SHARDED, SP, TOLERANCE, TP, for_ci

@@ -175,7 +175,7 @@ def _activation_bytes(workload: Workload, stage: int) -> float:
     visual_tokens = max(workload.longest_training_prompt, min(pack_tokens, settings.max_tokens_per_pack))
 
     student = workload.student
-    patches = _patches(student.family, visual_tokens) / context_ranks
+    patches = _patches(student.family, visual_tokens, context_ranks)
     student_bytes = Activations(student, workload, stage).least_bytes(tokens, patches)
     # The student's own modules, on prompts like its own and with no gradient, need less than training does.
     if not workload.frozen_teacher and not workload.longest_sharp_prompt:
@@ -186,7 +186,7 @@ def _activation_bytes(workload: Workload, stage: int) -> float:
     teacher_pack_tokens = fullest_pack(replace(workload, longest_training_prompt=longest))
     tokens = teacher_pack_tokens / context_ranks
     visual_tokens = max(longest, min(teacher_pack_tokens, settings.max_tokens_per_pack))
-    patches = _patches(teacher.family, visual_tokens) / context_ranks
+    patches = _patches(teacher.family, visual_tokens, context_ranks)
     return max(student_bytes, Activations(teacher, workload, stage).forward_only_bytes(tokens, patches))
 
 
@@ -262,6 +262,10 @@ def _parameters_by_stage(model: ModelShape, ranks: int) -> list[_ParameterCounts
     return by_stage
 
 
-def _patches(family: Family, visual_tokens: int) -> float:
-    """The image patches that the encoder turns into so many visual tokens."""
-    return visual_tokens * family.patches_per_token
+def _patches(family: Family, visual_tokens: int, context_ranks: int = 1) -> float:
+    """The image patches that one rank encodes for so many visual tokens.
+
+    Context ranks share them out only if the encoder is sharded.
+    """
+    patches = visual_tokens * family.patches_per_token
+    return patches / context_ranks if family.encoder_is_sharded else patches

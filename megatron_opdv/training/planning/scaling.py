@@ -62,7 +62,10 @@ def _scale_for_gpu(workload: Workload, data: TrainingData, free_memory: list[flo
     before = data.prompts.target_length
     data.scale_to(lengths[fitting_count - 1])
     scaled = replace(
-        workload, longest_prompt=data.longest_prompt, longest_training_prompt=data.longest_training_prompt
+        workload,
+        longest_prompt=data.longest_prompt,
+        longest_training_prompt=data.longest_training_prompt,
+        longest_sharp_prompt=data.longest_sharp_prompt,
     )
     if not fits(scaled, free_memory):  # some prompt's text is too long, which smaller images do not help
         data.scale_to(before)

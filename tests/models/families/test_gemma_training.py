@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText
 
 from megatron_opdv.checkpoint.export import export
 from megatron_opdv.verify import parity
+from tests.peft_names import LoraConfig, get_peft_model
 from tests.processes import lines, train_each
 from tests.training.layouts import CP, FULL, OVERLAP, PP, SP, TOLERANCE, TP
 from tests.training.plain_methods import PLAIN

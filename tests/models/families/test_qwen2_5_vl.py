@@ -6,7 +6,6 @@ from functools import cache
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
 
@@ -22,6 +21,7 @@ from megatron_opdv.verify import parity
 from megatron_opdv.verify.plain import PlainTrainer
 from megatron_opdv.verify.random_models import write_random_model
 from tests.models.families.backbones import true_config
+from tests.peft_names import LoraConfig, PeftModel, get_peft_model
 from tests.processes import lines, train_each
 from tests.training.layouts import CP, FULL, PP, SHARDED, SP, TOLERANCE, TP
 

@@ -16,6 +16,7 @@ from megatron_opdv.training.planning.activations import Activations
 from megatron_opdv.training.planning.workload import Workload
 from megatron_opdv.training.rollout_setup import max_sequences
 from tests.models.families.backbones import BACKBONES, true_config
+from tests.models.families.gemmas import GEMMAS
 from tests.processes import ROOT, Forked
 
 RECIPES = {"Qwen3-VL-4B": "3vl_4b", "Qwen3-VL-8B": "3vl_8b", "Qwen3.5-4B": "35_4b", "Qwen3.5-9B": "35_9b"}
@@ -206,3 +207,10 @@ def test_a_dry_run_says_whether_it_fits_and_which_flags_would(flags, tmp_path):
     advice = re.search(r"It fits with (.*)\.", Forked(*command).ends(2))[1]
     assert "--recompute-as-needed" in advice
     assert "It fits a GPU of 10 GiB" in Forked(*command, *advice.split()).ends()
+
+
+def test_context_ranks_share_out_patches_only_of_a_sharded_encoder():
+    sharded = family_of(true_config("Qwen3-VL-4B"))
+    replicated = family_of(GEMMAS["gemma-4-31B"]())
+    assert footprint._patches(sharded, visual_tokens=100, context_ranks=2) == 200  # 2 × 2 patches a token
+    assert footprint._patches(replicated, visual_tokens=100, context_ranks=2) == 900  # 3 × 3
