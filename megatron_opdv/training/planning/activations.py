@@ -106,19 +106,25 @@ class Activations:
         return self._element_bytes * elements
 
     def forward_only_bytes(self, tokens: float, patches: float) -> float:
-        """Return the peak bytes of a pass that saves nothing, such as a sampler's over its prompts."""
+        """Return the peak activation bytes of a pass with no gradient: a teacher's, or a sampler's prefill.
+
+        The encoder and the decoder run one after the other, so the larger counts. The factors are rough
+        upper bounds, not exact counts; tests/gpu/test_memory.py compares the whole estimate with measured
+        peaks. The sampler's key-value cache is counted in `footprint`.
+        """
         vision = self._family.vision
         levels = 1 + self._family.deepstack_levels
         encoder = 0.0
         if self._is_first_stage:
-            # Allowed for each patch: two tensors of the MLP's width, four hidden states, and two more a
-            # level.
+            # Per patch: two tensors of the MLP's width, four hidden states, and two for each level of
+            # features that the encoder returns.
             mlp = 2 * vision.intermediate_size / self._encoder_ranks
             encoder = patches * ((4 + 2 * levels) * vision.hidden_size + mlp)
-        # A layer's working memory is taken as 70% of what it would save for a backward pass.
-        decoder = tokens * (
-            0.7 * max(self._saved_by_layer) + self._carried + 2 * levels * self._family.text.hidden_size
-        )
+        # Per token: one layer's working memory, taken as 70% of what it would save for a backward pass; the
+        # tensor that layers hand on, counted as in training; and two copies of each level of visual features.
+        layer = 0.7 * max(self._saved_by_layer)
+        visual_features = 2 * levels * self._family.text.hidden_size
+        decoder = tokens * (layer + self._carried + visual_features)
         return self._element_bytes * max(encoder, decoder)
 
     def layers_to_recompute(self, tokens: int, patches: float, free_bytes: float) -> tuple[int, int]:
