@@ -186,11 +186,13 @@ class PromptBuilder:
     ) -> None:
         """Set the resolution of sharp views, which show the teacher more pixels than the student sees.
 
-        A small image is enlarged no further than it takes to keep all its pixels.
+        It stores a second builder, with a higher pixel limit, which `_builder_for` hands out for such views.
+        A processor may enlarge a small image up to that limit, which would add tokens but no detail. So the
+        second builder remembers the student's pixels, and `_applied_limit` lowers the limit for such images.
 
         Args:
             student: The student's builder, which may be this one.
-            max_pixels: The most pixels of an image. By default, twice each side of what the student sees.
+            max_pixels: The most pixels of an image. By default four times as many as the student sees.
             target_length: Sharp prompts with more tokens are scaled down to fit.
         """
         student_pixels = student.sizing.seen_pixels

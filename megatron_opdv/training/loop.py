@@ -207,13 +207,18 @@ class Trainer:
             raise
 
     def _score_before_training(self) -> None:
-        """Score the weights that the run starts from, and link the best checkpoint so far."""
+        """Measure the accuracy of the weights that the run starts from, and link the best checkpoint so far.
+
+        A new run always measures it, and may save those weights as a checkpoint. A resumed run measures it
+        only if that step's validation is due and missing.
+        """
         if self.plan.resumes:
             self.checks.score_resumed(self.plan.start_step)
         else:
             self._score_start(self.plan.start_step)
         best = self.checks.best_step
         if best is not None:
+            # `write` runs this on rank 0 alone, and makes all ranks fail if it does.
             self.recording.write(lambda _: folders.point_at_best(self.settings.save, best))
 
     def _score_start(self, step: int) -> None:

@@ -139,15 +139,18 @@ def open_set(
     """Open the rows for training or for validation.
 
     Args:
-        paths: Files, folders, patterns and hub names; or, as in Megatron, each of those after its weight.
-        box_format: The value of --box-format.
-        column: The `FIELD=NAME` values of --column.
-        box_padding: The value of --box-padding.
+        paths: Files, folders, patterns and hub names; or, as in Megatron, each of those after its
+            weight, which a HELD_OUT set refuses.
+        box_format: How a row's bounding box is written, such as "xyxy".
+        column: The `FIELD=NAME` values of --column, which rename the files' columns.
+        box_padding: The share of its size by which each side of a box is grown.
         splits: TRAINING or HELD_OUT. A TRAINING set keeps every row of its files, even those that the
             data holds out: see `RowSet.held_out_by_source`.
-        dialect: Restrictions that a stored run needs in order to keep its prompts.
+        dialect: The parsing rules. A run that an earlier release began resumes under that release's rules.
     """
     weights, names = _parse_weighted_paths([str(path) for path in paths])
+    if weights and splits == HELD_OUT:
+        raise UserError("--valid-data-path takes no weights, as every held-out row is scored; remove them.")
     paths_by_name = [find_files(Path(name).expanduser(), splits, column) for name in names]
     file_paths = list(chain.from_iterable(paths_by_name))
     _refuse_duplicates(file_paths)

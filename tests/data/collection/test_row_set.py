@@ -140,3 +140,8 @@ def test_the_split_knows_an_image_by_any_name(data, tmp_path):
     keys = [{*each} for each in row_keys(rows, range(8))]
     assert keys[0] == keys[1] == keys[2] and keys[3] and not keys[0] & keys[3]
     assert keys[4] & keys[5] and not keys[6] & keys[7]
+
+
+def test_held_out_rows_take_no_weights(tmp_path):
+    with pytest.raises(UserError, match="--valid-data-path takes no weights"):
+        open_set(["0.5", tmp_path / "a.jsonl", "0.5", tmp_path / "b.jsonl"], splits=HELD_OUT)
