@@ -140,10 +140,10 @@ class VisionLanguageModel(MegatronModule):
         return not expert_group_fits_in_tensor_group
 
     def all_reduce_max(self, *counts: int) -> list[int]:
-        """Return the maximum of each count over all replicas if they share experts, and else the counts.
+        """Return the maximum of each count over all replicas if expert parallelism spans them.
 
-        Replicas use it to agree on how many passes to run, as every pass through shared experts is a
-        collective.
+        Those replicas must then run equally many micro-batches, as each is an all-to-all among them.
+        Otherwise the counts are returned as they are, with no communication.
         """
         if not self.shares_experts:
             return list(counts)

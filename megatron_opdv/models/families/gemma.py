@@ -86,7 +86,11 @@ class Gemma(Family):
 
 
 def small_text_config(size: Size, tokenizer: Any) -> dict[str, Any]:
-    """Return the fields of a small model's text config. Each half of its layers ends in a full one."""
+    """Return the text config's fields for a tiny random Gemma, as tests and benchmarks use.
+
+    `size` gives its dimensions, with an even number of layers. Layers use sliding attention, but for the last
+    of each half, which uses full attention. So each of two pipeline stages has both kinds.
+    """
     layer_types = []
     for later_layers in reversed(range(size.layers)):
         layer_types.append(_SLIDING if later_layers % (size.layers // 2) else _FULL)
