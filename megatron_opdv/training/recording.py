@@ -128,8 +128,9 @@ class Recording:
 
         Args:
             group: The prompt's row and responses.
-            target: Each response token's loss weight, and its margin: the teacher's log-probability on the
-                positive view less that on the negative view.
+            target: Each response token's loss weight, and its margin: the teacher's log-probability when it
+                sees the helpful image (such as a zoomed crop) less that when it sees the spoiled one. A
+                method with one teacher image has no margins.
         """
         weights = target.weights.split(group.lengths)
         margins = None if target.margins is None else target.margins.split(group.lengths)
@@ -149,7 +150,7 @@ class Recording:
                 "weights": weights[index].tolist(),
                 "data": self._data_mark,  # a fingerprint of the data file, which replay checks
             }
-            # BlinkOPD's "first glance" is the teacher's own greedy answer on its view.
+            # Under --method blink-opd: whether the response gives the teacher's own greedy answer.
             if group.agrees_with_glance is not None:
                 record["agrees_with_glance"] = group.agrees_with_glance[index]
             records.append(record)

@@ -23,12 +23,13 @@ _LENGTH_STEP = 256
 def fit_images(workload: Workload, data: TrainingData, world: World | None) -> Settings:
     """Settle the size of the run's images, in `data`. Every rank calls this; a dry run has no `world`.
 
-    Nothing changes if scaling is off, as under --max-pixels. A resumed run keeps the size that it began with
-    (`scaling_is_settled`), whatever its GPU.
+    Images are scaled down automatically until each prompt has at most `target_length` tokens. That starts as
+    --max-prompt-length, and is lowered if the GPU needs it. It is None, and nothing changes, where the user
+    gave --max-pixels. A resumed run keeps the size that it began with (`scaling_is_settled`), on any GPU.
 
     Returns:
-        The run's settings. If the student's images are scaled, their `max_pixels` is the largest that the
-        student sees, which is how exports and `opdv eval` learn of it.
+        The run's settings. Their `max_pixels` is the largest pixel count that any scaled prompt's image
+        keeps, or None if none is scaled. Exports and `opdv eval` take their limit from it.
     """
     settings = workload.settings
     if data.prompts.target_length is None:
