@@ -34,4 +34,5 @@ def require_known_choices(given: Mapping[str, Any]) -> None:
     """Raise UserError if a flag in `given` names a method, view or reward that is not registered."""
     for name, known in CHOICES.items():
         if name in given and given[name] not in known:
-            raise UserError(f"{dashed(name)} {given[name]} is unknown. Choose from {', '.join(known)}.")
+            choices = ", ".join(sorted(known))
+            raise UserError(f"{dashed(name)} {given[name]} is unknown. Choose from {choices}.")

@@ -94,7 +94,7 @@ def test_notes_point_at_what_is_legal_but_suspicious(data, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--negative-view", "msk"], "Choose from mask, blur"),
+        (["--negative-view", "msk"], "Choose from blur, mask"),
         (["--teacher-max-pixels", "99"], "without --hf-model"),
         (["--max-pixels", "99"], "without --hf-model"),
         (["--contact-sheet", "sheet"], "must end in .png"),

@@ -80,7 +80,7 @@ def test_scales_start_from_the_size_that_the_model_sees(tiny_model, family):
 @pytest.mark.parametrize("method", ["opd-v", "vision-opd"])
 def test_data_check_needs_no_box_and_shows_the_view(data, tmp_path, method):
     path, more = data({"bbox": None}), ["--method", method, "--dump-views", tmp_path / "views"]
-    assert check(path, *more) == 2
+    assert check(path, *more, "--positive-view=zoom") == 2
     assert check(path, *more, "--student-view=degrade", "--seed=1", "--step=2") == 0
     worse, clean = degraded_and_original(image=noise(120, 80), step=2)
     got = [Image.open(tmp_path / f"views/0/{name}.png").tobytes() for name in ("student", "positive")]

@@ -16,7 +16,8 @@ from megatron_opdv.training.checks import AccuracyChecks
 validate = AccuracyChecks._validate
 def scored(self, step):
     right = {1: 1, 2: 3, 3: 2, 4: 3}.get(step, 0)
-    self._answerer.held_out_rows = lambda: ([{"row": row, "correct": row < right} for row in range(5)], {})
+    records = [{"row": row, "correct": row < right} for row in range(5)]
+    self._answerer.held_out_rows = lambda references: (records, {})
     return validate(self, step)
 AccuracyChecks._validate = scored
 """

@@ -29,7 +29,8 @@ def fit_images(workload: Workload, data: TrainingData, world: World | None) -> S
 
     Returns:
         The run's settings. Their `max_pixels` is the largest pixel count that any scaled prompt's image
-        keeps, or None if none is scaled. Exports and `opdv eval` take their limit from it.
+        keeps, or None if the processor's own limit serves.
+        Exports and `opdv eval` take their limit from it.
     """
     settings = workload.settings
     if data.prompts.target_length is None:

@@ -80,14 +80,20 @@ def test_a_smaller_gpu_gets_smaller_images_and_small_images_stay(true_size, capl
     assert plan.settings.max_pixels is None and "scaled" not in caplog.text
 
 
-@pytest.mark.parametrize(("size", "response"), [((4032, 3024), 1024), ((2048, 1664), 256)])
-def test_the_8b_fits_24_gb_with_the_sizes_that_the_planner_names(true_size, size, response):
+@pytest.mark.parametrize(
+    ("size", "response", "sizes_named"),
+    [
+        ((4032, 3024), 1024, r"--max-tokens-per-pack \d+ --max-pixels \d+$"),
+        ((2048, 1664), 256, r"--max-tokens-per-pack \d+$"),
+    ],
+)
+def test_the_8b_fits_24_gb_with_the_sizes_that_the_planner_names(true_size, size, response, sizes_named):
     flags = *true_size("Qwen3-VL-8B", size), "--gpu-memory-gb=24", f"--max-response-length={response}"
     with pytest.raises(UserError) as refusal:
         check_dry_run(planned(*flags))
     advice = re.search(r"It fits with (.*)\.", str(refusal.value))[1]
     print(advice)
-    assert re.search(r"--max-tokens-per-pack \d+ --max-pixels \d+", advice)
+    assert re.search(sizes_named, advice)
     check_dry_run(planned(*flags, *advice.split()))
 
 
