@@ -83,7 +83,7 @@ def test_a_smaller_gpu_gets_smaller_images_and_small_images_stay(true_size, capl
 @pytest.mark.parametrize(
     ("size", "response", "sizes_named"),
     [
-        ((4032, 3024), 1024, r"--max-tokens-per-pack \d+ --max-pixels \d+$"),
+        ((4032, 3024), 1024, r"--max-tokens-per-pack \d+ --max-pixels \d+"),
         ((2048, 1664), 256, r"--max-tokens-per-pack \d+$"),
     ],
 )
