@@ -194,8 +194,12 @@ def _train_plain(
 ) -> parity.Outcome:
     """Train on `case` with plain transformers, and return the losses, gradients and weights.
 
-    With `by_margin` the method is OPD-V, which weights each token by how much likelier the positive teacher
-    finds it than the negative. Without it the method is Vision-OPD, which weights all alike.
+    A teacher is distilled into the student on the case's stored responses.
+
+    Args:
+        by_margin: True is the method OPD-V, which weights each token by how much likelier the teacher finds
+            it on the image's crop than on the masked crop. False is Vision-OPD, which weights all alike.
+        teacher: The folder of a frozen teacher. With None the teacher is the student's moving average.
     """
     options: dict[str, Any] = parity.PLAIN_OPTIONS
     plain = PlainTrainer(

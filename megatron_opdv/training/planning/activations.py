@@ -217,16 +217,22 @@ class Activations:
         return elements
 
     def _logit_bytes(self, tokens: float) -> float:
-        """Return the bytes of the loss's chunk of float32 logits, and of the teacher's if it makes those."""
+        """Return the bytes of float32 logits that the loss holds at once on this rank, for a pack's tokens.
+
+        The loss works in chunks of at most CHUNK_LOGITS numbers, and always holds one chunk of the student's
+        logits. Of the teacher it needs only the logits at the student's top K tokens, and their normaliser.
+        Where that normaliser is not known yet, it must compute a whole chunk of the teacher's logits too.
+        """
         if not self._is_last_stage:
             return 0
         vocabulary_shard = self._family.text.vocab_size / self._ranks
         all_logits = min(tokens, self._response_tokens) * vocabulary_shard
         if self._family.decoder_settings.logit_cap:
-            all_logits *= 2  # the cap's derivative is stored beside each logit, within the same chunk size
+            all_logits *= 2  # soft-capping stores a derivative beside each logit, in the same chunk
         workload = self._workload
-        # The teacher's scoring pass gave the log-sum-exp of its logits. Mixing views or a temperature changes
-        # that, and the loss must then make a chunk of the teacher's logits too.
+        # The teacher's scoring pass gave the normaliser (log-sum-exp) for one input at temperature 1. It does
+        # not hold if the target mixes the teacher's outputs on several inputs (`distilled_views` above 1, as
+        # in BlinkOPD), or has another temperature. A method with no teacher has the default of 1.
         knows_teacher_lse = (
             workload.method.distilled_views == 1 and workload.settings.teacher_temperature == 1
         )
