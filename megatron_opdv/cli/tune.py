@@ -17,7 +17,15 @@ _M_MMAP_THRESHOLD = -3
 
 
 def main(argv: Sequence[str]) -> int:
-    """Tune a model on the source that `argv` starts with. Return 1 if the run stopped before its end."""
+    """Fine-tune a model on the user's data, and export it.
+
+    Args:
+        argv: SOURCE, which is a folder or file of images, annotations or data rows; then this command's
+            flags and any of the trainer's. The model is --hf-model, or else the recipe's.
+
+    Returns:
+        The exit status: 0 after a finished run or a dry run, and 1 if the run stopped before its end.
+    """
     args, trainer_argv = _parser().parse_known_args(argv)
     quiet_megatron()
     given = parse_flags(trainer_argv)

@@ -230,9 +230,9 @@ class Activations:
         if self._family.decoder_settings.logit_cap:
             all_logits *= 2  # soft-capping stores a derivative beside each logit, in the same chunk
         workload = self._workload
-        # The teacher's scoring pass gave the normaliser (log-sum-exp) for one input at temperature 1. It does
-        # not hold if the target mixes the teacher's outputs on several inputs (`distilled_views` above 1, as
-        # in BlinkOPD), or has another temperature. A method with no teacher has the default of 1.
+        # The teacher's scoring pass gave the normaliser (log-sum-exp) for one input at temperature 1. It is
+        # not valid if the target mixes the teacher's outputs on several inputs (`distilled_views` above 1),
+        # or has another temperature. With no teacher both are 1, so one chunk is counted.
         knows_teacher_lse = (
             workload.method.distilled_views == 1 and workload.settings.teacher_temperature == 1
         )
