@@ -49,7 +49,7 @@ def test_doctor_needs_nothing_but_torch():
 def test_all_checks_pass():
     table = run(["opdv", "doctor", "--full"]).stdout
     ranks = torch.cuda.device_count() or 2  # a CPU rehearses with two processes
-    comparisons = 12  # in one process
+    comparisons = 20  # in one process: nine families in two precisions, offloading, and a wider teacher
     if ranks >= 2:
         comparisons += 5
     if ranks >= 4:
