@@ -219,9 +219,10 @@ class Activations:
     def _logit_bytes(self, tokens: float) -> float:
         """Return the bytes of float32 logits that the loss holds at once on this rank, for a pack's tokens.
 
-        The loss works in chunks of at most CHUNK_LOGITS numbers, and always holds one chunk of the student's
-        logits. Of the teacher it needs only the logits at the student's top K tokens, and their normaliser.
-        Where that normaliser is not known yet, it must compute a whole chunk of the teacher's logits too.
+        The loss works in chunks of at most CHUNK_LOGITS["cuda"] numbers, and always holds one of the
+        student's. It compares student and teacher on the student's K likeliest tokens, and gets the teacher's
+        logits for those from the teacher's saved hidden states. To normalise them it needs the teacher's
+        log-sum-exp. Where that is not known yet, it must compute a whole chunk of the teacher's logits too.
         """
         if not self._is_last_stage:
             return 0
@@ -230,9 +231,9 @@ class Activations:
         if self._family.decoder_settings.logit_cap:
             all_logits *= 2  # soft-capping stores a derivative beside each logit, in the same chunk
         workload = self._workload
-        # The teacher's scoring pass gave the normaliser (log-sum-exp) for one input at temperature 1. It is
-        # not valid if the target mixes the teacher's outputs on several inputs (`distilled_views` above 1),
-        # or has another temperature. With no teacher both are 1, so one chunk is counted.
+        # The teacher's own forward pass gave the log-sum-exp for one image at temperature 1. That serves
+        # unless the method mixes its outputs on several images (`distilled_views` above 1) or sets another
+        # temperature. A method with no teacher does neither, and needs one chunk.
         knows_teacher_lse = (
             workload.method.distilled_views == 1 and workload.settings.teacher_temperature == 1
         )
