@@ -229,9 +229,14 @@ def require_known_flags(names: Iterable[str], known: Collection[str]) -> None:
     """Raise UserError, with the most similar known flag, if one of `names` is not `known`."""
     for name in names:
         if name not in known:
-            similar = difflib.get_close_matches(name, known, n=1)
-            advice = f"Did you mean {dashed(similar[0])}?" if similar else "See --help."
-            raise UserError(f"{dashed(name)} is not a flag. {advice}")
+            raise UserError(unknown_flag_message(dashed(name), map(dashed, known)))
+
+
+def unknown_flag_message(name: str, known: Iterable[str]) -> str:
+    """Say that `name` is not a flag, and suggest the most similar `known` one. All have their dashes."""
+    similar = difflib.get_close_matches(name, known, n=1)
+    advice = f"Did you mean {similar[0]}?" if similar else "See --help."
+    return f"{name} is not a flag. {advice}"
 
 
 def require_flags(given: Mapping[str, Any], required: Iterable[str]) -> None:

@@ -6,7 +6,6 @@ A "switch" is a flag that takes no value.
 from __future__ import annotations
 
 import argparse
-import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -21,6 +20,7 @@ from megatron_opdv.config.flags import (
     field_values,
     flags_of,
     given_in,
+    unknown_flag_message,
     without_unset,
 )
 from megatron_opdv.config.layout import Layout
@@ -139,9 +139,7 @@ def parse_flags(argv: Sequence[str]) -> dict[str, Any]:
     args, leftover = parser.parse_known_args(argv)
     mistakes, unknown_flags = sort_leftover_flags(leftover, _megatron_parser())
     for name in unknown_flags:
-        similar = difflib.get_close_matches(name, parser._option_string_actions, n=1)
-        advice = f"Did you mean {similar[0]}?" if similar else "See --help."
-        mistakes.append(f"{name} is not a flag. {advice}")
+        mistakes.append(unknown_flag_message(name, parser._option_string_actions))
     if mistakes:
         raise UserError("\n".join(mistakes))
     return given_in(args)

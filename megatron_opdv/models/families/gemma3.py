@@ -138,12 +138,7 @@ class Gemma3(gemma.Gemma):
                 "rope_scaling": {"rope_type": "linear", "factor": 8.0},
             },
             vision_config={
-                "hidden_size": size.vision_hidden,
-                "intermediate_size": size.vision_ffn,
-                "num_hidden_layers": size.vision_layers,
-                "num_attention_heads": size.vision_heads,
-                "image_size": size.tile,
-                "patch_size": size.patch,
+                **small_models.siglip_config(size),
                 "vision_use_head": False,
             },
             mm_tokens_per_image=image_tokens,

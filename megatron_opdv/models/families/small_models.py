@@ -109,6 +109,18 @@ def byte_tokenizer(end_token: str, special_tokens: list[str], **options: Any) ->
     )
 
 
+def siglip_config(size: Size) -> dict[str, Any]:
+    """Return the config fields of a SigLIP vision encoder of this size."""
+    return {
+        "hidden_size": size.vision_hidden,
+        "intermediate_size": size.vision_ffn,
+        "num_hidden_layers": size.vision_layers,
+        "num_attention_heads": size.vision_heads,
+        "image_size": size.tile,
+        "patch_size": size.patch,
+    }
+
+
 def text_config(size: Size) -> dict[str, Any]:
     """Return the fields that every Hugging Face text config has, for a model of this size."""
     return {
