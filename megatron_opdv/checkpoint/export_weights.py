@@ -49,7 +49,7 @@ def write_weights(folder: Path, checkpoint: Checkpoint, kind: str, dtype: torch.
     for file, names in groupby(weight_map, key=lambda name: weight_map[name]):
         path = folder / Path(file).name
         tensors = reader.read_file(path.name, list(names))
-        save_file(tensors, path, metadata=metadata)
+        save_reproducibly(tensors, path, metadata)
         shutil.copymode(folder / "config.json", path)  # safetensors makes it private
         total_bytes += sum(tensor.nbytes for tensor in tensors.values())
         del tensors  # before the next file's are read
@@ -57,6 +57,23 @@ def write_weights(folder: Path, checkpoint: Checkpoint, kind: str, dtype: torch.
     if set(weight_map.values()) != {"model.safetensors"}:
         index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def save_reproducibly(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
+    """Write a safetensors file whose bytes depend only on its content, so that checksums can be compared.
+
+    The library writes the keys of `metadata` in a random order. The header is written again with them sorted.
+    """
+    save_file(tensors, path, metadata=metadata)
+    with path.open("r+b") as file:
+        header_bytes = int.from_bytes(file.read(8), "little")
+        header_start = file.tell()
+        header = json.loads(file.read(header_bytes))
+        header["__metadata__"] = dict(sorted(metadata.items()))
+        text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+        assert len(text) <= header_bytes  # the same entries, without the padding
+        file.seek(header_start)
+        file.write(text.ljust(header_bytes))
 
 
 def read_adapters(checkpoint: Checkpoint, kind: str) -> dict[str, Tensor]:
