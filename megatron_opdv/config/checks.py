@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from megatron_opdv.config.flags import dashed, flags_of, refuse_ineffective_flags
+from megatron_opdv.config.json_template import parse_template
 from megatron_opdv.config.quantisation import check_four_bit_flags
 from megatron_opdv.config.registry import CHOICES
 from megatron_opdv.config.topics import RolloutSettings, split_shares
@@ -35,6 +36,8 @@ def check_combination(settings: Settings) -> None:
     refuse_ineffective_flags(settings, given)
     refuse_ineffective_flags(settings.layout, given)
 
+    if "json_template" in CHOICES["method"][settings.method].uses:
+        parse_template(settings.json_template)
     _check_learning_rate(settings)
     if settings.load_in_4bit:
         check_four_bit_flags(given.keys() & _SERVER_FLAGS)

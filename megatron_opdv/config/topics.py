@@ -102,7 +102,9 @@ class MethodSettings:
     """The model, the training method, and the teacher with its views."""
 
     hf_model: str = flag(help="a Hugging Face hub name or folder")
-    method: str = flag("opd-v", "opd-v, blink-opd, vision-opd, seq-kd, opsd, va-opd, grpo or sft", fixed=True)
+    method: str = flag(
+        "opd-v", "opd-v, blink-opd, vision-opd, seq-kd, json-kd, opsd, va-opd, grpo or sft", fixed=True
+    )
     student_view: str = flag(
         "original", "degrade needs no box: it worsens the image", choices=("original", "degrade"), fixed=True
     )
@@ -134,6 +136,9 @@ class MethodSettings:
         maximum=100,
         fixed=True,
         requires=[_CONTRAST],
+    )
+    json_template: str = flag(
+        "", "an example of the object that json-kd's teacher fills in", metavar="JSON", fixed=True
     )
     teacher_hf_model: str = flag("", "a frozen teacher with the student's vocabulary", metavar="MODEL")
     teacher_ema_rate: float = flag(

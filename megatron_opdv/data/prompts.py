@@ -337,10 +337,14 @@ class PromptBuilder:
                     f"its answer holds the model's special token {token.content}. Remove or reword it."
                 )
 
+    @property
+    def thinks(self) -> bool:
+        """Whether the model thinks before it answers, always or by --enable-thinking."""
+        return bool(self._response_opening) or self._chat.enable_thinking
+
     def thinking_notice(self, max_response_length: int) -> str | None:
         """Return advice if the model thinks before it answers, and this limit leaves that little room."""
-        thinks = self._response_opening or self._chat.enable_thinking
-        if not thinks or max_response_length >= _THINKING_TOKENS:
+        if not self.thinks or max_response_length >= _THINKING_TOKENS:
             return None
         other_fix = "remove --enable-thinking" if self._chat.enable_thinking else "use its Instruct model"
         return (

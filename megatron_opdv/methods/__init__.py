@@ -2,7 +2,17 @@
 
 from megatron_opdv.data.types import Row, View
 from megatron_opdv.data.views import Sample, register_negative_view, register_positive_view
-from megatron_opdv.methods import blink_opd, grpo, opd_v, opsd, seq_kd, sft, va_opd, vision_opd  # noqa: F401  (they register)
+from megatron_opdv.methods import (  # noqa: F401  (they register)
+    blink_opd,
+    grpo,
+    json_kd,
+    opd_v,
+    opsd,
+    seq_kd,
+    sft,
+    va_opd,
+    vision_opd,
+)
 from megatron_opdv.methods.base import Head, Method, Scores, register_method, register_reward
 from megatron_opdv.methods.opd_v import OpdV
 

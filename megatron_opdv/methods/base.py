@@ -77,6 +77,7 @@ class Method(ABC):
         has_teacher: Whether a teacher is built.
         samples: Whether responses are generated. If False, the row's answer is the response.
         teacher_responds: Whether the one response is the teacher's, decoded greedily on its first view.
+        teacher_scores: Whether the teacher scores the responses. If False, it only writes them.
         distilled_views: How many of the teacher's views, from the first, make up the distilled target.
         needs_answer: Whether every row must have an answer.
         defaults: Its own defaults of flags, by name.
@@ -88,6 +89,7 @@ class Method(ABC):
     has_teacher: ClassVar[bool] = True
     samples: ClassVar[bool] = True
     teacher_responds: ClassVar[bool] = False
+    teacher_scores: ClassVar[bool] = True
     distilled_views: ClassVar[int] = 1
     needs_answer: ClassVar[bool] = False
     defaults: ClassVar[dict[str, Any]] = {}

@@ -95,7 +95,7 @@ class Outcome:
                 raise
             self._failure = self._failure or error
 
-    def refuse_drift(self, step: int, gap: float | None) -> None:
+    def refuse_drift(self, step: int, gap: float) -> None:
         """End the run, as the sampler's log-probabilities are `gap` from the student's, above the limit.
 
         Raises:

@@ -39,6 +39,13 @@ def is_bare_value(response: str, answer: str) -> bool:
     return response.strip().startswith(("{", "[")) and grade_structured(response, answer) is True
 
 
+def keys_of(response: str) -> set[str] | None:
+    """Return the keys of the one JSON object in a response, or None if it holds no such object."""
+    match = _BRACKETED_VALUE.fullmatch(verbatim_answer(response))
+    value = _parse(match["value"], allow_python=False) if match else None
+    return set(value) if isinstance(value, dict) else None
+
+
 def grade_structured(response: str, answer: str) -> bool | None:
     """Compare the one value in a response with a structured answer.
 

@@ -102,8 +102,7 @@ class AccuracyChecks:
         if self._lacks_validation(step):
             self._validate(step)
         if self._answerer and self._lacks_probe():
-            answer = self._answerer.training_rows
-            records = probe.first_probe(self._data, self._method, answer, self._probe_rows)
+            records = probe.first_probe(self._data, self._method, self._answerer, self._probe_rows)
             self._probe_references = _references_of(records)
             self._write_probe(step, records)
 

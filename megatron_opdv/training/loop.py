@@ -38,6 +38,7 @@ from megatron_opdv.training.planning.plan import Plan, plan_run
 from megatron_opdv.training.planning.summary import describe
 from megatron_opdv.training.recording import Recording, open_run_folder
 from megatron_opdv.training.rollout_setup import (
+    as_teacher_answers,
     connect_servers,
     embed_engine,
     embed_teacher_engine,
@@ -144,7 +145,8 @@ class Trainer:
         """
         self.meter.restart()
         batch = self.rollouts.generate(step)
-        targets = make_targets(self.plan.method, self.teacher, batch)
+        scorer = self.teacher if self.plan.method.teacher_scores else NoTeacher(self.world.dims.last_stage)
+        targets = make_targets(self.plan.method, scorer, batch)
         stats = self.student.train_step(batch, targets)
         self.teacher.follow()
         self.rollouts.update_weights(self.student)
@@ -154,6 +156,7 @@ class Trainer:
         # The sampler's log-probabilities differ too much from the student's. The run stops only after the
         # rollouts are recorded, as they may show why.
         if stats.drifted:
+            assert stats.gap is not None
             self.outcome.refuse_drift(step, stats.gap)
         self.outcome.count_step(step, stats.updated, empty=not batch.responses)
         if not self.outcome.failed:
@@ -304,7 +307,10 @@ class Trainer:
     def _make_checks(self, engine: TrainingEngine | None) -> AccuracyChecks:
         """Build what scores the student during the run. It needs `engine` to draw the answers."""
         plan = self.plan
-        answerer = Answerer(self.settings, plan.data, self.loader, engine, self.world) if engine else None
+        answerer = None
+        if engine:
+            reference_engine = as_teacher_answers(plan, engine)
+            answerer = Answerer(self.settings, plan.data, self.loader, engine, reference_engine, self.world)
         return AccuracyChecks(
             self.settings,
             plan.data,

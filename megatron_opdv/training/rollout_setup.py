@@ -7,8 +7,10 @@ on the trainer's GPUs. A group is one prompt with its responses.
 import math
 from contextlib import ExitStack, closing
 
+from megatron_opdv.config.json_template import parse_template
 from megatron_opdv.distributed.world import World
 from megatron_opdv.rollout.protocol import Engine
+from megatron_opdv.rollout.template_filler import TemplateFiller
 from megatron_opdv.rollout.vllm.launch import MAX_SEQUENCES
 from megatron_opdv.training.batches.colocation import start_servers
 from megatron_opdv.training.batches.engine import TrainingEngine
@@ -92,7 +94,7 @@ def embed_teacher_engine(plan: Plan, teacher: Teacher, cache_bytes: float) -> En
         return None
     assert isinstance(teacher, EmaTeacher | FrozenTeacher)
     shape = workload.frozen_teacher or workload.student
-    return ReplicaEngine(
+    engine = ReplicaEngine(
         teacher.model,
         teacher.vision,
         plan.teacher.source if plan.teacher else plan.source,
@@ -102,6 +104,15 @@ def embed_teacher_engine(plan: Plan, teacher: Teacher, cache_bytes: float) -> En
         keeps_features=bool(plan.teacher) or not plan.trainable.encoder,
         decoding=teacher.decoding,
     )
+    return as_teacher_answers(plan, engine)
+
+
+def as_teacher_answers(plan: Plan, engine: Engine) -> Engine:
+    """Return an engine that answers as the run's teacher does: `engine`, filling in any --json-template."""
+    if not plan.settings.json_template:
+        return engine
+    template = parse_template(plan.settings.json_template)
+    return TemplateFiller(engine, template, plan.data.prompts, plan.source.end_ids)
 
 
 def max_sequences(workload: Workload, free_bytes: float) -> int:

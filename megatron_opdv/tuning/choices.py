@@ -13,17 +13,21 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from megatron_opdv.config.flags import dashed
+from megatron_opdv.config.json_template import Template, blank_answer, parse_template
 from megatron_opdv.config.parser import merge_flags
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.gpu import has_gpu
 from megatron_opdv.methods.base import METHODS
+from megatron_opdv.methods.json_kd import JsonKd
+from megatron_opdv.methods.seq_kd import SeqKd
 from megatron_opdv.migrations.run_folder import read_run_config
 from megatron_opdv.models.hub import find_model
 from megatron_opdv.storage import TUNING, Record
 from megatron_opdv.training.planning.data import TrainingData, open_data
-from megatron_opdv.tuning.lengths import limit_for_answers, limit_for_replies
+from megatron_opdv.tuning.json_answers import find_template, keeps_to
+from megatron_opdv.tuning.lengths import limit_for_answers, limit_for_replies, limit_for_template
 from megatron_opdv.tuning.machine import flags_that_fit
-from megatron_opdv.tuning.recipe import Flags, steps_for
+from megatron_opdv.tuning.recipe import JSON_METHOD, Flags, steps_for
 from megatron_opdv.tuning.teachers import Choice, NothingToTeach, candidate_views, choose_teacher
 from megatron_opdv.tuning.trial import Trial
 
@@ -33,6 +37,8 @@ FILE = "tune.json"
 
 # With one of these, the model that a trial would load is not the teacher, or may not fit the GPU.
 _FLAGS_WITHOUT_TRIAL = ("teacher_hf_model", "load", "lora_init", "replay_rollouts", "load_in_4bit", "dry_run")
+# With one of these, the user has chosen a method, or a part of the recipe's that json-kd does not have.
+_FLAGS_AGAINST_TEMPLATE = {"method", "replay_rollouts"} | (SeqKd.uses - JsonKd.uses)
 
 
 @dataclass(frozen=True)
@@ -89,8 +95,8 @@ def choices_of_begun_run(run: Path, recipe: Flags, given: Flags) -> Choices:
 def choose(recipe: Flags, given: Flags) -> Choices:
     """Fit the recipe to the rows and the machine, and choose the teacher. An earlier, equal call is reused.
 
-    It chooses, in order, the number of steps, the response length, the teacher's view, and the flags that fit
-    the GPU's memory. The caller stores the result.
+    It chooses, in order, the number of steps, any JSON template, the response length, the teacher's view, and
+    the flags that fit the GPU's memory. The caller stores the result.
 
     Args:
         recipe: The flags to start from.
@@ -118,8 +124,13 @@ def choose(recipe: Flags, given: Flags) -> Choices:
         )
     with closing(Trial(settings, model, data)) as trial:
         has_trial = bool(trial.rows) and not any(flags.get(name) for name in _FLAGS_WITHOUT_TRIAL)
+        template = _template_to_fill(trial, settings, data, given, has_trial)
         limit = settings.max_response_length
-        if "max_response_length" not in given:
+        if template:
+            chosen |= {"method": JSON_METHOD, "json_template": blank_answer(template)}
+            chosen["max_response_length"] = limit_for_template(template, trial.rows, data.prompts)
+            has_trial = False  # the teacher's own responses say nothing of how it fills in a template
+        elif "max_response_length" not in given:
             limit = _response_limit(trial, settings, data, has_trial)
             chosen["max_response_length"] = limit
         teachers: list[Record] = []
@@ -131,6 +142,25 @@ def choose(recipe: Flags, given: Flags) -> Choices:
 
     _log_changes(flags, chosen, given)
     return Choices(merge_flags(recipe, chosen), teachers, request)
+
+
+def _template_to_fill(
+    trial: Trial, settings: Settings, data: TrainingData, given: Flags, has_trial: bool
+) -> Template | None:
+    """Return the JSON template that the teacher must fill in, or None if its own responses will do.
+
+    That is the user's; or that of the rows, if the starting model does not keep to its keys. With no trial,
+    it is assumed not to.
+    """
+    if settings.json_template:
+        return parse_template(settings.json_template)
+    if given.keys() & _FLAGS_AGAINST_TEMPLATE or data.prompts.thinks or not trial.rows:
+        return None
+    template = find_template(trial.rows, data)
+    if template is None or not has_trial:
+        return template
+    limit = given.get("max_response_length") or limit_for_template(template, trial.rows, data.prompts)
+    return None if keeps_to(template, trial.rows, limit, trial.ask_student) else template
 
 
 def _choose_teacher(trial: Trial, data: TrainingData, limit: int) -> Choice:

@@ -7,6 +7,7 @@ import logging
 import math
 from collections.abc import Sequence
 
+from megatron_opdv.config.json_template import Template, blank_answer
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import Row
 from megatron_opdv.tuning.trial import Ask
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 _SHARE_TOO_LONG = 0.1  # of the rows' answers; a few long ones do not slow every step
 _GENEROUS_LIMIT = 512  # tokens
 _ROWS_MEASURED = 8
+_TOKENS_PER_VALUE = 12  # of a JSON field, on average
 _HEADROOM = 1.5
 _LENGTH_STEP = 16
 
@@ -27,6 +29,12 @@ def limit_for_answers(rows: Sequence[Row], prompts: PromptBuilder, limit: int) -
     if len(too_long) <= _SHARE_TOO_LONG * len(lengths):
         return limit
     return _with_headroom(max(too_long))
+
+
+def limit_for_template(template: Template, rows: Sequence[Row], prompts: PromptBuilder) -> int:
+    """Return a limit on a response's tokens that holds the filled-in template, and most rows' answers."""
+    length = len(prompts.encode(blank_answer(template))) + _TOKENS_PER_VALUE * len(template)
+    return limit_for_answers(rows, prompts, _with_headroom(length))
 
 
 def limit_for_replies(rows: Sequence[Row], limit: int, ask_student: Ask) -> int:

@@ -19,9 +19,11 @@ type Flags = dict[str, Any]  # the trainer's, by name with underscores
 
 RECIPE_FILE = Path(__file__).with_name("recipe.yaml")
 ADAPTER_RANK = 16
+JSON_METHOD = "json-kd"
 
 _OTHER_METHODS_FILE = Path(__file__).parents[1] / "bench" / "methods.yaml"
 _OTHER_METHODS_ROLLOUTS = 4
+_JSON_RESPONSE_LENGTH = 1024  # lets a long template pass the checks, before the length is chosen
 _ADAPTER_LR = 5e-4
 _LARGE_MODEL = 10**9  # parameters. The recipe's rates would be far too high for all the weights of one.
 _LARGE_MODEL_ADAPTER_LR = 1e-4
@@ -63,22 +65,23 @@ def steps_for(rows: int, steps: int, batch_size: int, on_gpu: bool) -> int:
 
 
 def _recipe_for_method(given: Flags) -> Flags:
-    """Return the flags of recipe.yaml, if the user's --method is the recipe's or is not given.
+    """Return the flags of recipe.yaml, for the methods under which the teacher writes the response.
 
-    Any other method gets those of bench/methods.yaml, with which `opdv bench methods` compares methods. The
-    user's plug-ins are loaded first, as one may define it. Raises UserError if it is unknown.
+    The default is the recipe's own method, or json-kd if there is a --json-template. Any other method gets
+    the flags of bench/methods.yaml, with which `opdv bench methods` compares methods. The user's plug-ins are
+    loaded first, as one may define it. Raises UserError if it is unknown.
     """
     recipe = read_config_file(RECIPE_FILE)
-    name = given.get("method", recipe["method"])
-    if name == recipe["method"]:
-        return recipe
-
+    name = given.get("method", JSON_METHOD if "json_template" in given else recipe["method"])
     load_choices([Path(path).expanduser() for path in given.get("plugin", ())])
     require_known_choices({"method": name})
     method = CHOICES["method"][name]
-    recipe = read_config_file(_OTHER_METHODS_FILE)
-    if method.samples and not method.teacher_responds:
-        recipe["rollouts_per_prompt"] = _OTHER_METHODS_ROLLOUTS
+    if not method.teacher_responds:
+        recipe = read_config_file(_OTHER_METHODS_FILE)
+        if method.samples:
+            recipe["rollouts_per_prompt"] = _OTHER_METHODS_ROLLOUTS
+    if name == JSON_METHOD:
+        recipe["max_response_length"] = _JSON_RESPONSE_LENGTH
     return merge_flags(recipe, {"method": name})
 
 

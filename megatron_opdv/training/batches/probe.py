@@ -21,7 +21,7 @@ from megatron_opdv.rollout.protocol import Response
 from megatron_opdv.scoring.answers import same_answer, solves
 from megatron_opdv.scoring.text import normalize
 from megatron_opdv.storage import Record
-from megatron_opdv.training.batches.validation import ViewOf
+from megatron_opdv.training.batches.validation import Answerer, ViewOf
 from megatron_opdv.training.planning.data import TrainingData
 
 PROBE_ROWS = 32
@@ -62,7 +62,9 @@ def probe_rows(data: TrainingData, train_iters: int) -> list[int]:
     return sorted(distinct[:PROBE_ROWS])
 
 
-def first_probe(data: TrainingData, method: Method, answer: Answer, indices: Sequence[int]) -> list[Record]:
+def first_probe(
+    data: TrainingData, method: Method, answerer: Answerer, indices: Sequence[int]
+) -> list[Record]:
     """Have the starting model answer the training rows at `indices`, and return a scored record for each.
 
     A row with no answer first gets a `reference` to compare later responses with: what this model says
@@ -70,12 +72,12 @@ def first_probe(data: TrainingData, method: Method, answer: Answer, indices: Seq
     """
     rows = data.schedule.checked.rows
     unanswered = [index for index in indices if not rows[index].answers]
-    responses = answer(unanswered, partial(_teacher_view, data, method))
+    responses = answerer.training_references(unanswered, partial(_teacher_view, data, method))
     references: dict[int, str | None] = dict.fromkeys(indices)
     for index, response in responses.items():
         if not response.truncated:
             references[index] = data.prompts.decode(response.token_ids)
-    return probe(data, answer, references)
+    return probe(data, answerer.training_rows, references)
 
 
 def probe(data: TrainingData, answer: Answer, references: dict[int, str | None]) -> list[Record]:

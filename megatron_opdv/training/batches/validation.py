@@ -45,15 +45,27 @@ class Answers(NamedTuple):
 
 
 class Answerer:
-    """Answers rows greedily, divided among replicas. Every rank makes every call, with the same result."""
+    """Answers rows greedily, divided among replicas. Every rank makes every call, with the same result.
+
+    Args:
+        engine: Draws the student's responses.
+        reference_engine: Draws the references, with the same weights. It differs under --json-template.
+    """
 
     def __init__(
-        self, settings: Settings, data: TrainingData, loader: Loader, engine: Engine, world: World
+        self,
+        settings: Settings,
+        data: TrainingData,
+        loader: Loader,
+        engine: Engine,
+        reference_engine: Engine,
+        world: World,
     ) -> None:
         self._settings = settings
         self._data = data
         self._loader = loader
         self._engine = engine
+        self._reference_engine = reference_engine
         self._world = world
 
     def held_out_references(self) -> dict[int, str]:
@@ -80,6 +92,7 @@ class Answerer:
             else "",
         )
         answers = self._answer(
+            self._reference_engine,
             held_out.rows,
             unanswered,
             partial(_sharpest_view, self._settings.positive_view),
@@ -104,6 +117,7 @@ class Answerer:
         held_out = self._data.held_out
         assert held_out
         answers = self._answer(
+            self._engine,
             held_out.rows,
             sorted(held_out.lengths),
             original_view,
@@ -128,12 +142,21 @@ class Answerer:
 
         A bad row is left out. The step that trains on it will report it.
         """
+        return self._probe(self._engine, indices, view_of)
+
+    def training_references(self, indices: Sequence[int], view_of: ViewOf) -> dict[int, Response]:
+        """Like `training_rows`, for the references that later responses are compared with."""
+        return self._probe(self._reference_engine, indices, view_of)
+
+    def _probe(self, engine: Engine, indices: Sequence[int], view_of: ViewOf) -> dict[int, Response]:
+        """Return `engine`'s greedy response to `view_of` each of these training rows that is not bad."""
         rows = self._data.schedule.checked.rows
-        answers = self._answer(rows, indices, view_of, activity="probing", stops_at_bad_row=False)
+        answers = self._answer(engine, rows, indices, view_of, activity="probing", stops_at_bad_row=False)
         return answers.responses
 
     def _answer(
         self,
+        engine: Engine,
         rows: RowSource,
         indices: Sequence[int],
         view_of: ViewOf,
@@ -163,7 +186,7 @@ class Answerer:
             batch = indices[start : start + batch_size]
             local_indices = batch[replicas.rank() :: replicas.size()]
             requests = self._load_requests(load_row, local_indices, faults)
-            rollouts = self._engine.generate(requests, greedy)
+            rollouts = engine.generate(requests, greedy)
             for request, (response,) in zip(requests, rollouts, strict=True):
                 responses[request.row] = response
 
