@@ -11,6 +11,7 @@ from PIL import Image
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 FAMILIES = ("smolvlm", "qwen3_vl", "qwen3_5")
+FURTHER_FAMILIES = ("qwen2_5_vl", "gemma3", "gemma4", "gemma4_unified")  # only chosen tests run on these
 EXPERT_FAMILIES = ("qwen3_vl_moe", "qwen3_5_moe")
 
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import cache
 from pathlib import Path
 from unittest import mock
 
@@ -36,6 +37,32 @@ def train_each(processes, commands, folder):
     (folder / "commands.json").write_text(json.dumps(as_text))
     Forked(folder, ranks=processes, script=ROOT / "tests/training/worker.py").ends()
     return json.loads((folder / "errors.json").read_text())
+
+
+def batched_runs(request, command_of):
+    """For a module's fixture: return a function from a run to its folder, which trains it on first use.
+
+    Starting processes is slow, so one launch trains all runs with as many `processes`. The runs are the
+    `run` parameters of the module's selected tests that use this fixture.
+
+    Args:
+        request: The fixture's.
+        command_of: From a run and its folder, to its command for `train_each`.
+    """
+    tmp_path_factory = request.getfixturevalue("tmp_path_factory")
+    items = [item for item in request.session.items if item.module is request.module]
+    selected = [item.callspec.params["run"] for item in items if request.fixturename in item.fixturenames]
+
+    @cache
+    def launch(processes):
+        root = tmp_path_factory.mktemp(f"x{processes}")
+        runs = dict.fromkeys(run for run in selected if run.processes == processes)
+        folders = {run: root / str(index) for index, run in enumerate(runs)}
+        commands = [command_of(run, folder) for run, folder in folders.items()]
+        assert train_each(processes, commands, root) == [None] * len(commands)
+        return folders
+
+    return lambda run: launch(run.processes)[run]
 
 
 def lines(path):

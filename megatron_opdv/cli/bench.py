@@ -5,6 +5,7 @@ import importlib
 import logging
 from collections.abc import Sequence
 
+from megatron_opdv.cli.allocator import keep_freed_memory
 from megatron_opdv.quiet import quiet_megatron
 
 # The "embedded sampler" is the in-process generation engine. Its "floor" is the time that reading the bytes
@@ -29,6 +30,7 @@ def main(argv: Sequence[str]) -> int | None:
     parser.add_argument("benchmark", choices=BENCHMARKS)
     name = parser.parse_args(argv[:1]).benchmark
     quiet_megatron()
+    keep_freed_memory()  # as in training, and for the baselines too
     logging.getLogger("megatron_opdv").setLevel(logging.ERROR)
     module = importlib.import_module(f"megatron_opdv.bench.{name}")
     return module.main(argv[1:])

@@ -1,19 +1,14 @@
 """`opdv tune`."""
 
 import argparse
-import ctypes
 from collections.abc import Sequence
-from contextlib import suppress
 
 from megatron_opdv.api.tuning import run_tuning
+from megatron_opdv.cli.allocator import keep_freed_memory
 from megatron_opdv.config.flags import add_flags, build_options, flags_of
 from megatron_opdv.config.parser import parse_flags
 from megatron_opdv.quiet import quiet_megatron
 from megatron_opdv.tuning.options import TuneOptions
-
-# The parameters of glibc's `mallopt`.
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
 
 
 def main(argv: Sequence[str]) -> int:
@@ -33,7 +28,7 @@ def main(argv: Sequence[str]) -> int:
         args.output = given.pop("save")
     options = build_options(TuneOptions, vars(args))
 
-    _keep_freed_memory()
+    keep_freed_memory()
     result = run_tuning(options, given)
     return 0 if result.finished or given.get("dry_run") else 1
 
@@ -51,14 +46,3 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("source", metavar="SOURCE", help=flags.pop("source").help)
     add_flags(parser, flags.values())
     return parser
-
-
-def _keep_freed_memory() -> None:
-    """Stop glibc from handing each large tensor back to the kernel, which costs a CPU a tenth of its time.
-
-    Blocks of under 32 MiB then come from the heap and not from `mmap`, and the heap keeps up to 1 GiB free.
-    """
-    with suppress(AttributeError):  # another C library
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 2**25)
-        mallopt(_M_TRIM_THRESHOLD, 2**30)

@@ -26,7 +26,7 @@ from megatron_opdv.storage import TUNING, Record
 from megatron_opdv.training.planning.data import TrainingData, open_data
 from megatron_opdv.tuning.json_answers import find_template, keeps_to
 from megatron_opdv.tuning.lengths import limit_for_answers, limit_for_replies, limit_for_template
-from megatron_opdv.tuning.machine import flags_that_fit
+from megatron_opdv.tuning.machine import flags_that_fit, weights_fit
 from megatron_opdv.tuning.recipe import JSON_METHOD, Flags, steps_for
 from megatron_opdv.tuning.teachers import Choice, NothingToTeach, candidate_views, choose_teacher
 from megatron_opdv.tuning.trial import Trial
@@ -124,6 +124,7 @@ def choose(recipe: Flags, given: Flags) -> Choices:
         )
     with closing(Trial(settings, model, data)) as trial:
         has_trial = bool(trial.rows) and not any(flags.get(name) for name in _FLAGS_WITHOUT_TRIAL)
+        has_trial = has_trial and weights_fit(settings, model)  # or the run will need 4 bits
         template = _template_to_fill(trial, settings, data, given, has_trial)
         limit = settings.max_response_length
         if template:

@@ -1,45 +1,80 @@
 """Finds, with the planner's estimate, the flags under which a tuning fits its GPU."""
 
+import logging
+from contextlib import suppress
+from dataclasses import replace
+
 import torch
 
 from megatron_opdv.config.parser import merge_flags
 from megatron_opdv.config.settings import Settings
+from megatron_opdv.errors import UserError
 from megatron_opdv.gpu import has_gpu
+from megatron_opdv.models.families.registry import family_of
 from megatron_opdv.models.hub import HfModel
+from megatron_opdv.models.precision import element_bytes
 from megatron_opdv.training.planning.advice import fits
 from megatron_opdv.training.planning.budget import free_memory_by_stage
-from megatron_opdv.training.planning.footprint import GIB
+from megatron_opdv.training.planning.footprint import GIB, parameter_count, planned_free_memory
 from megatron_opdv.training.planning.plan import plan_dry_run
 from megatron_opdv.tuning.recipe import Flags, adapter_flags
 
+log = logging.getLogger(__name__)
+
 _SMALL_PACK = 2048  # tokens
+
+
+def weights_fit(settings: Settings, model: HfModel) -> bool:
+    """Return whether the model's unquantised weights alone fit the GPU, or one of --gpu-memory-gb."""
+    memory_gb = _memory_gb(settings.gpu_memory_gb)
+    free = planned_free_memory(replace(settings, gpu_memory_gb=memory_gb))
+    if free is None:
+        return True
+    return element_bytes(settings.layout) * parameter_count(family_of(model.config)) <= free
 
 
 def flags_that_fit(flags: Flags, given: Flags, model: HfModel) -> Flags:
     """Return the further flags with which the run fits the GPU, or one of --gpu-memory-gb.
 
-    It adds `_savings` one after another until the estimate fits. If it never does, all are returned, and the
-    trainer says what else would help. A CPU needs none.
+    It adds `_savings` one after another until the estimate fits. If it never does, all are returned, with
+    --load-in-4bit if that makes it fit. Otherwise the trainer says what else would help. A CPU needs none.
 
     Args:
         flags: All the run's flags so far.
         given: Those of them that are the user's, and stay as they are.
     """
-    memory_gb = flags.get("gpu_memory_gb")
+    memory_gb = _memory_gb(flags.get("gpu_memory_gb"))
     if memory_gb is None:
-        if not has_gpu():
-            return {}
-        free_bytes, _ = torch.cuda.mem_get_info()
-        memory_gb = free_bytes / GIB
+        return {}
+
+    def fits_with(more: Flags) -> bool:
+        settings = Settings(**merge_flags(flags, more, given, {"gpu_memory_gb": memory_gb}))
+        return fits(plan_dry_run(settings).workload, free_memory_by_stage(settings, None))
 
     added: Flags = {}
     for saving in [{}, *_savings(flags, model)]:
         added |= saving
-        settings = Settings(**merge_flags(flags, added, given, {"gpu_memory_gb": memory_gb}))
-        workload = plan_dry_run(settings).workload
-        if fits(workload, free_memory_by_stage(settings, None)):
-            break
+        if fits_with(added):
+            return added
+
+    in_four_bits = added | {"load_in_4bit": True}
+    with suppress(UserError):  # the run takes no 4 bits: it has servers, or the model has experts
+        if fits_with(in_four_bits):
+            log.warning(
+                "Only in 4 bits does the run fit the GPU's %.1f GiB. They change the model's answers a "
+                "little, and the export has the unquantised weights.",
+                memory_gb,
+            )
+            return in_four_bits
     return added
+
+
+def _memory_gb(flag_value: float | None) -> float | None:
+    """Return the GiB to plan for: --gpu-memory-gb, or else what the GPU has free. A CPU has no limit."""
+    if flag_value is not None or not has_gpu():
+        return flag_value
+    free_bytes, _ = torch.cuda.mem_get_info()
+    return free_bytes / GIB
 
 
 def _savings(flags: Flags, model: HfModel) -> list[Flags]:

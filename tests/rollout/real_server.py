@@ -1,6 +1,7 @@
 """Real vLLM on the CPU, started by `opdv serve`, and models of shapes that its kernels take."""
 
 import contextlib
+import json
 import os
 import signal
 import socket
@@ -13,6 +14,7 @@ import httpx
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
 from megatron_opdv.verify.random_models import Size, write_random_model
 
@@ -33,11 +35,45 @@ def write_model(folder, family, tied):
     if family.startswith("qwen3_5"):
         size = Size(hidden=64, ffn=128, head_dim=64, vision_hidden=64, recurrent_head_dim=128, **EXPERTS)
         return write_random_model(folder, family, tied=tied, size=size, dtype=torch.bfloat16)
+    if family.startswith("gemma"):
+        return write_causal_gemma(folder, family, tied)
     size = Size(hidden=128, ffn=128, head_dim=32, layers=2, vision_hidden=64, **EXPERTS)
     write_random_model(folder, family, tied=tied, size=size)
     if family == "qwen3_vl_moe":
         transpose_experts(folder / "model.safetensors")
     return folder
+
+
+def write_causal_gemma(folder, family, tied):
+    """Write a Gemma in which no token sees a later one, as vLLM's CPU backend computes no other.
+
+    Gemma 3's images are a single token for that, and Gemma 4's are causal, as in E2B and E4B.
+    """
+    pooling = 8 if family == "gemma3" else 2
+    size = Size(hidden=128, ffn=128, head_dim=32, vision_hidden=64, vision_layers=1, pooling=pooling)
+    write_random_model(folder, family, tied=tied, size=size)
+    if family == "gemma3":
+        publish_gemma3(folder)
+        return folder
+    path = folder / "config.json"
+    config = json.loads(path.read_text())
+    # vLLM takes the padding token, whose per-layer embedding an image gets, to be the real model's.
+    config["text_config"] |= {"use_bidirectional_attention": None, "pad_token_id": 0}
+    path.write_text(json.dumps(config))
+    return folder
+
+
+def publish_gemma3(folder):
+    """Give a random Gemma 3 what vLLM expects of the published one: its names, tokens and template."""
+    tensors = {}
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        tensors[name.replace("vision_tower.", "vision_tower.vision_model.")] = tensor.clone()
+    save_file(tensors, folder / "model.safetensors")
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["\n", "\n\n", "\n\n\n", "\n\n\n\n"])
+    # Without the trim, vLLM would not find an image that a line break follows.
+    tokenizer.chat_template = tokenizer.chat_template.replace("item.text", "item.text | trim")
+    tokenizer.save_pretrained(folder)
 
 
 def transpose_experts(path):

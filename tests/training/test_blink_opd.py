@@ -18,7 +18,7 @@ from megatron_opdv.verify.cases import random_responses
 from megatron_opdv.verify.plain import PlainTrainer
 from tests.conftest import FAMILIES
 from tests.peft_names import LoraConfig, get_peft_model
-from tests.processes import Forked, lines, train_each
+from tests.processes import Forked, batched_runs, lines, train_each
 from tests.rollout.conftest import fake_server  # noqa: F401
 from tests.run.test_resume import assert_same_run
 from tests.training.batches.test_sampling import COUNTER
@@ -109,7 +109,7 @@ SLOW = [
     Run(2, "qwen3_vl", CP),
     Run(2, "qwen3_vl", f"{OVERLAP} --micro-batch-size=1"),
     Run(2, "qwen3_vl_moe", EP),
-    Run(1, "gemma3"),
+    *(Run(1, family) for family in ("qwen2_5_vl", "gemma3", "gemma4_unified")),
     # Its logits are capped, so the views' states cannot be mixed.
     Run(1, "gemma4", variant="gains"),
     Run(2, "gemma4", f"{TP} {SP}"),
@@ -163,26 +163,14 @@ def prepared(tiny_model, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def folder_of(prepared, tmp_path_factory, request):
+def folder_of(prepared, request):
     """folder_of(run) is the run's folder. The first call trains all the selected runs of its size."""
-    selected = []
-    for item in request.session.items:
-        if item.module is request.module and "folder_of" in item.fixturenames:
-            selected.append(item.callspec.params["run"])
 
-    @cache
-    def launch(processes):
-        root = tmp_path_factory.mktemp(f"x{processes}")
-        commands = []
-        for index, run in enumerate(selected):
-            if run.processes == processes:
-                case, flags, _ = prepared(run.family, run.variant)
-                command = [*case.flags(root / str(index)), *BLINK, *flags, *run.flags.split()]
-                commands.append([*command, *parity.FLAGS, "three_steps"])
-        assert train_each(processes, commands, root) == [None] * len(commands)
-        return root
+    def command_of(run, folder):
+        case, flags, _ = prepared(run.family, run.variant)
+        return [*case.flags(folder), *BLINK, *flags, *run.flags.split(), *parity.FLAGS, "three_steps"]
 
-    return lambda run: launch(run.processes) / str(selected.index(run))
+    return batched_runs(request, command_of)
 
 
 @pytest.mark.parametrize(

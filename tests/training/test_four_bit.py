@@ -11,11 +11,14 @@ from transformers import AutoModelForImageTextToText
 from megatron_opdv.checkpoint.export import export
 from megatron_opdv.config.parser import parse_settings
 from megatron_opdv.errors import UserError
+from megatron_opdv.models.families.registry import family_class
 from megatron_opdv.models.families.small_models import Size
 from megatron_opdv.models.layers.four_bit import bitsandbytes_functions
 from megatron_opdv.training.planning.plan import plan_dry_run
 from megatron_opdv.verify import parity
 from megatron_opdv.verify.random_models import write_random_model
+from tests.conftest import FURTHER_FAMILIES
+from tests.models.families.test_gemma_training import ADAPTED
 from tests.processes import Forked, lines, train_each
 from tests.run.test_resume import assert_same_run
 from tests.training.layouts import FULL, PP, SP, TOLERANCE, TP
@@ -30,6 +33,7 @@ RUNS = [
     pytest.param(1, FULL, "qwen3_5", WHOLE_BLOCKS, marks=pytest.mark.slow),
     pytest.param(2, TP, "qwen3_5", WHOLE_BLOCKS, marks=pytest.mark.slow),
     pytest.param(2, PP, "qwen3_vl", WHOLE_BLOCKS, marks=pytest.mark.slow),
+    *(pytest.param(1, "", family, WHOLE_BLOCKS, marks=pytest.mark.slow) for family in FURTHER_FAMILIES),
 ]
 FOUR_BIT = "--lora-rank=4", "--load-in-4bit"
 
@@ -37,26 +41,28 @@ FOUR_BIT = "--lora-rank=4", "--load-in-4bit"
 def is_block_weight(name):
     """Whether a Hugging Face tensor is the weight of a linear layer in the language model's blocks."""
     in_blocks = "language_model.layers." in name or "text_model.layers." in name
-    return in_blocks and "proj" in name and name.endswith(".weight")
+    is_gemma4_input = "per_layer" in name  # its small layers stay as they are
+    return in_blocks and "proj" in name and name.endswith(".weight") and not is_gemma4_input
 
 
-def write_dequantised(source, folder):
+def write_dequantised(source, family, folder):
     """Copy a model, with each Hugging Face tensor of its blocks taken through NF4 on its own."""
     functions = bitsandbytes_functions()
     shutil.copytree(source, folder)
     tensors = load_file(source / "model.safetensors")
-    for name in filter(is_block_weight, tensors):
-        tensors[name] = functions.dequantize_4bit(*functions.quantize_4bit(tensors[name], quant_type="nf4"))
+    for name, tensor in tensors.items():
+        if is_block_weight(family_class(family).parameter_name(name)):
+            tensors[name] = functions.dequantize_4bit(*functions.quantize_4bit(tensor, quant_type="nf4"))
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     return folder
 
 
-def write_adapter(model, folder):
+def write_adapter(model, family, folder):
     """Have PEFT write adapters for the blocks. Their B is not zero, so A has a gradient too."""
     from tests.peft_names import LoraConfig, get_peft_model
 
     torch.manual_seed(0)
-    targets = r".*(text|language)_model\.layers.*proj\w*"
+    targets = ADAPTED if family.startswith("gemma4") else r".*(text|language)_model\.layers.*proj\w*"
     config = LoraConfig(r=3, lora_alpha=2, target_modules=targets, init_lora_weights=False)
     get_peft_model(AutoModelForImageTextToText.from_pretrained(model), config).save_pretrained(folder)
     return folder
@@ -70,8 +76,8 @@ def prepared(tmp_path_factory):
     def make(family, size):
         root = tmp_path_factory.mktemp(family)
         model = write_random_model(root / "model", family, tied=True, size=size)
-        dequantised = write_dequantised(model, root / "dequantised")
-        adapter = write_adapter(model, root / "peft")
+        dequantised = write_dequantised(model, family, root / "dequantised")
+        adapter = write_adapter(model, family, root / "peft")
         case = parity.awkward_case(root / "case", model)
         plain = PLAIN["opd-v"](dequantised, case.data, adapter=adapter, **parity.PLAIN_OPTIONS)
         return case, adapter, parity.plain_outcome(case, plain)
@@ -108,6 +114,19 @@ def root(flags, held_out_rows, tmp_path_factory):
 def test_the_sampler_draws_from_the_students_weights(root):
     for run, limit in ("float32", 1e-5), ("bf16", 0.05):
         assert max(step["rollout_logprob_gap"] for step in lines(root / run / "metrics.jsonl")) < limit
+
+
+@pytest.mark.slow
+def test_the_further_families_sample_from_4_bits_beside_a_frozen_teacher(flags, tiny_model, tmp_path):
+    commands = []
+    for family in FURTHER_FAMILIES:
+        models = "--hf-model", tiny_model(family, True), "--teacher-hf-model", tiny_model(family, wide=True)
+        sizes = "--train-iters=3", "--global-batch-size=1"
+        commands.append(flags(tmp_path / family, *models, *FOUR_BIT, *sizes))
+    assert train_each(1, commands, tmp_path) == [None] * len(commands)
+    for family in FURTHER_FAMILIES:
+        steps = lines(tmp_path / family / "metrics.jsonl")
+        assert all(step["grad_norm"] > 0 and step["rollout_logprob_gap"] < TOLERANCE for step in steps)
 
 
 def test_a_run_resumes_bit_for_bit_and_only_in_4_bits(root, flags):

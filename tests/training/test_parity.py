@@ -9,10 +9,11 @@ from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText
 
 from megatron_opdv.checkpoint.export import export
+from megatron_opdv.models.families.registry import family_class
 from megatron_opdv.verify import parity
 from megatron_opdv.verify.plain import PlainTrainer
-from tests.conftest import EXPERT_FAMILIES, FAMILIES
-from tests.processes import train_each
+from tests.conftest import EXPERT_FAMILIES, FAMILIES, FURTHER_FAMILIES
+from tests.processes import batched_runs
 from tests.training.layouts import CP, EP, FULL, OVERLAP, PP, REDUCE, SHARDED, SP, TOLERANCE, TP, for_ci
 from tests.training.plain_methods import PLAIN
 
@@ -108,13 +109,21 @@ MORE = [
         if method != "opd-v"
     ),
 ]
+# The layouts of these families, under OPD-V, are in tests/models/families. Vision-OPD has a frozen teacher.
+MORE += [
+    Run(1, tied=True, family=family, method=method, teacher=family if method == "vision-opd" else "")
+    for family in FURTHER_FAMILIES
+    for method in PLAIN
+    if method != "opd-v"
+]
 # Without margins: their rounding moves a few tokens' weights, which would drown every other error.
-BF16 = [Run(1, "--bf16", "trained", True, family, "vision-opd") for family in FAMILIES]
+BF16 = [Run(1, "--bf16", "trained", True, family, "vision-opd") for family in (*FAMILIES, "qwen2_5_vl")]
 BF16 += [Run(4, f"--bf16 {TP} {SP} {SHARDED}", "trained", True, "qwen3_5", "vision-opd")]
 
 
 ALL = EXACT + MORE + BF16
-QUICK = {run for run in ALL if run.processes == 1} | {replace(LAYOUTS[-2], family="qwen3_vl")}
+QUICK = {run for run in ALL if run.processes == 1 and run.family not in FURTHER_FAMILIES}
+QUICK.add(replace(LAYOUTS[-2], family="qwen3_vl"))
 QUICK |= for_ci((run for run in ALL if run.processes == 2), lambda run: replace(run, family=""))
 
 
@@ -140,10 +149,8 @@ def case(tiny_model, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def folder_of(case, tiny_model, tmp_path_factory, request):
+def folder_of(case, tiny_model, request):
     """folder_of(run) is the run's folder. The first call trains all the selected runs of its size."""
-    items = [item for item in request.session.items if item.module is request.module]
-    selected = dict.fromkeys(item.callspec.params["run"] for item in items)
 
     def command_of(run, folder):
         command = [*case(*run.case).flags(folder), *run.flags.split(), "--vision-encoder", run.encoder]
@@ -161,14 +168,7 @@ def folder_of(case, tiny_model, tmp_path_factory, request):
             command.append("three_steps")
         return command
 
-    @cache
-    def launch(processes):
-        root = tmp_path_factory.mktemp(f"x{processes}")
-        commands = [command_of(run, root / str(run)) for run in selected if run.processes == processes]
-        assert train_each(processes, commands, root) == [None] * len(commands)
-        return root
-
-    return lambda run: launch(run.processes) / str(run)
+    return batched_runs(request, command_of)
 
 
 @pytest.fixture(scope="module")
@@ -182,7 +182,8 @@ def expected(case, tiny_model):
         options["teacher"] = teacher and tiny_model(teacher, wide=True)
         plain = PLAIN[method](ours.model, ours.data, **options, **parity.PLAIN_OPTIONS)
         if method == "sft":
-            answer = plain.processor.tokenizer.encode("7<|im_end|>")
+            end_token = family_class(key[0]).turn_end_token or "<|im_end|>"
+            answer = plain.processor.tokenizer.encode(f"7{end_token}")
             ours = replace(ours, steps=[{row: [answer] for row in range(4)}] * 3)
         return parity.plain_outcome(ours, plain)
 

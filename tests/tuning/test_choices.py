@@ -11,6 +11,7 @@ from megatron_opdv.tuning.lengths import limit_for_replies
 from megatron_opdv.tuning.recipe import steps_for
 from megatron_opdv.tuning.trial import Reply
 from megatron_opdv.tuning.verdict import Tried, is_clearly_better, why_nothing_to_teach
+from tests.models.families.backbones import true_config
 
 
 def sample(count, answer="yes"):
@@ -81,10 +82,10 @@ def test_many_rows_get_about_one_pass():
 def planned(tmp_path, monkeypatch):
     """planned(source, **flags) gives the settings that a tuning would train with."""
 
-    def plan(source, **flags):
+    def plan(source, dry_run=True, **flags):
         settings = []
         monkeypatch.setattr("megatron_opdv.api.tuning.run_training", settings.append)
-        megatron_opdv.tune(source, tmp_path / "run", dry_run=True, **flags)
+        megatron_opdv.tune(source, tmp_path / "run", dry_run=dry_run, **flags)
         return settings[0]
 
     return plan
@@ -106,3 +107,23 @@ def test_a_large_model_gets_adapters_and_a_small_card_what_it_needs(
     roomy = planned(source, hf_model=model, gpu_memory_gb=10**5)
     assert (roomy.lora_rank, roomy.lr, roomy.layout.recompute_as_needed) == (16, 1e-4, False)
     assert planned(source, hf_model=model, gpu_memory_gb=16).layout.recompute_as_needed
+
+
+@pytest.mark.parametrize(
+    ("card", "flags", "takes_four_bits"),
+    [
+        (16, {"dry_run": False}, True),  # a trial of teachers would fail, as these files hold no weights
+        (32, {}, False),
+        (6, {}, False),  # too small all the same
+        (16, {"load_in_4bit": False}, False),
+        (16, {"method": "opd-v", "rollout_url": "server"}, False),
+    ],
+)
+def test_4_bits_are_chosen_only_where_they_alone_fit(
+    planned, write_source, tiny_model, tmp_path, card, flags, takes_four_bits
+):
+    without_weights = shutil.ignore_patterns("*.safetensors")
+    model = shutil.copytree(tiny_model("qwen3_vl"), tmp_path / "8b", ignore=without_weights)
+    true_config("Qwen3-VL-8B").save_pretrained(model)
+    settings = planned(write_source(), hf_model=model, bf16=True, gpu_memory_gb=card, **flags)
+    assert (settings.lora_rank, settings.load_in_4bit) == (16, takes_four_bits)

@@ -155,6 +155,11 @@ class Family(ABC):
         """Return the tokens that end a response according to a config, besides the tokenizer's own."""
         return getattr(config.text_config, "eos_token_id", None)
 
+    @classmethod
+    def images_attend_both_ways(cls, config: Any) -> bool:
+        """Return whether, under this config, some language layer lets an image's tokens see later ones."""
+        return False
+
     @cached_property
     def experts(self) -> ExpertSizes | None:
         """The sizes of the model's experts, or None for a dense model."""

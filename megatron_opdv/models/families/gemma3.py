@@ -68,6 +68,11 @@ class Gemma3(gemma.Gemma):
         """Gemma's shared settings, but with norms that scale by 1 + their weight."""
         return replace(super().decoder_settings, zero_centred_norms=True)
 
+    @classmethod
+    def images_attend_both_ways(cls, config: Any) -> bool:
+        """Return True, unless an image is a single token."""
+        return config.mm_tokens_per_image > 1
+
     def layer_kind(self, layer: int) -> LayerKind:
         """Return attention with QK norms, in which every image attends both ways."""
         from megatron_opdv.models.kernels.patterns import Pattern

@@ -81,6 +81,11 @@ class Gemma4(gemma.Gemma):
 
     # The language model.
 
+    @classmethod
+    def images_attend_both_ways(cls, config: Any) -> bool:
+        """Return whether they do in the sliding layers, as in the 12B and the 31B."""
+        return config.text_config.use_bidirectional_attention == "vision"
+
     def layer_kind(self, layer: int) -> Gemma4Attention:
         """Return the attention of the layer with this index. Sliding and full layers have different sizes.
 
@@ -93,7 +98,7 @@ class Gemma4(gemma.Gemma):
 
         sizes = self.text.per_layer_config[layer]
         window = self.window(layer)
-        images_both_ways = window is not None and self.text.use_bidirectional_attention == "vision"
+        images_both_ways = window is not None and self.images_attend_both_ways(self.config)
         source = self._key_sources.get(self.text.layer_types[layer])
         return Gemma4Attention(
             num_heads=self.text.num_attention_heads,

@@ -84,7 +84,7 @@ def server_launch(
     command += ["--generation-config", "vllm", "--logprobs-mode", "raw_logprobs"]
     # The trainer sends its pixel limits with each request, and its text parts must be joined with nothing.
     command += ["--trust-request-mm-kwargs", "--chat-template-content-format", "openai"]
-    command += ["--limit-mm-per-prompt", '{"video": 0}', "--disable-uvicorn-access-log"]
+    command += ["--limit-mm-per-prompt", '{"video": 0, "audio": 0}', "--disable-uvicorn-access-log"]
     defaults = {"VLLM_NO_USAGE_STATS": "1"}  # variables whose values the user's environment overrides
 
     is_recurrent = model.has_recurrent_layers

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_opdv.errors import UserError
+from megatron_opdv.models.families.registry import family_class
 from megatron_opdv.models.hub import HfModel, find_model
 from megatron_opdv.rollout.vllm.push import UNTOUCHED, read_stamp
 from megatron_opdv.rollout.vllm.server import Refused, Server, TransientError
@@ -40,7 +41,8 @@ async def inspect(server: Server, model: HfModel, pushing: bool) -> ServerInfo:
         pushing: Whether the trainer will send it new weights, for which it must meet more conditions.
 
     Raises:
-        UserError: It holds another model than `model`, or cannot serve a run that pushes.
+        UserError: It holds another model than `model`, would compute it wrongly, or cannot serve a run that
+            pushes.
     """
     card = await _model_card(server, model)
     max_length = card.get("max_model_len")
@@ -67,6 +69,9 @@ async def inspect(server: Server, model: HfModel, pushing: bool) -> ServerInfo:
     model_config = _section(config, "model_config", server)
     transfer_config = _section(config, "weight_transfer_config", server)
     environment = _section(reply, "vllm_env", server)
+    worker_class = _section(config, "parallel_config", server).get("worker_cls")
+    if str(worker_class).endswith("CPUWorker"):  # the reply leaves the device's type out
+        _require_causal_images(server.url, model)
     if pushing:
         _require_fit_for_training(server.url, model_config, transfer_config, environment)
 
@@ -106,6 +111,15 @@ def _serves(cards: list[JsonObject], model: HfModel) -> bool:
         except UserError:
             return False
     return any(model.name in (card.get("id"), card.get("root")) for card in cards)
+
+
+def _require_causal_images(url: str, model: HfModel) -> None:
+    """Raise UserError if the model's images attend both ways, which vLLM's CPU backend ignores unnoticed."""
+    if family_class(model.config.model_type).images_attend_both_ways(model.config):
+        raise UserError(
+            f"{url} is vLLM's CPU backend, which would give wrong answers for {model.name}: it cannot let an "
+            "image's tokens see the later ones. Serve it from a GPU, or sample with no server."
+        )
 
 
 def _require_fit_for_training(

@@ -136,14 +136,24 @@ def _check_gpu(workload: Workload, data: TrainingData, stage: int, free: float) 
 
 
 def _check_host(workload: Workload, stage: int) -> None:
-    """Refuse a run whose ranks on this node would keep more in host memory than it has.
+    """Check what the ranks on this node would keep in host memory against all that it has.
 
-    Only --optimizer-cpu-offload and --async-save keep such state there.
+    If the state of --optimizer-cpu-offload and --async-save does not fit, raise UserError. If it does, but
+    not with the teacher's hidden states, only warn: most responses end before their limit.
     """
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    needed = footprint.host_bytes(workload, stage) * local_ranks
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    needed = footprint.host_state_bytes(workload, stage) * local_ranks
     if needed <= total:
+        most_needed = footprint.host_bytes(workload, stage) * local_ranks
+        if most_needed > total:
+            log.warning(
+                "If every response reaches its limit, the run needs about %.0f GiB of host memory with the "
+                "teacher's hidden states, and this machine has %.0f. Lower --global-batch-size or "
+                "--max-response-length.",
+                most_needed / GIB,
+                total / GIB,
+            )
         return
     if workload.settings.async_save:
         flag = "--async-save"

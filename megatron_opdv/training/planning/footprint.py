@@ -95,6 +95,27 @@ def planned_free_memory(settings: Settings) -> float | None:
 
 
 def host_bytes(workload: Workload, stage: int) -> float:
+    """Return the most bytes of host memory that one rank needs, for state and for the teacher's scores."""
+    return host_state_bytes(workload, stage) + teacher_hidden_bytes(workload, stage)
+
+
+def teacher_hidden_bytes(workload: Workload, stage: int) -> float:
+    """Return one rank's bytes of the teacher's hidden states for a step, with every response at its limit.
+
+    They wait in host memory for the student's pass. Each rank of the last stage has those of its replica.
+    """
+    settings = workload.settings
+    is_last_stage = stage == settings.layout.pipeline_model_parallel_size - 1
+    if not workload.method.has_teacher or not is_last_stage:
+        return 0
+    teacher = workload.frozen_teacher or workload.student
+    responses = 1 if workload.method.teacher_responds else settings.rollouts_per_prompt
+    tokens = workload.prompts_per_replica * responses * settings.max_response_length
+    elements = workload.method.distilled_views * tokens * teacher.family.text.hidden_size
+    return _parameter_bytes(teacher.layout) * elements
+
+
+def host_state_bytes(workload: Workload, stage: int) -> float:
     """Return one rank's bytes of host memory for --optimizer-cpu-offload and for --async-save's copy."""
     student = workload.student
     parameters = 0.0

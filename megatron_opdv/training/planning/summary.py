@@ -12,6 +12,8 @@ from megatron_opdv.training.planning.footprint import GIB
 from megatron_opdv.training.planning.plan import Plan
 from megatron_opdv.training.planning.workload import Workload, world_size
 
+_LEAST_SHOWN_BYTES = 0.05 * GIB  # less would read as 0.0
+
 
 def describe(plan: Plan) -> str:
     """Return a few lines on the run's models, layout and data."""
@@ -34,7 +36,7 @@ def memory_table(workload: Workload) -> str:
         cells = [f"{size / GIB:.2f}" for size in sizes]
         lines.append(_table_row([str(stage), f"{layers.start}-{layers.stop - 1}", *cells]))
     host_bytes = max(footprint.host_bytes(workload, stage) for stage in range(len(stages)))
-    if host_bytes:
+    if host_bytes >= _LEAST_SHOWN_BYTES:
         lines.append(f"Each rank also keeps up to {host_bytes / GIB:.1f} GiB in host memory.")
     return "\n".join(lines)
 

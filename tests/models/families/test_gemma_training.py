@@ -15,7 +15,7 @@ from transformers import AutoModelForImageTextToText
 from megatron_opdv.checkpoint.export import export
 from megatron_opdv.verify import parity
 from tests.peft_names import LoraConfig, get_peft_model
-from tests.processes import lines, train_each
+from tests.processes import batched_runs, lines, train_each
 from tests.training.layouts import CP, FULL, OVERLAP, PP, SP, TOLERANCE, TP
 from tests.training.plain_methods import PLAIN
 
@@ -92,24 +92,15 @@ def adapter(case, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def folder_of(case, adapter, tmp_path_factory, request):
+def folder_of(case, adapter, request):
     """folder_of(run) is the run's folder. The first call trains all the selected runs of its size."""
-    items = [item for item in request.session.items if "folder_of" in item.fixturenames]
-    selected = dict.fromkeys(item.callspec.params["run"] for item in items if item.module is request.module)
 
     def command_of(run, folder):
         trained = f"--lora-init={adapter(run.family)}" if run.adapters else "--vision-encoder=trained"
         flags = [*case(run.family).flags(folder), *run.flags.split(), trained, f"--method={run.method}"]
         return [*flags, *parity.FLAGS, "everything"]
 
-    @cache
-    def launch(processes):
-        root = tmp_path_factory.mktemp(f"x{processes}")
-        commands = [command_of(run, root / str(run)) for run in selected if run.processes == processes]
-        assert train_each(processes, commands, root) == [None] * len(commands)
-        return root
-
-    return lambda run: launch(run.processes) / str(run)
+    return batched_runs(request, command_of)
 
 
 @pytest.fixture(scope="module")

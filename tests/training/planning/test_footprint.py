@@ -166,6 +166,35 @@ def test_4_bits_are_not_suggested_where_adapters_fit_or_servers_draw(flags):
 
 
 @pytest.mark.fast
+@pytest.mark.parametrize(
+    ("flags", "states_by_stage"),
+    [
+        ("", [48 * 8]),
+        ("--method=seq-kd", [48]),
+        ("--method=blink-opd --rollouts-per-prompt=8", [2 * 48 * 8]),
+        ("--method=grpo", [0]),
+        ("--pipeline-model-parallel-size=2 --world-size=8", [0, 12 * 8]),
+    ],
+)
+def test_the_teachers_hidden_states_count_as_host_memory(flags, states_by_stage):
+    sizes = "--bf16", "--global-batch-size=48", "--max-response-length=100"
+    workload = workload_of("Qwen3-VL-8B", *sizes, *flags.split())
+    for stage, responses in enumerate(states_by_stage):
+        assert footprint.host_bytes(workload, stage) == responses * 100 * 4096 * 2
+
+
+@pytest.mark.fast
+def test_a_small_host_is_warned_of_hidden_states_and_refused_state(monkeypatch, caplog):
+    monkeypatch.setattr("os.sysconf", {"SC_PAGE_SIZE": 4096, "SC_PHYS_PAGES": 2**22}.get)  # 16 GiB
+    budget._check_host(workload_of("Qwen3-VL-8B", "--bf16"), stage=0)
+    assert not caplog.text
+    budget._check_host(workload_of("Qwen3-VL-8B", "--bf16", "--max-response-length=8192"), stage=0)
+    assert "about 24 GiB of host memory with the teacher's hidden states" in caplog.text
+    with pytest.raises(UserError, match="with --optimizer-cpu-offload the run needs"):
+        budget._check_host(workload_of("Qwen3-VL-8B", "--bf16", "--optimizer-cpu-offload"), stage=0)
+
+
+@pytest.mark.fast
 def test_a_colocated_server_is_given_no_more_sequences_than_it_has_states_for():
     workload = workload_of("Qwen3.5-4B", "--bf16", "--colocate-rollouts", "--world-size=4")
     weights = 2 * BACKBONES["Qwen3.5-4B"][-1]
