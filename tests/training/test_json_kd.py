@@ -6,23 +6,27 @@ import pytest
 
 from megatron_opdv.config.parser import parse_settings
 from megatron_opdv.errors import UserError
+from tests.conftest import FURTHER_FAMILIES
 from tests.processes import Forked, lines
+from tests.training.layouts import PP, TP
 
 TEMPLATE = '--json-template={"a": "", "n": 0}'
 JSON_KD = "--method=json-kd", TEMPLATE, "--max-response-length=48", "--train-iters=2"
 
 
 @pytest.mark.parametrize(
-    "layout",
+    ("family", "layout"),
     [
-        (),
-        pytest.param(
-            ("--tensor-model-parallel-size=2", "--pipeline-model-parallel-size=2"), marks=pytest.mark.slow
-        ),
+        ("qwen3_vl", ()),
+        pytest.param("qwen3_vl", (TP, PP), marks=pytest.mark.slow),
+        *(pytest.param(family, (), marks=pytest.mark.slow) for family in FURTHER_FAMILIES),
     ],
 )
-def test_it_is_supervised_training_on_what_the_teacher_fills_in(flags, rows, tmp_path, layout):
-    Forked(*flags(tmp_path / "kd", *JSON_KD, *layout), ranks=4 if layout else 1).ends()
+def test_it_is_supervised_training_on_what_the_teacher_fills_in(
+    flags, rows, tiny_model, tmp_path, family, layout
+):
+    model = f"--hf-model={tiny_model(family, True)}"
+    Forked(*flags(tmp_path / "kd", model, *JSON_KD, *layout), ranks=4 if layout else 1).ends()
     labelled = lines(rows)
     for step in (1, 2):
         for record in lines(tmp_path / f"kd/rollouts/step_00000{step}.jsonl"):
@@ -31,7 +35,7 @@ def test_it_is_supervised_training_on_what_the_teacher_fills_in(flags, rows, tmp
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in labelled))
 
     sft = "--method=sft", f"--data-path={tmp_path}/rows.jsonl", *JSON_KD[2:]
-    Forked("train", *flags(tmp_path / "sft", *sft)).ends()
+    Forked("train", *flags(tmp_path / "sft", model, *sft)).ends()
     for distilled, supervised in zip(
         lines(tmp_path / "kd/metrics.jsonl"), lines(tmp_path / "sft/metrics.jsonl"), strict=True
     ):

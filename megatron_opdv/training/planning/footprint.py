@@ -106,7 +106,8 @@ def teacher_hidden_bytes(workload: Workload, stage: int) -> float:
     """
     settings = workload.settings
     is_last_stage = stage == settings.layout.pipeline_model_parallel_size - 1
-    if not workload.method.has_teacher or not is_last_stage:
+    is_scored = workload.method.has_teacher and workload.method.teacher_scores
+    if not is_scored or not is_last_stage:
         return 0
     teacher = workload.frozen_teacher or workload.student
     responses = 1 if workload.method.teacher_responds else settings.rollouts_per_prompt

@@ -49,6 +49,8 @@ RUNS = [Run(family, *layout) for family in GEMMAS for layout in LAYOUTS]
 RUNS += [
     Run("gemma3", 2, CP),
     Run("gemma4", 2, CP),
+    Run("gemma3", 2, OVERLAP),
+    Run("gemma4_unified", 2, OVERLAP),
     Run("gemma4", 2, f"{TP} --recompute-activations --recompute-modules core_attn mlp"),
     Run("gemma4", 2, f"{OVERLAP} {FULL}"),
     # One set of keys crosses the cut; then both cross it, after one has been reused.

@@ -173,6 +173,7 @@ def test_4_bits_are_not_suggested_where_adapters_fit_or_servers_draw(flags):
         ("--method=seq-kd", [48]),
         ("--method=blink-opd --rollouts-per-prompt=8", [2 * 48 * 8]),
         ("--method=grpo", [0]),
+        ('--method=json-kd --json-template={"a":0}', [0]),
         ("--pipeline-model-parallel-size=2 --world-size=8", [0, 12 * 8]),
     ],
 )
