@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,6 @@ from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.sharpness import describe_views, require_sharper_teacher
 from megatron_opdv.data.sheet import contact_sheet
 from megatron_opdv.data.survey import Survey, survey, views_at
-from megatron_opdv.data.views import student_view
 from megatron_opdv.errors import UserError
 from megatron_opdv.methods.base import METHODS
 
@@ -58,7 +56,7 @@ def check_data(
     prompts, teacher_prompts = _prompt_builders(settings) if "hf_model" in flags else (None, None)
     method = METHODS[settings.method](settings)
     row_check = method.row_check(prompts, teacher_prompts)
-    build_views = views_at(step, method.teacher_views, partial(student_view, settings, prompts))
+    build_views = views_at(step, method.teacher_views)
     result = survey(rows, row_check, build_views, _print_fault, threads=workers, dump=dump_views)
 
     _print_summary(rows, result, settings.box_format)
@@ -66,8 +64,7 @@ def check_data(
         rows.refuse_without_images(always=row_check.positive_view is not None)
     if sheet_path and result.good:
         sheet_path.parent.mkdir(parents=True, exist_ok=True)
-        draw_boxes = settings.student_view != "degrade"  # a degraded view moves what the boxes point at
-        contact_sheet(rows, result.good, build_views, draw_boxes).save(sheet_path)
+        contact_sheet(rows, result.good, build_views).save(sheet_path)
 
     bad_rows = len(rows) - len(result.good)
     if bad_rows:

@@ -14,7 +14,7 @@ from megatron_opdv.errors import UserError
 
 # The trainer's flags that `opdv data check` takes. Those for lengths need --hf-model.
 _ROW_FLAGS = ("box_format", "box_padding", "column")
-_VIEW_FLAGS = ("method", "student_view", "positive_view", "negative_view", "plugin", "seed")
+_VIEW_FLAGS = ("method", "positive_view", "negative_view", "plugin", "seed")
 _LENGTH_FLAGS = ("max_prompt_length", "teacher_max_pixels", *IMAGE_FLAGS, *CHAT_FLAGS)
 _MAX_DEFAULT_WORKERS = 16
 

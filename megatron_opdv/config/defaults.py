@@ -23,8 +23,6 @@ def dependent_defaults(given: Mapping[str, Any], declared: Mapping[str, Any]) ->
     defaults = {name: value for name, value in method.defaults.items() if name in declared}
     if _has_adapters(given):
         defaults["lr"] = ADAPTER_LR_FACTOR * defaults.get("lr", declared["lr"])
-    if given.get("student_view") == "degrade":
-        defaults["positive_view"] = "original"  # the teacher sees the clean image, so rows need no box
     # A user who sets the interval keeps every checkpoint. At the default one, they would fill the disk.
     if "save_interval" not in given:
         defaults.setdefault("keep_checkpoints", 2)

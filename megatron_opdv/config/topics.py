@@ -105,13 +105,10 @@ class MethodSettings:
     method: str = flag(
         "opd-v", "opd-v, blink-opd, vision-opd, seq-kd, json-kd, opsd, va-opd, grpo or sft", fixed=True
     )
-    student_view: str = flag(
-        "original", "degrade needs no box: it worsens the image", choices=("original", "degrade"), fixed=True
-    )
     positive_view: str = flag(
         "auto",
         "zoom, framed, sharp, search, repeat or original; auto is zoom on a row with a box, and else sharp "
-        "(va-opd, degrade: original)",
+        "(va-opd: original)",
         fixed=True,
     )
     negative_view: str = flag("mask", "mask, blur, prune or none", fixed=True)

@@ -142,13 +142,8 @@ class PromptBuilder:
             return self.processor_kwargs
         return self._kwargs_for_shape(self.shape(view))
 
-    def kept_share(self, size: Size, view: View | None = None) -> float:
-        """Return about what share of each side of an image is left once it is resized as part of `view`."""
-        kwargs = self.processor_kwargs_for(view) if view else self.processor_kwargs
-        return self.sizing.kept_share(size, kwargs)
-
     def kept_shares(self, shape: PromptShape) -> list[float]:
-        """Return `kept_share` for each image of such a prompt."""
+        """Return about what share of each side is left after resizing, for each image of such a prompt."""
         kwargs = self._kwargs_for_shape(shape)
         return [self.sizing.kept_share(size, kwargs) for size in shape.image_sizes]
 

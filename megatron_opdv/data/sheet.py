@@ -30,16 +30,13 @@ _REDNESS_NOISE = 4  # lines whose mean redness (0 to 255) differs by no more tha
 type Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 
-def contact_sheet(
-    rows: RowSource, indices: Sequence[int], build: ViewBuilder, boxes: bool = True
-) -> Image.Image:
+def contact_sheet(rows: RowSource, indices: Sequence[int], build: ViewBuilder) -> Image.Image:
     """Draw a sample of the rows, each with the first image of each of its views.
 
     Args:
         rows: All rows.
         indices: The rows to choose from. Up to a dozen are drawn, evenly spread.
         build: Builds a row's views.
-        boxes: Whether to outline each row's boxes on the student's image.
     """
     count = min(len(indices), _MAX_CARDS)
     width = _CARD_WIDTH * min(count, _COLUMNS)
@@ -48,13 +45,13 @@ def contact_sheet(
     font = ImageFont.load_default(_FONT_SIZE)
     for position in range(count):
         row = rows[indices[position * len(indices) // count]]
-        card = _draw_card(row, build(row), font, boxes)
+        card = _draw_card(row, build(row), font)
         grid_row, grid_column = divmod(position, _COLUMNS)
         sheet.paste(card, (grid_column * _CARD_WIDTH, grid_row * _CARD_HEIGHT))
     return sheet
 
 
-def _draw_card(row: Row, views: list[View], font: Font, outline_boxes: bool) -> Image.Image:
+def _draw_card(row: Row, views: list[View], font: Font) -> Image.Image:
     """Draw one row: the start of its question, and under it a labelled cell for each view."""
     card = Image.new("RGB", (_CARD_WIDTH, _CARD_HEIGHT), "white")
     draw = ImageDraw.Draw(card)
@@ -63,7 +60,7 @@ def _draw_card(row: Row, views: list[View], font: Font, outline_boxes: bool) -> 
     draw.text((_GAP, _GAP), caption, "black", caption_font)
 
     student_boxes: Sequence[Box] = ()
-    if outline_boxes and not row.teacher_images:
+    if not row.teacher_images:
         # With several images, only the first box lies on the one that is drawn.
         student_boxes = row.boxes if len(row.images) == 1 else row.boxes[:1]
 

@@ -37,22 +37,17 @@ _DUMPED_FILE = re.compile(rf"({'|'.join(ROLES)})(_\d+)?\.png")
 type ViewBuilder = Callable[[Row], list[View]]  # returns the student's view, then each teacher's
 
 
-def views_at(
-    step: int,
-    teacher_views: Callable[[Sample, int], list[View]],
-    student_view: Callable[[Sample, int], View] = lambda sample, step: original_view(sample),
-) -> ViewBuilder:
+def views_at(step: int, teacher_views: Callable[[Sample, int], list[View]]) -> ViewBuilder:
     """Return a function that builds a row's views as training would at `step`.
 
     Args:
         step: The training step, which seeds the random views.
         teacher_views: Builds the teachers' views from a sample and a step.
-        student_view: Builds the student's view from a sample and a step.
     """
 
     def build(row: Row) -> list[View]:
         sample = Sample(row)
-        views = [student_view(sample, step)]
+        views = [original_view(sample)]
         for view in teacher_views(sample, step):
             views.append(view.with_context(row.context))
         return views

@@ -17,7 +17,6 @@ from PIL import Image, ImageFilter
 from megatron_opdv.config.registry import CHOICES
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.data.boxes import Size, crop_box, usable_size
-from megatron_opdv.data.degrade import degraded
 from megatron_opdv.data.image_edits import (
     frame,
     framed_size,
@@ -27,7 +26,6 @@ from megatron_opdv.data.image_edits import (
     zoomed_size,
 )
 from megatron_opdv.data.images import image_size, load_image
-from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import IMAGE_MARK, ImageSource, Row, View
 from megatron_opdv.errors import RowError, UserError
 
@@ -97,40 +95,8 @@ def register_negative_view(name: str) -> Callable[[NegativeView], NegativeView]:
 
 @register_positive_view("original")
 def original_view(sample: Sample) -> View:
-    """Return the row as it is: what the student is tested on, and by default trained on."""
+    """Return the row as it is: what the student is trained and tested on."""
     return _make_usable(sample.row.view(sample.images))
-
-
-def student_view(settings: Settings, prompts: PromptBuilder | None, sample: Sample, step: int) -> View:
-    """Return the view that the student samples from and trains on: the original, or a degraded copy.
-
-    It is the same on every rank and after a resume.
-
-    Args:
-        settings: Gives --student-view and the seed.
-        prompts: The student's prompt builder. With it, an image is degraded from the size that the model
-            sees, and the prompt is never longer than the original's.
-        sample: The row and its images.
-        step: The training step, which seeds the degradation.
-    """
-    clean = original_view(sample)
-    if settings.student_view == "original":
-        return clean
-
-    rng = random.Random(f"student/{settings.seed}/{step}/{sample.row.index}")
-    images = []
-    for image in clean.images:
-        # The share of each side that is left after the image processor's own resizing.
-        processor_scale = prompts.kept_share(image.size, clean) if prompts else 1
-        images.append(degraded(image, rng, processor_scale))
-    view = _make_usable(replace(clean, images=tuple(images)))
-
-    if prompts and prompts.length(view) > prompts.length(clean):
-        # Rounding can give a smaller image more tokens, and the run is planned for the clean one's.
-        pairs = zip(view.images, clean.images, strict=True)
-        enlarged = tuple(small.resize(original.size) for small, original in pairs)
-        return replace(view, images=enlarged)
-    return view
 
 
 def positive_view(name: str, sample: Sample) -> View:

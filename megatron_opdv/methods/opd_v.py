@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class OpdV(Method):
     """The paper's method: distillation from the positive view, weighted by each token's margin."""
 
-    uses = Method.uses | {"student_view", "positive_view", "negative_view"}
+    uses = Method.uses | {"positive_view", "negative_view"}
 
     def teacher_views(self, sample: Sample, step: int) -> list[View]:
         """Return the positive view, and the negative view that is made from it for this step."""

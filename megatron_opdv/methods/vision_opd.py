@@ -12,7 +12,7 @@ from megatron_opdv.methods.base import Method, register_method
 class VisionOpd(Method):
     """On-policy distillation from the positive view, with no negative view and no trust region."""
 
-    uses = Method.uses | {"student_view", "positive_view"}
+    uses = Method.uses | {"positive_view"}
 
     def teacher_views(self, sample: Sample, step: int) -> list[View]:
         """Return the positive view alone."""

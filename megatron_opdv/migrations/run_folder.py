@@ -17,6 +17,7 @@ from megatron_opdv.storage import RUN_FOLDER, Record, read_records
 # The keys that a run's identity has gained, with what held for the runs that lack them.
 _ADDED_IDENTITY_KEYS = {
     "positive_view": "zoom",  # the default before `auto`
+    "student_view": "original",  # see `require_resumable`
     "teacher_hf_model": "",
     "real_chats": False,  # see migrations/rows.py
     "split_by_content": False,  # see migrations/split.py
@@ -54,6 +55,15 @@ def upgrade_identity(identity: Record) -> Record:
         if flag.fixed:
             defaults[name] = sorted(flag.default) if isinstance(flag.default, tuple) else flag.default
     return defaults | _ADDED_IDENTITY_KEYS | identity
+
+
+def require_resumable(identity: Record, run: Path) -> None:
+    """Raise UserError if a stored run trained in a way that is gone, so that a resume would differ."""
+    if identity.get("student_view") == "degrade":
+        raise UserError(
+            f"{run} trained with --student-view degrade, which is gone because it lowered accuracy. It still "
+            f"exports. To go on from its checkpoint on clean images, pass --load {run} and another --save."
+        )
 
 
 def with_chat_template(identity: Record, model_copy: Path) -> Record:

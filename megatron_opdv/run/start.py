@@ -20,7 +20,7 @@ from megatron_opdv.config.settings import Settings
 from megatron_opdv.data.dialect import STANDARD, Dialect
 from megatron_opdv.errors import UserError
 from megatron_opdv.migrations.rows import dialect_of
-from megatron_opdv.migrations.run_folder import read_run_config
+from megatron_opdv.migrations.run_folder import read_run_config, require_resumable
 from megatron_opdv.models.hub import HfModel
 from megatron_opdv.run import identity
 from megatron_opdv.storage import Record
@@ -244,6 +244,7 @@ def _start_from_load(settings: Settings, checkpoint: Checkpoint, current: Record
 
 def _require_same_identity(stored: Record, current: Record, run: Path) -> None:
     """Raise UserError if this command's fixed flags, model or data differ from those stored in `run`."""
+    require_resumable(stored, run)
     if changes := identity.changes(stored, current, run):
         raise UserError(
             f"this command does not fit the run in {run}: {'; '.join(changes)}. Undo the change, or choose "

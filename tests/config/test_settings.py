@@ -28,7 +28,6 @@ def from_keywords(**flags):
         ({"lora_rank": 8, "bf16": False, "load": None}, "--lora-rank 8", {"lr": pytest.approx(2e-5)}),
         ({"method": "grpo", "save_interval": 3}, "--method grpo --save-interval 3", {"keep_checkpoints": 0}),
         ({"method": "seq-kd", "lr": 1}, "--method seq-kd --lr 1", {"rollouts_per_prompt": 1}),
-        ({"student_view": "degrade"}, "--student-view degrade", {"positive_view": "original"}),
         ({"rollout_url": ["a:1", "b:2"], "bf16": True}, "--rollout-url a:1 b:2 --bf16", {}),
         ({"system_prompt": "--x", "seed": 0}, "--system-prompt=--x --seed 0", {"seed": 0}),
     ],

@@ -32,6 +32,21 @@ def first_release_command(folder):
     ]
 
 
+def test_a_run_on_degraded_images_exports_and_loads_but_does_not_resume_on_clean_ones(first_release):
+    stored = first_release
+    for path in [stored / "run/config.json", *stored.glob("run/iter_*/opdv.json")]:
+        record = json.loads(path.read_text())
+        record["identity"]["student_view"] = "degrade"
+        path.write_text(json.dumps(record))
+    before = snapshot(stored / "run")
+    assert "--student-view degrade, which is gone" in Forked(*first_release_command(stored)).ends(2)
+    assert snapshot(stored / "run").items() >= before.items()
+
+    Forked("export", "--load", stored / "run", "--output", stored / "hf").ends()
+    Forked(*first_release_command(stored), f"--load={stored}/run", f"--save={stored}/next").ends()
+    assert losses(stored / "next/metrics.jsonl")
+
+
 def test_a_run_of_the_first_release_exports_reports_and_resumes(first_release):
     stored = first_release
     Forked("export", "--load", stored / "run", "--output", stored / "hf").ends()

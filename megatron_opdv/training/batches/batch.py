@@ -21,7 +21,7 @@ class KeyedPrompt(Prompt):
 
     Attributes:
         key: A hash of its pixels.
-        recurs: Whether the same pixels may come again. Those of a negative or a degraded view do not.
+        recurs: Whether the same pixels may come again. Those of a negative view do not.
     """
 
     key: bytes

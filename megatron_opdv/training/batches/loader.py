@@ -14,7 +14,7 @@ import torch
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.data.prompts import PromptBuilder
 from megatron_opdv.data.types import Prompt, Row, View
-from megatron_opdv.data.views import Sample, original_view, student_view
+from megatron_opdv.data.views import Sample, original_view
 from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import RowError, as_row_error
 from megatron_opdv.methods.base import Method
@@ -168,8 +168,7 @@ class Loader:
         prompts = self._data.prompts
         sample = Sample(checked.rows[row_index])
         with as_row_error(sample.row.where):
-            view = student_view(self._settings, prompts, sample, step)
-            prompt = self.build(prompts, view, recurs=view == original_view(sample))
+            prompt = self.build(prompts, original_view(sample))
             checked.row_check.require_length(len(prompt.token_ids))
             group = Group(slot, sample.row, prompt, self._teacher_prompts(sample, step, prompt))
             if not self._method.samples:
