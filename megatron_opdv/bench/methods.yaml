@@ -5,5 +5,6 @@ max-response-length: 12
 train-iters: 24
 global-batch-size: 8
 lr: 5e-5
-lr-warmup-iters: 0
+adam-beta1: 0.3
+lr-warmup-iters: 8
 lr-decay-style: linear

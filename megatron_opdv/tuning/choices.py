@@ -75,10 +75,10 @@ def has_begun(run: Path) -> bool:
 
 
 def choices_of_begun_run(run: Path, recipe: Flags, given: Flags) -> Choices:
-    """Return the choices of a run that has begun. One that has stored none keeps its teacher's view.
+    """Return the choices of a run that has begun. One that has stored none goes on as it began.
 
-    A run with no tune.json gets `recipe`, with the --positive-view of its stored settings. If `given` names
-    another method, the bare recipe is returned.
+    A run with no tune.json gets `recipe`, with the warm-up, momentum and --positive-view of its stored
+    settings. If `given` names another method, the bare recipe is returned.
     """
     settings = read_run_config(run).get("settings", {})
     method = settings.get("method")
@@ -87,9 +87,10 @@ def choices_of_begun_run(run: Path, recipe: Flags, given: Flags) -> Choices:
     stored = Choices.read(run)
     if stored:
         return stored
+    names = ["lr_warmup_iters", "adam_beta1"]
     if method in METHODS and "positive_view" in METHODS[method].uses:
-        return Choices(recipe | {"positive_view": settings["positive_view"]})
-    return Choices(recipe)
+        names.append("positive_view")
+    return Choices(recipe | {name: settings[name] for name in names if name in settings})
 
 
 def choose(recipe: Flags, given: Flags) -> Choices:

@@ -7,6 +7,8 @@ import pytest
 
 import megatron_opdv
 from megatron_opdv.data.types import Row
+from megatron_opdv.storage import RUN_FOLDER
+from megatron_opdv.tuning.choices import choices_of_begun_run
 from megatron_opdv.tuning.lengths import limit_for_replies
 from megatron_opdv.tuning.recipe import steps_for
 from megatron_opdv.tuning.trial import Reply
@@ -127,3 +129,10 @@ def test_4_bits_are_chosen_only_where_they_alone_fit(
     true_config("Qwen3-VL-8B").save_pretrained(model)
     settings = planned(write_source(), hf_model=model, bf16=True, gpu_memory_gb=card, **flags)
     assert (settings.lora_rank, settings.load_in_4bit) == (16, takes_four_bits)
+
+
+def test_a_run_with_no_stored_choices_keeps_the_values_that_it_began_with(tmp_path):
+    began_with = {"method": "opd-v", "lr_warmup_iters": 0, "adam_beta1": 0.9, "positive_view": "zoom"}
+    RUN_FOLDER.write(tmp_path / "config.json", {"settings": began_with})
+    recipe = {"method": "opd-v", "lr_warmup_iters": 8, "adam_beta1": 0.3, "train_iters": 24}
+    assert choices_of_begun_run(tmp_path, recipe, {}).flags == recipe | began_with
