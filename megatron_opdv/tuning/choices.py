@@ -8,6 +8,7 @@ answer a sample of the training rows, to decide that and the response length.
 import hashlib
 import json
 import logging
+import shlex
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -199,6 +200,6 @@ def _log_changes(flags: Flags, chosen: Flags, given: Flags) -> None:
     words = []
     for name, value in chosen.items():
         if name not in given and flags.get(name) != value:
-            words.append(dashed(name) if value is True else f"{dashed(name)} {value}")
+            words.append(dashed(name) if value is True else f"{dashed(name)} {shlex.quote(str(value))}")
     if words:
         log.info("Chosen for these rows and this machine: %s", " ".join(words))
