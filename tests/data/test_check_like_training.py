@@ -95,7 +95,7 @@ def test_the_plain_command_has_the_views_and_faults_of_the_default_method(data, 
     ("flags", "cause"),
     [
         (["--plugin", "gone.py"], "gone.py is not a file"),
-        (["--method", "opd"], "Choose from blink-opd, grpo, opd-v"),
+        (["--method", "opd"], "Choose from blink-opd, grpo, json-kd, opd-v"),
         (["--method", "sft", "--positive-view", "zoom"], "--positive-view has no effect with --method sft"),
     ],
 )
