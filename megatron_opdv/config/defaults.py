@@ -26,7 +26,7 @@ def dependent_defaults(given: Mapping[str, Any], declared: Mapping[str, Any]) ->
     # A user who sets the interval keeps every checkpoint. At the default one, they would fill the disk.
     if "save_interval" not in given:
         defaults.setdefault("keep_checkpoints", 2)
-    if "feature_cache_mb" not in given and _gains_from_feature_cache(given):
+    if "feature_cache_mb" not in given and _gains_from_feature_cache({**defaults, **given}):
         defaults.setdefault("feature_cache_mb", _CPU_FEATURE_CACHE_MB)
     return defaults
 
@@ -51,13 +51,19 @@ def _has_adapters(given: Mapping[str, Any]) -> bool:
     return "lora_rank" in given or "lora_init" in given
 
 
-def _gains_from_feature_cache(given: Mapping[str, Any]) -> bool:
+def _gains_from_feature_cache(flags: Mapping[str, Any]) -> bool:
     """Return whether caching images' features pays: with a frozen encoder, sampling in-process on a CPU.
 
     On a GPU an image takes milliseconds to encode, and a few rows of the paper's shape would fill the cache.
+
+    Args:
+        flags: The user's flags, and the method's defaults.
     """
     other_engines = {"rollout_url", "colocate_rollouts", "replay_rollouts"}
-    if other_engines & given.keys() or given.get("vision_encoder") == "trained":
+    if other_engines & flags.keys():
+        return False
+    has_frozen_teacher = "teacher_hf_model" in flags or flags.get("teacher_ema_rate") == 0
+    if flags.get("vision_encoder") == "trained" and not has_frozen_teacher:
         return False
     return not _has_cuda()
 

@@ -28,8 +28,12 @@ _NO_VALIDATION_FILE = Requirement(lambda settings: not settings.valid_data_path,
 _HELD_OUT_ROWS = Requirement(
     lambda settings: settings.has_held_out_rows, "without --valid-data-path or --split"
 )
+_TRAINED_ENCODER = Requirement(
+    lambda settings: settings.vision_encoder == "trained", "without --vision-encoder trained"
+)
 _FROZEN_ENCODER = Requirement(
-    lambda settings: settings.vision_encoder != "trained", "with --vision-encoder trained"
+    lambda settings: settings.vision_encoder != "trained" or settings.has_frozen_teacher,
+    "with --vision-encoder trained, unless the teacher is frozen",
 )
 _REMOTE_SERVERS = Requirement(
     lambda settings: settings.servers and settings.servers.urls, "without --rollout-url"
@@ -156,6 +160,11 @@ class MethodSettings:
     )
     reward: str = flag("correct", "grpo's reward", fixed=True)
     plugin: tuple[Path, ...] = flag((), "Python files that add methods, views or rewards")
+
+    @property
+    def has_frozen_teacher(self) -> bool:
+        """Whether the teacher's weights stay as they are: it is another model, or its average never moves."""
+        return bool(self.teacher_hf_model) or self.teacher_ema_rate == 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -305,6 +314,9 @@ class OptimizerSettings:
     max_tokens_per_pack: int = flag(8192, "tokens in one forward pass; a longer group goes alone")
     lr: float = megatron_flag(
         2e-6, "learning rate (grpo: 1e-6; with adapters, ten times as much)", allow_zero=True
+    )
+    encoder_lr_scale: float = flag(
+        1.0, "the vision encoder's learning rate, as a multiple of the others'", requires=[_TRAINED_ENCODER]
     )
     min_lr: float = megatron_flag(0.0, allow_zero=True, requires=[_DECAY])
     lr_decay_style: str = megatron_flag(

@@ -44,7 +44,7 @@ class Trainable:
             return is_adapter(rule)
         if rule.role == "constant":
             return False
-        return self.encoder or not rule.name.startswith("encoder.")
+        return self.encoder or not rule.in_encoder
 
     def rules(self, ranks: int) -> dict[str, Rule]:
         """Return the rule of every parameter and adapter, trained or not, at `ranks` tensor ranks."""

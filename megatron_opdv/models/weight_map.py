@@ -93,6 +93,11 @@ class Rule:
         """Whether it is sharded over the expert-parallel ranks, not the tensor-parallel ones."""
         return ".mlp.experts." in self.name
 
+    @property
+    def in_encoder(self) -> bool:
+        """Whether it belongs to the vision encoder. The projector does not."""
+        return self.name.startswith("encoder.")
+
     def local_matrix(self, ranks: int) -> tuple[int, int]:
         """Return the rows and columns of one rank's shard, where there are `ranks` of them."""
         rows, columns = self.parts[0].matrix

@@ -123,7 +123,7 @@ class Trainer:
         log.info("Loss on %s: %s", world.device.type, describe_path(world.device))
 
         cache = (cache or FeatureCache(settings.feature_cache_mb)) if settings.feature_cache_mb else None
-        self.vision = Vision(cache, self.meter)
+        self.vision = Vision(None if plan.trainable.encoder else cache, self.meter)
         self.student = self._load_student()
         self.teacher = self._load_teacher(cache)
         self.checkpointer = self._open_checkpointer(stack)
@@ -268,9 +268,13 @@ class Trainer:
         if plan.teacher:
             vision = Vision(cache, self.meter, owner=plan.identity["teacher_hf_model"].encode())
             return FrozenTeacher(plan.teacher, self.settings, self.world, vision, self.meter)
-        if plan.method.has_teacher:
-            return EmaTeacher(self.settings, self.student, self.vision, self.meter)
-        return NoTeacher(self.world.dims.last_stage)
+        if not plan.method.has_teacher:
+            return NoTeacher(self.world.dims.last_stage)
+        vision = self.vision
+        if plan.trainable.encoder and self.settings.has_frozen_teacher:
+            # The teacher's encoder stays as it began, so its outputs can be reused. The student's cannot.
+            vision = Vision(cache, self.meter, owner=b"teacher")
+        return EmaTeacher(self.settings, self.student, vision, self.meter)
 
     def _open_checkpointer(self, stack: ExitStack) -> Checkpointer:
         """Build the checkpointer. Closing `stack` waits for any save that runs in the background."""

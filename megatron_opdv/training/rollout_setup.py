@@ -101,7 +101,7 @@ def embed_teacher_engine(plan: Plan, teacher: Teacher, cache_bytes: float) -> En
         shape.layout,
         cache_bytes,
         # Features from decoding can be used again for scoring only if the teacher's encoder is frozen.
-        keeps_features=bool(plan.teacher) or not plan.trainable.encoder,
+        keeps_features=plan.settings.has_frozen_teacher or not plan.trainable.encoder,
         decoding=teacher.decoding,
     )
     return as_teacher_answers(plan, engine)

@@ -8,11 +8,18 @@ from itertools import chain
 from typing import Any
 
 import torch
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import (
+    OptimizerConfig,
+    ParamKey,
+    ParamPredicate,
+    get_megatron_optimizer,
+    get_standard_config_overrides,
+)
 from torch import Tensor
 
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.distributed.device import cuda_type_names
+from megatron_opdv.models.vlm import VisionLanguageModel
 from megatron_opdv.training.optimizer.shards import make_shards
 
 
@@ -24,8 +31,10 @@ class DeviceAdam:
     """
 
     def __init__(self, ddp: Any, settings: Settings) -> None:
+        config = _optimizer_config(settings)
+        overrides = get_standard_config_overrides(config) | _encoder_override(ddp.module, settings)
         with cuda_type_names(ddp.parameters()):
-            self._megatron = get_megatron_optimizer(_optimizer_config(settings), [ddp])
+            self._megatron = get_megatron_optimizer(config, [ddp], overrides)
         # Each of Megatron's optimizers wraps an Adam: PyTorch's, Transformer Engine's or Apex's.
         self._wrappers = [
             wrapper for wrapper in self._megatron.chained_optimizers if not wrapper.is_stub_optimizer
@@ -65,7 +74,7 @@ class DeviceAdam:
         """Update the master weights, and write them to the parameters."""
         for adam in self._adams:
             for group in adam.param_groups:
-                group["lr"] = lr
+                group["lr"] = lr * group["lr_mult"]
         self._megatron.prepare_grads()
         self._megatron.step_with_ready_grads()
         self._megatron.zero_grad()
@@ -109,3 +118,10 @@ def _optimizer_config(settings: Settings) -> OptimizerConfig:
         adam_beta2=settings.adam_beta2,
         adam_eps=settings.adam_eps,
     )
+
+
+def _encoder_override(model: VisionLanguageModel, settings: Settings) -> dict[ParamKey, dict[str, float]]:
+    """Return what has Megatron put the encoder's parameters in groups of their own, with their `lr_mult`."""
+    encoder = {parameter for rule, parameter in model.mapped_parameters() if rule.in_encoder}
+    in_encoder = ParamPredicate(name="in_encoder", fn=lambda parameter: parameter in encoder)
+    return {ParamKey(predicate=in_encoder): {"lr_mult": settings.encoder_lr_scale}}

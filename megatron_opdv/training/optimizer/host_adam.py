@@ -58,6 +58,8 @@ class HostAdam:
     def _update(self, shard: Shard, exp_avg: Tensor, exp_avg_sq: Tensor, lr: float) -> None:
         """Apply AdamW to one shard, a chunk at a time."""
         settings = self._settings
+        if shard.rule.in_encoder:
+            lr *= settings.encoder_lr_scale
         weight_decay = settings.weight_decay if shard.parameter.dim() > 1 else 0.0  # as in Megatron
         for start in range(0, shard.master.numel(), _CHUNK):
             chunk = slice(start, start + _CHUNK)

@@ -220,7 +220,7 @@ def _with_loaded_adapters(settings: Settings, trainable: Trainable) -> Settings:
 
     Checkpoints then record those. Adapters in the vision encoder also make that a trained one.
 
-    That turns the feature cache off, and raises UserError if the user asked for a shared encoder.
+    It raises UserError if they do, and the user asked for a shared encoder.
     """
     lora = trainable.lora
     if not lora or not settings.lora_init:
@@ -232,7 +232,7 @@ def _with_loaded_adapters(settings: Settings, trainable: Trainable) -> Settings:
         raise UserError(
             "--lora-init adapts the vision encoder, so that cannot be shared. Remove --vision-encoder."
         )
-    return replace(settings, vision_encoder="trained", feature_cache_mb=0)
+    return replace(settings, vision_encoder="trained")
 
 
 def _collective_timeout(settings: Settings) -> timedelta:
