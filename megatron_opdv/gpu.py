@@ -1,4 +1,4 @@
-"""Whether there is a GPU to use, and which precision it takes."""
+"""Whether there is a GPU to use, which precision it takes, and how much memory the host has."""
 
 import logging
 import os
@@ -56,6 +56,11 @@ def require_bf16() -> None:
             "Remove --bf16 to train in float32, in which the weights take twice the memory."
         )
     log.warning("This CPU has no bf16 instructions, so --bf16 is several times slower than float32.")
+
+
+def host_memory() -> int:
+    """Return the bytes of physical memory that this machine has."""
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def _driver_version() -> str | None:

@@ -10,7 +10,7 @@ import torch
 
 from megatron_opdv.doctor.findings import FAILED, NOTE, OK, Finding
 from megatron_opdv.errors import UserError
-from megatron_opdv.gpu import has_gpu
+from megatron_opdv.gpu import has_gpu, host_memory
 from megatron_opdv.loss.build import find_nvcc
 
 # Each package, and what to say if it is not installed.
@@ -54,7 +54,7 @@ def describe_machine() -> Iterator[Finding]:
 def _cpu() -> Finding:
     """The cores and their instruction set, the memory, and the free disk space in the current folder."""
     cores = f"{os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}"
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / _GIB
+    memory = host_memory() / _GIB
     free_disk = shutil.disk_usage(".").free / _GIB
     return Finding("CPU", OK, f"{cores}; {memory:.0f} GiB of memory; {free_disk:.0f} GiB free here")
 

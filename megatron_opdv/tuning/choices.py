@@ -25,6 +25,7 @@ from megatron_opdv.migrations.run_folder import read_run_config
 from megatron_opdv.models.hub import find_model
 from megatron_opdv.storage import TUNING, Record
 from megatron_opdv.training.planning.data import TrainingData, open_data
+from megatron_opdv.tuning.encoder import encoder_flags
 from megatron_opdv.tuning.json_answers import find_template, keeps_to
 from megatron_opdv.tuning.lengths import limit_for_answers, limit_for_replies, limit_for_template
 from megatron_opdv.tuning.machine import flags_that_fit, weights_fit
@@ -97,8 +98,8 @@ def choices_of_begun_run(run: Path, recipe: Flags, given: Flags) -> Choices:
 def choose(recipe: Flags, given: Flags) -> Choices:
     """Fit the recipe to the rows and the machine, and choose the teacher. An earlier, equal call is reused.
 
-    It chooses, in order, the number of steps, any JSON template, the response length, the teacher's view, and
-    the flags that fit the GPU's memory. The caller stores the result.
+    It chooses, in order, the number of steps, any JSON template, the response length, the teacher's view,
+    whether the encoder trains, and the flags that fit the GPU's memory. The caller stores the result.
 
     Args:
         recipe: The flags to start from.
@@ -141,6 +142,7 @@ def choose(recipe: Flags, given: Flags) -> Choices:
             chosen["positive_view"], teachers = _choose_teacher(trial, data, limit)
         elif _takes_any_teacher(settings, given):
             chosen["positive_view"] = candidate_views(data)[0]
+    chosen |= encoder_flags(merge_flags(flags, chosen, given), given, model)
     chosen |= flags_that_fit(merge_flags(flags, chosen, given), given, model)
 
     _log_changes(flags, chosen, given)

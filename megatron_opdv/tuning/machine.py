@@ -1,15 +1,18 @@
-"""Finds, with the planner's estimate, the flags under which a tuning fits its GPU."""
+"""Finds, with the planner's estimate, the flags under which a tuning fits its machine."""
 
 import logging
+import operator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import accumulate
 
 import torch
 
 from megatron_opdv.config.parser import merge_flags
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.errors import UserError
-from megatron_opdv.gpu import has_gpu
+from megatron_opdv.gpu import has_gpu, host_memory
 from megatron_opdv.models.families.registry import family_of
 from megatron_opdv.models.hub import HfModel
 from megatron_opdv.models.precision import element_bytes
@@ -22,6 +25,8 @@ from megatron_opdv.tuning.recipe import Flags, adapter_flags
 log = logging.getLogger(__name__)
 
 _SMALL_PACK = 2048  # tokens
+# A CPU run that trains all weights peaks at about 42 bytes a parameter. The rest is for other programs.
+_HOST_BYTES_PER_PARAMETER = 48
 
 
 def weights_fit(settings: Settings, model: HfModel) -> bool:
@@ -33,11 +38,24 @@ def weights_fit(settings: Settings, model: HfModel) -> bool:
     return element_bytes(settings.layout) * parameter_count(family_of(model.config)) <= free
 
 
+def all_weights_can_train(flags: Flags, given: Flags, model: HfModel) -> bool:
+    """Return whether the run fits with no adapters: on the GPU, one of --gpu-memory-gb, or else the host.
+
+    Args:
+        flags: All the run's flags so far.
+        given: Those of them that are the user's.
+    """
+    if _memory_gb(flags.get("gpu_memory_gb")) is None:
+        return _HOST_BYTES_PER_PARAMETER * parameter_count(family_of(model.config)) <= host_memory()
+    return any(_fits(merge_flags(flags, more, given)) for more in _accumulated(_exact_savings(flags)))
+
+
 def flags_that_fit(flags: Flags, given: Flags, model: HfModel) -> Flags:
     """Return the further flags with which the run fits the GPU, or one of --gpu-memory-gb.
 
-    It adds `_savings` one after another until the estimate fits. If it never does, all are returned, with
-    --load-in-4bit if that makes it fit. Otherwise the trainer says what else would help. A CPU needs none.
+    It adds `_exact_savings`, and then adapters, until the estimate fits. If it never does, all are returned,
+    with --load-in-4bit if that makes it fit. Otherwise the trainer says what else would help. A CPU needs
+    none.
 
     Args:
         flags: All the run's flags so far.
@@ -47,19 +65,16 @@ def flags_that_fit(flags: Flags, given: Flags, model: HfModel) -> Flags:
     if memory_gb is None:
         return {}
 
-    def fits_with(more: Flags) -> bool:
-        settings = Settings(**merge_flags(flags, more, given, {"gpu_memory_gb": memory_gb}))
-        return fits(plan_dry_run(settings).workload, free_memory_by_stage(settings, None))
-
-    added: Flags = {}
-    for saving in [{}, *_savings(flags, model)]:
-        added |= saving
-        if fits_with(added):
+    savings = _exact_savings(flags)
+    if "lora_rank" not in flags and "lora_init" not in flags:
+        savings.append(adapter_flags(model))
+    for added in _accumulated(savings):
+        if _fits(merge_flags(flags, added, given)):
             return added
 
     in_four_bits = added | {"load_in_4bit": True}
     with suppress(UserError):  # the run takes no 4 bits: it has servers, or the model has experts
-        if fits_with(in_four_bits):
+        if _fits(merge_flags(flags, in_four_bits, given)):
             log.warning(
                 "Only in 4 bits does the run fit the GPU's %.1f GiB. They change the model's answers a "
                 "little, and the export has the unquantised weights.",
@@ -77,16 +92,24 @@ def _memory_gb(flag_value: float | None) -> float | None:
     return free_bytes / GIB
 
 
-def _savings(flags: Flags, model: HfModel) -> list[Flags]:
-    """Return the ways to save memory. Those that leave the result as it is come first.
+def _fits(flags: Flags) -> bool:
+    """Whether the planner's estimate for a run with these flags fits the GPU, or one of --gpu-memory-gb."""
+    settings = Settings(**flags | {"gpu_memory_gb": _memory_gb(flags.get("gpu_memory_gb"))})
+    return fits(plan_dry_run(settings).workload, free_memory_by_stage(settings, None))
 
-    They are recomputation, smaller packed micro-batches, and adapters. The first and the last are left out if
-    `flags` already settles them.
+
+def _exact_savings(flags: Flags) -> list[Flags]:
+    """Return the ways to save memory that leave the result as it is.
+
+    They are recomputation, unless `flags` already settles that, and smaller packed micro-batches.
     """
     savings: list[Flags] = []
     if not any(name.startswith("recompute_") for name in flags):
         savings.append({"recompute_as_needed": True})
     savings.append({"max_tokens_per_pack": _SMALL_PACK})
-    if "lora_rank" not in flags and "lora_init" not in flags:
-        savings.append(adapter_flags(model))
     return savings
+
+
+def _accumulated(savings: list[Flags]) -> Iterator[Flags]:
+    """Yield no flags, then those of the first saving, then those of the first two, and so on."""
+    return accumulate(savings, operator.or_, initial={})

@@ -1,4 +1,5 @@
 # The recipe of `opdv tune`: a small model, and a few hundred rows with short answers.
+# On rows with boxes, encoder.py adds the training of the vision encoder.
 # docs/reference/measurements.md says why.
 hf-model: HuggingFaceTB/SmolVLM-256M-Instruct
 max-pixels: 262144

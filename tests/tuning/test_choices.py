@@ -14,6 +14,7 @@ from megatron_opdv.tuning.recipe import steps_for
 from megatron_opdv.tuning.trial import Reply
 from megatron_opdv.tuning.verdict import Tried, is_clearly_better, why_nothing_to_teach
 from tests.models.families.backbones import true_config
+from tests.processes import Forked
 
 
 def sample(count, answer="yes"):
@@ -96,6 +97,54 @@ def planned(tmp_path, monkeypatch):
 def test_long_answers_get_room(planned, write_source, tiny_model):
     answer = {"total": "12.50", "date": "2018-03-12", "shop": "Kedai Papan Yew Chuan"}
     assert planned(write_source(answer=answer), hf_model=tiny_model("qwen3_vl")).max_response_length > 40
+
+
+@pytest.mark.parametrize(
+    ("fields", "flags", "wanted"),
+    [
+        ({}, {}, ("trained", 0.3)),
+        ({}, {"positive_view": "framed"}, ("trained", 0.3)),
+        ({}, {"vision_encoder": "trained", "encoder_lr_scale": 0.1}, ("trained", 0.1)),
+        ({}, {"vision_encoder": "shared"}, ("shared", 1)),
+        ({}, {"lora_rank": 4}, ("shared", 1)),
+        ({}, {"method": "opd-v"}, ("shared", 1)),
+        ({"bbox": None}, {"max_pixels": 4096}, ("shared", 1)),
+    ],
+)
+def test_the_encoder_trains_on_rows_with_boxes(planned, write_source, tiny_model, fields, flags, wanted):
+    settings = planned(write_source(**fields), hf_model=tiny_model("qwen3_vl"), **flags)
+    assert (settings.vision_encoder, settings.encoder_lr_scale) == wanted
+
+
+@pytest.mark.parametrize("encoder", ["shared", "trained"])
+def test_a_loaded_run_decides_whether_the_encoder_trains(
+    planned, flags, write_source, tiny_model, tmp_path, encoder
+):
+    Forked("train", *flags(tmp_path / "old", "--train-iters=1", f"--vision-encoder={encoder}")).ends()
+    model = tiny_model("qwen3_vl", True)
+    settings = planned(write_source(), hf_model=model, load=tmp_path / "old", finetune=True)
+    assert settings.vision_encoder == encoder
+
+
+def test_little_host_memory_keeps_the_encoder_frozen(planned, write_source, tiny_model, monkeypatch, capsys):
+    monkeypatch.setattr("megatron_opdv.tuning.machine.host_memory", lambda: 2**20)
+    assert planned(write_source(), hf_model=tiny_model("qwen3_vl")).vision_encoder == "shared"
+    assert "encoder stays frozen" in "".join(capsys.readouterr())
+
+
+def test_a_small_card_freezes_the_encoder_before_it_takes_adapters(
+    planned, write_source, tiny_model, tmp_path
+):
+    model = shutil.copytree(tiny_model("qwen3_vl"), tmp_path / "wide")
+    config = json.loads((model / "config.json").read_text())
+    vision = config["vision_config"]
+    vision["depth"] = 100
+    vision["intermediate_size"] = 8 * 10**8 // (2 * vision["hidden_size"] * vision["depth"])
+    (model / "config.json").write_text(json.dumps(config))
+    source = write_source()
+    assert planned(source, hf_model=model, gpu_memory_gb=10**4).vision_encoder == "trained"
+    small = planned(source, hf_model=model, max_pixels=1024, gpu_memory_gb=12)
+    assert (small.vision_encoder, small.lora_rank) == ("shared", None)
 
 
 def test_a_large_model_gets_adapters_and_a_small_card_what_it_needs(

@@ -33,7 +33,8 @@ def test_it_trains_as_the_recipe_does_and_resumes_with_no_second_trial(write_sou
     rows = "--data-path", source / "train.jsonl", "--valid-data-path", source / "test.jsonl"
     precision = ["--bf16"] if has_fast_bf16() else []
     by_hand = "--config", RECIPE_FILE, *precision, "--positive-view=framed", "--save", tmp_path / "by_hand"
-    Forked("train", *by_hand, *rows, *flags).ends()
+    encoder = "--vision-encoder=trained", "--encoder-lr-scale=0.3", "--micro-batch-size=2"
+    Forked("train", *by_hand, *encoder, *rows, *flags).ends()
     tuned, trained = (read(tmp_path / name / "config.json")["settings"] for name in ("run", "by_hand"))
     assert {name for name in tuned if tuned[name] != trained[name]} == {"config", "save"}
     megatron_opdv.export(tmp_path / "by_hand", tmp_path / "export")

@@ -16,6 +16,7 @@ import torch
 from megatron_opdv.config.settings import Settings
 from megatron_opdv.distributed.world import World
 from megatron_opdv.errors import UserError
+from megatron_opdv.gpu import host_memory
 from megatron_opdv.rollout.embedded.engine import DEFAULT_BUDGET
 from megatron_opdv.training.planning import footprint
 from megatron_opdv.training.planning.activations import Activations, RecomputeAsNeeded
@@ -142,7 +143,7 @@ def _check_host(workload: Workload, stage: int) -> None:
     not with the teacher's hidden states, only warn: most responses end before their limit.
     """
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    total = host_memory()
     needed = footprint.host_state_bytes(workload, stage) * local_ranks
     if needed <= total:
         most_needed = footprint.host_bytes(workload, stage) * local_ranks
