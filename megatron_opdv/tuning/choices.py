@@ -79,8 +79,8 @@ def has_begun(run: Path) -> bool:
 def choices_of_begun_run(run: Path, recipe: Flags, given: Flags) -> Choices:
     """Return the choices of a run that has begun. One that has stored none goes on as it began.
 
-    A run with no tune.json gets `recipe`, with the warm-up, momentum and --positive-view of its stored
-    settings. If `given` names another method, the bare recipe is returned.
+    A run with no tune.json gets `recipe`, with the warm-up, momentum, --positive-view and encoder flags of
+    its stored settings. If `given` names another method, the bare recipe is returned.
     """
     settings = read_run_config(run).get("settings", {})
     method = settings.get("method")
@@ -92,6 +92,8 @@ def choices_of_begun_run(run: Path, recipe: Flags, given: Flags) -> Choices:
     names = ["lr_warmup_iters", "adam_beta1"]
     if method in METHODS and "positive_view" in METHODS[method].uses:
         names.append("positive_view")
+    if settings.get("vision_encoder") == "trained":
+        names += ["vision_encoder", "encoder_lr_scale"]
     return Choices(recipe | {name: settings[name] for name in names if name in settings})
 
 

@@ -180,8 +180,10 @@ def test_4_bits_are_chosen_only_where_they_alone_fit(
     assert (settings.lora_rank, settings.load_in_4bit) == (16, takes_four_bits)
 
 
-def test_a_run_with_no_stored_choices_keeps_the_values_that_it_began_with(tmp_path):
+@pytest.mark.parametrize("encoder", [{}, {"vision_encoder": "trained", "encoder_lr_scale": 0.3}])
+def test_a_run_with_no_stored_choices_keeps_the_values_that_it_began_with(tmp_path, encoder):
     began_with = {"method": "opd-v", "lr_warmup_iters": 0, "adam_beta1": 0.9, "positive_view": "zoom"}
+    began_with |= encoder
     RUN_FOLDER.write(tmp_path / "config.json", {"settings": began_with})
     recipe = {"method": "opd-v", "lr_warmup_iters": 8, "adam_beta1": 0.3, "train_iters": 24}
     assert choices_of_begun_run(tmp_path, recipe, {}).flags == recipe | began_with
