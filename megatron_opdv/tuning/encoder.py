@@ -9,6 +9,7 @@ import logging
 from megatron_opdv.checkpoint import folders
 from megatron_opdv.config.parser import merge_flags
 from megatron_opdv.config.settings import Settings
+from megatron_opdv.data.views import CROP_VIEWS
 from megatron_opdv.gpu import has_gpu
 from megatron_opdv.models.hub import HfModel
 from megatron_opdv.tuning.machine import all_weights_can_train
@@ -17,7 +18,6 @@ from megatron_opdv.tuning.recipe import Flags
 log = logging.getLogger(__name__)
 
 _TRAINED: Flags = {"vision_encoder": "trained", "encoder_lr_scale": 0.3}
-_CROP_VIEWS = ("zoom", "framed")
 _CPU_MICRO_BATCH_SIZE = 2  # fewer of the encoder's activations are in memory at once
 
 
@@ -37,7 +37,7 @@ def encoder_flags(flags: Flags, given: Flags, model: HfModel) -> Flags:
     if required:
         return trained if required == "trained" else {}
 
-    if settings.method != "seq-kd" or settings.positive_view not in _CROP_VIEWS or settings.has_adapters:
+    if settings.method != "seq-kd" or settings.positive_view not in CROP_VIEWS or settings.has_adapters:
         return {}
     if not all_weights_can_train(merge_flags(flags, trained, given), given, model):
         log.warning("The vision encoder stays frozen to fit this machine's memory. Expect a smaller gain.")

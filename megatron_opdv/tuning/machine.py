@@ -45,9 +45,11 @@ def all_weights_can_train(flags: Flags, given: Flags, model: HfModel) -> bool:
         flags: All the run's flags so far.
         given: Those of them that are the user's.
     """
-    if _memory_gb(flags.get("gpu_memory_gb")) is None:
+    memory_gb = _memory_gb(flags.get("gpu_memory_gb"))
+    if memory_gb is None:
         return _HOST_BYTES_PER_PARAMETER * parameter_count(family_of(model.config)) <= host_memory()
-    return any(_fits(merge_flags(flags, more, given)) for more in _accumulated(_exact_savings(flags)))
+    candidates = _accumulated(_exact_savings(flags))
+    return any(_fits(merge_flags(flags, added, given), memory_gb) for added in candidates)
 
 
 def flags_that_fit(flags: Flags, given: Flags, model: HfModel) -> Flags:
@@ -69,12 +71,12 @@ def flags_that_fit(flags: Flags, given: Flags, model: HfModel) -> Flags:
     if "lora_rank" not in flags and "lora_init" not in flags:
         savings.append(adapter_flags(model))
     for added in _accumulated(savings):
-        if _fits(merge_flags(flags, added, given)):
+        if _fits(merge_flags(flags, added, given), memory_gb):
             return added
 
     in_four_bits = added | {"load_in_4bit": True}
     with suppress(UserError):  # the run takes no 4 bits: it has servers, or the model has experts
-        if _fits(merge_flags(flags, in_four_bits, given)):
+        if _fits(merge_flags(flags, in_four_bits, given), memory_gb):
             log.warning(
                 "Only in 4 bits does the run fit the GPU's %.1f GiB. They change the model's answers a "
                 "little, and the export has the unquantised weights.",
@@ -92,9 +94,9 @@ def _memory_gb(flag_value: float | None) -> float | None:
     return free_bytes / GIB
 
 
-def _fits(flags: Flags) -> bool:
-    """Whether the planner's estimate for a run with these flags fits the GPU, or one of --gpu-memory-gb."""
-    settings = Settings(**flags | {"gpu_memory_gb": _memory_gb(flags.get("gpu_memory_gb"))})
+def _fits(flags: Flags, memory_gb: float) -> bool:
+    """Whether the planner's estimate for a run with these flags fits a GPU of `memory_gb` GiB."""
+    settings = Settings(**flags | {"gpu_memory_gb": memory_gb})
     return fits(plan_dry_run(settings).workload, free_memory_by_stage(settings, None))
 
 

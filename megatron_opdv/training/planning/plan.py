@@ -220,7 +220,8 @@ def _with_loaded_adapters(settings: Settings, trainable: Trainable) -> Settings:
 
     Checkpoints then record those. Adapters in the vision encoder also make that a trained one.
 
-    It raises UserError if they do, and the user asked for a shared encoder.
+    That turns the feature cache off unless the teacher is frozen, and raises UserError if the user asked for
+    a shared encoder.
     """
     lora = trainable.lora
     if not lora or not settings.lora_init:
@@ -232,7 +233,8 @@ def _with_loaded_adapters(settings: Settings, trainable: Trainable) -> Settings:
         raise UserError(
             "--lora-init adapts the vision encoder, so that cannot be shared. Remove --vision-encoder."
         )
-    return replace(settings, vision_encoder="trained")
+    cache_mb = settings.feature_cache_mb if settings.has_frozen_teacher else 0
+    return replace(settings, vision_encoder="trained", feature_cache_mb=cache_mb)
 
 
 def _collective_timeout(settings: Settings) -> timedelta:
